@@ -1,0 +1,1 @@
+//! Internal to podwire: the HTTP API and its client.

@@ -1,0 +1,1 @@
+//! Internal to podwire: who held an address or a cgroup at a time.

@@ -1,0 +1,1 @@
+//! Internal to podwire: counts, NAT and owners joined into records.

@@ -1,0 +1,1 @@
+//! Internal to podwire: conntrack, sockets and namespaces.

@@ -1,0 +1,1 @@
+//! Test hosts for podwire: namespaces, cgroups and containerd. Never shipped.

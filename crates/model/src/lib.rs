@@ -1,0 +1,92 @@
+//! The vocabulary of podwire: addresses, owners, records, filters and gaps, and the rules for a
+//! verdict and for counting each byte once. Nothing here does I/O.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod gap;
+mod net;
+mod owner;
+mod record;
+mod status;
+mod time;
+mod whois;
+
+pub use gap::Gap;
+pub use net::{Endpoint, Proto, Tuple};
+pub use owner::{Identity, Kind, Party};
+pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
+pub use status::{Health, Losses, SourceStatus, Status};
+pub use time::{Timestamp, Window};
+pub use whois::{Answer, Question, Verdict};
+
+/// Text that is not in the form that its place needs.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not {expected}")]
+pub struct ParseError {
+    text: String,
+    expected: &'static str,
+}
+
+impl ParseError {
+    /// `expected` completes "… is not …", and shows the right form.
+    pub fn new(text: &str, expected: &'static str) -> Self {
+        Self { text: text.chars().take(80).collect(), expected }
+    }
+}
+
+/// Gives a type the JSON form of its `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+/// Defines an enum whose variants each have one name, in JSON and in text alike.
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $type:ident, $expected:literal { $($(#[$about:meta])* $variant:ident = $name:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum $type { $($(#[$about])* $variant,)+ }
+
+        impl $type {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::ParseError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let found = Self::ALL.iter().find(|each| each.name().eq_ignore_ascii_case(text.trim()));
+                found.copied().ok_or_else(|| $crate::ParseError::new(text, $expected))
+            }
+        }
+
+        $crate::serde_as_text!($type);
+    };
+}
+pub(crate) use named_enum;
+
+fn is_false(value: &bool) -> bool {
+    !value
+}

@@ -1,0 +1,103 @@
+//! Who is at an end of a connection.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{is_false, named_enum};
+
+named_enum! {
+    /// What sort of thing an owner or a peer is.
+    Kind, "one of pod, container, unit, process, node, external or unknown" {
+        Pod = "pod",
+        /// A container outside Kubernetes: Docker's, Podman's or Nomad's.
+        Container = "container",
+        /// A systemd unit.
+        Unit = "unit",
+        /// A process that belongs to none of the above.
+        Process = "process",
+        /// A peer at one of the node's own addresses.
+        Node = "node",
+        External = "external",
+        Unknown = "unknown",
+    }
+}
+
+/// The names of a workload. Many connections share one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity {
+    pub kind: Kind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// A pod's UID, a container's full ID or a Nomad allocation's ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
+    /// The container within a pod, or the task within an allocation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    /// What runs a container outside Kubernetes: `docker`, `podman` or `nomad`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Identity {
+    /// An identity of which only the kind is known.
+    pub const fn of_kind(kind: Kind) -> Self {
+        Self {
+            kind,
+            namespace: None,
+            name: None,
+            uid: None,
+            container: None,
+            runtime: None,
+            labels: BTreeMap::new(),
+        }
+    }
+
+    pub fn named(kind: Kind, name: &str) -> Self {
+        Self { name: Some(name.to_owned()), ..Self::of_kind(kind) }
+    }
+
+    /// Whether both are the same pod, container or unit. Two containers of a pod are one owner.
+    pub fn same_workload(&self, other: &Self) -> bool {
+        matches!(self.kind, Kind::Pod | Kind::Container | Kind::Unit)
+            && (self.kind, &self.namespace, &self.name, &self.uid)
+                == (other.kind, &other.namespace, &other.name, &other.uid)
+    }
+}
+
+/// The owner or the peer of a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Party {
+    #[serde(flatten)]
+    pub identity: Arc<Identity>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<str>>,
+    /// The node of a peer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<Arc<str>>,
+    /// A peer whose own end of the connection has a record too.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub watched: bool,
+}
+
+impl Party {
+    pub fn new(identity: Arc<Identity>) -> Self {
+        Self { identity, pid: None, process: None, node: None, watched: false }
+    }
+
+    /// Whether both are known, and are the same owner.
+    pub fn same_owner(&self, other: &Self) -> bool {
+        match (self.identity.kind, other.identity.kind) {
+            (Kind::Process, Kind::Process) => self.pid.is_some() && self.pid == other.pid,
+            _ => self.identity.same_workload(&other.identity),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What an agent says about itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Gap, Timestamp, named_enum};
+
+/// The answer to `podwire status`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub node: String,
+    pub version: String,
+    /// Whether connections are being written to the history now.
+    pub recording: bool,
+    pub started: Timestamp,
+    /// The start of the history on disk.
+    pub history_from: Timestamp,
+    pub disk_bytes: u64,
+    pub open_connections: u64,
+    pub pods: u64,
+    pub sources: Vec<SourceStatus>,
+    pub losses: Losses,
+    /// The latest gaps, oldest first.
+    pub gaps: Vec<Gap>,
+}
+
+/// One of the things that the agent reads from or writes to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceStatus {
+    /// `ebpf`, `conntrack`, `cgroups`, `cri` or `store`.
+    pub name: String,
+    pub health: Health,
+    /// What is in use; or what is wrong, and what is missing because of it.
+    pub detail: String,
+    /// What an operator can do about it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+impl SourceStatus {
+    pub fn ok(name: &str, detail: impl Into<String>) -> Self {
+        Self { name: name.to_owned(), health: Health::Ok, detail: detail.into(), fix: None }
+    }
+
+    pub fn degraded(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { health: Health::Degraded, fix: Some(fix.into()), ..Self::ok(name, detail) }
+    }
+
+    pub fn unavailable(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { health: Health::Unavailable, ..Self::degraded(name, detail, fix) }
+    }
+}
+
+named_enum! {
+    /// How well a source works.
+    Health, "one of ok, degraded or unavailable" {
+        Ok = "ok",
+        Degraded = "degraded",
+        Unavailable = "unavailable",
+    }
+}
+
+/// What passed a bound since the agent started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Losses {
+    /// Bytes that found the kernel's tables full, and so are in no socket's record.
+    pub overflow_bytes: u64,
+    pub overflow_packets: u64,
+    /// Times that conntrack events were dropped, and its table read again.
+    pub conntrack_resyncs: u64,
+    /// Conntrack entries that found the agent's table full.
+    pub conntrack_entries_dropped: u64,
+    /// Records ended early, with their counts kept, because too many connections were open.
+    pub records_cut_short: u64,
+    /// Changes to records that could not be written to disk.
+    pub changes_not_stored: u64,
+}

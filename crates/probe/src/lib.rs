@@ -1,0 +1,1 @@
+//! Internal to podwire: the eBPF programs and their loader.

@@ -1,0 +1,1 @@
+//! Internal to podwire: flow records on disk, and the queries over them.
