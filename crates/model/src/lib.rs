@@ -3,15 +3,20 @@
 //!
 //! Internal to podwire: its items may change in any release.
 
+mod filter;
 mod gap;
+mod group;
 mod net;
 mod owner;
 mod record;
+mod selector;
 mod status;
 mod time;
 mod whois;
 
+pub use filter::{Attribute, Condition, Filter, Side};
 pub use gap::Gap;
+pub use group::{Field, FieldValue, GroupBy, Sum, Total, Totals};
 pub use net::{Endpoint, Proto, Tuple};
 pub use owner::{Identity, Kind, Party};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};

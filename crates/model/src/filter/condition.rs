@@ -1,0 +1,234 @@
+//! One filter flag with its value.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+
+use super::End;
+use crate::selector::Selector;
+use crate::{Direction, Kind, Outcome, ParseError, Proto, Record, named_enum, serde_as_text};
+
+named_enum! {
+    /// What a condition looks at.
+    Attribute, "a filter such as namespace, pod, label, ip, port or proto" {
+        Namespace = "namespace",
+        Pod = "pod",
+        Label = "label",
+        Ip = "ip",
+        Port = "port",
+        Proto = "proto",
+        Direction = "direction",
+        Outcome = "outcome",
+        Process = "process",
+        Pid = "pid",
+        Container = "container",
+        Unit = "unit",
+        Kind = "kind",
+        Node = "node",
+    }
+}
+
+impl Attribute {
+    /// The forms that its flag takes.
+    pub fn sides(self) -> &'static [Side] {
+        match self {
+            Self::Namespace | Self::Pod | Self::Label | Self::Ip | Self::Port => {
+                &[Side::Either, Side::From, Side::To]
+            }
+            _ => &[Side::Either],
+        }
+    }
+
+    /// The name of a flag, without its dashes.
+    pub fn flag(self, side: Side) -> String {
+        match side {
+            Side::Either => self.name().to_owned(),
+            Side::From => format!("from-{self}"),
+            Side::To => format!("to-{self}"),
+        }
+    }
+}
+
+/// The end of a connection that a condition looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Either,
+    /// The end that began it.
+    From,
+    To,
+}
+
+/// Written `[not-][from-|to-]attribute=value`, as in the API's queries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    attribute: Attribute,
+    side: Side,
+    pub(super) negated: bool,
+    text: String,
+    test: Test,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Test {
+    Namespace,
+    Pod { namespace: Option<String>, prefix: String },
+    Label(Selector),
+    Ip(IpNet),
+    Port(u16),
+    Proto(Proto),
+    Direction(Direction),
+    Outcome(Outcome),
+    Process,
+    Pid(u32),
+    Container,
+    Unit,
+    Kind(Kind),
+    Node,
+}
+
+/// The kernel keeps this many bytes of a process's name.
+const COMM_LEN: usize = 15;
+/// The length of the container IDs that `docker ps` shows.
+const SHORT_ID_LEN: usize = 12;
+
+impl Condition {
+    pub fn new(attribute: Attribute, side: Side, value: &str) -> Result<Self, ParseError> {
+        let text = value.trim();
+        let not = |expected| ParseError::new(value, expected);
+        let name = |test| if text.is_empty() { Err(not("a name")) } else { Ok(test) };
+        if !attribute.sides().contains(&side) {
+            return Err(ParseError::new(&attribute.flag(side), "a filter: it has no from- or to- form"));
+        }
+        let test =
+            match attribute {
+                Attribute::Namespace => name(Test::Namespace)?,
+                Attribute::Pod => pod(text).ok_or_else(|| not("a pod such as cart, shop/cart or shop/"))?,
+                Attribute::Label => Test::Label(text.parse()?),
+                Attribute::Ip => Test::Ip(network(text).ok_or_else(|| {
+                    not("an address or range such as 192.0.2.11, 10.244.0.0/16 or fd00::/8")
+                })?),
+                Attribute::Port => Test::Port(text.parse().map_err(|_| not("a port from 0 to 65535"))?),
+                Attribute::Proto => Test::Proto(text.parse()?),
+                Attribute::Direction => Test::Direction(text.parse()?),
+                Attribute::Outcome => Test::Outcome(text.parse()?),
+                Attribute::Process => name(Test::Process)?,
+                Attribute::Pid => Test::Pid(text.parse().map_err(|_| not("a process ID such as 4121"))?),
+                Attribute::Container => name(Test::Container)?,
+                Attribute::Unit => name(Test::Unit)?,
+                Attribute::Kind => Test::Kind(text.parse()?),
+                Attribute::Node => name(Test::Node)?,
+            };
+        Ok(Self { attribute, side, negated: false, text: text.to_owned(), test })
+    }
+
+    /// Reads what [`Self::key`] and [`Self::value`] wrote.
+    pub fn from_pair(key: &str, value: &str) -> Result<Self, ParseError> {
+        let (negated, flag) = key.strip_prefix("not-").map_or((false, key), |flag| (true, flag));
+        let (side, attribute) = match flag.split_once('-') {
+            Some(("from", attribute)) => (Side::From, attribute),
+            Some(("to", attribute)) => (Side::To, attribute),
+            _ => (Side::Either, flag),
+        };
+        Ok(Self { negated, ..Self::new(attribute.parse()?, side, value)? })
+    }
+
+    #[must_use]
+    pub fn negate(self) -> Self {
+        Self { negated: !self.negated, ..self }
+    }
+
+    pub fn key(&self) -> String {
+        format!("{}{}", if self.negated { "not-" } else { "" }, self.attribute.flag(self.side))
+    }
+
+    pub fn value(&self) -> &str {
+        &self.text
+    }
+
+    pub(super) fn same_flag(&self, other: &Self) -> bool {
+        (self.attribute, self.side) == (other.attribute, other.side)
+    }
+
+    /// Whether it is one of the plain flags that together name a workload, at one end.
+    pub(super) fn names_workload(&self) -> bool {
+        self.side == Side::Either
+            && matches!(self.test, Test::Namespace | Test::Pod { .. } | Test::Label(_) | Test::Container)
+    }
+
+    /// Takes no account of negation.
+    pub(super) fn holds(&self, record: &Record, end: &End) -> bool {
+        if self.side != Side::Either && self.side != end.side {
+            return false;
+        }
+        let (text, who) = (self.text.as_str(), &*end.party.identity);
+        let name_of = |kind| who.name.as_deref().filter(|_| who.kind == kind);
+        let mut addresses = end.addresses.iter().flatten();
+        match &self.test {
+            Test::Namespace => who.namespace.as_deref() == Some(text),
+            Test::Pod { namespace, prefix } => {
+                name_of(Kind::Pod).is_some_and(|name| name.starts_with(prefix))
+                    && (namespace.is_none() || *namespace == who.namespace)
+            }
+            // Otherwise `app!=web` would match every connection to the outside, web's too.
+            Test::Label(selector) => {
+                matches!(who.kind, Kind::Pod | Kind::Container) && selector.matches(&who.labels)
+            }
+            Test::Ip(range) => addresses.any(|address| range.contains(&address.ip)),
+            Test::Port(port) => addresses.any(|address| address.port == Some(*port)),
+            Test::Proto(proto) => record.proto == *proto,
+            Test::Direction(direction) => record.direction == *direction,
+            Test::Outcome(outcome) => record.outcome == *outcome,
+            Test::Process => end.party.process.as_deref().is_some_and(|process| {
+                process == text || (process.len() == COMM_LEN && text.starts_with(process))
+            }),
+            Test::Pid(pid) => end.party.pid == Some(*pid),
+            Test::Container => {
+                let id = who.uid.as_deref().filter(|_| who.kind == Kind::Container);
+                [who.container.as_deref(), name_of(Kind::Container)].contains(&Some(text))
+                    || (text.len() >= SHORT_ID_LEN && id.is_some_and(|id| id.starts_with(text)))
+            }
+            Test::Unit => name_of(Kind::Unit)
+                .is_some_and(|name| name == text || name.strip_suffix(".service") == Some(text)),
+            Test::Kind(kind) => who.kind == *kind,
+            Test::Node => *record.node == *text || end.party.node.as_deref() == Some(text),
+        }
+    }
+}
+
+fn pod(text: &str) -> Option<Test> {
+    let (namespace, prefix) = text.split_once('/').unwrap_or(("", text));
+    let namespace = (!namespace.is_empty()).then(|| namespace.to_owned());
+    let names_something = namespace.is_some() || !prefix.is_empty();
+    (names_something && !prefix.contains(['/', '*']))
+        .then(|| Test::Pod { namespace, prefix: prefix.to_owned() })
+}
+
+/// Records hold mapped IPv4 as IPv4, so a range of mapped addresses becomes an IPv4 range.
+fn network(text: &str) -> Option<IpNet> {
+    let (address, length) = text.split_once('/').map_or((text, None), |(ip, length)| (ip, Some(length)));
+    let typed: IpAddr =
+        address.strip_prefix('[').map_or(Some(address), |ip| ip.strip_suffix(']'))?.parse().ok()?;
+    let ip = typed.to_canonical();
+    let Some(length) = length else { return Some(ip.into()) };
+    IpNet::new(ip, length.parse::<u8>().ok()?.checked_sub(if ip == typed { 0 } else { 96 })?).ok()
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.key(), self.text)
+    }
+}
+
+impl FromStr for Condition {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let pair =
+            text.split_once('=').ok_or_else(|| ParseError::new(text, "a condition such as port=443"))?;
+        Self::from_pair(pair.0, pair.1)
+    }
+}
+
+serde_as_text!(Condition);

@@ -1,0 +1,129 @@
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::*;
+use crate::record::tests::example;
+use crate::{Identity, Kind};
+
+/// shop/cart-1 dials a Service on port 80, and reaches bank/web-1 on 8080.
+fn client() -> Record {
+    let party = |json| serde_json::from_value(json).unwrap();
+    Record {
+        owner: party(json!({"kind": "pod", "namespace": "shop", "name": "cart-1", "container": "main",
+            "labels": {"app": "cart"}, "pid": 7, "process": "kube-controller"})),
+        peer: party(json!({"kind": "pod", "namespace": "bank", "name": "web-1", "labels": {"app": "web"}})),
+        remote: "10.96.0.80:80".parse().unwrap(),
+        backend: "10.244.2.2:8080".parse().ok(),
+        ..example()
+    }
+}
+
+fn filter(conditions: &str) -> Filter {
+    conditions.split_whitespace().map(|each| each.parse().unwrap()).collect::<Vec<_>>().into()
+}
+
+#[track_caller]
+fn check(record: &Record, matching: &[&str], others: &[&str]) {
+    for conditions in matching.iter().chain(others) {
+        assert_eq!(filter(conditions).matches(record), matching.contains(conditions), "{conditions}");
+    }
+}
+
+#[test]
+fn plain_forms_match_either_end() {
+    check(
+        &client(),
+        &["", "namespace=shop", "namespace=bank", "pod=web", "pod=shop/car", "pod=bank/", "label=app=web"],
+        &["namespace=sho", "pod=art", "pod=bank/cart", "label=app=db", "label=app=web,app=cart"],
+    );
+}
+
+#[test]
+fn from_is_the_end_that_began_in_both_records() {
+    let Record { owner, peer, .. } = client();
+    let server = Record {
+        direction: Direction::In,
+        owner: peer,
+        peer: owner,
+        local: client().true_remote(),
+        remote: client().seen_as(),
+        outside: None,
+        backend: None,
+        origin: Some(client().local),
+        ..client()
+    };
+    for record in [client(), server] {
+        check(
+            &record,
+            &["from-pod=cart to-pod=web", "to-port=8080", "from-ip=10.244.1.2", "from-ip=192.0.2.11"],
+            &["from-pod=web", "to-namespace=shop", "from-port=8080", "to-ip=192.0.2.11", "to-label=app=cart"],
+        );
+    }
+    let unknown = Record { direction: Direction::Unknown, ..client() };
+    check(&unknown, &["pod=cart"], &["from-pod=cart", "to-pod=cart"]);
+}
+
+#[test]
+fn addresses_match_before_and_after_nat() {
+    check(
+        &client(),
+        &[
+            "ip=10.96.0.80",
+            "ip=10.244.2.9/24",
+            "ip=::ffff:192.0.2.11",
+            "ip=::ffff:10.0.0.0/104",
+            "port=37250",
+        ],
+        &["ip=10.244.3.0/24", "ip=::/0", "port=81"],
+    );
+}
+
+#[test]
+fn repeats_are_alternatives_and_flags_all_hold() {
+    check(
+        &client(),
+        &["port=1 proto=tcp port=80", "namespace=shop port=8080", "namespace=shop pod=cart container=main"],
+        &["port=80 proto=udp", "namespace=shop pod=web", "pod=cart label=app=web"],
+    );
+}
+
+#[test]
+fn each_negation_excludes_on_its_own() {
+    check(
+        &client(),
+        &["not-port=53", "not-from-namespace=bank", "pod=cart not-outcome=refused"],
+        &["not-namespace=bank", "not-port=53 not-port=80", "not-port=53 not-proto=tcp"],
+    );
+}
+
+#[test]
+fn owners_match_by_the_names_that_people_use() {
+    check(
+        &client(),
+        &["process=kube-controller-manager", "pid=7", "kind=pod", "node=n1", "direction=out"],
+        &["process=kube", "pid=8", "kind=unit", "node=n2", "unit=cart-1", "container=cart-1"],
+    );
+    let owned = |identity| Record { owner: Party::new(Arc::new(identity)), ..example() };
+    let unit = owned(Identity::named(Kind::Unit, "ssh.service"));
+    check(&unit, &["unit=ssh", "unit=ssh.service"], &["unit=ss", "pod=ssh", "label=app!=web"]);
+    let docker = Identity { uid: Some("0123456789abcdef".into()), ..Identity::named(Kind::Container, "db") };
+    check(&owned(docker), &["container=db", "container=0123456789ab"], &["container=0"]);
+}
+
+#[test]
+fn a_filter_survives_json() {
+    let filter = filter("not-to-port=53 label=app=web pod=a pod=b");
+    let json = serde_json::to_value(&filter).unwrap();
+    assert_eq!(json, json!(["label=app=web", "pod=a", "pod=b", "not-to-port=53"]));
+    assert_eq!(serde_json::from_value::<Filter>(json).unwrap(), filter);
+}
+
+#[test]
+fn malformed_conditions_are_refused() {
+    for text in
+        ["pod=", "pod=/", "pod=web*", "ip=10.0.0.1:80", "ip=10.0.0.0/33", "port=-1", "to-pid=1", "x=1"]
+    {
+        assert!(text.parse::<Condition>().is_err(), "{text}");
+    }
+}

@@ -1,0 +1,168 @@
+//! Totals over groups of records, with each byte and each connection counted once.
+
+mod field;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::field::{Field, FieldValue, GroupBy};
+use crate::{Counts, Record, is_false};
+
+/// Adds records up.
+#[derive(Debug)]
+pub struct Totals {
+    by: GroupBy,
+    max_groups: usize,
+    groups: HashMap<Vec<Option<FieldValue>>, Sum>,
+    overflow: Option<Sum>,
+}
+
+/// One row of totals.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Total {
+    /// Stands for all the groups that were first seen after the bound was reached.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub overflow: bool,
+    #[serde(flatten)]
+    pub sum: Sum,
+    /// By [`GroupBy::keys`], without those that are unknown. It takes the keys that are left, so it
+    /// must stay last.
+    #[serde(flatten)]
+    pub fields: BTreeMap<String, FieldValue>,
+}
+
+/// The traffic of a group. Records that have no counts add to `connections` alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sum {
+    pub bytes: u64,
+    pub packets: u64,
+    pub tx_bytes: u64,
+    pub rx_bytes: u64,
+    pub tx_packets: u64,
+    pub rx_packets: u64,
+    pub connections: u64,
+}
+
+impl Totals {
+    /// Some 20 MB with a few fields.
+    pub const MAX_GROUPS: usize = 50_000;
+
+    pub fn new(by: GroupBy, max_groups: usize) -> Self {
+        Self { by, max_groups, groups: HashMap::new(), overflow: None }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let (counts, is_connection) = (record.counted_once(), record.counts_as_connection());
+        if counts == Counts::default() && !is_connection {
+            return;
+        }
+        let key = self.by.values(record);
+        let sum = if self.groups.len() < self.max_groups {
+            self.groups.entry(key).or_default()
+        } else {
+            self.groups.get_mut(&key).unwrap_or_else(|| self.overflow.get_or_insert_default())
+        };
+        for (total, more) in [
+            (&mut sum.bytes, counts.bytes()),
+            (&mut sum.packets, counts.packets()),
+            (&mut sum.tx_bytes, counts.tx_bytes),
+            (&mut sum.rx_bytes, counts.rx_bytes),
+            (&mut sum.tx_packets, counts.tx_packets),
+            (&mut sum.rx_packets, counts.rx_packets),
+            (&mut sum.connections, is_connection.into()),
+        ] {
+            *total = total.saturating_add(more);
+        }
+    }
+
+    /// The largest first, and the overflow last.
+    pub fn finish(self) -> impl Iterator<Item = Total> {
+        let keys = self.by.keys();
+        let mut groups: Vec<_> = self.groups.into_iter().collect();
+        let rank = |sum: &Sum| Reverse((sum.bytes, sum.connections));
+        groups.sort_unstable_by(|a, b| (rank(&a.1), &a.0).cmp(&(rank(&b.1), &b.0)));
+        let rows = groups.into_iter().map(move |(values, sum)| {
+            let known = keys.iter().zip(values).filter_map(|(key, value)| Some((key.clone(), value?)));
+            Total { overflow: false, sum, fields: known.collect() }
+        });
+        rows.chain(self.overflow.map(|sum| Total { overflow: true, sum, fields: BTreeMap::new() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::record::tests::example;
+    use crate::{Direction, Identity};
+
+    fn totals(by: &str, max_groups: usize, records: &[Record]) -> Vec<Total> {
+        let mut totals = Totals::new(by.parse().unwrap(), max_groups);
+        records.iter().for_each(|record| totals.add(record));
+        totals.finish().collect()
+    }
+
+    fn in_namespace(namespace: &str) -> Record {
+        let mut record = example();
+        let identity = Identity { namespace: Some(namespace.into()), ..(*record.owner.identity).clone() };
+        record.owner.identity = Arc::new(identity);
+        record
+    }
+
+    #[test]
+    fn rows_are_flat_and_read_back() {
+        let rows = totals("pod,port,remote_ip,peer,peer-pod,label:a.b/c", 9, &[example(), example()]);
+        let expected = json!([{
+            "namespace": "shop", "pod": "cart", "port": 80, "remote_ip": "192.0.2.1", "peer": "192.0.2.1",
+            "bytes": 10200, "packets": 12, "tx_bytes": 200, "rx_bytes": 10000, "tx_packets": 4, "rx_packets": 8,
+            "connections": 2
+        }]);
+        assert_eq!(serde_json::to_value(&rows).unwrap(), expected);
+        assert_eq!(serde_json::from_value::<Vec<Total>>(expected).unwrap(), rows);
+    }
+
+    #[test]
+    fn both_ends_of_a_service_connection_make_one_total() {
+        let mut client = Record { backend: "10.244.2.2:8080".parse().ok(), ..example() };
+        client.peer.watched = true;
+        let server = Record {
+            direction: Direction::In,
+            local: client.true_remote(),
+            counts: client.counts.map(Counts::reversed),
+            ..client.clone()
+        };
+        let [row] = &totals("port", 9, &[client, server])[..] else { panic!("not one row") };
+        assert_eq!(
+            (&row.fields["port"], row.sum.bytes, row.sum.connections),
+            (&FieldValue::Number(8080), 5100, 1)
+        );
+    }
+
+    #[test]
+    fn namesakes_stay_apart_and_the_overflow_keeps_the_sum() {
+        let rows = totals("pod", 2, &["a", "b", "c", "b", "d", "c"].map(in_namespace));
+        let seen: Vec<_> = rows
+            .iter()
+            .map(|row| (row.fields.get("namespace").map(ToString::to_string), row.overflow, row.sum.bytes))
+            .collect();
+        assert_eq!(
+            seen,
+            [(Some("b".into()), false, 10200), (Some("a".into()), false, 5100), (None, true, 15300)]
+        );
+    }
+
+    #[test]
+    fn a_bad_field_is_told_every_good_one() {
+        let message = "pod,colour".parse::<GroupBy>().unwrap_err().to_string();
+        assert!(message.starts_with("\"colour\" is not a field"), "{message}");
+        assert!(Field::ALL.iter().all(|field| message.contains(&format!(" {field}"))), "{message}");
+        for text in ["", "pod,", "label:", "label:a.b,label:a-b"] {
+            assert!(text.parse::<GroupBy>().is_err(), "{text}");
+        }
+    }
+}
