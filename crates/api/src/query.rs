@@ -1,0 +1,95 @@
+//! Query strings, as the client writes them and the server reads them.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use form_urlencoded::Serializer;
+use podwire_model::{Condition, Filter, GroupBy, ParseError, Question, Timestamp, Window};
+
+const DEFAULT_SPAN: Duration = Duration::from_secs(5 * 60);
+
+/// A question about the history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FlowsQuery {
+    pub window: Window,
+    pub filter: Filter,
+    /// Asks for totals in the place of records.
+    pub group_by: Option<GroupBy>,
+}
+
+impl FlowsQuery {
+    pub(crate) fn write(&self) -> String {
+        let mut query = filter_pairs(&self.filter);
+        query.append_pair("since", &self.window.since.to_string());
+        query.append_pair("until", &self.window.until.to_string());
+        query.extend_pairs(self.group_by.iter().map(|by| ("group-by", by.to_string())));
+        query.finish()
+    }
+
+    pub(crate) fn read(query: &str, now: Timestamp) -> Result<Self, String> {
+        let (mut since, mut until, mut group_by, mut filter) = (None, None, None, Filter::default());
+        each_pair(query, |key, value| match key {
+            "since" => set_once(&mut since, value),
+            "until" => set_once(&mut until, value),
+            "group-by" => set_once(&mut group_by, value),
+            _ => Condition::from_pair(key, value).map(|condition| filter.add(condition)),
+        })?;
+        let until = until.unwrap_or(now);
+        let since = since.unwrap_or(until - DEFAULT_SPAN);
+        if since >= until {
+            return Err(format!("since ({since}) must be earlier than until ({until})"));
+        }
+        Ok(Self { window: Window { since, until }, filter, group_by })
+    }
+}
+
+pub(crate) fn write_filter(filter: &Filter) -> String {
+    filter_pairs(filter).finish()
+}
+
+pub(crate) fn read_filter(query: &str) -> Result<Filter, String> {
+    let mut filter = Filter::default();
+    each_pair(query, |key, value| Condition::from_pair(key, value).map(|condition| filter.add(condition)))?;
+    Ok(filter)
+}
+
+pub(crate) fn write_question(question: Question) -> String {
+    let mut query = Serializer::new(String::new());
+    query.extend_pairs(question.address.map(|address| ("address", address.to_string())));
+    query.extend_pairs(question.peer.map(|peer| ("peer", peer.to_string())));
+    query.extend_pairs(question.proto.map(|proto| ("proto", proto.to_string())));
+    query.finish()
+}
+
+pub(crate) fn read_question(query: &str) -> Result<Question, String> {
+    let mut question = Question::default();
+    each_pair(query, |key, value| match key {
+        "address" => set_once(&mut question.address, value),
+        "peer" => set_once(&mut question.peer, value),
+        "proto" => set_once(&mut question.proto, value),
+        _ => Err(ParseError::new(key, "one of address, peer or proto")),
+    })?;
+    if question.address.is_none() && question.peer.is_none() {
+        return Err("give address, peer or both, as in /v1/whois?address=192.0.2.11:37250".to_owned());
+    }
+    Ok(question)
+}
+
+fn filter_pairs(filter: &Filter) -> Serializer<'static, String> {
+    let mut query = Serializer::new(String::new());
+    query.extend_pairs(filter.conditions().map(|condition| (condition.key(), condition.value())));
+    query
+}
+
+fn each_pair(query: &str, mut take: impl FnMut(&str, &str) -> Result<(), ParseError>) -> Result<(), String> {
+    form_urlencoded::parse(query.as_bytes()).try_for_each(|(key, value)| {
+        take(&key.replace('_', "-"), &value).map_err(|error| format!("parameter {key:?}: {error}"))
+    })
+}
+
+fn set_once<T: FromStr<Err = ParseError>>(place: &mut Option<T>, value: &str) -> Result<(), ParseError> {
+    match place.replace(value.parse()?) {
+        None => Ok(()),
+        Some(_) => Err(ParseError::new(value, "its only value")),
+    }
+}

@@ -1,0 +1,113 @@
+//! Accepts connections, and ends them at shutdown.
+
+mod body;
+mod routes;
+mod socket;
+mod streams;
+
+use std::convert::Infallible;
+use std::os::unix::net::UnixListener as StdListener;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use self::routes::Routes;
+pub use self::socket::Error;
+use self::socket::SocketFile;
+use crate::Backend;
+
+/// Further clients wait in the kernel's backlog. Streams have lower bounds of their own, so that they
+/// cannot crowd out `status` and `whois`.
+const MAX_CONNECTIONS: usize = 128;
+/// For a request's line and headers. No route reads a body.
+const MAX_REQUEST_BYTES: usize = 64 * 1024;
+/// Also ends a connection that idles between requests.
+const HEADER_TIME: Duration = Duration::from_secs(5);
+/// How long clients have, at shutdown, to read what is left.
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+/// An accept fails when descriptors or memory run out, and trying again at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+
+/// A listening socket. Dropping it removes the socket's file.
+#[derive(Debug)]
+pub struct Server {
+    file: SocketFile,
+    listener: StdListener,
+}
+
+impl Server {
+    /// Makes the socket, and its folder if need be. Needs no runtime.
+    pub fn bind(path: impl AsRef<Path>) -> Result<Self, Error> {
+        socket::listen(path.as_ref()).map(|(listener, file)| Self { file, listener })
+    }
+
+    /// Serves until `shutdown`, then removes the socket and gives clients a moment to finish. Followers
+    /// end cleanly if the backend closes their channel in that time.
+    pub async fn serve(self, backend: Arc<impl Backend>, shutdown: impl Future) {
+        let listener = match UnixListener::from_std(self.listener) {
+            Ok(listener) => listener,
+            Err(error) => return tracing::error!(%error, "cannot serve the API"),
+        };
+        let routes = Arc::new(Routes::new(backend));
+        let (stop, stopping) = watch::channel(());
+        let mut connections = JoinSet::new();
+        let mut shutdown = pin!(shutdown);
+        loop {
+            let accepted = tokio::select! {
+                _ = &mut shutdown => break,
+                Some(_) = connections.join_next() => continue,
+                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
+            };
+            match accepted {
+                Ok((stream, _)) => {
+                    drop(connections.spawn(converse(stream, routes.clone(), stopping.clone())))
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a client of the API");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+        drop((self.file, listener, stop));
+        let drain = async { while connections.join_next().await.is_some() {} };
+        if tokio::time::timeout(DRAIN_TIME, drain).await.is_err() {
+            connections.shutdown().await;
+        }
+    }
+}
+
+async fn converse(stream: UnixStream, routes: Arc<Routes<impl Backend>>, mut stopping: watch::Receiver<()>) {
+    // The socket's mode keeps others out; this holds even after someone has loosened it.
+    let own_uid = rustix::process::geteuid().as_raw();
+    let trusted = stream.peer_cred().is_ok_and(|peer| [0, own_uid].contains(&peer.uid()));
+    let service = service_fn(|request: http::Request<_>| {
+        let (routes, (head, _)) = (routes.clone(), request.into_parts());
+        async move { Ok::<_, Infallible>(routes.respond(&head, trusted).await) }
+    });
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_TIME)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .keep_alive(trusted)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    let result = tokio::select! {
+        result = connection.as_mut() => result,
+        _ = stopping.changed() => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = result {
+        tracing::debug!(%error, "a connection to the API ended early");
+    }
+}

@@ -1,0 +1,93 @@
+//! A response body of JSON lines, with a bounded queue behind it.
+
+use std::convert::Infallible;
+use std::mem;
+use std::ops::ControlFlow;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::Event;
+use crate::wire::HEARTBEAT;
+
+const CHUNK_BYTES: usize = 32 * 1024;
+const QUEUED_CHUNKS: usize = 4;
+/// Long enough for someone to read a page in a pager; after it, their query gives up its thread.
+const STALL_TIME: Duration = Duration::from_secs(5 * 60);
+
+pub(super) fn channel() -> (Writer, Lines) {
+    let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
+    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Box::pin(sleep(HEARTBEAT)) })
+}
+
+/// Gathers lines into chunks. A chunk holds whole lines, so that a heartbeat can go between any two.
+pub(super) struct Writer {
+    sender: mpsc::Sender<Bytes>,
+    chunk: Vec<u8>,
+}
+
+impl Writer {
+    pub(super) fn push(&mut self, event: &Event) {
+        self.chunk.append(&mut line(event));
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.chunk.len() >= CHUNK_BYTES
+    }
+
+    /// Breaks if the client has left, or has stopped reading.
+    pub(super) async fn flush(&mut self) -> ControlFlow<()> {
+        let chunk = mem::take(&mut self.chunk);
+        if chunk.is_empty() || self.sender.send_timeout(chunk.into(), STALL_TIME).await.is_ok() {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.sender.is_closed()
+    }
+
+    pub(super) async fn abandoned(&self) {
+        self.sender.closed().await;
+    }
+}
+
+/// The reading side, which hyper drops when the client leaves.
+pub(super) struct Lines {
+    chunks: mpsc::Receiver<Bytes>,
+    silence: Pin<Box<Sleep>>,
+}
+
+impl Body for Lines {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let chunk = match self.chunks.poll_recv(context) {
+            Poll::Ready(chunk) => chunk,
+            Poll::Pending if self.silence.as_mut().poll(context).is_ready() => {
+                Some(line(&Event::Alive {}).into())
+            }
+            Poll::Pending => return Poll::Pending,
+        };
+        self.silence.as_mut().reset(Instant::now() + HEARTBEAT);
+        Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
+    }
+}
+
+pub(super) fn line(value: &impl serde::Serialize) -> Vec<u8> {
+    let mut line =
+        serde_json::to_vec(value).unwrap_or_else(|_| br#"{"error":"the answer has no JSON form"}"#.to_vec());
+    line.push(b'\n');
+    line
+}

@@ -1,0 +1,118 @@
+//! Produces the lines of `/v1/flows` and `/v1/follow`.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use podwire_model::{Filter, Totals};
+use tokio::runtime::Handle;
+use tokio::sync::broadcast::{self, error::RecvError};
+
+use super::body::Writer;
+use crate::{Backend, Batch, Coverage, Event, Failure, FlowsQuery, Missed};
+
+/// How long the few matches of a long search may wait for their chunk to fill.
+const LINGER: Duration = Duration::from_millis(200);
+
+/// Runs a query to its end, or until its client leaves. Blocks.
+pub(super) fn flows(backend: &impl Backend, query: FlowsQuery, writer: Writer, runtime: &Handle) {
+    let mut output = Blocking { writer, runtime, flushed: Instant::now(), state: ControlFlow::Continue(()) };
+    let last = match search(backend, query, &mut output) {
+        Ok(()) => Event::End {},
+        Err(failure) => Event::Error(failure.to_string()),
+    };
+    // After a chunk was given up, an `end` would pass a short list off as a whole one.
+    if output.state.is_continue() {
+        output.writer.push(&last);
+        output.flush();
+    }
+}
+
+fn search(backend: &impl Backend, query: FlowsQuery, output: &mut Blocking) -> Result<(), Failure> {
+    let (window, gaps) = backend.coverage(query.window)?;
+    output.writer.push(&Event::Coverage(Coverage { window, gaps }));
+    output.flush();
+    let mut totals = query.group_by.map(|by| Totals::new(by, Totals::MAX_GROUPS));
+    backend.flows(window, &mut |record| {
+        if query.filter.matches(&record) {
+            match &mut totals {
+                Some(totals) => totals.add(&record),
+                None => output.writer.push(&Event::Record(record)),
+            }
+        }
+        output.keep_up()
+    })?;
+    let _ = totals.into_iter().flat_map(Totals::finish).try_for_each(|total| {
+        output.writer.push(&Event::Total(total));
+        output.keep_up()
+    });
+    Ok(())
+}
+
+/// A writer for a blocking thread. Once broken, it stays broken.
+struct Blocking<'a> {
+    writer: Writer,
+    runtime: &'a Handle,
+    flushed: Instant,
+    state: ControlFlow<()>,
+}
+
+impl Blocking<'_> {
+    fn keep_up(&mut self) -> ControlFlow<()> {
+        if self.writer.is_abandoned() || self.writer.is_full() || self.flushed.elapsed() >= LINGER {
+            self.flush();
+        }
+        self.state
+    }
+
+    fn flush(&mut self) {
+        if self.writer.is_abandoned() {
+            self.state = ControlFlow::Break(());
+        } else if self.state.is_continue() {
+            self.state = self.runtime.block_on(self.writer.flush());
+            self.flushed = Instant::now();
+        }
+    }
+}
+
+/// Passes batches on until their channel closes, or the client leaves.
+pub(super) async fn follow(
+    mut batches: broadcast::Receiver<Arc<Batch>>,
+    filter: Filter,
+    mut writer: Writer,
+) -> ControlFlow<()> {
+    let (mut last_seq, mut lagged) = (None::<u64>, 0);
+    loop {
+        let received = tokio::select! {
+            received = batches.recv() => received,
+            () = writer.abandoned() => return ControlFlow::Break(()),
+        };
+        let batch = match received {
+            Ok(batch) => Some(batch),
+            Err(RecvError::Closed) => None,
+            Err(RecvError::Lagged(more)) => {
+                lagged += more;
+                continue;
+            }
+        };
+        if lagged > 0 {
+            let next = batch.as_ref().and_then(|batch| batch.intervals.first());
+            let intervals = next.zip(last_seq).and_then(|(next, last)| next.seq.checked_sub(last + 1));
+            writer.push(&Event::Missed(Missed { batches: lagged, intervals }));
+            (last_seq, lagged) = (None, 0);
+        }
+        let Some(batch) = batch else {
+            writer.push(&Event::End {});
+            return writer.flush().await;
+        };
+        last_seq = batch.intervals.last().map(|interval| interval.seq).or(last_seq);
+        batch.gaps.iter().for_each(|gap| writer.push(&Event::Gap(gap.clone())));
+        for interval in batch.intervals.iter().filter(|interval| filter.matches(&interval.record)) {
+            writer.push(&Event::Interval(interval.clone()));
+            if writer.is_full() {
+                writer.flush().await?;
+            }
+        }
+        writer.flush().await?;
+    }
+}
