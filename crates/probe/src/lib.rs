@@ -1,1 +1,52 @@
-//! Internal to podwire: the eBPF programs and their loader.
+//! The eBPF programs that count every socket's traffic, and their loader.
+//!
+//! [`Probe::attach`] hooks a cgroup and all below it. [`Probe::read`] then returns what was counted
+//! since the last call, as [`Row`]s. The programs go when the [`Probe`] or its process does.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod batch;
+mod error;
+mod layout;
+mod load;
+mod row;
+mod tables;
+
+use std::path::Path;
+
+pub use error::Error;
+pub use row::{Flags, ProcessName, Release, Role, Row, RowKind, SocketState};
+
+/// The programs, attached to a cgroup.
+pub struct Probe {
+    tables: tables::Tables,
+    _programs: aya::Ebpf,
+}
+
+/// What the programs saw between two reads.
+#[derive(Debug, Default)]
+pub struct Readout {
+    /// In the order of their first packets. One connection may have several.
+    pub rows: Vec<Row>,
+    pub releases: Vec<Release>,
+    /// What found no room in any table.
+    pub overflow_bytes: u64,
+    pub overflow_packets: u64,
+    /// The tables filled up, so releases may be missing even if no packet is.
+    pub was_full: bool,
+}
+
+impl Probe {
+    /// Each of the two kernel tables holds `table_rows` rows between one read and the next.
+    pub fn attach(cgroup: &Path, table_rows: u32) -> Result<Self, Error> {
+        let mut programs = load::load(table_rows)?;
+        let tables = tables::Tables::start(&mut programs, table_rows)?;
+        load::attach(&mut programs, cgroup)?;
+        Ok(Self { tables, _programs: programs })
+    }
+
+    /// Takes everything counted since the last call. No packet is missed or returned twice.
+    pub fn read(&mut self) -> Result<Readout, Error> {
+        self.tables.swap_and_drain()
+    }
+}

@@ -1,0 +1,251 @@
+// Counts every packet that a socket of the watched cgroups sends or receives, and notes who owns
+// the socket. Every program allows what it sees.
+
+#include "packet.h"
+
+#define ALLOW 1
+
+char program_license[] SECTION("license") = "Apache-2.0";
+
+INLINE struct stamp *stamp_of(void *socket)
+{
+	return sk_storage_get(&stamps, socket, 0, BPF_SK_STORAGE_GET_F_CREATE);
+}
+
+// Only for hooks inside a system call. A packet's hook runs in whichever process it interrupted.
+INLINE void sign(struct stamp *stamp)
+{
+	__u64 ids = get_current_pid_tgid();
+	__u32 pid = ids >> 32, thread = ids;
+	if (stamp->pid == pid)
+		return;
+	stamp->pid = pid;
+	stamp->thread = thread != pid;
+	get_current_comm(stamp->comm, sizeof(stamp->comm));
+	stamp->slot = 0;
+}
+
+INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp, int outbound,
+		     __u64 now)
+{
+	row->cookie = get_socket_cookie(skb);
+	row->cgroup = skb_cgroup_id(skb);
+	row->first_ns = now;
+	row->marks = outbound ? MARK_SENT_FIRST : 0;
+	if (!stamp)
+		return;
+	stamp->used = 1;
+	row->pid = stamp->pid;
+	__builtin_memcpy(row->comm, stamp->comm, sizeof(row->comm));
+	row->marks |= stamp->role | stamp->released * MARK_RELEASED | stamp->thread * MARK_THREAD;
+	// From the call on, because the conntrack entry to be joined was made some time after it.
+	__u64 connect_ns = stamp->connect_ns;
+	if (connect_ns) {
+		row->first_ns = connect_ns;
+		row->marks |= MARK_OPENING;
+		stamp->connect_ns = 0;
+	}
+}
+
+INLINE void add(struct row *row, const struct packet *packet, int outbound, __u64 now)
+{
+	struct traffic *traffic = outbound ? &row->tx : &row->rx;
+	__sync_fetch_and_add(&traffic->bytes, packet->bytes);
+	__sync_fetch_and_add(&traffic->packets, packet->packets);
+	row->last_ns = now;
+	if (!(packet->tcp_flags & (TCP_SYN | TCP_RST)))
+		traffic->plain = 1;
+	if (!(packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)))
+		return;
+	if (packet->tcp_flags & TCP_SYN)
+		traffic->syn = 1;
+	if (packet->tcp_flags & TCP_FIN)
+		traffic->fin = 1;
+	if (packet->tcp_flags & TCP_RST)
+		traffic->rst = 1;
+}
+
+// Two CPUs may each take a row for one socket. The agent adds them up.
+INLINE struct row *stream_row(struct __sk_buff *skb, struct bpf_sock *socket, struct stamp *stamp,
+			      const struct packet *packet, int outbound, __u32 epoch, __u64 now)
+{
+	__u64 slot = stamp->slot;
+	__u32 index = slot;
+	if (slot >> 32 == epoch)
+		return map_lookup_elem(&page, &index);
+
+	struct row *row = take_page_row(epoch, &index);
+	if (!row)
+		return 0;
+	describe(row, skb, stamp, outbound, now);
+	ends_from_socket(socket, packet, outbound, &row->ends);
+	row->kind = KIND_STREAM;
+	row->proto = IPPROTO_TCP;
+	row->tcp_state = socket->state;
+	stamp->slot = (__u64)epoch << 32 | index;
+	return row;
+}
+
+INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, struct stamp *stamp,
+			      const struct packet *packet, int outbound, __u32 epoch, __u64 now,
+			      enum kind kind)
+{
+	struct ends ends = {};
+	if (kind == KIND_STREAM)
+		ends_from_socket(socket, packet, outbound, &ends);
+	else
+		ends_from_packet(skb, packet, outbound, &ends);
+	if (kind == KIND_HANDSHAKE)
+		ends.tag = outbound ? packet->ack : packet->seq + !!(packet->tcp_flags & TCP_SYN);
+	if (kind == KIND_DATAGRAM && packet->proto == IPPROTO_UDP)
+		ends.tag = socket->src_port;
+
+	__u8 proto = kind == KIND_STREAM ? IPPROTO_TCP : packet->proto;
+	struct key key = { .cookie = get_socket_cookie(skb), .ends = ends, .proto = proto };
+	// Behind a redirect, the listener's answer leaves with the address that the client dialled.
+	if (kind == KIND_HANDSHAKE) {
+		__builtin_memset(key.ends.local, 0, sizeof(key.ends.local));
+		key.ends.local_port = 0;
+	}
+	struct row *row = find_shared_row(epoch, &key);
+	if (row)
+		return row;
+
+	struct row fresh = { .ends = ends, .kind = kind, .proto = proto, .tcp_state = socket->state };
+	describe(&fresh, skb, stamp, outbound, now);
+	return add_shared_row(epoch, &key, &fresh);
+}
+
+INLINE enum kind kind_of(struct bpf_sock *socket)
+{
+	__u32 type = socket->type;
+	if (type == SOCK_RAW)
+		return KIND_RAW;
+	if (type != SOCK_STREAM || socket->protocol != IPPROTO_TCP)
+		return KIND_DATAGRAM;
+	return socket->state == BPF_TCP_LISTEN ? KIND_HANDSHAKE : KIND_STREAM;
+}
+
+INLINE int count(struct __sk_buff *skb, int outbound)
+{
+	struct bpf_sock *socket = skb->sk;
+	if (!socket || !(socket = sk_fullsock(socket)))
+		return ALLOW;
+	__u32 epoch = current_epoch();
+	if (!epoch)
+		return ALLOW;
+	enum kind kind = kind_of(socket);
+
+	// The kernel sends resets, echo replies and neighbour discovery from raw sockets of its own,
+	// whose cgroup says nothing about the traffic. Those never receive, and so never get a stamp.
+	int maybe_the_kernel = kind == KIND_RAW && outbound;
+	struct stamp *stamp =
+		sk_storage_get(&stamps, socket, 0, maybe_the_kernel ? 0 : BPF_SK_STORAGE_GET_F_CREATE);
+	if (!stamp && maybe_the_kernel)
+		return ALLOW;
+	if (stamp && kind == KIND_HANDSHAKE && stamp->role != MARK_ACCEPTED) {
+		stamp->role = MARK_ACCEPTED;
+		stamp->slot = 0;
+		stamp->connect_ns = 0;
+	}
+
+	struct packet packet = {};
+	read_packet(skb, &packet);
+	__u64 now = ktime_get_ns();
+	struct row *row = 0;
+	if (stamp && kind == KIND_STREAM)
+		row = stream_row(skb, socket, stamp, &packet, outbound, epoch, now);
+	if (!row)
+		row = shared_row(skb, socket, stamp, &packet, outbound, epoch, now, kind);
+	if (row)
+		add(row, &packet, outbound, now);
+	else
+		count_overflow(epoch, packet.bytes, packet.packets);
+	return ALLOW;
+}
+
+SECTION("cgroup_skb/ingress") int pw_ingress(struct __sk_buff *skb)
+{
+	return count(skb, 0);
+}
+
+SECTION("cgroup_skb/egress") int pw_egress(struct __sk_buff *skb)
+{
+	return count(skb, 1);
+}
+
+SECTION("cgroup/sock_create") int pw_create(struct bpf_sock *socket)
+{
+	struct stamp *stamp = stamp_of(socket);
+	if (stamp)
+		sign(stamp);
+	return ALLOW;
+}
+
+SECTION("cgroup/sock_release") int pw_release(struct bpf_sock *socket)
+{
+	// One without a stamp is older than the agent, which may know it from its survey.
+	struct stamp *stamp = stamp_of(socket);
+	if (stamp) {
+		stamp->released = 1;
+		if (stamp->pid && !stamp->used)
+			return ALLOW;
+	}
+	__u32 epoch = current_epoch(), index;
+	if (!epoch)
+		return ALLOW;
+
+	__u64 cookie = get_socket_cookie(socket);
+	struct row *row = take_page_row(epoch, &index);
+	if (!row) {
+		struct key key = { .cookie = cookie };
+		struct row fresh = {};
+		row = add_shared_row(epoch, &key, &fresh);
+	}
+	// The agent notices the full tables, and asks the kernel which sockets remain.
+	if (!row)
+		return ALLOW;
+	row->cookie = cookie;
+	row->kind = KIND_RELEASE;
+	row->tcp_state = socket->state;
+	row->first_ns = row->last_ns = ktime_get_ns();
+	return ALLOW;
+}
+
+INLINE int on_connect(struct bpf_sock_addr *call)
+{
+	struct stamp *stamp = stamp_of(call->sk);
+	if (!stamp)
+		return ALLOW;
+	sign(stamp);
+	if (call->type == SOCK_STREAM) {
+		stamp->role = MARK_CONNECTED;
+		stamp->connect_ns = ktime_get_ns();
+		// A socket can be connected again, to somewhere else.
+		stamp->slot = 0;
+	}
+	return ALLOW;
+}
+
+// Moves a socket to the process that uses it: accept() asks for the peer's name, and so tells us of
+// a pre-forked worker; sendto() tells us which of several processes speaks to which peer.
+INLINE int on_use(struct bpf_sock_addr *call)
+{
+	struct stamp *stamp = stamp_of(call->sk);
+	if (stamp)
+		sign(stamp);
+	return ALLOW;
+}
+
+#define HOOK(name, handler)                                                                        \
+	SECTION("cgroup/" #name) int pw_##name(struct bpf_sock_addr *call)                         \
+	{                                                                                          \
+		return handler(call);                                                              \
+	}
+
+HOOK(connect4, on_connect)
+HOOK(connect6, on_connect)
+HOOK(getpeername4, on_use)
+HOOK(getpeername6, on_use)
+HOOK(sendmsg4, on_use)
+HOOK(sendmsg6, on_use)

@@ -1,0 +1,188 @@
+// The tables that the programs fill and the agent empties. src/layout.rs mirrors these structs.
+//
+// Counters belong to an epoch, not to a socket, so nothing depends on seeing a socket close. Every
+// table has two halves. The programs write to the half that the epoch's lowest bit selects, while
+// the agent reads the other.
+#pragma once
+
+#include "kernel.h"
+
+// What a row is about.
+enum kind {
+	KIND_STREAM = 1, // a TCP socket
+	KIND_HANDSHAKE,	 // one client's packets at a TCP listener
+	KIND_DATAGRAM,	 // one peer of a UDP or ping socket
+	KIND_RAW,	 // one peer of a raw socket
+	KIND_RELEASE,	 // no traffic: the last descriptor of a socket was closed
+};
+
+enum mark {
+	MARK_CONNECTED = 1,  // the socket called connect()
+	MARK_ACCEPTED = 2,   // the socket came from a listener
+	MARK_RELEASED = 4,   // its last descriptor has been closed
+	MARK_THREAD = 8,     // `comm` is a thread's name, which may not be its process's
+	MARK_OPENING = 16,   // the row begins at the connect() call
+	MARK_SENT_FIRST = 32 // the row's first packet was outbound
+};
+
+// Each flag has its own byte, so that two CPUs never overwrite each other's.
+struct traffic {
+	__u64 bytes;
+	__u32 packets;
+	__u8 syn, fin, rst, plain;
+};
+
+// IPv4 addresses are stored in their mapped form, and ports in host order.
+struct ends {
+	__u32 local[4], remote[4];
+	__u16 local_port, remote_port;
+	// A handshake's first sequence number, which tells reuses of one tuple apart. For a datagram,
+	// the socket's own port, which NAT may have changed in the packet.
+	__u32 tag;
+};
+
+struct row {
+	__u64 cookie, cgroup;
+	__u64 first_ns, last_ns;
+	struct traffic tx, rx;
+	struct ends ends;
+	__u32 pid;
+	__u8 kind, proto, marks, tcp_state;
+	char comm[16];
+};
+
+struct key {
+	__u64 cookie;
+	struct ends ends;
+	__u64 proto;
+};
+
+// What is remembered about a socket. Accepted sockets start with a copy of their listener's.
+struct stamp {
+	__u64 slot; // epoch << 32 | the index of its row in `page`; one word, so never read torn
+	__u64 connect_ns;
+	__u32 pid;
+	__u8 role, released, thread, used;
+	char comm[16];
+};
+
+struct ledger {
+	struct bpf_spin_lock lock;
+	__u32 rows_used;
+	__u64 overflow_bytes, overflow_packets;
+	__u64 shared_used; // lets the agent skip an empty hash without walking it
+};
+
+// The size of one half of each table. The loader sets it, and sizes the maps to match.
+const volatile __u32 rows_per_half = 1;
+
+struct {
+	NUMBER(type, BPF_MAP_TYPE_SK_STORAGE);
+	NUMBER(map_flags, BPF_F_NO_PREALLOC | BPF_F_CLONE);
+	TYPE(key, int);
+	TYPE(value, struct stamp);
+} stamps SECTION(".maps");
+
+struct epoch_map {
+	NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	NUMBER(max_entries, 1);
+	NUMBER(key_size, sizeof(__u32));
+	NUMBER(value_size, sizeof(__u32));
+};
+
+// The epoch sits in a map of maps because an update of one returns only when every running program
+// has finished. From then on the old half is the agent's alone.
+struct {
+	NUMBER(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	NUMBER(max_entries, 1);
+	NUMBER(key_size, sizeof(__u32));
+	NUMBER(value_size, sizeof(__u32));
+	struct epoch_map *values[];
+} current SECTION(".maps");
+
+struct {
+	NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	NUMBER(max_entries, 2);
+	TYPE(key, __u32);
+	TYPE(value, struct ledger);
+} ledgers SECTION(".maps");
+
+// Rows that one socket finds by index, with no hashing. The agent zeroes them after reading.
+struct {
+	NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	NUMBER(max_entries, 2);
+	TYPE(key, __u32);
+	TYPE(value, struct row);
+} page SECTION(".maps");
+
+// Rows of sockets that have many peers, and whatever finds the page full. Not LRU: an eviction
+// would lose counts without a trace.
+struct shared_map {
+	NUMBER(type, BPF_MAP_TYPE_HASH);
+	NUMBER(max_entries, 1);
+	TYPE(key, struct key);
+	TYPE(value, struct row);
+} shared_even SECTION(".maps"), shared_odd SECTION(".maps");
+
+// Zero before the agent has begun the first epoch.
+INLINE __u32 current_epoch(void)
+{
+	__u32 zero = 0;
+	void *holder = map_lookup_elem(&current, &zero);
+	__u32 *epoch = holder ? map_lookup_elem(holder, &zero) : 0;
+	return epoch ? *epoch : 0;
+}
+
+INLINE struct ledger *ledger_of(__u32 epoch)
+{
+	__u32 half = epoch & 1;
+	return map_lookup_elem(&ledgers, &half);
+}
+
+// Hands out the next row of the page. A lock, because Linux 5.10 has no fetch-and-add.
+INLINE struct row *take_page_row(__u32 epoch, __u32 *index)
+{
+	struct ledger *ledger = ledger_of(epoch);
+	__u32 size = rows_per_half;
+	if (!ledger || ledger->rows_used >= size)
+		return 0;
+	spin_lock(&ledger->lock);
+	__u32 taken = ledger->rows_used++;
+	spin_unlock(&ledger->lock);
+	if (taken >= size)
+		return 0;
+	*index = (epoch & 1) * size + taken;
+	return map_lookup_elem(&page, index);
+}
+
+INLINE struct row *find_shared_row(__u32 epoch, const struct key *key)
+{
+	if (epoch & 1)
+		return map_lookup_elem(&shared_odd, key);
+	barrier();
+	return map_lookup_elem(&shared_even, key);
+}
+
+// Of two CPUs that race to add a row one wins, and both then find it.
+INLINE struct row *add_shared_row(__u32 epoch, const struct key *key, const struct row *row)
+{
+	struct ledger *ledger = ledger_of(epoch);
+	if (ledger && !ledger->shared_used)
+		ledger->shared_used = 1;
+	if (epoch & 1) {
+		map_update_elem(&shared_odd, key, row, BPF_NOEXIST);
+	} else {
+		barrier();
+		map_update_elem(&shared_even, key, row, BPF_NOEXIST);
+	}
+	return find_shared_row(epoch, key);
+}
+
+INLINE void count_overflow(__u32 epoch, __u64 bytes, __u64 packets)
+{
+	struct ledger *ledger = ledger_of(epoch);
+	if (!ledger)
+		return;
+	__sync_fetch_and_add(&ledger->overflow_bytes, bytes);
+	__sync_fetch_and_add(&ledger->overflow_packets, packets);
+}

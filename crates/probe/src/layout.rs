@@ -1,0 +1,73 @@
+//! The structs of `bpf/tables.h`, byte for byte.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(crate) const KIND_STREAM: u8 = 1;
+pub(crate) const KIND_HANDSHAKE: u8 = 2;
+pub(crate) const KIND_DATAGRAM: u8 = 3;
+pub(crate) const KIND_RAW: u8 = 4;
+pub(crate) const KIND_RELEASE: u8 = 5;
+
+pub(crate) const MARK_CONNECTED: u8 = 1;
+pub(crate) const MARK_ACCEPTED: u8 = 2;
+pub(crate) const MARK_RELEASED: u8 = 4;
+pub(crate) const MARK_THREAD: u8 = 8;
+pub(crate) const MARK_OPENING: u8 = 16;
+pub(crate) const MARK_SENT_FIRST: u8 = 32;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Traffic {
+    pub bytes: u64,
+    pub packets: u32,
+    pub syn: u8,
+    pub fin: u8,
+    pub rst: u8,
+    pub plain: u8,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Ends {
+    pub local: [u8; 16],
+    pub remote: [u8; 16],
+    pub local_port: u16,
+    pub remote_port: u16,
+    pub tag: u32,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct RawRow {
+    pub cookie: u64,
+    pub cgroup: u64,
+    pub first_ns: u64,
+    pub last_ns: u64,
+    pub tx: Traffic,
+    pub rx: Traffic,
+    pub ends: Ends,
+    pub pid: u32,
+    pub kind: u8,
+    pub proto: u8,
+    pub marks: u8,
+    pub tcp_state: u8,
+    pub comm: [u8; 16],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Key {
+    cookie: u64,
+    ends: Ends,
+    proto: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Ledger {
+    lock: u32,
+    pub rows_used: u32,
+    pub overflow_bytes: u64,
+    pub overflow_packets: u64,
+    pub shared_used: u64,
+}

@@ -1,0 +1,94 @@
+//! Swaps the halves of the kernel's tables, and empties the one that has gone quiet.
+
+use std::io;
+
+use aya::Ebpf;
+use aya::maps::{Array, ArrayOfMaps, Map, MapData, MapError};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::batch::BatchMap;
+use crate::layout::{Key, Ledger, RawRow};
+use crate::{Error, Readout};
+
+type EpochMap = Array<MapData, u32>;
+
+pub(crate) struct Tables {
+    epoch: u32,
+    rows_per_half: u32,
+    current: ArrayOfMaps<MapData, EpochMap>,
+    epochs: [EpochMap; 2],
+    ledgers: BatchMap<u32, Ledger>,
+    page: BatchMap<u32, RawRow>,
+    shared: [BatchMap<Key, RawRow>; 2],
+}
+
+impl Tables {
+    /// Takes the maps, and begins the first epoch.
+    pub(crate) fn start(programs: &mut Ebpf, rows_per_half: u32) -> Result<Self, Error> {
+        let failed = |error: MapError| Error::new("set up the eBPF epoch", &error);
+        let current = programs.take_map("current").ok_or(MapError::KeyNotFound).and_then(TryInto::try_into);
+        let mut tables = Self {
+            epoch: 0,
+            rows_per_half,
+            current: current.map_err(failed)?,
+            epochs: [EpochMap::create(1, 0).map_err(failed)?, EpochMap::create(1, 0).map_err(failed)?],
+            ledgers: take(programs, "ledgers")?,
+            page: take(programs, "page")?,
+            shared: [take(programs, "shared_even")?, take(programs, "shared_odd")?],
+        };
+        tables.begin_epoch().map_err(failed)?;
+        Ok(tables)
+    }
+
+    pub(crate) fn swap_and_drain(&mut self) -> Result<Readout, Error> {
+        let quiet_half = self.epoch & 1;
+        self.begin_epoch().map_err(|error| Error::new("swap the eBPF tables", &error))?;
+        self.drain(quiet_half).map_err(|error| Error::new("read the eBPF tables", &error))
+    }
+
+    /// Returns once no program can still be running in the previous epoch.
+    fn begin_epoch(&mut self) -> Result<(), MapError> {
+        // Zero means "not begun", and the halves must go on alternating.
+        let epoch = self.epoch.checked_add(1).unwrap_or(2);
+        let holder = &mut self.epochs[(epoch & 1) as usize];
+        holder.set(0, epoch, 0)?;
+        self.current.set(0, holder, 0)?;
+        self.epoch = epoch;
+        Ok(())
+    }
+
+    fn drain(&self, half: u32) -> io::Result<Readout> {
+        let mut readout = Readout::default();
+        let (mut rows_used, mut shared_used) = (0, false);
+        self.ledgers.drain_array(half, 1, |ledger| {
+            rows_used = ledger.rows_used.min(self.rows_per_half);
+            shared_used = ledger.shared_used != 0;
+            readout.overflow_bytes = ledger.overflow_bytes;
+            readout.overflow_packets = ledger.overflow_packets;
+        })?;
+        readout.was_full = rows_used == self.rows_per_half;
+
+        let mut keep = |raw: &RawRow| {
+            readout.rows.extend(raw.as_row());
+            readout.releases.extend(raw.as_release());
+        };
+        self.page.drain_array(half * self.rows_per_half, rows_used, &mut keep)?;
+        if shared_used {
+            self.shared[half as usize].drain_hash(&mut keep)?;
+        }
+        readout.rows.sort_by_cached_key(|row| row.first);
+        Ok(readout)
+    }
+}
+
+fn take<K, V>(programs: &mut Ebpf, name: &str) -> Result<BatchMap<K, V>, Error>
+where
+    K: FromBytes + IntoBytes + Clone,
+    V: FromBytes + IntoBytes + Immutable + Clone,
+{
+    let map = match programs.take_map(name) {
+        Some(Map::Array(map) | Map::HashMap(map)) => BatchMap::new(map),
+        _ => Err(io::ErrorKind::NotFound.into()),
+    };
+    map.map_err(|error| Error::new(format!("use the eBPF map {name}"), &error))
+}
