@@ -1,1 +1,69 @@
-//! Test hosts for podwire: namespaces, cgroups and containerd. Never shipped.
+//! Test hosts for podwire: namespaces, cgroups and containerd, with no link to the machine's network.
+//!
+//! ```no_run
+//! use podwire_lab::{Lab, Listen, Serve};
+//!
+//! let Some(lab) = Lab::start_with_containerd() else { return };
+//! let node = lab.node().with_containerd().start();
+//! let pod = node.pod("shop", "cart").start();
+//!
+//! let server = lab.outside().traffic("server");
+//! server.serve_tcp(Listen::Dual(80), Serve::greet("outside"));
+//! let seen = pod.traffic("client").connect(lab.outside().v4(80)).greeting().peer;
+//! assert_eq!(seen.ip(), node.ipv4());
+//! ```
+//!
+//! | Host | IPv4 | IPv6 |
+//! |---|---|---|
+//! | outside, which is also the switch | `192.0.2.1` | `2001:db8::1` |
+//! | node N | `192.0.2.1N` | `2001:db8::1N` |
+//! | its pods | `10.244.N.0/24` | `fd00:244:N::/64` |
+//! | its guest G | `10.10N.G.2` | `fd00:10N:G::2` |
+//! | free for a test's DNAT rules | `10.96.0.0/24` | `fd00:96::/112` |
+//!
+//! This crate is internal, and is never shipped.
+#![allow(clippy::panic, clippy::expect_used, reason = "a lab that breaks must fail the test that uses it")]
+
+mod cgroup;
+mod containerd;
+mod cri;
+mod guest;
+mod helper;
+mod host;
+mod lab;
+mod node;
+mod pod;
+mod process;
+mod record;
+mod requirements;
+mod tools;
+mod traffic;
+mod wait;
+
+pub use containerd::Containerd;
+pub use guest::{Guest, GuestBuilder};
+pub use helper::{Helper, HelperFn, helper_main};
+pub use host::{Host, Proto};
+pub use lab::Lab;
+pub use node::{CgroupView, Node, NodeBuilder};
+pub use pod::{Pod, PodBuilder};
+pub use process::{Output, Process};
+pub use requirements::{full, has_programs, in_throwaway_vm, skip};
+pub use rustix::process::Signal;
+pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
+pub use wait::{patience, wait_for, wait_until};
+
+/// Panics with what the lab was trying to do, and why it could not.
+trait Must<T> {
+    fn must(self, action: impl std::fmt::Display) -> T;
+}
+
+impl<T, E: std::fmt::Display> Must<T> for Result<T, E> {
+    #[track_caller]
+    fn must(self, action: impl std::fmt::Display) -> T {
+        match self {
+            Ok(value) => value,
+            Err(error) => panic!("the lab could not {action}: {error}"),
+        }
+    }
+}

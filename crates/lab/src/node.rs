@@ -1,0 +1,184 @@
+//! A node: a host with its own files and cgroup tree, so that an agent with no flags sees it alone.
+
+use std::ffi::OsStr;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Deref;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use crate::cgroup::Cgroup;
+use crate::host::Namespaces;
+use crate::{Containerd, GuestBuilder, Host, Lab, PodBuilder, Process};
+
+/// What a node finds under `/sys/fs/cgroup`. It gets the machine's v1 hierarchies, which may be none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CgroupView {
+    #[default]
+    V2,
+    /// The v1 hierarchies, and cgroup2 in `unified`.
+    Hybrid,
+    /// No cgroup2 mount.
+    V1Only,
+}
+
+#[must_use = "call start()"]
+pub struct NodeBuilder<'lab> {
+    lab: &'lab Lab,
+    number: u8,
+    view: CgroupView,
+    containerd: bool,
+    pod_addresses: u8,
+}
+
+/// A node, whose link to the switch is `eth0`. Its programs run in the root of its cgroup tree.
+pub struct Node {
+    host: Host,
+    containerd: Option<Arc<Containerd>>,
+    _anchor: Process,
+    pub(crate) number: u8,
+    pub(crate) view: CgroupView,
+    /// A cgroup of the lab that is not under the node's.
+    pub(crate) elsewhere: Cgroup,
+    guests: AtomicU8,
+}
+
+impl<'lab> NodeBuilder<'lab> {
+    pub fn cgroups(self, view: CgroupView) -> Self {
+        Self { view, ..self }
+    }
+
+    /// Runs containerd on the node. Make the lab with [`Lab::start_with_containerd`].
+    pub fn with_containerd(self) -> Self {
+        Self { containerd: true, ..self }
+    }
+
+    /// Leaves pods only `count` addresses of each family. With one, each pod gets that of the last.
+    pub fn pod_addresses(self, count: u8) -> Self {
+        assert!((1..=253).contains(&count), "a node has 1 to 253 pod addresses");
+        Self { pod_addresses: count, ..self }
+    }
+
+    pub fn start(self) -> Node {
+        let Self { lab, number, view, .. } = self;
+        let name = format!("n{number}");
+        let (cgroup, cgroup2_mount) = match view {
+            CgroupView::V2 => (lab.cgroup.without_v1(), "/sys/fs/cgroup"),
+            CgroupView::Hybrid => (lab.cgroup.clone(), "/sys/fs/cgroup/unified"),
+            CgroupView::V1Only => (lab.cgroup.clone(), ""),
+        };
+        let args: Vec<_> = [&name, cgroup2_mount].into_iter().chain(cgroup.v1_controllers()).collect();
+        let addresses = (
+            Ipv4Addr::new(192, 0, 2, 10 + number),
+            Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10 + u16::from(number)),
+        );
+        let (host, anchor) = Host::create(
+            name.clone(),
+            cgroup.child(&name).created(),
+            Namespaces::Node,
+            addresses,
+            (include_str!("shell/node.sh"), &args),
+        );
+        plug_in(&host, lab.outside());
+        masquerade_guests(&host, number);
+
+        let start_containerd = || Arc::new(Containerd::start(&host, number, view, self.pod_addresses));
+        Node {
+            containerd: self.containerd.then(start_containerd),
+            host,
+            _anchor: anchor,
+            number,
+            view,
+            elsewhere: lab.cgroup.without_v1().child("elsewhere").created(),
+            guests: AtomicU8::new(0),
+        }
+    }
+
+    pub(crate) fn new(lab: &'lab Lab, number: u8) -> Self {
+        Self { lab, number, view: CgroupView::default(), containerd: false, pod_addresses: 253 }
+    }
+}
+
+impl Node {
+    /// The node, with programs running in a cgroup that is made by hand, such as `system.slice/a.service`.
+    pub fn in_cgroup(&self, path: &str) -> Host {
+        self.with_cgroup(self.cgroup.child(path).created())
+    }
+
+    pub fn command_in_cgroup(&self, path: &str, program: impl AsRef<OsStr>) -> Command {
+        self.in_cgroup(path).command(program)
+    }
+
+    /// Describes a plain network namespace behind the node.
+    pub fn guest(&self, name: &str) -> GuestBuilder<'_> {
+        let number = self.guests.fetch_add(1, Ordering::Relaxed) + 1;
+        assert!(number < 100, "a node has addresses for 99 guests");
+        GuestBuilder::new(self, name, number)
+    }
+
+    /// Describes a pod with one container.
+    #[track_caller]
+    pub fn pod(&self, namespace: &str, name: &str) -> PodBuilder<'_> {
+        PodBuilder::new(self, Arc::clone(self.runtime()), namespace, name)
+    }
+
+    #[track_caller]
+    pub fn containerd(&self) -> &Containerd {
+        self.runtime()
+    }
+
+    #[track_caller]
+    fn runtime(&self) -> &Arc<Containerd> {
+        self.containerd.as_ref().expect("this node is bare: make it with `lab.node().with_containerd()`")
+    }
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+fn plug_in(node: &Host, outside: &Host) {
+    let Host { name, addresses: (ipv4, ipv6), .. } = node;
+    node.sysctl("net.ipv4.ip_forward", "1");
+    node.sysctl("net.ipv6.conf.all.forwarding", "1");
+    node.filter_bridges(true);
+    outside.ip(&format!(
+        "link add {name} type veth peer name eth0 netns {}
+         link set {name} master br0 up",
+        node.netns().display()
+    ));
+    // A Service's address needs a route before DNAT gets to see it.
+    node.ip(&format!(
+        "link set lo up
+         address add {ipv4}/24 dev eth0
+         address add {ipv6}/64 dev eth0 nodad
+         link set eth0 up
+         route add 10.96.0.0/24 dev eth0
+         route add fd00:96::/112 dev eth0"
+    ));
+    node.wait_for_link("eth0");
+    outside.wait_for_link(name);
+    outside.wait_for_link("br0");
+}
+
+/// These rules also switch on conntrack, which a network namespace does without until a rule needs it.
+fn masquerade_guests(node: &Host, number: u8) {
+    node.nft(&format!(
+        "table inet lab {{
+            chain ports {{ }}
+            chain prerouting {{
+                type nat hook prerouting priority -100
+                fib daddr type local jump ports
+            }}
+            chain postrouting {{
+                type nat hook postrouting priority 100
+                oifname eth0 ip saddr 10.10{number}.0.0/16 masquerade
+                oifname eth0 ip6 saddr fd00:10{number}::/32 masquerade
+            }}
+        }}"
+    ));
+}
