@@ -1,0 +1,43 @@
+# `make help` lists the targets.
+
+# Cargo builds as the user, and hands each finished program to a runner.
+runner = --config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/$(1)"]'
+AS_ROOT := $(call runner,as-root.sh)
+IN_VM := $(call runner,test-kernel.sh)
+
+# Lab tests mostly wait, so more of them than there are cores can run at once.
+export RUST_TEST_THREADS ?= 4
+
+.PHONY: help demo test test-full test-kernel bench lint
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Watch the agent on a throw-away node with real pods (options in ARGS)
+	@scripts/setup.sh build lab
+	cargo build -p podwire
+	cargo run $(AS_ROOT) -p podwire --example demo -- $(ARGS)
+
+test: ## Run every test, as root (ARGS=NAME picks some)
+	@scripts/setup.sh build lab
+	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
+
+test-full: export PODWIRE_FULL = 1
+test-full: test test-kernel ## The same with full counts, and then test-kernel
+
+test-kernel: export RUST_TEST_THREADS = 2
+test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on KERNEL_PACKAGE
+	@scripts/setup.sh build lab vm
+	cargo test $(IN_VM) -p podwire-kernel -p podwire-probe --tests -- $(ARGS)
+	cargo test $(IN_VM) -p podwire --test counting -- $(ARGS)
+
+bench: ## Measure the agent, as ratios in one run
+	@scripts/setup.sh build lab
+	cargo bench $(AS_ROOT) -p podwire --bench agent -- $(ARGS)
+
+lint: ## Run rustfmt, clippy and shellcheck
+	@scripts/setup.sh build lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	find . \( -name .git -o -name target \) -prune -o -name '*.sh' -exec shellcheck -x .ci/run {} +

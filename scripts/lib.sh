@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# Shared by the scripts in this folder. Sourcing it changes nothing.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/podwire
+# The lab looks in the same place: see crates/lab/src/tools.rs.
+# shellcheck disable=SC2034 # for the scripts that source this
+tools=${PODWIRE_LAB_TOOLS:-$cache/tools}
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { echo "${0##*/}: $*" >&2; }
+die() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then
+    "$@"
+  else
+    have sudo || die "this needs root, and there is no sudo: $*"
+    sudo "$@"
+  fi
+}
+
+refresh_package_lists() {
+  [ -z "${package_lists_fresh:-}" ] || return 0
+  as_root apt-get update -qq || say "some package lists could not be refreshed; trying those at hand"
+  package_lists_fresh=1
+}
+
+# unpack FOLDER PACKAGE...: the packages' files, without running any of their install scripts.
+unpack() (
+  folder=$1
+  shift
+  say "unpacking into $folder (not installing): $*"
+  mkdir -p "$folder"
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  # As root, apt downloads as a user of its own, who must be able to write here.
+  [ "$(id -u)" != 0 ] || chown _apt "$work"
+  cd "$work" || exit
+  apt-get download -qq "$@" || die "could not download $*"
+  for deb in ./*.deb; do
+    dpkg -x "$deb" "$folder" || die "could not unpack $deb"
+  done
+)

@@ -1,0 +1,104 @@
+#!/bin/bash
+# Installs what is missing for the given groups. Starts and enables no service, and leaves the network alone.
+#
+#   scripts/setup.sh [build] [lab] [lint] [vm]        (default: build lab lint)
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+install=()    # packages for the machine
+unpacked=()   # packages that would start a service or displace Docker's, so they go into $tools
+components=() # parts of the Rust toolchain
+emulator=
+
+# program NAME [PACKAGE]
+program() { have "$1" || install+=("${2:-$1}"); }
+header() { [ -e "/usr/include/$1" ] || install+=("$2"); }
+library() { grep -qF "$1" <<<"$(ldconfig -p)" || install+=("$2"); }
+tool() { [ -e "$tools/.unpacked/$1" ] || unpacked+=("$1"); }
+# component CARGO-COMMAND NAME
+component() { cargo "$1" --version >/dev/null 2>&1 || components+=("$2"); }
+
+want() {
+  case $1 in
+    build)
+      have cargo || die "Rust is missing: install it from https://rustup.rs"
+      program gcc
+      program clang
+      header stdio.h libc6-dev
+      header linux/bpf.h linux-libc-dev
+      ;;
+    lab)
+      program ip iproute2
+      program nsenter util-linux
+      program mount
+      program ps procps
+      program nft nftables
+      program iptables
+      program conntrack
+      program ethtool
+      program socat
+      library libseccomp.so.2 libseccomp2
+      tool containerd
+      tool runc
+      tool containernetworking-plugins
+      tool busybox-static
+      ;;
+    lint)
+      program shellcheck
+      component clippy clippy
+      component fmt rustfmt
+      ;;
+    vm)
+      program modprobe kmod
+      program xz xz-utils
+      program zstd
+      tool busybox-static
+      have qemu-system-x86_64 || [ -e "$tools/.unpacked/qemu" ] || emulator=qemu-system-x86
+      ;;
+    *) die "no group is called '$1': choose from build, lab, lint and vm" ;;
+  esac
+}
+
+mark_unpacked() {
+  mkdir -p "$tools/.unpacked"
+  for name; do touch "$tools/.unpacked/$name"; done
+}
+
+[ $# -gt 0 ] || set -- build lab lint
+for group; do want "$group"; done
+
+if [ ${#components[@]} -gt 0 ]; then
+  have rustup || die "missing, and there is no rustup to add them: ${components[*]}"
+  say "adding to the Rust toolchain: ${components[*]}"
+  rustup component add "${components[@]}"
+fi
+
+[ -n "${install[*]}${unpacked[*]}$emulator" ] || exit 0
+
+if ! have apt-get; then
+  [ -z "${install[*]}$emulator" ] ||
+    die "install these with your package manager (the names are Debian's): ${install[*]} $emulator"
+  say "the lab will use this machine's own copies of these, and skip tests without them: ${unpacked[*]}"
+  exit 0
+fi
+
+refresh_package_lists
+if [ ${#install[@]} -gt 0 ]; then
+  say "installing: ${install[*]}"
+  # Ubuntu's needrestart would restart services after the install.
+  as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
+    apt-get install -y -qq --no-install-recommends --no-remove "${install[@]}"
+fi
+if [ ${#unpacked[@]} -gt 0 ]; then
+  mapfile -t unpacked < <(printf '%s\n' "${unpacked[@]}" | sort -u)
+  unpack "$tools" "${unpacked[@]}"
+  mark_unpacked "${unpacked[@]}"
+fi
+if [ -n "$emulator" ]; then
+  # Ubuntu's QEMU enables a service, so it is unpacked too, with the libraries that the machine lacks.
+  plan=$(apt-get install --simulate --no-install-recommends "$emulator")
+  mapfile -t packages < <(awk '$1 == "Inst" { print $2 }' <<<"$plan")
+  unpack "$tools/qemu" "${packages[@]}"
+  mark_unpacked qemu
+fi
