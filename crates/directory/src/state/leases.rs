@@ -76,7 +76,7 @@ impl Leases {
         for (ip, leases) in &mut self.by_address {
             for lease in leases.iter_mut().filter(|lease| lease.gone.is_none()) {
                 let claim = claims.remove(&(*ip, lease.pod.clone()));
-                if let Some((pod, _)) = claim {
+                if let Some((pod, _)) = claim.filter(|(pod, _)| pod.identity != lease.identity) {
                     lease.identity = pod.identity.clone();
                 }
                 if claim.is_some() || unchanged.contains(lease.pod.as_str()) {

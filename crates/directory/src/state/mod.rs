@@ -243,8 +243,12 @@ impl Directory {
         self.runtime_status = status;
     }
 
+    pub(crate) fn runtime_is_down(&self) -> bool {
+        self.runtime == Runtime::Down
+    }
+
     /// Whether a question has waited for a scan since this was last called.
-    pub fn take_cgroup_miss(&self) -> bool {
+    pub(crate) fn take_cgroup_miss(&self) -> bool {
         self.cgroups.take_miss()
     }
 }

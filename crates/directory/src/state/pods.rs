@@ -57,6 +57,11 @@ impl Pods {
         self.awaited_from.is_some_and(|created| created <= at)
     }
 
+    /// The `Arc` that has been given out for this pod, unless its names have changed.
+    fn shared_identity(&self, pod: &Pod) -> Arc<Identity> {
+        self.containers.get(&pod.id).filter(|known| **known == pod.identity).unwrap_or(&pod.identity).clone()
+    }
+
     /// `pods` come with the moment of their creation.
     pub(super) fn replace(&mut self, pods: &[(&Pod, Moment)], began: Moment, ended: Moment) {
         self.replace_running(pods, began);
@@ -64,8 +69,9 @@ impl Pods {
         let mut by_uid = HashMap::new();
         // A cgroup's path says more about a nameless pod than the runtime does.
         for (pod, _) in pods.iter().filter(|(pod, _)| pod.identity.kind != Kind::Unknown) {
-            containers.insert(pod.id.clone(), pod.identity.clone());
-            by_uid.extend(pod.identity.uid.clone().map(|uid| (uid, pod.identity.clone())));
+            let identity = self.shared_identity(pod);
+            by_uid.extend(identity.uid.clone().map(|uid| (uid, identity.clone())));
+            containers.insert(pod.id.clone(), identity);
             for container in &pod.containers {
                 let identity = Identity { container: container.name.clone(), ..(*pod.identity).clone() };
                 let known = self.containers.get(&container.id).filter(|known| ***known == identity);
