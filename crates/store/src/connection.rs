@@ -1,0 +1,101 @@
+//! One connection that the writer still follows, and the rule for sealing its rows.
+
+use podwire_model::{Change, Counts, Record, Timestamp};
+
+use crate::bucket;
+
+/// How long a row waits for its owner to be confirmed.
+const WAIT_FOR_NAMES_MILLIS: u64 = 60_000;
+
+/// A connection that is open, or has rows that are not sealed.
+#[derive(Clone, Debug)]
+pub(crate) struct Connection {
+    /// As last known, with its total counts.
+    pub(crate) record: Record,
+    pub(crate) last_seen: Timestamp,
+    pub(crate) anchor: Option<u64>,
+    pub(crate) span: Span,
+    pub(crate) unsealed: Vec<Tally>,
+}
+
+/// Holds every time that a connection was ever given. A stepped clock makes it wider than its life.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) earliest: Timestamp,
+    pub(crate) latest: Timestamp,
+}
+
+/// A connection's counts in the bucket of `last_seen`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tally {
+    pub(crate) last_seen: Timestamp,
+    pub(crate) first_written: Timestamp,
+    pub(crate) counts: Counts,
+}
+
+impl Connection {
+    /// A connection with no counts yet, ready to [`absorb`](Self::absorb) its first change.
+    pub(crate) fn before(change: &Change) -> Self {
+        Self {
+            record: Record { counts: Some(Counts::default()), ..change.record.clone() },
+            last_seen: change.last_seen,
+            anchor: None,
+            span: Span { earliest: change.last_seen, latest: change.last_seen },
+            unsealed: Vec::new(),
+        }
+    }
+
+    pub(crate) fn absorb(&mut self, change: &Change, now: Timestamp) {
+        let Change { record, last_seen, anchor } = change;
+        let end = record.end.map(|end| end.max(record.start));
+        self.record = Record { end, counts: sum(self.record.counts, record.counts), ..record.clone() };
+        (self.last_seen, self.anchor) = (*last_seen, *anchor);
+        for time in [record.start, *last_seen, end.unwrap_or(record.start)] {
+            self.span = Span { earliest: self.span.earliest.min(time), latest: self.span.latest.max(time) };
+        }
+
+        let counts = record.counts.unwrap_or_default();
+        match self.unsealed.iter_mut().find(|tally| bucket::of(tally.last_seen) == bucket::of(*last_seen)) {
+            Some(tally) => {
+                tally.counts += counts;
+                tally.last_seen = tally.last_seen.max(*last_seen);
+            }
+            None => {
+                self.unsealed.reserve_exact(1);
+                self.unsealed.push(Tally { last_seen: *last_seen, first_written: now, counts });
+            }
+        }
+    }
+
+    pub(crate) fn has_rows_due(&self, now: Timestamp) -> bool {
+        self.unsealed.iter().any(|tally| tally.is_due(&self.record, now))
+    }
+
+    /// Removes the rows that are ready to be sealed.
+    pub(crate) fn take_rows_due(&mut self, now: Timestamp) -> Vec<Tally> {
+        let due = self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now)).collect();
+        self.unsealed.shrink_to_fit();
+        due
+    }
+
+    /// Whether it has ended, and all its rows are sealed.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.record.end.is_some() && self.unsealed.is_empty()
+    }
+}
+
+impl Tally {
+    // Both tests look in both directions, so that a clock stepped back holds no row up.
+    fn is_due(&self, record: &Record, now: Timestamp) -> bool {
+        let is_complete = record.end.is_some() || bucket::of(self.last_seen) != bucket::of(now);
+        let has_waited = now.millis().abs_diff(self.first_written.millis()) >= WAIT_FOR_NAMES_MILLIS;
+        is_complete && (!record.unresolved || has_waited)
+    }
+}
+
+/// Adds counts that may be unknown. What is known is kept, but a zero never stands for "unknown".
+fn sum(one: Option<Counts>, other: Option<Counts>) -> Option<Counts> {
+    let mut total = one.unwrap_or_default();
+    total += other.unwrap_or_default();
+    (total != Counts::default() || (one.is_some() && other.is_some())).then_some(total)
+}

@@ -1,0 +1,148 @@
+//! The files of a history: their names, its format and its lock.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use crate::error::{Context, Error};
+use crate::schema::FORMAT;
+
+/// A slice, and the files that SQLite keeps beside it.
+const SLICE_FILES: [&str; 4] = ["db", "db-wal", "db-shm", "db-journal"];
+const SET_ASIDE_FILES: [&str; 2] = ["damaged", "damaged-wal"];
+/// A reader holds the lock for an instant, to see whether an agent runs.
+const LOCK_TRIES: u32 = 20;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Folder(pub(crate) PathBuf);
+
+impl Folder {
+    /// Makes the folder if need be, and locks it for as long as the returned file is open.
+    pub(crate) fn claim(&self) -> Result<File, Error> {
+        let has_format = self.check_format()?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).during("make", &self.0)?;
+        let lock = self.lock()?;
+        if !has_format {
+            let (draft, path) = (self.draft(), self.0.join("format"));
+            let mut file = private_file(&draft)?;
+            let written = file.set_len(0).and_then(|()| writeln!(file, "{FORMAT}"));
+            written.during("write", &path)?;
+            self.publish_draft(&path)?;
+        }
+        Ok(lock)
+    }
+
+    /// Refuses a newer format. False if the folder states none.
+    pub(crate) fn check_format(&self) -> Result<bool, Error> {
+        let path = self.0.join("format");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            read => read.during("read", &path)?,
+        };
+        match String::from_utf8_lossy(&bytes).trim().parse() {
+            Ok(found) if found > FORMAT => Err(Error::NewerFormat { path, found }),
+            // Each slice states its format too, so a garbled file can safely be written again.
+            parsed => Ok(parsed.is_ok()),
+        }
+    }
+
+    pub(crate) fn has_writer(&self) -> bool {
+        let lock = File::open(self.0.join("lock"));
+        lock.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// The numbers of all slices, those set aside included, oldest first.
+    pub(crate) fn numbers(&self) -> Result<Vec<u32>, Error> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.0).during("list", &self.0)? {
+            let name = entry.during("list", &self.0)?.file_name();
+            let parts = name.to_str().and_then(|name| name.strip_prefix("slice-")?.split_once('.'));
+            if let Some((number, "db" | "damaged")) = parts {
+                // The upper bound keeps sequence numbers positive.
+                numbers.extend(number.parse::<u32>().ok().filter(|number| *number < 1 << 30));
+            }
+        }
+        numbers.sort_unstable();
+        numbers.dedup();
+        Ok(numbers)
+    }
+
+    pub(crate) fn slice(&self, number: u32) -> PathBuf {
+        self.file(number, "db")
+    }
+
+    pub(crate) fn bytes(&self, number: u32) -> u64 {
+        self.files(number).filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum()
+    }
+
+    pub(crate) fn delete(&self, number: u32) -> Result<(), Error> {
+        self.files(number).try_for_each(|path| if_present(fs::remove_file(&path)).during("delete", &path))
+    }
+
+    /// Keeps a damaged slice for whoever wants to salvage it, under a name that is never read.
+    pub(crate) fn set_aside(&self, number: u32) -> Result<(), Error> {
+        SLICE_FILES.iter().zip(SET_ASIDE_FILES).try_for_each(|(from, to)| {
+            let from = self.file(number, from);
+            if_present(fs::rename(&from, self.file(number, to))).during("set aside", &from)
+        })
+    }
+
+    pub(crate) fn is_set_aside(&self, number: u32) -> bool {
+        self.file(number, "damaged").exists()
+    }
+
+    /// Where a new file is made, so that it appears whole or not at all.
+    pub(crate) fn draft(&self) -> PathBuf {
+        self.0.join("draft")
+    }
+
+    pub(crate) fn publish_draft(&self, path: &Path) -> Result<(), Error> {
+        let draft = self.draft();
+        File::open(&draft).and_then(|file| file.sync_all()).during("write", path)?;
+        fs::rename(&draft, path).during("write", path)?;
+        // The file is in place, so failing now would only have it made twice.
+        if let Err(error) = File::open(&self.0).and_then(|dir| dir.sync_all()) {
+            tracing::warn!(%error, dir = %self.0.display(), "cannot sync the history's folder");
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> Result<File, Error> {
+        let path = self.0.join("lock");
+        let mut file = private_file(&path)?;
+        for _ in 0..LOCK_TRIES {
+            match file.try_lock() {
+                Ok(()) => {
+                    // The pid only improves a message, so a full disk must not stop us here.
+                    let _ = file.set_len(0).and_then(|()| writeln!(file, "{}", std::process::id()));
+                    return Ok(file);
+                }
+                Err(TryLockError::WouldBlock) => thread::sleep(LOCK_PAUSE),
+                Err(TryLockError::Error(error)) => return Err(error).during("lock", &path),
+            }
+        }
+        let pid = fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok());
+        Err(Error::InUse { dir: self.0.clone(), pid })
+    }
+
+    fn file(&self, number: u32, extension: &str) -> PathBuf {
+        self.0.join(format!("slice-{number:08}.{extension}"))
+    }
+
+    fn files(&self, number: u32) -> impl Iterator<Item = PathBuf> {
+        SLICE_FILES.into_iter().chain(SET_ASIDE_FILES).map(move |extension| self.file(number, extension))
+    }
+}
+
+/// Opens or makes a file that only its owner may read.
+pub(crate) fn private_file(path: &Path) -> Result<File, Error> {
+    OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path).during("open", path)
+}
+
+fn if_present(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

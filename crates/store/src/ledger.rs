@@ -1,0 +1,186 @@
+//! Decides what a write must store. No I/O.
+//!
+//! [`Ledger::plan`] changes nothing, and [`Ledger::apply`] follows the commit. That is why a failed
+//! write can be tried again.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::mem;
+
+use podwire_model::{Change, Counts, FlowId, Gap, Timestamp};
+
+use crate::connection::{Connection, Span, Tally};
+
+/// Past this, a new connection is stored as ended, under a gap.
+const MAX_OPEN: usize = 1_000_000;
+/// How many finished connections can still be corrected, at least. Two generations are kept, and
+/// this many fill a hash table just short of doubling it.
+const MAX_RECENT: usize = 28_000;
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    followed: HashMap<FlowId, Box<Connection>>,
+    /// Those with unsealed rows, so that idle connections cost a sweep nothing.
+    waiting: HashSet<FlowId>,
+    swept_second: i64,
+    recent: HashMap<FlowId, Finished>,
+    less_recent: HashMap<FlowId, Finished>,
+}
+
+/// Enough of a finished connection to take it up again.
+#[derive(Clone, Copy)]
+struct Finished {
+    final_seq: i64,
+    span: Span,
+    total: Option<Counts>,
+}
+
+/// All that one transaction stores.
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub(crate) steps: Vec<Step>,
+    /// Rows that were sealed as their connection's last, and no longer are.
+    pub(crate) superseded: Vec<i64>,
+    pub(crate) gaps: Vec<Gap>,
+    second: i64,
+}
+
+/// What happens to one connection.
+pub(crate) struct Step {
+    pub(crate) connection: Box<Connection>,
+    pub(crate) was_followed: bool,
+    pub(crate) to_seal: Vec<Tally>,
+}
+
+impl Batch {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.gaps.is_empty()
+    }
+}
+
+impl Ledger {
+    pub(crate) fn of(connections: Vec<Connection>) -> Self {
+        let mut ledger = Self::default();
+        connections.into_iter().for_each(|connection| ledger.follow(Box::new(connection)));
+        ledger
+    }
+
+    /// In the order of their ids.
+    pub(crate) fn connections(&self) -> Vec<&Connection> {
+        let mut all: Vec<&Connection> = self.followed.values().map(Box::as_ref).collect();
+        all.sort_unstable_by_key(|connection| connection.record.id);
+        all
+    }
+
+    pub(crate) fn plan(&self, changes: &[Change], now: Timestamp) -> Batch {
+        let mut batch = Batch { second: now.millis() / 1000, ..Batch::default() };
+        let mut places = HashMap::with_capacity(changes.len());
+        for change in changes {
+            let place = *places.entry(change.record.id).or_insert_with(|| {
+                let step = self.first_step(change, &mut batch.superseded);
+                batch.steps.push(step);
+                batch.steps.len() - 1
+            });
+            batch.steps[place].connection.absorb(change, now);
+        }
+        if batch.second != self.swept_second {
+            let untouched = self.waiting.iter().filter(|id| !places.contains_key(id));
+            let due = untouched.filter_map(|id| self.followed.get(id)).filter(|each| each.has_rows_due(now));
+            batch.steps.extend(due.map(|connection| Step::new(connection.clone(), true)));
+            // In the table's own order, a sweep visits each page once.
+            batch.steps[places.len()..].sort_unstable_by_key(|step| step.connection.record.id);
+        }
+        for step in &mut batch.steps {
+            step.to_seal = step.connection.take_rows_due(now);
+        }
+        batch.cut_short(MAX_OPEN.saturating_sub(self.followed.len()), now);
+        batch
+    }
+
+    /// Takes in a committed batch, whose rows were numbered in order from `first_seq`.
+    pub(crate) fn apply(&mut self, batch: Batch, first_seq: i64) {
+        self.swept_second = batch.second;
+        let mut last_seq = first_seq - 1;
+        for Step { connection, was_followed, to_seal } in batch.steps {
+            last_seq += to_seal.len() as i64;
+            if !connection.is_finished() {
+                self.follow(connection);
+                continue;
+            }
+            let id = connection.record.id;
+            if was_followed {
+                self.followed.remove(&id);
+                self.waiting.remove(&id);
+            }
+            if self.recent.len() >= MAX_RECENT {
+                mem::swap(&mut self.recent, &mut self.less_recent);
+                self.recent.clear();
+            }
+            let total = connection.record.counts;
+            self.recent.insert(id, Finished { final_seq: last_seq, span: connection.span, total });
+        }
+    }
+
+    /// Gives up correcting the connections that finished before `seq`.
+    pub(crate) fn forget_before(&mut self, seq: i64) {
+        self.recent.retain(|_, finished| finished.final_seq >= seq);
+        self.less_recent.retain(|_, finished| finished.final_seq >= seq);
+    }
+
+    /// Keeps only the fact that connections are open. After a damaged slice, readers take unsealed
+    /// rows from the slice before it, so these must not be stored again.
+    pub(crate) fn drop_unsealed(&mut self) {
+        self.forget_before(i64::MAX);
+        for id in self.waiting.drain() {
+            if let Entry::Occupied(mut entry) = self.followed.entry(id) {
+                entry.get_mut().unsealed.clear();
+                if entry.get().is_finished() {
+                    entry.remove();
+                }
+            }
+        }
+    }
+
+    fn first_step(&self, change: &Change, superseded: &mut Vec<i64>) -> Step {
+        let id = change.record.id;
+        if let Some(connection) = self.followed.get(&id) {
+            return Step::new(connection.clone(), true);
+        }
+        let mut connection = Box::new(Connection::before(change));
+        if let Some(finished) = self.recent.get(&id).or_else(|| self.less_recent.get(&id)) {
+            superseded.push(finished.final_seq);
+            (connection.span, connection.record.counts) = (finished.span, finished.total);
+        }
+        Step::new(connection, false)
+    }
+
+    fn follow(&mut self, connection: Box<Connection>) {
+        let id = connection.record.id;
+        if connection.unsealed.is_empty() {
+            self.waiting.remove(&id);
+        } else {
+            self.waiting.insert(id);
+        }
+        self.followed.insert(id, connection);
+    }
+}
+
+impl Step {
+    fn new(connection: Box<Connection>, was_followed: bool) -> Self {
+        Self { connection, was_followed, to_seal: Vec::new() }
+    }
+}
+
+impl Batch {
+    /// Finishes the new connections for which there is no room, with their counts kept.
+    fn cut_short(&mut self, room: usize, now: Timestamp) {
+        let new = self.steps.iter_mut().filter(|step| !step.was_followed && !step.connection.is_finished());
+        let mut from = None;
+        for Step { connection, to_seal, .. } in new.skip(room) {
+            connection.record.end.get_or_insert(connection.span.latest);
+            to_seal.append(&mut connection.unsealed);
+            from = Some(connection.last_seen.min(from.unwrap_or(now)));
+        }
+        self.gaps.extend(from.map(|from| Gap { from, to: now, reason: "too many open connections".into() }));
+    }
+}

@@ -1,0 +1,222 @@
+//! Records the history.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use podwire_model::{Change, Gap, Timestamp, Unfinished};
+
+use crate::coverage::{Coverage, CoverageFile, State};
+use crate::error::Error;
+use crate::folder::Folder;
+use crate::gaps;
+use crate::ledger::{Batch, Ledger};
+use crate::schema::{self, Meta};
+use crate::shelf::{Limits, Shelf};
+use crate::slice::Slice;
+use crate::view::View;
+
+/// A longer jump between two writes is a step of the clock, and makes no slice older.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+/// The one writer of a history folder. Dropping it without [`close`](Self::close) is like a kill.
+pub struct Writer {
+    folder: Folder,
+    limits: Limits,
+    ledger: Ledger,
+    shelf: Shelf,
+    slice: Slice,
+    /// The slice's size on disk, now and when it held only the connections carried into it.
+    bytes: u64,
+    carried_bytes: u64,
+    slice_is_damaged: bool,
+    /// The latest `now`, and the same instant on the store's own clock.
+    clock: Timestamp,
+    age: i64,
+    /// The `now` of the latest write that succeeded.
+    covered: Timestamp,
+    coverage_file: CoverageFile,
+    /// The time since the last run, until it is stored.
+    downtime: Option<Gap>,
+    /// Last, so that it is released after all else is closed.
+    _lock: File,
+}
+
+impl Writer {
+    /// Makes or takes over the folder, and records the time since its last run as a gap.
+    pub fn open(dir: &Path, limits: Limits, now: Timestamp) -> Result<Self, Error> {
+        let folder = Folder(dir.to_owned());
+        let lock = folder.claim()?;
+        let numbers = folder.numbers()?;
+        let (readable, mut ledger) = recover(&folder, &numbers)?;
+
+        let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
+        let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(now.since(meta.clock_high))));
+        let (number, meta, downtime) = match (readable.last(), last_run) {
+            (Some((number, _)), Some((meta, coverage))) if numbers.last() == Some(number) => {
+                (*number, meta, Some(gaps::between(coverage.sure_until(), now, gaps::STOPPED)))
+            }
+            // Readers show the hole in the slices' numbers as a gap, which spans the downtime too.
+            _ => {
+                let (number, meta) = (numbers.last().map_or(1, |last| last + 1), Meta::new(now, age));
+                ledger.drop_unsealed();
+                Slice::create(&folder, number, meta, &ledger.connections())?;
+                (number, meta, None)
+            }
+        };
+
+        let mut shelf = Shelf::default();
+        for &old in numbers.iter().filter(|old| **old != number) {
+            // A damaged slice is kept as long as the next readable one.
+            let next_readable = readable.get(readable.partition_point(|(number, _)| *number < old));
+            shelf.add(&folder, old, next_readable.map_or(age, |(_, meta)| meta.age));
+        }
+        let mut writer = Self {
+            slice: Slice::existing(&folder, number, meta, limits.wal_bytes()),
+            bytes: folder.bytes(number),
+            carried_bytes: 0,
+            slice_is_damaged: false,
+            clock: now,
+            covered: last_run.filter(|_| downtime.is_some()).map_or(now, |(_, coverage)| coverage.until),
+            coverage_file: CoverageFile::open(&folder)?,
+            _lock: lock,
+            folder,
+            limits,
+            ledger,
+            shelf,
+            age,
+            downtime,
+        };
+        // A full disk must not keep the agent from starting. The next write reports it.
+        if let Err(error) = writer.write(&[], &[], now) {
+            tracing::warn!(%error, "the history cannot be written yet");
+        }
+        Ok(writer)
+    }
+
+    /// The connections that are open in the history, with their total counts. Before the first
+    /// write, these are the ones that the last run left open.
+    pub fn unfinished(&mut self) -> Result<Vec<Unfinished>, Error> {
+        let open = self.ledger.connections().into_iter().filter(|each| each.record.end.is_none());
+        Ok(open
+            .map(|each| Unfinished {
+                record: each.record.clone(),
+                last_seen: each.last_seen,
+                anchor: each.anchor,
+            })
+            .collect())
+    }
+
+    /// Stores `changes` and `gaps`, and notes that the time up to `now` is covered.
+    ///
+    /// After an error nothing of the call has been stored, and it can be made again.
+    pub fn write(&mut self, changes: &[Change], gaps: &[Gap], now: Timestamp) -> Result<(), Error> {
+        let pause = Some(now.since(self.clock)).filter(|pause| *pause <= LONGEST_PAUSE);
+        (self.clock, self.age) = (now, self.age.saturating_add(pause.map_or(0, millis)));
+
+        let written = match self.store(changes, gaps, now) {
+            Err(error @ Error::Damaged { .. }) => {
+                tracing::warn!(%error, "setting a damaged slice aside");
+                self.slice_is_damaged = true;
+                self.store(changes, gaps, now)
+            }
+            written => written,
+        };
+        if written.is_ok() {
+            self.covered = now;
+        }
+        self.note(if written.is_ok() { State::Running } else { State::Failing });
+        // Also after a failure, for which this may be the cure. Its own failure is not returned,
+        // since the caller would then send the stored changes again.
+        if let Err(error) = self.shelf.trim(&self.folder, self.limits, self.age, self.bytes) {
+            tracing::warn!(%error, "the history is past its limits");
+        }
+        written
+    }
+
+    /// Ends the run at `now`. Open connections stay open, for the next run to carry on with.
+    pub fn close(mut self, now: Timestamp) -> Result<(), Error> {
+        self.write(&[], &[], now)?;
+        self.slice.commit(&Batch::default(), now, self.age)?;
+        self.slice.rest();
+        self.note(State::Closed);
+        Ok(())
+    }
+
+    fn store(&mut self, changes: &[Change], gaps: &[Gap], now: Timestamp) -> Result<(), Error> {
+        if self.slice_is_damaged {
+            self.slice.abandon();
+            self.folder.set_aside(self.slice.number)?;
+            self.ledger.drop_unsealed();
+            self.start_slice(now)?;
+        } else if self.slice_is_full() {
+            self.slice.commit(&Batch::default(), self.covered, self.age)?;
+            // Synced first, so that no power cut leaves the new slice without all of the old one.
+            self.slice.rest();
+            self.start_slice(now)?;
+        }
+        let mut batch = self.ledger.plan(changes, now);
+        batch.gaps.extend(self.downtime.iter().chain(gaps).cloned());
+        if !batch.is_empty() {
+            let first_seq = self.slice.commit(&batch, now, self.age)?;
+            self.ledger.apply(batch, first_seq);
+            self.downtime = None;
+            self.bytes = self.folder.bytes(self.slice.number);
+        }
+        Ok(())
+    }
+
+    fn slice_is_full(&self) -> bool {
+        // The downtime goes first into the old slice: a kill just after a roll must not lose it.
+        self.downtime.is_none()
+            && (self.age.saturating_sub(self.slice.meta.age_began) >= self.limits.slice_millis()
+                || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes())
+    }
+
+    fn start_slice(&mut self, now: Timestamp) -> Result<(), Error> {
+        let (old, meta) = (self.slice.number, Meta::new(now, self.age));
+        Slice::create(&self.folder, old + 1, meta, &self.ledger.connections())?;
+        self.slice = Slice::existing(&self.folder, old + 1, meta, self.limits.wal_bytes());
+        self.slice_is_damaged = false;
+        self.bytes = self.folder.bytes(old + 1);
+        self.carried_bytes = self.bytes;
+        self.shelf.add(&self.folder, old, self.age);
+        // Readers look for a row's correction no further than the next slice.
+        self.ledger.forget_before(schema::store_wide(old, 0));
+        Ok(())
+    }
+
+    fn note(&self, state: State) {
+        self.coverage_file.note(self.slice.number, &self.slice.meta, Coverage { until: self.covered, state });
+    }
+}
+
+/// Sets damaged slices aside. Returns the others, and the connections of the newest of them.
+fn recover(folder: &Folder, numbers: &[u32]) -> Result<(Vec<(u32, Meta)>, Ledger), Error> {
+    let (mut readable, mut damaged, mut connections) = (Vec::new(), Vec::new(), None);
+    for &number in numbers.iter().rev() {
+        let read = View::open(folder, number).and_then(|view| {
+            let Some(mut view) = view else { return Ok(()) };
+            if connections.is_none() {
+                connections = Some(view.live()?);
+            }
+            readable.push((number, view.meta));
+            Ok(())
+        });
+        match read {
+            Err(error @ Error::Damaged { .. }) => damaged.push((number, error)),
+            read => read?,
+        }
+    }
+    // Only now that no slice has turned out to be of a newer format.
+    for (number, error) in damaged {
+        tracing::warn!(%error, "setting a damaged slice aside");
+        folder.set_aside(number)?;
+    }
+    readable.reverse();
+    Ok((readable, Ledger::of(connections.unwrap_or_default())))
+}
+
+fn millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
