@@ -1,1 +1,36 @@
-//! Internal to podwire: conntrack, sockets and namespaces.
+//! What the kernel knows about connections: conntrack, sockets, addresses and clocks.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod addresses;
+mod clock;
+pub mod conntrack;
+mod diag;
+mod netlink;
+mod process;
+mod survey;
+
+use std::io;
+
+pub use addresses::local_addresses;
+pub use clock::{Clock, boot_id};
+pub use process::{Process, shares_the_nodes_pids};
+pub use survey::{Opener, Socket, SocketUse, Survey};
+
+/// A request that the kernel refused, or a file of its own that could not be used.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct Error {
+    action: String,
+    cause: io::Error,
+}
+
+trait Context<T> {
+    fn while_trying_to(self, action: impl Into<String>) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn while_trying_to(self, action: impl Into<String>) -> Result<T, Error> {
+        self.map_err(|cause| Error { action: action.into(), cause: cause.into() })
+    }
+}

@@ -53,6 +53,9 @@ INLINE void add(struct row *row, const struct packet *packet, int outbound, __u6
 	__sync_fetch_and_add(&traffic->bytes, packet->bytes);
 	__sync_fetch_and_add(&traffic->packets, packet->packets);
 	row->last_ns = now;
+	// A socket that goes on sending has survived the reset, which was forged or met a stale peer.
+	if (outbound && (row->tx.rst | row->rx.rst) && !(packet->tcp_flags & TCP_RST))
+		row->tx.rst = row->rx.rst = 0;
 	if (!(packet->tcp_flags & (TCP_SYN | TCP_RST)))
 		traffic->plain = 1;
 	if (!(packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)))

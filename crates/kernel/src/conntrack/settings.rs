@@ -1,0 +1,82 @@
+//! The conntrack settings that the agent needs. Each belongs to one network namespace.
+
+use std::fs;
+use std::time::Duration;
+
+use podwire_model::Proto;
+
+use super::Entry;
+use crate::{Context, Error};
+
+fn path_of(setting: &str) -> String {
+    format!("/proc/sys/net/netfilter/nf_conntrack_{setting}")
+}
+
+/// Has the caller's namespace count, time and announce the entries that it makes from now on.
+///
+/// The settings are left on at exit, so that connections which span a restart keep their counters.
+pub fn switch_on_accounting() -> Result<(), Error> {
+    let switch_on = |name: &str| {
+        let path = path_of(name);
+        let value = fs::read_to_string(&path).while_trying_to(format!("read {path}"))?;
+        if value.trim() == "0" {
+            fs::write(&path, "1").while_trying_to(format!("switch on {path}"))?;
+        }
+        Ok(())
+    };
+    // All three are tried, whichever fails.
+    ["acct", "timestamp", "events"].map(switch_on).into_iter().collect()
+}
+
+/// How long entries outlive their last packet, in seconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    tcp_established: u64,
+    tcp_syn_sent: u64,
+    udp_stream: u64,
+    udp: u64,
+    icmp: u64,
+    generic: u64,
+}
+
+impl Default for Timeouts {
+    /// The kernel's own defaults.
+    fn default() -> Self {
+        Self { tcp_established: 432_000, tcp_syn_sent: 120, udp_stream: 120, udp: 30, icmp: 30, generic: 600 }
+    }
+}
+
+impl Timeouts {
+    /// Those of the caller's namespace.
+    pub fn read() -> Self {
+        let read = |name, default| {
+            fs::read_to_string(path_of(name))
+                .ok()
+                .and_then(|text| text.trim().parse().ok())
+                .unwrap_or(default)
+        };
+        let defaults = Self::default();
+        Self {
+            tcp_established: read("tcp_timeout_established", defaults.tcp_established),
+            tcp_syn_sent: read("tcp_timeout_syn_sent", defaults.tcp_syn_sent),
+            udp_stream: read("udp_timeout_stream", defaults.udp_stream),
+            udp: read("udp_timeout", defaults.udp),
+            icmp: read("icmp_timeout", defaults.icmp),
+            generic: read("generic_timeout", defaults.generic),
+        }
+    }
+
+    /// The longest that `entry` can have gone without a packet, judging by the time that it has left.
+    pub fn quiet_for(&self, entry: &Entry) -> Duration {
+        let full = match (entry.key.original.proto, entry.progress.assured) {
+            (Proto::TCP, true) => self.tcp_established,
+            (Proto::TCP, false) => self.tcp_syn_sent,
+            (Proto::UDP, true) => self.udp_stream,
+            (Proto::UDP, false) => self.udp,
+            (Proto::ICMP, _) => self.icmp,
+            _ => self.generic,
+        };
+        // The time left is rounded down.
+        Duration::from_secs(full.saturating_sub(1)).saturating_sub(entry.expires_in)
+    }
+}

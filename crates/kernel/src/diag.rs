@@ -1,0 +1,91 @@
+//! Lists a network namespace's TCP and UDP sockets through sock_diag.
+
+use std::io;
+
+use podwire_model::{Proto, Tuple};
+use rustix::net::netlink::SOCK_DIAG;
+
+use crate::netlink::{Netlink, attributes, field, ip_address};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+const REQUEST: usize = 56;
+const REPLY: usize = 72;
+const INET_DIAG_INFO: u16 = 2;
+const INET_DIAG_CGROUP_ID: u16 = 21;
+
+pub(crate) const ESTABLISHED: u8 = 1;
+pub(crate) const SYN_SENT: u8 = 2;
+const SYN_RECV: u8 = 3;
+const TIME_WAIT: u8 = 6;
+const CLOSE_WAIT: u8 = 8;
+pub(crate) const LISTEN: u8 = 10;
+
+pub(crate) struct DiagSocket {
+    pub cookie: u64,
+    /// Absent before Linux 5.8, and for the stubs that stand in for closed sockets.
+    pub cgroup: Option<u64>,
+    /// From the local end to the remote one.
+    pub tuple: Tuple,
+    pub state: u8,
+    /// Zero where no descriptor refers to the socket.
+    pub inode: u32,
+    /// Whether it sent the first SYN, where its counters tell.
+    pub connected_itself: Option<bool>,
+}
+
+/// The sockets of the calling thread's network namespace.
+pub(crate) fn list() -> io::Result<Vec<DiagSocket>> {
+    let mut netlink = Netlink::open(Some(SOCK_DIAG), 0)?;
+    let mut sockets = Vec::new();
+    let states: u32 = !(1 << SYN_RECV | 1 << TIME_WAIT);
+    for (family, proto) in [AF_INET, AF_INET6].into_iter().flat_map(|f| [(f, Proto::TCP), (f, Proto::UDP)]) {
+        let mut request = [0; REQUEST];
+        request[..3].copy_from_slice(&[family, proto.number(), 1 << (INET_DIAG_INFO - 1)]);
+        request[4..8].copy_from_slice(&states.to_ne_bytes());
+        match netlink.dump(SOCK_DIAG_BY_FAMILY, &request, |reply| sockets.extend(decode(proto, reply))) {
+            // Some kernels are built without the UDP half.
+            Err(error) if proto == Proto::UDP && error.kind() == io::ErrorKind::NotFound => {}
+            other => other?,
+        }
+    }
+    Ok(sockets)
+}
+
+fn decode(proto: Proto, reply: &[u8]) -> Option<DiagSocket> {
+    let [family, state] = field(reply, 0)?;
+    let width = if family == AF_INET { 4 } else { 16 };
+    let end = |address: usize, port| {
+        Some((ip_address(reply.get(address..address + width)?)?, u16::from_be_bytes(field(reply, port)?)))
+    };
+    let word = |offset| field(reply, offset).map(u32::from_ne_bytes);
+    let mut socket = DiagSocket {
+        cookie: u64::from(word(44)?) | u64::from(word(48)?) << 32,
+        cgroup: None,
+        tuple: Tuple::new(proto, end(8, 4)?, end(24, 6)?),
+        state,
+        inode: word(68)?,
+        connected_itself: None,
+    };
+    for (kind, value) in attributes(reply, REPLY) {
+        match kind {
+            INET_DIAG_CGROUP_ID => socket.cgroup = field(value, 0).map(u64::from_ne_bytes),
+            INET_DIAG_INFO if matches!(state, ESTABLISHED | CLOSE_WAIT) => {
+                socket.connected_itself = syn_was_acked(value)
+            }
+            _ => {}
+        }
+    }
+    Some(socket)
+}
+
+/// In `tcp_info`, the side that connected counts its SYN as one acknowledged byte and the side that
+/// accepted does not. That shows only while nothing is in flight.
+fn syn_was_acked(info: &[u8]) -> Option<bool> {
+    let counter = |offset| field(info, offset).map(u64::from_ne_bytes);
+    let in_flight = u32::from_ne_bytes(field(info, 24)?);
+    let (acked, sent, resent) = (counter(120)?, counter(200)?, counter(208)?);
+    let extra = acked.checked_sub(sent.checked_sub(resent)?)?;
+    (in_flight == 0 && extra <= 1).then_some(extra == 1)
+}

@@ -1,0 +1,194 @@
+//! A blocking netlink socket, and the framing of its messages. Nothing is allocated for a message.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER: usize = 16;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+const REQUEST: u16 = 1;
+const DUMP: u16 = 0x300;
+const NESTED: u16 = 0x8000;
+const ATTRIBUTE_TYPE: u16 = 0x3fff;
+
+/// The kernel puts at most 32 KiB in one datagram.
+const DATAGRAM: usize = 32 << 10;
+/// The kernel answers within the call that asks, so this passes only if something is badly wrong.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Netlink {
+    socket: OwnedFd,
+    sequence: u32,
+    buffer: Box<[u8]>,
+}
+
+pub(crate) struct Message<'a> {
+    pub kind: u16,
+    pub payload: &'a [u8],
+    sequence: u32,
+}
+
+impl Netlink {
+    /// Opens a socket in the calling thread's network namespace, joined to the `groups` bit mask.
+    pub(crate) fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
+        let socket =
+            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
+        // A connected socket accepts messages from the kernel alone.
+        net::connect(&socket, &SocketAddrNetlink::new(0, 0))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(REPLY_TIMEOUT))?;
+        Ok(Self { socket, sequence: 0, buffer: vec![0; DATAGRAM].into() })
+    }
+
+    /// Passes the machine's limit where the caller is privileged enough.
+    pub(crate) fn set_receive_buffer(&self, bytes: usize) -> io::Result<()> {
+        sockopt::set_socket_recv_buffer_size_force(&self.socket, bytes)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.socket, bytes))?;
+        Ok(())
+    }
+
+    /// Sends a request that has one reply.
+    pub(crate) fn get(&mut self, kind: u16, payload: &[u8], reply: impl FnMut(&[u8])) -> io::Result<()> {
+        self.exchange(kind, REQUEST, payload, reply)
+    }
+
+    /// Sends a request that has a reply for each object.
+    pub(crate) fn dump(&mut self, kind: u16, payload: &[u8], each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.exchange(kind, REQUEST | DUMP, payload, each)
+    }
+
+    /// The next datagram of notifications, if one is waiting.
+    pub(crate) fn notifications(&mut self) -> Result<Option<impl Iterator<Item = Message<'_>>>, Errno> {
+        match self.receive(RecvFlags::DONTWAIT) {
+            Ok(datagram) => Ok(Some(messages(datagram))),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn exchange(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        payload: &[u8],
+        mut each: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let sequence = self.sequence;
+        let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?;
+        let request = [
+            &length.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &flags.to_ne_bytes(),
+            &sequence.to_ne_bytes(),
+            &[0; 4],
+            payload,
+        ]
+        .concat();
+        retry_on_intr(|| net::send(&self.socket, &request, SendFlags::empty()))?;
+        loop {
+            // Replies to a request that was given up are passed over.
+            for message in
+                messages(self.receive(RecvFlags::empty())?).filter(|each| each.sequence == sequence)
+            {
+                if message.kind == ERROR || message.kind == DONE {
+                    return match field(message.payload, 0).map_or(0, i32::from_ne_bytes) {
+                        0.. => Ok(()),
+                        errno => Err(io::Error::from_raw_os_error(errno.saturating_neg())),
+                    };
+                }
+                each(message.payload);
+                if flags & DUMP == 0 {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, flags: RecvFlags) -> Result<&[u8], Errno> {
+        let (length, _) = retry_on_intr(|| net::recv(&self.socket, &mut self.buffer[..], flags))?;
+        Ok(self.buffer.get(..length).unwrap_or_default())
+    }
+}
+
+fn messages(mut rest: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    std::iter::from_fn(move || {
+        let length = u32::from_ne_bytes(field(rest, 0)?) as usize;
+        let message = Message {
+            kind: u16::from_ne_bytes(field(rest, 4)?),
+            sequence: u32::from_ne_bytes(field(rest, 8)?),
+            payload: rest.get(HEADER..length)?,
+        };
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+/// The type and value of each attribute that follows a fixed header of `skip` bytes.
+pub(crate) fn attributes(bytes: &[u8], skip: usize) -> impl Iterator<Item = (u16, &[u8])> {
+    let mut rest = bytes.get(skip..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let length = usize::from(u16::from_ne_bytes(field(rest, 0)?));
+        let attribute = (u16::from_ne_bytes(field(rest, 2)?) & ATTRIBUTE_TYPE, rest.get(4..length)?);
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(attribute)
+    })
+}
+
+/// The value of one attribute inside a nested one.
+pub(crate) fn attribute(nest: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(nest, 0).find_map(|(kind, value)| (kind == wanted).then_some(value))
+}
+
+pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+pub(crate) fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+}
+
+pub(crate) fn put(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    put_with(request, kind, |request| request.extend_from_slice(value));
+}
+
+pub(crate) fn put_nested(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
+    put_with(request, kind | NESTED, contents);
+}
+
+fn put_with(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
+    let start = request.len();
+    request.extend_from_slice(&[0, 0]);
+    request.extend_from_slice(&kind.to_ne_bytes());
+    contents(request);
+    let length = u16::try_from(request.len() - start).unwrap_or(u16::MAX);
+    request[start..start + 2].copy_from_slice(&length.to_ne_bytes());
+    request.resize(request.len().next_multiple_of(4), 0);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_length_that_is_too_short_or_too_long_ends_the_list() {
+        let mut bytes = Vec::new();
+        put(&mut bytes, 7, b"abcde");
+        for bad_length in [0_u16, 3, 200] {
+            let damaged = [&bytes[..], &bad_length.to_ne_bytes(), &[1, 0, 9, 9, 9, 9]].concat();
+            assert_eq!(attributes(&damaged, 0).collect::<Vec<_>>(), [(7, &b"abcde"[..])]);
+        }
+        assert_eq!(messages(&[0; 64]).count(), 0);
+        assert_eq!(messages(&[0xff; 64]).count(), 0);
+    }
+}

@@ -1,0 +1,37 @@
+//! What /proc says about a process.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+/// The inode of the first pid namespace, which the kernel fixes.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+/// Whether the pids that eBPF reports can be looked up in our /proc.
+pub fn shares_the_nodes_pids() -> bool {
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE)
+}
+
+/// A running process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+}
+
+impl Process {
+    pub fn find(pid: u32) -> Option<Self> {
+        let comm = fs::read(format!("/proc/{pid}/comm")).ok()?;
+        let name = String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into_owned();
+        Some(Self { pid, name })
+    }
+}
+
+/// The inode of each socket that a process holds, and the path of its descriptor.
+pub(crate) fn sockets_of(pid: u32) -> impl Iterator<Item = (u32, PathBuf)> {
+    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().filter_map(|descriptor| {
+        let path = descriptor.ok()?.path();
+        let target = fs::read_link(&path).ok()?;
+        Some((target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?, path))
+    })
+}

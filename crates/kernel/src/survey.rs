@@ -1,0 +1,159 @@
+//! Finds the sockets that exist now, in every network namespace that some given processes are in.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use podwire_model::{Proto, Tuple};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::diag::{self, DiagSocket};
+use crate::process::{Process, sockets_of};
+use crate::{Context, Error};
+
+/// Linux picks a client's port from here up, unless it is configured otherwise.
+const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
+/// The sockets of a set of processes.
+#[derive(Debug, Default)]
+pub struct Survey {
+    pub sockets: Vec<Socket>,
+    /// The cgroup and the process of each raw or ping socket. sock_diag does not list those.
+    pub portless: Vec<(u64, Process)>,
+    /// Why some namespace could not be read, in which case sockets may be missing.
+    pub trouble: Option<Error>,
+}
+
+/// A TCP or UDP socket.
+#[derive(Clone, Debug)]
+pub struct Socket {
+    pub cookie: u64,
+    pub cgroup: u64,
+    /// From the local end to the remote one.
+    pub tuple: Tuple,
+    pub usage: SocketUse,
+    /// Absent for a socket that is closing or has not been accepted, and if owners were not asked for.
+    pub process: Option<Process>,
+}
+
+/// What a socket is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketUse {
+    /// Listening, or UDP with no fixed peer.
+    Waiting,
+    Connecting,
+    Connected(Opener),
+}
+
+/// Which end began a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opener {
+    Local,
+    Remote,
+    Unknown,
+}
+
+impl Survey {
+    /// Lists the sockets in the cgroups of `processes`, each of which is a pid and a cgroup id.
+    pub fn of_sockets(processes: &[(u32, u64)]) -> Self {
+        Self::take(processes, &HashMap::new())
+    }
+
+    /// The same with each socket's process, which takes a walk over all their descriptors.
+    pub fn with_owners(processes: &[(u32, u64)]) -> Self {
+        let mut holders = HashMap::new();
+        let mut portless = Vec::new();
+        for &(pid, cgroup) in processes {
+            let Some(process) = Process::find(pid) else { continue };
+            for (inode, descriptor) in sockets_of(pid) {
+                if is_portless(&descriptor) {
+                    portless.push((cgroup, process.clone()));
+                }
+                holders.entry(inode).or_insert_with(|| process.clone());
+            }
+        }
+        Self { portless, ..Self::take(processes, &holders) }
+    }
+
+    fn take(processes: &[(u32, u64)], holders: &HashMap<u32, Process>) -> Self {
+        let cgroups: HashSet<u64> = processes.iter().map(|(_, cgroup)| *cgroup).collect();
+        let mut survey = Self::default();
+        let mut visited = HashSet::new();
+        for (pid, _) in processes {
+            let path = format!("/proc/{pid}/ns/net");
+            match list_once(&path, &mut visited) {
+                Ok(sockets) => survey.add_namespace(sockets, &cgroups, holders),
+                Err(error) => {
+                    survey.trouble =
+                        Err::<(), _>(error).while_trying_to(format!("list the sockets in {path}")).err()
+                }
+            }
+        }
+        survey
+    }
+
+    fn add_namespace(
+        &mut self,
+        sockets: Vec<DiagSocket>,
+        cgroups: &HashSet<u64>,
+        holders: &HashMap<u32, Process>,
+    ) {
+        let listeners: HashSet<_> =
+            sockets.iter().filter(|s| s.state == diag::LISTEN).map(|s| s.tuple.src.port).collect();
+        self.sockets.extend(sockets.into_iter().filter_map(|socket| {
+            Some(Socket {
+                cookie: socket.cookie,
+                cgroup: socket.cgroup.filter(|cgroup| cgroups.contains(cgroup))?,
+                tuple: socket.tuple,
+                usage: usage(&socket, listeners.contains(&socket.tuple.src.port)),
+                process: holders.get(&socket.inode).cloned(),
+            })
+        }));
+    }
+}
+
+fn usage(socket: &DiagSocket, port_has_listener: bool) -> SocketUse {
+    let Tuple { src, dst, proto } = socket.tuple;
+    if dst.port == Some(0) {
+        return SocketUse::Waiting;
+    }
+    if socket.state == diag::SYN_SENT {
+        return SocketUse::Connecting;
+    }
+    let ephemeral = |port| port >= Some(FIRST_EPHEMERAL_PORT);
+    SocketUse::Connected(match socket.connected_itself {
+        Some(true) => Opener::Local,
+        Some(false) => Opener::Remote,
+        None if proto == Proto::TCP && port_has_listener => Opener::Remote,
+        None if ephemeral(src.port) && !ephemeral(dst.port) => Opener::Local,
+        None => Opener::Unknown,
+    })
+}
+
+/// Nothing for a namespace that has been visited, or whose process has ended.
+fn list_once(path: &str, visited: &mut HashSet<u64>) -> io::Result<Vec<DiagSocket>> {
+    let namespace = match File::open(path) {
+        // The kernel also says "permission denied" of a process that is just exiting.
+        Err(_) if !Path::new(path).is_symlink() => return Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        other => other?,
+    };
+    if !visited.insert(namespace.metadata()?.ino()) {
+        return Ok(Vec::new());
+    }
+    // A thread of its own, so that no other work ever runs in a workload's namespace.
+    let visit = std::thread::Builder::new().name("survey".into()).spawn(move || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+        diag::list()
+    })?;
+    visit.join().unwrap_or_else(|_| Err(io::Error::other("the survey's thread failed")))
+}
+
+fn is_portless(descriptor: &Path) -> bool {
+    let mut name = [0; 32];
+    rustix::fs::getxattr(descriptor, "system.sockprotoname", &mut name[..]).is_ok()
+        && (name.starts_with(b"RAW") || name.starts_with(b"PING"))
+}
