@@ -79,6 +79,10 @@ impl Slice {
 
     /// Stores all of `batch` or none of it. Returns the sequence number of its first sealed row.
     pub(crate) fn commit(&mut self, batch: &Batch, now: Timestamp, age: i64) -> Result<i64, Error> {
+        // SQLite would go on writing to a deleted file, for nobody to read.
+        if matches!(self.path.try_exists(), Ok(false)) {
+            return Err(Error::Damaged { path: self.path.clone(), cause: "it has been deleted".into() });
+        }
         let mut meta = Meta {
             covered: now,
             clock_high: self.meta.clock_high.max(now),
@@ -194,4 +198,26 @@ fn follow(encoder: &mut Encoder, steps: &[Step]) -> rusqlite::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_named_with_its_cure() {
+        let dir = tempfile::tempdir().unwrap();
+        let (folder, meta) = (Folder(dir.path().to_owned()), Meta::default());
+        Slice::create(&folder, 1, meta, &[]).unwrap();
+        let mut slice = Slice::existing(&folder, 1, meta, 1 << 20);
+        let session = slice.connect().unwrap();
+        session.db.execute_batch("PRAGMA max_page_count = 1").unwrap();
+        slice.session = Some(session);
+
+        let mut batch = Batch::default();
+        batch.gaps.push(gaps::between(meta.began, meta.began, &"long".repeat(5000)));
+        let message = slice.commit(&batch, meta.began, 0).unwrap_err().to_string();
+        let cause_and_cure = "database or disk is full; free some space on its disk, or lower --max-disk";
+        assert_eq!(message, format!("cannot write {}: {cause_and_cure}", folder.slice(1).display()));
+    }
 }

@@ -35,6 +35,7 @@ pub struct Writer {
     age: i64,
     /// The `now` of the latest write that succeeded.
     covered: Timestamp,
+    is_failing: bool,
     coverage_file: CoverageFile,
     /// The time since the last run, until it is stored.
     downtime: Option<Gap>,
@@ -76,6 +77,7 @@ impl Writer {
             bytes: folder.bytes(number),
             carried_bytes: 0,
             slice_is_damaged: false,
+            is_failing: false,
             clock: now,
             covered: last_run.filter(|_| downtime.is_some()).map_or(now, |(_, coverage)| coverage.until),
             coverage_file: CoverageFile::open(&folder)?,
@@ -122,10 +124,13 @@ impl Writer {
             }
             written => written,
         };
-        if written.is_ok() {
+        self.is_failing = written.is_err();
+        if self.is_failing {
+            self.note(State::Failing);
+        } else {
             self.covered = now;
+            self.note(State::Running);
         }
-        self.note(if written.is_ok() { State::Running } else { State::Failing });
         // Also after a failure, for which this may be the cure. Its own failure is not returned,
         // since the caller would then send the stored changes again.
         if let Err(error) = self.shelf.trim(&self.folder, self.limits, self.age, self.bytes) {
@@ -135,7 +140,12 @@ impl Writer {
     }
 
     /// Ends the run at `now`. Open connections stay open, for the next run to carry on with.
+    /// If the latest write failed, the run ends at the last one that did not.
     pub fn close(mut self, now: Timestamp) -> Result<(), Error> {
+        if self.is_failing {
+            self.slice.rest();
+            return Ok(());
+        }
         self.write(&[], &[], now)?;
         self.slice.commit(&Batch::default(), now, self.age)?;
         self.slice.rest();
@@ -148,16 +158,19 @@ impl Writer {
             self.slice.abandon();
             self.folder.set_aside(self.slice.number)?;
             self.ledger.drop_unsealed();
-            self.start_slice(now)?;
+            self.start_slice(now, self.age)?;
         } else if self.slice_is_full() {
-            self.slice.commit(&Batch::default(), self.covered, self.age)?;
+            // After a long downtime, the slice is as old as what it holds.
+            let age = self.age.saturating_sub(millis(now.since(self.covered))).max(self.slice.meta.age);
+            self.slice.commit(&Batch::default(), self.covered, age)?;
             // Synced first, so that no power cut leaves the new slice without all of the old one.
             self.slice.rest();
-            self.start_slice(now)?;
+            self.start_slice(now, age)?;
         }
         let mut batch = self.ledger.plan(changes, now);
         batch.gaps.extend(self.downtime.iter().chain(gaps).cloned());
-        if !batch.is_empty() {
+        // A slice's first commit puts it in WAL mode, after which no reader can delay the writer.
+        if !batch.is_empty() || self.slice.meta.commits == 0 {
             let first_seq = self.slice.commit(&batch, now, self.age)?;
             self.ledger.apply(batch, first_seq);
             self.downtime = None;
@@ -167,20 +180,18 @@ impl Writer {
     }
 
     fn slice_is_full(&self) -> bool {
-        // The downtime goes first into the old slice: a kill just after a roll must not lose it.
-        self.downtime.is_none()
-            && (self.age.saturating_sub(self.slice.meta.age_began) >= self.limits.slice_millis()
-                || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes())
+        self.age.saturating_sub(self.slice.meta.age_began) >= self.limits.slice_millis()
+            || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes()
     }
 
-    fn start_slice(&mut self, now: Timestamp) -> Result<(), Error> {
-        let (old, meta) = (self.slice.number, Meta::new(now, self.age));
+    fn start_slice(&mut self, now: Timestamp, age_of_old: i64) -> Result<(), Error> {
+        let (old, meta) = (self.slice.number, Meta { covered: self.covered, ..Meta::new(now, self.age) });
         Slice::create(&self.folder, old + 1, meta, &self.ledger.connections())?;
         self.slice = Slice::existing(&self.folder, old + 1, meta, self.limits.wal_bytes());
         self.slice_is_damaged = false;
         self.bytes = self.folder.bytes(old + 1);
         self.carried_bytes = self.bytes;
-        self.shelf.add(&self.folder, old, self.age);
+        self.shelf.add(&self.folder, old, age_of_old);
         // Readers look for a row's correction no further than the next slice.
         self.ledger.forget_before(schema::store_wide(old, 0));
         Ok(())

@@ -1,0 +1,143 @@
+//! A throw-away history, and changes to put in it.
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use podwire_model::{Change, Counts, FlowId, Record, Timestamp, Window};
+use podwire_store::{Limits, Reader, Writer};
+use serde_json::json;
+use tempfile::TempDir;
+
+pub(crate) const HOUR: i64 = 3600;
+pub(crate) const DAY: i64 = 24 * HOUR;
+pub(crate) const ROOMY: Limits = Limits { retention: Duration::from_secs(14 * 86_400), max_disk: 8 << 30 };
+pub(crate) const ALL_TIME: Window = Window { since: Timestamp::MIN, until: Timestamp::MAX };
+
+/// Seconds after 2027-01-15T08:00:00Z.
+pub(crate) fn at(seconds: i64) -> Timestamp {
+    Timestamp::from_millis((1_800_000_000 + seconds) * 1000)
+}
+
+pub(crate) fn window(since: i64, until: i64) -> Window {
+    Window { since: at(since), until: at(until) }
+}
+
+pub(crate) fn sent(tx_bytes: u64) -> Option<Counts> {
+    Some(Counts { tx_bytes, ..Counts::default() })
+}
+
+/// A change to a pod's open connection through masquerade.
+pub(crate) fn open(id: u64, start: i64, last_seen: i64, tx_bytes: u64) -> Change {
+    let record = serde_json::from_value(json!({
+        "id": FlowId(id), "start": at(start), "node": "n1",
+        "proto": "tcp", "direction": "out", "outcome": "established",
+        "owner": {"kind": "pod", "namespace": "shop", "name": "cart", "pid": 4121, "process": "node"},
+        "local": "10.244.1.2:47244", "remote": "192.0.2.1:80", "outside": "192.0.2.11:37250",
+        "peer": {"kind": "external"},
+    }));
+    let record = Record { counts: sent(tx_bytes), ..record.unwrap() };
+    Change { record, last_seen: at(last_seen), anchor: Some(!id) }
+}
+
+pub(crate) fn ended(id: u64, start: i64, end: i64, tx_bytes: u64) -> Change {
+    let mut change = open(id, start, end, tx_bytes);
+    change.record.end = Some(at(end));
+    change
+}
+
+pub(crate) fn flows(reader: &Reader, window: Window) -> Vec<Record> {
+    let mut records = Vec::new();
+    let read = reader.flows(window, |record| {
+        records.push(record);
+        ControlFlow::Continue(())
+    });
+    read.unwrap();
+    records
+}
+
+pub(crate) struct History {
+    pub(crate) dir: PathBuf,
+    pub(crate) reader: Reader,
+    _parent: TempDir,
+}
+
+impl History {
+    pub(crate) fn new() -> Self {
+        let parent = tempfile::tempdir().unwrap();
+        let dir = parent.path().join("data");
+        Self { reader: Reader::new(&dir), dir, _parent: parent }
+    }
+
+    /// A new history, with a writer that began at 0.
+    pub(crate) fn started() -> (Self, Writer) {
+        let history = Self::new();
+        let writer = history.writer(0);
+        (history, writer)
+    }
+
+    pub(crate) fn writer(&self, now: i64) -> Writer {
+        Writer::open(&self.dir, ROOMY, at(now)).unwrap()
+    }
+
+    pub(crate) fn flows(&self, window: Window) -> Vec<Record> {
+        flows(&self.reader, window)
+    }
+
+    /// Each connection's id and bytes sent, by id.
+    pub(crate) fn bytes(&self, window: Window) -> Vec<(u64, u64)> {
+        let pair = |record: &Record| (record.id.0, record.counts.unwrap().tx_bytes);
+        let mut pairs: Vec<_> = self.flows(window).iter().map(pair).collect();
+        pairs.sort_unstable();
+        pairs
+    }
+
+    /// Each gap's ends in seconds, and its reason.
+    pub(crate) fn gaps(&self, since: i64, until: i64) -> Vec<String> {
+        let second = |time: Timestamp| (time.millis() - at(0).millis()) / 1000;
+        let gaps = self.reader.gaps(window(since, until)).unwrap();
+        gaps.iter().map(|gap| format!("{}..{} {}", second(gap.from), second(gap.to), gap.reason)).collect()
+    }
+
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let mut files: Vec<_> = fs::read_dir(&self.dir).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.sort();
+        files
+    }
+
+    pub(crate) fn slices(&self) -> Vec<PathBuf> {
+        self.files().into_iter().filter(|path| path.extension().is_some_and(|end| end == "db")).collect()
+    }
+
+    /// The folder as a kill would leave it.
+    pub(crate) fn copy(&self) -> Self {
+        let copy = Self::new();
+        fs::create_dir(&copy.dir).unwrap();
+        for file in self.files() {
+            fs::copy(&file, copy.dir.join(file.file_name().unwrap())).unwrap();
+        }
+        copy
+    }
+
+    /// Runs `write` while the newest slice refuses the last statement of every transaction.
+    pub(crate) fn refusing<T>(&self, write: impl FnOnce() -> T) -> T {
+        let slice = self.slices().pop().unwrap();
+        sql(&slice, "CREATE TRIGGER refuse BEFORE UPDATE ON meta BEGIN SELECT raise(FAIL, 'refused'); END");
+        let result = write();
+        sql(&slice, "DROP TRIGGER refuse");
+        result
+    }
+
+    pub(crate) fn count(&self, table: &str) -> i64 {
+        let count = |slice: &PathBuf| -> i64 {
+            let db = rusqlite::Connection::open(slice).unwrap();
+            db.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
+        };
+        self.slices().iter().map(count).sum()
+    }
+}
+
+pub(crate) fn sql(slice: &Path, statement: &str) {
+    rusqlite::Connection::open(slice).unwrap().execute_batch(statement).unwrap();
+}

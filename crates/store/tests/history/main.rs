@@ -1,0 +1,9 @@
+//! The history, through its public API and its files.
+#![cfg(test)]
+
+mod coverage;
+mod faults;
+mod fixture;
+mod limits;
+mod model;
+mod records;

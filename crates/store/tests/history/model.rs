@@ -1,0 +1,177 @@
+//! Random histories, against a model that keeps every change in a list.
+
+use std::collections::BTreeMap;
+
+use podwire_model::{Change, Counts, Record, Window};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::fixture::*;
+
+#[derive(Clone, Debug)]
+enum Event {
+    Write {
+        touches: Vec<Touch>,
+        fails_first: bool,
+    },
+    /// Moves the clock by this many seconds.
+    Pass(i64),
+    Restart {
+        killed: bool,
+    },
+    /// Seconds back from the time of an earlier write, and a length.
+    Ask(prop::sample::Index, i64, i64),
+}
+
+/// A change to the connection in one of a few places.
+#[derive(Clone, Debug)]
+struct Touch {
+    place: usize,
+    /// The id of a connection that takes the place over, if the old one has ended.
+    new_id: Option<u64>,
+    seconds_ago: i64,
+    bytes: Option<u64>,
+    ends: bool,
+    unresolved: bool,
+    name: u8,
+}
+
+fn touch() -> impl Strategy<Value = Touch> {
+    let seconds_ago = prop_oneof![4 => 0..3i64, 1 => 0..2 * HOUR];
+    let bytes = prop::option::weighted(0.85, prop_oneof![1 => Just(0), 3 => 1..1000u64]);
+    let flags = (prop::bool::weighted(0.4), prop::bool::weighted(0.3));
+    (0..6usize, prop::option::weighted(0.7, any::<u64>()), seconds_ago, bytes, flags, 0..4u8).prop_map(
+        |(place, new_id, seconds_ago, bytes, (ends, unresolved), name)| Touch {
+            place,
+            new_id,
+            seconds_ago,
+            bytes,
+            ends,
+            unresolved,
+            name,
+        },
+    )
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        10 => (prop::collection::vec(touch(), 0..5), prop::bool::weighted(0.1))
+            .prop_map(|(touches, fails_first)| Event::Write { touches, fails_first }),
+        5 => (0..70i64).prop_map(Event::Pass),
+        2 => (HOUR / 2..HOUR).prop_map(Event::Pass),
+        1 => prop_oneof![-200..0i64, -5 * HOUR..5 * HOUR].prop_map(Event::Pass),
+        1 => any::<bool>().prop_map(|killed| Event::Restart { killed }),
+        3 => (any::<prop::sample::Index>(), -100..200i64, prop_oneof![1..200i64, 1..3 * HOUR])
+            .prop_map(|(write, back, length)| Event::Ask(write, back, length)),
+    ]
+}
+
+/// A run of the writer, and a slice.
+type Epoch = (u32, usize);
+
+#[derive(Default)]
+struct Model {
+    changes: BTreeMap<u64, Vec<Change>>,
+    /// Each place's connection: its id, its start, and when it ended.
+    places: BTreeMap<usize, (u64, i64, Option<Epoch>)>,
+}
+
+impl Model {
+    fn change(&mut self, touch: &Touch, now: i64, epoch: Epoch) -> Change {
+        let seen = now - touch.seconds_ago;
+        let (id, start) = match self.places.get(&touch.place) {
+            Some(&(id, start, None)) => (id, start),
+            // Corrections after the end are promised only within a run, up to the next slice.
+            Some(&(id, start, Some(ended))) if ended == epoch && touch.new_id.is_none() => (id, start),
+            _ => (touch.new_id.unwrap_or(self.changes.len() as u64), seen - i64::from(touch.name)),
+        };
+        self.places.insert(touch.place, (id, start, touch.ends.then_some(epoch)));
+        let mut change = if touch.ends { ended(id, start, seen, 0) } else { open(id, start, seen, 0) };
+        change.record.counts = touch.bytes.and_then(sent);
+        change.record.unresolved = touch.unresolved;
+        change.record.owner.process = Some(format!("p{}", touch.name).into());
+        change.record.backend = format!("10.0.0.{}:80", touch.name).parse().ok();
+        self.changes.entry(id).or_default().push(change.clone());
+        change
+    }
+
+    fn flows(&self, window: Window) -> Vec<Record> {
+        let minute = |millis: i64| millis / 60_000;
+        let minutes = minute(window.since.millis())..=minute(window.until.millis() - 1);
+        let flow = |changes: &Vec<Change>| {
+            let mut record = changes.last().unwrap().record.clone();
+            record.end = record.end.map(|end| end.max(record.start));
+            let inside = changes.iter().filter(|each| minutes.contains(&minute(each.last_seen.millis())));
+            let bytes = total(inside);
+            let lived = minute(record.start.millis()) <= *minutes.end()
+                && record.end.is_none_or(|end| minute(end.millis()) >= *minutes.start());
+            record.counts = counts(changes, bytes);
+            (lived || bytes > 0).then_some(record)
+        };
+        self.changes.values().filter_map(flow).collect()
+    }
+
+    fn unfinished(&self) -> Vec<Change> {
+        let unfinished = |changes: &Vec<Change>| {
+            let mut last = changes.last().unwrap().clone();
+            last.record.counts = counts(changes, total(changes.iter()));
+            last.record.end.is_none().then_some(last)
+        };
+        self.changes.values().filter_map(unfinished).collect()
+    }
+}
+
+fn total<'a>(changes: impl Iterator<Item = &'a Change>) -> u64 {
+    changes.filter_map(|change| change.record.counts).map(|counts| counts.tx_bytes).sum()
+}
+
+fn counts(changes: &[Change], bytes: u64) -> Option<Counts> {
+    let is_known = total(changes.iter()) > 0 || changes.iter().all(|change| change.record.counts.is_some());
+    sent(bytes).filter(|_| is_known)
+}
+
+fn check(history: &History, model: &Model, window: Window) {
+    let mut stored = history.flows(window);
+    stored.sort_by_key(|record| record.id);
+    assert_eq!(stored, model.flows(window), "{window:?}");
+}
+
+proptest! {
+    // `PROPTEST_CASES` asks for more.
+    #![proptest_config(Config {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn the_store_agrees_with_a_list_of_changes(events in prop::collection::vec(event(), 1..100)) {
+        let (history, mut writer) = History::started();
+        let (mut model, mut now, mut run, mut times) = (Model::default(), 0, 0, vec![0]);
+        for event in events {
+            match event {
+                Event::Write { touches, fails_first } => {
+                    let epoch = (run, history.slices().len());
+                    let changes: Vec<_> = touches.iter().map(|touch| model.change(touch, now, epoch)).collect();
+                    if fails_first && !changes.is_empty() {
+                        history.refusing(|| writer.write(&changes, &[], at(now))).unwrap_err();
+                    }
+                    writer.write(&changes, &[], at(now)).unwrap();
+                    times.push(now);
+                }
+                Event::Pass(seconds) => now += seconds,
+                Event::Restart { killed } => {
+                    if killed { drop(writer) } else { writer.close(at(now)).unwrap() }
+                    (writer, run) = (history.writer(now), run + 1);
+                    assert_eq!(writer.unfinished().unwrap(), model.unfinished());
+                }
+                Event::Ask(write, back, length) => {
+                    let since = write.get(&times) - back;
+                    check(&history, &model, window(since, since + length));
+                }
+            }
+        }
+        check(&history.copy(), &model, ALL_TIME);
+    }
+}

@@ -1,0 +1,154 @@
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Record};
+use podwire_store::Reader;
+
+use crate::fixture::*;
+
+#[test]
+fn every_field_reads_back() {
+    let (history, mut writer) = History::started();
+    let mut changes = Vec::new();
+    for (id, (direction, outcome)) in
+        [0, 1, 1 << 63, u64::MAX].into_iter().zip(Direction::ALL.iter().zip(Outcome::ALL.iter().cycle()))
+    {
+        let mut change = ended(id, 1, 2, 0);
+        let mut identity = Identity::named(Kind::Unit, "it's \"a\"; name\0\u{1b}");
+        identity.labels.insert("app".into(), "wéb".into());
+        change.record.peer = podwire_model::Party {
+            identity: Arc::new(identity),
+            pid: Some(u32::MAX),
+            process: Some("".into()),
+            node: Some("n2".into()),
+            watched: true,
+        };
+        change.record = Record {
+            direction: *direction,
+            outcome: *outcome,
+            proto: Proto::from_number(255),
+            local: "2001:db8::1".parse().unwrap(),
+            backend: Some("[2001:db8::2]:0".parse().unwrap()),
+            origin: Some("192.0.2.9:65535".parse().unwrap()),
+            counts: Some(Counts { tx_bytes: u64::MAX, rx_bytes: 2, tx_packets: 3, rx_packets: 4 }),
+            tunnel: true,
+            ..change.record
+        };
+        changes.push(change);
+    }
+    writer.write(&changes, &[], at(3)).unwrap();
+    assert_eq!(history.flows(ALL_TIME), changes.into_iter().map(|change| change.record).collect::<Vec<_>>());
+}
+
+#[test]
+fn buckets_count_whole() {
+    assert_eq!(Reader::align(window(61, 121)), window(60, 180));
+    assert_eq!(Reader::align(window(60, 120)), window(60, 120));
+    assert_eq!(Reader::align(ALL_TIME), ALL_TIME);
+
+    let (history, mut writer) = History::started();
+    for (time, bytes) in [(10, 1), (65, 20), (110, 300), (120, 4000)] {
+        writer.write(&[open(1, 10, time, bytes)], &[], at(time)).unwrap();
+    }
+    assert_eq!(history.bytes(window(70, 80)), [(1, 320)]);
+}
+
+#[test]
+fn a_connection_that_spans_slices_shows_once_with_its_latest_names_and_end() {
+    let (history, mut writer) = History::started();
+    writer.write(&[open(1, 5, 5, 1)], &[], at(5)).unwrap();
+    writer.write(&[open(1, 5, HOUR, 20)], &[], at(HOUR)).unwrap();
+    let mut last = ended(1, 5, 2 * HOUR, 300);
+    last.record.owner.process = Some("later".into());
+    writer.write(&[last.clone()], &[], at(2 * HOUR)).unwrap();
+
+    assert_eq!(history.slices().len(), 3);
+    for (window, bytes) in [(window(0, 60), 1), (window(600, 660), 0), (ALL_TIME, 321)] {
+        assert_eq!(history.flows(window), [Record { counts: sent(bytes), ..last.record.clone() }]);
+    }
+    assert_eq!(history.flows(window(3 * HOUR, 4 * HOUR)), []);
+}
+
+#[test]
+fn unknown_counts_stay_unknown_when_a_change_of_zero_ends_them() {
+    let (history, mut writer) = History::started();
+    let mut uncounted = open(1, 1, 1, 0);
+    uncounted.record.counts = None;
+    writer.write(&[uncounted], &[], at(1)).unwrap();
+    assert_eq!(history.flows(ALL_TIME)[0].counts, None);
+    writer.write(&[ended(1, 1, 1, 0)], &[], at(200)).unwrap();
+    assert_eq!(history.flows(ALL_TIME)[0].counts, None);
+}
+
+#[test]
+fn the_next_run_carries_on_with_open_connections_or_ends_them_in_the_past() {
+    let (history, mut writer) = History::started();
+    writer.write(&[open(1, 1, 1, 1), open(2, 2, 2, 5), ended(3, 3, 3, 7)], &[], at(3)).unwrap();
+    writer.write(&[open(1, 1, HOUR, 20)], &[], at(HOUR)).unwrap();
+    drop(writer);
+
+    let mut writer = history.writer(3 * HOUR);
+    assert_eq!(writer.unfinished().unwrap(), [open(1, 1, HOUR, 21), open(2, 2, 2, 5)]);
+    writer.write(&[open(1, 1, 3 * HOUR, 300), ended(2, 2, 2, 0)], &[], at(3 * HOUR)).unwrap();
+    assert_eq!(history.bytes(ALL_TIME), [(1, 321), (2, 5), (3, 7)]);
+    assert_eq!(history.bytes(window(600, 660)), [(1, 0)]);
+}
+
+#[test]
+fn a_row_is_sealed_when_its_bucket_ends_and_waits_a_minute_for_its_owner() {
+    let (history, mut writer) = History::started();
+    let unresolved = |mut change: Change| {
+        change.record.unresolved = true;
+        change
+    };
+    let changes = [open(1, 30, 30, 1), unresolved(ended(2, 30, 30, 1)), unresolved(ended(3, 30, 30, 1))];
+    writer.write(&changes, &[], at(30)).unwrap();
+    assert_eq!((history.count("sealed"), history.flows(ALL_TIME).len()), (0, 3));
+    writer.write(&[ended(2, 30, 30, 0)], &[], at(31)).unwrap();
+    for (now, sealed) in [(59, 1), (60, 2), (89, 2), (90, 3)] {
+        writer.write(&[], &[], at(now)).unwrap();
+        assert_eq!(history.count("sealed"), sealed, "at {now}");
+    }
+}
+
+#[test]
+fn a_correction_after_the_last_row_was_sealed_makes_no_second_record() {
+    let (history, mut writer) = History::started();
+    writer.write(&[ended(1, 1, 2, 5)], &[], at(2)).unwrap();
+    let mut late = ended(1, 1, 2, 10);
+    late.record.outcome = Outcome::Refused;
+    writer.write(&[late.clone()], &[], at(HOUR)).unwrap();
+    assert_eq!(history.flows(window(0, 60)), [Record { counts: sent(15), ..late.record }]);
+}
+
+#[test]
+fn names_and_addresses_are_stored_once_across_a_restart() {
+    let (history, mut writer) = History::started();
+    writer.write(&[ended(1, 1, 1, 1), ended(2, 1, 1, 1)], &[], at(1)).unwrap();
+    writer.close(at(2)).unwrap();
+    history.writer(3).write(&[ended(3, 3, 3, 1)], &[], at(3)).unwrap();
+    assert_eq!(["texts", "parties", "addresses"].map(|table| history.count(table)), [4, 2, 3]);
+}
+
+#[test]
+fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
+    let (history, mut writer) = History::started();
+    writer.write(&[ended(1, 1, 1, 1), ended(2, 1, 1, 2), open(3, 1, 1, 3)], &[], at(1)).unwrap();
+
+    let mut seen = Vec::new();
+    let read = history.reader.flows(ALL_TIME, |record| {
+        seen.push(record.counts);
+        writer.write(&[open(3, 1, 1, 100)], &[], at(HOUR * seen.len() as i64)).unwrap();
+        ControlFlow::Continue(())
+    });
+    read.unwrap();
+    assert_eq!(seen, [1, 2, 3].map(sent));
+    assert_eq!(history.bytes(ALL_TIME), [(1, 1), (2, 2), (3, 303)]);
+
+    let mut calls = 0;
+    let read = history.reader.flows(ALL_TIME, |_| {
+        calls += 1;
+        ControlFlow::Break(())
+    });
+    assert_eq!((read.is_ok(), calls), (true, 1));
+}
