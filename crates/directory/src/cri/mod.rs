@@ -3,6 +3,8 @@
 mod client;
 mod networks;
 mod pods;
+#[cfg(test)]
+mod tests;
 
 #[allow(clippy::all, unreachable_pub, reason = "generated")]
 #[allow(clippy::allow_attributes_without_reason, clippy::unwrap_used, reason = "generated")]
