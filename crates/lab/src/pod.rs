@@ -12,7 +12,7 @@ use crate::containerd::{IMAGE, LEASES};
 use crate::cri::api;
 use crate::host::{Anchor, Namespaces};
 use crate::lab::random;
-use crate::{CgroupView, Containerd, Host, Must, Node, Proto, patience, wait_until};
+use crate::{CgroupView, Containerd, Host, Must, Node, Proto, patience, wait_for, wait_until};
 
 #[must_use = "call start()"]
 pub struct PodBuilder<'node> {
@@ -237,7 +237,13 @@ impl Pod {
         // The runtime knows nothing of the programs that the test put there.
         self.cgroup.kill();
         let id = api::Id { id: self.sandbox_id.clone() };
-        let stopped = self.containerd.call(async |mut cri| cri.stop_pod_sandbox(id).await);
+        let stopped = wait_for(&format!("{} to stop", self.name), || {
+            match self.containerd.call(async |mut cri| cri.stop_pod_sandbox(id.clone()).await) {
+                // containerd fails the call if it is handling the container's exit at that moment.
+                Err(error) if error.contains("failed to stop container") => None,
+                result => Some(result),
+            }
+        });
         stopped.must(format_args!("stop {}", self.name));
     }
 

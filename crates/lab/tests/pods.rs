@@ -35,7 +35,7 @@ fn programs_share_the_containers_cgroup_in_every_view() {
         assert_eq!(pod.cgroup_dir(), node.cgroup_dir().join(&path));
         assert!(pod.sh("grep ^0: /proc/self/cgroup").trim_end().ends_with(&path));
         let members = format!("find /sys/fs/cgroup -path '*/{path}/cgroup.procs' -exec cat {{}} + | sort -u");
-        assert_eq!(node.sh(&format!("ps -o comm= -p $({members})")), "sleep\n", "in {view:?}");
+        assert_eq!(lab.outside().sh(&format!("ps -o comm= -p $({members})")), "sleep\n", "in {view:?}");
         assert!(!pod.outside_cgroup().sh("cat /proc/self/cgroup").contains("/n1"));
         pod.remove();
         assert!(!pod.cgroup_dir().parent().unwrap().exists(), "in {view:?}");
