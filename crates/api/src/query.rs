@@ -6,8 +6,6 @@ use std::time::Duration;
 use form_urlencoded::Serializer;
 use podwire_model::{Condition, Filter, GroupBy, ParseError, Question, Timestamp, Window};
 
-const DEFAULT_SPAN: Duration = Duration::from_secs(5 * 60);
-
 /// A question about the history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FlowsQuery {
@@ -18,6 +16,9 @@ pub struct FlowsQuery {
 }
 
 impl FlowsQuery {
+    /// The length of a window whose start is not given.
+    pub const DEFAULT_SPAN: Duration = Duration::from_secs(5 * 60);
+
     pub(crate) fn write(&self) -> String {
         let mut query = filter_pairs(&self.filter);
         query.append_pair("since", &self.window.since.to_string());
@@ -35,7 +36,7 @@ impl FlowsQuery {
             _ => Condition::from_pair(key, value).map(|condition| filter.add(condition)),
         })?;
         let until = until.unwrap_or(now);
-        let since = since.unwrap_or(until - DEFAULT_SPAN);
+        let since = since.unwrap_or(until - Self::DEFAULT_SPAN);
         if since >= until {
             return Err(format!("since ({since}) must be earlier than until ({until})"));
         }

@@ -168,6 +168,17 @@ async fn idle_readers_hold_back_their_queries_and_leave_room_for_whois() {
 }
 
 #[tokio::test]
+async fn a_follower_that_leaves_gives_up_its_turn() {
+    let (agent, filter, mut followers) = (agent(0, false), Filter::default(), Vec::new());
+    while let Ok(events) = agent.client.follow(&filter).await {
+        followers.push(events);
+    }
+    assert_eq!(followers.len(), 32);
+    followers.pop();
+    agent.client.follow(&filter).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_query_cut_short_by_shutdown_is_an_error() {
     let agent = agent(ENDLESS, false);
     let events = agent.client.flows(&query(&[], None)).await.unwrap();
