@@ -172,7 +172,7 @@ impl Mirror {
         let folder = self.folders.remove(path)?;
         if let Some(watch) = folder.watch {
             self.watched.remove(&watch);
-            // Most kernels keep the watch of a removed cgroup, and count it against the user's limit.
+            // A watch counts against the user's limit, so do not rely on the kernel to drop it.
             let _ = self.inotify().map(|inotify| inotify::remove_watch(inotify, watch));
         }
         Some(folder.id)
