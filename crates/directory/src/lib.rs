@@ -18,6 +18,6 @@ mod watch;
 pub use cgroup::CgroupTree;
 pub use error::Error;
 pub use shared::SharedDirectory;
-pub use source::{Report, Source};
+pub use source::{NoRuntime, Report, Source};
 pub use state::{Container, Directory, Listing, Naming, Network, Pod};
 pub use watch::{Watchers, watch, watch_source};

@@ -35,6 +35,26 @@ pub struct Report {
     pub status: SourceStatus,
 }
 
+/// The source of a node whose runtime is not to be asked.
+pub struct NoRuntime;
+
+impl Source for NoRuntime {
+    fn name(&self) -> &'static str {
+        "cri"
+    }
+
+    fn origin(&self) -> String {
+        "no runtime".to_owned()
+    }
+
+    async fn list(&mut self) -> Result<Report, Error> {
+        Err(Error::absent(
+            "the runtime is switched off, so owners come from cgroup paths alone",
+            "leave out `--cri none`",
+        ))
+    }
+}
+
 /// Lists periodically, on request, and whenever a pod's cgroup comes or goes.
 pub(crate) async fn run(mut source: impl Source, shared: Arc<Shared>) {
     let mut interval = PERIOD;

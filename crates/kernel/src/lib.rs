@@ -12,7 +12,7 @@ mod survey;
 
 use std::io;
 
-pub use addresses::local_addresses;
+pub use addresses::Addresses;
 pub use clock::{Clock, boot_id};
 pub use process::{Process, shares_the_nodes_pids};
 pub use survey::{Opener, Socket, SocketUse, Survey};

@@ -180,6 +180,16 @@ pub struct Change {
     pub anchor: Option<u64>,
 }
 
+impl Change {
+    /// Ends a connection whose end nobody saw at its latest known packet, and adds no counts.
+    #[must_use]
+    pub fn into_ended(self) -> Self {
+        let Self { record, last_seen, .. } = self;
+        let (end, counts) = (Some(last_seen.max(record.start)), record.counts.map(|_| Counts::default()));
+        Self { record: Record { end, counts, ..record }, last_seen, anchor: None }
+    }
+}
+
 /// A connection that was open when the agent last stopped, with all its counts so far.
 pub type Unfinished = Change;
 

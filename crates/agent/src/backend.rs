@@ -1,0 +1,94 @@
+//! The agent as the API sees it.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use podwire_api::{Backend, Batch, Failure};
+use podwire_directory::SharedDirectory;
+use podwire_kernel::Clock;
+use podwire_model::{Answer, Gap, Losses, Question, Record, SourceStatus, Status, Timestamp, Window};
+use podwire_store::Reader;
+use tokio::sync::broadcast;
+use tokio::task::block_in_place;
+
+use crate::engine::{Core, Rounds};
+use crate::recorder::RecorderState;
+
+pub(crate) struct Agent {
+    pub node: Arc<str>,
+    pub started: Timestamp,
+    pub core: Arc<Mutex<Core>>,
+    pub rounds: Rounds,
+    pub directory: SharedDirectory,
+    pub reader: Reader,
+    pub recorder: Arc<RecorderState>,
+}
+
+impl Agent {
+    /// A round under load holds the lock for longer than an async task may block.
+    pub(crate) fn core(&self) -> MutexGuard<'_, Core> {
+        self.core.try_lock().unwrap_or_else(|| block_in_place(|| self.core.lock()))
+    }
+
+    pub(crate) fn sources(&self) -> Vec<SourceStatus> {
+        let core = self.core();
+        let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
+        sources.extend(self.directory.read().sources());
+        sources.push(self.recorder.status());
+        sources
+    }
+}
+
+impl Backend for Agent {
+    async fn status(&self) -> Result<Status, Failure> {
+        // An unreadable history is what `sources` is there to explain.
+        let summary =
+            block_in_place(|| self.reader.summary()).inspect_err(|error| tracing::debug!("{error}")).ok();
+        let (history_from, disk_bytes, mut gaps) = summary.map_or((self.started, 0, Vec::new()), |summary| {
+            (summary.history_from, summary.disk_bytes, summary.gaps)
+        });
+        let now = Clock::now().timestamp();
+        gaps.iter_mut().filter(|gap| gap.to == Timestamp::MAX).for_each(|gap| gap.to = now);
+        let sources = self.sources();
+        let core = self.core();
+        Ok(Status {
+            node: self.node.to_string(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            recording: self.recorder.is_recording(),
+            started: self.started,
+            history_from,
+            disk_bytes,
+            open_connections: core.tracker.open_connections() as u64,
+            pods: self.directory.read().pods() as u64,
+            sources,
+            losses: Losses {
+                changes_not_stored: self.recorder.changes_not_stored(),
+                ..core.tracker.losses()
+            },
+            gaps,
+        })
+    }
+
+    async fn whois(&self, question: Question) -> Result<Answer, Failure> {
+        let answer = self.answer(&question).await;
+        answer.ok_or_else(|| {
+            Failure::new("the agent is stopping, or too busy to read the kernel in time; ask again")
+        })
+    }
+
+    fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
+        let used = Reader::align(window);
+        // The part of a bucket that lies in the future is no gap.
+        let so_far = Window { until: used.until.min(Clock::now().timestamp()), ..used };
+        Ok((used, self.reader.gaps(so_far).map_err(Failure::new)?))
+    }
+
+    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
+        self.reader.flows(window, each).map_err(Failure::new)
+    }
+
+    fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+        self.rounds.follow()
+    }
+}

@@ -1,0 +1,137 @@
+//! The sockets' side of the kernel: the probe if it loads, and surveys of what it has not seen.
+
+use std::collections::HashMap;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use podwire_directory::CgroupTree;
+use podwire_kernel::{Clock, Process, Survey};
+use podwire_model::SourceStatus;
+use podwire_probe::{Probe, Readout};
+
+use crate::Config;
+
+const SOURCE: &str = "ebpf";
+const WITHOUT_IT: &str = "running on conntrack alone, with no processes, no owners at the node's own addresses, \
+                          and only what passes the node's firewall";
+
+/// How often open connections are checked against the kernel's sockets, in case a close was missed.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(600);
+/// The same after the tables were full, when closes certainly may have been.
+const SURVEY_AFTER_OVERFLOW: Duration = Duration::from_secs(2);
+
+pub(crate) enum Counter {
+    Attached(Box<Attached>),
+    Missing { problem: String, fix: String },
+}
+
+pub(crate) struct Attached {
+    probe: Probe,
+    tree: CgroupTree,
+    shares_pids: bool,
+    trouble: Option<(String, &'static str)>,
+    survey_due: Duration,
+    survey: Option<JoinHandle<(Survey, Clock)>>,
+}
+
+impl Counter {
+    pub(crate) fn attach(config: &Config, tree: &Result<CgroupTree, podwire_directory::Error>) -> Self {
+        let missing =
+            |problem: &str, fix: &str| Self::Missing { problem: problem.to_owned(), fix: fix.to_owned() };
+        let tree = match tree {
+            _ if !config.ebpf => return missing("eBPF is switched off", "start the agent without --no-ebpf"),
+            Err(error) => return missing(error.problem(), error.fix()),
+            Ok(tree) => tree.clone(),
+        };
+        let probe = match Probe::attach(tree.root(), config.table_rows) {
+            Ok(probe) => probe,
+            Err(error) => return missing(&error.to_string(), error.cure()),
+        };
+        let shares_pids = podwire_kernel::shares_the_nodes_pids();
+        let trouble = (!shares_pids).then(|| {
+            let problem =
+                "the node's processes are out of sight, so sockets older than the agent have no pid";
+            (problem.to_owned(), "run the agent in the node's pid namespace (hostPID: true)")
+        });
+        let survey_due = Clock::now().monotonic + SURVEY_INTERVAL;
+        Self::Attached(Box::new(Attached { probe, tree, shares_pids, trouble, survey_due, survey: None }))
+    }
+
+    pub(crate) fn is_counting(&self) -> bool {
+        matches!(self, Self::Attached(_))
+    }
+
+    pub(crate) fn problem(&self) -> String {
+        match self {
+            Self::Attached(_) => String::new(),
+            Self::Missing { problem, .. } => problem.clone(),
+        }
+    }
+
+    pub(crate) fn status(&self) -> SourceStatus {
+        match self {
+            Self::Missing { problem, fix } => {
+                SourceStatus::unavailable(SOURCE, format!("{problem}: {WITHOUT_IT}"), fix)
+            }
+            Self::Attached(attached) => match &attached.trouble {
+                Some((problem, fix)) => SourceStatus::degraded(SOURCE, problem, *fix),
+                None => SourceStatus::ok(
+                    SOURCE,
+                    format!("counting every socket under {}", attached.tree.root().display()),
+                ),
+            },
+        }
+    }
+
+    /// The sockets that were there before the probe, with their processes.
+    pub(crate) fn first_survey(&mut self) -> Survey {
+        let Self::Attached(attached) = self else { return Survey::default() };
+        let survey = Survey::with_owners(&attached.tree.processes());
+        if let Some(error) = &survey.trouble {
+            let problem = format!("{error}, so some sockets older than the agent have no pid or direction");
+            attached
+                .trouble
+                .get_or_insert((problem, "run the agent as root, or add CAP_SYS_ADMIN and CAP_SYS_PTRACE"));
+        }
+        survey
+    }
+
+    pub(crate) fn read(&mut self, now: Clock) -> Result<Readout, podwire_probe::Error> {
+        let Self::Attached(attached) = self else { return Ok(Readout::default()) };
+        let mut readout = attached.probe.read()?;
+        if readout.was_full || readout.overflow_packets > 0 {
+            attached.survey_due = attached.survey_due.min(now.monotonic + SURVEY_AFTER_OVERFLOW);
+        }
+        if attached.shares_pids {
+            name_processes_not_threads(&mut readout);
+        }
+        Ok(readout)
+    }
+
+    /// A finished survey and when it began. One is started in the background when it is due.
+    pub(crate) fn later_survey(&mut self, now: Clock) -> Option<(Survey, Clock)> {
+        let Self::Attached(attached) = self else { return None };
+        // A survey that cannot see every process would find their connections gone.
+        if attached.survey.is_none() && attached.shares_pids && now.monotonic >= attached.survey_due {
+            attached.survey_due = now.monotonic + SURVEY_INTERVAL;
+            let tree = attached.tree.clone();
+            let take = move || (Survey::of_sockets(&tree.processes()), now);
+            attached.survey = thread::Builder::new().name("podwire-survey".into()).spawn(take).ok();
+        }
+        attached.survey.take_if(|survey| survey.is_finished())?.join().ok()
+    }
+}
+
+/// The probe can read only the calling thread's name, such as `tokio-runtime-w`.
+fn name_processes_not_threads(readout: &mut Readout) {
+    let mut names = HashMap::new();
+    for process in
+        readout.rows.iter_mut().filter_map(|row| row.process.as_mut()).filter(|process| process.of_thread)
+    {
+        if let Some(Process { name, .. }) =
+            names.entry(process.pid).or_insert_with(|| Process::find(process.pid))
+        {
+            process.comm = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
+        }
+    }
+}

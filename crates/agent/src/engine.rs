@@ -1,0 +1,244 @@
+//! The thread that reads the kernel in rounds, and hands on what the tracker makes of it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use podwire_api::Batch;
+use podwire_directory::SharedDirectory;
+use podwire_flows::Tracker;
+use podwire_kernel::{Addresses, Clock};
+use podwire_model::{Gap, SourceStatus, Unfinished};
+use tokio::sync::{broadcast, watch};
+
+use crate::Error;
+use crate::counter::Counter;
+use crate::recorder::Recorder;
+use crate::translator::Translator;
+
+/// Traffic must be on disk within 3 s, and a forwarded connection takes up to four rounds.
+const ROUND: Duration = Duration::from_millis(500);
+/// Conntrack's events are fetched this often, which is also how well their times are known.
+const EVENT_INTERVAL: Duration = Duration::from_millis(100);
+/// Questions bring rounds forward, but no closer together than this.
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+/// How long a gap bears on answers about live connections. By then conntrack has stood in.
+const GAP_MEMORY: Duration = Duration::from_secs(3);
+/// Rounds that a follower may fall behind by.
+const FOLLOW_BACKLOG: usize = 32;
+
+/// What the engine shares with those who answer questions.
+pub(crate) struct Core {
+    pub tracker: Tracker,
+    pub translator: Translator,
+    pub counter_status: SourceStatus,
+    pub recent_gaps: Vec<Gap>,
+}
+
+impl Core {
+    pub(crate) fn new(tracker: Tracker, translator: Translator, counter_status: SourceStatus) -> Self {
+        Self { tracker, translator, counter_status, recent_gaps: Vec::new() }
+    }
+}
+
+pub(crate) struct Engine {
+    core: Arc<Mutex<Core>>,
+    counter: Counter,
+    addresses: Addresses,
+    directory: SharedDirectory,
+    recorder: Recorder,
+    followers: broadcast::Sender<Arc<Batch>>,
+    /// When the latest finished round read the probe.
+    progress: watch::Sender<Duration>,
+}
+
+#[derive(Default)]
+struct Wishes {
+    round: AtomicBool,
+    stop: AtomicBool,
+}
+
+/// A way to ask for rounds, and to hear of them.
+#[derive(Clone)]
+pub(crate) struct Rounds {
+    wishes: Arc<Wishes>,
+    thread: Thread,
+    progress: watch::Receiver<Duration>,
+    followers: broadcast::WeakSender<Arc<Batch>>,
+}
+
+pub(crate) struct Running {
+    rounds: Rounds,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        core: Arc<Mutex<Core>>,
+        counter: Counter,
+        addresses: Addresses,
+        directory: SharedDirectory,
+        recorder: Recorder,
+    ) -> Self {
+        let (followers, progress) =
+            (broadcast::Sender::new(FOLLOW_BACKLOG), watch::Sender::new(Duration::ZERO));
+        Self { core, counter, addresses, directory, recorder, followers, progress }
+    }
+
+    /// Takes on the connections that are already there, runs the first round, and goes on by itself.
+    pub(crate) fn start(mut self, unfinished: Vec<Unfinished>) -> Result<Running, Error> {
+        let survey = self.counter.first_survey();
+        {
+            let Core { tracker, translator, counter_status, .. } = &mut *self.core.lock();
+            *counter_status = self.counter.status();
+            translator.catch_up(tracker);
+            translator.list(tracker);
+            tracker.adopt(survey, unfinished, Clock::now());
+        }
+        self.round(false);
+
+        let wishes = Arc::new(Wishes::default());
+        let (progress, followers) = (self.progress.subscribe(), self.followers.downgrade());
+        let thread = thread::Builder::new().name("podwire-engine".into()).spawn({
+            let wishes = wishes.clone();
+            move || self.run(&wishes)
+        })?;
+        Ok(Running {
+            rounds: Rounds { wishes, thread: thread.thread().clone(), progress, followers },
+            thread,
+        })
+    }
+
+    fn run(mut self, wishes: &Wishes) -> Result<(), Error> {
+        let mut took = Duration::ZERO;
+        while !wishes.stop.load(Ordering::Acquire) {
+            self.pause(wishes, took);
+            wishes.round.store(false, Ordering::Release);
+            let began = Instant::now();
+            self.round(false);
+            took = began.elapsed();
+        }
+        self.round(true);
+        self.recorder.finish()
+    }
+
+    fn pause(&self, wishes: &Wishes, last_round_took: Duration) {
+        let began = Instant::now();
+        while !wishes.stop.load(Ordering::Acquire) {
+            let usual = ROUND.saturating_sub(last_round_took).max(MIN_PAUSE);
+            let wanted = if wishes.round.load(Ordering::Acquire) {
+                last_round_took.clamp(MIN_PAUSE, usual)
+            } else {
+                usual
+            };
+            let Some(left) = wanted.checked_sub(began.elapsed()) else { return };
+            thread::park_timeout(left.min(EVENT_INTERVAL));
+            let Core { tracker, translator, .. } = &mut *self.core.lock();
+            translator.catch_up(tracker);
+        }
+    }
+
+    /// `podwire_flows` explains the order of the steps.
+    fn round(&mut self, is_last: bool) {
+        let polled_at = Clock::now();
+        let keys = self.core.lock().tracker.due_for_polling(polled_at, is_last);
+        // Questions get their turn between look-ups.
+        let poll = |key| {
+            let Core { tracker, translator, .. } = &mut *self.core.lock();
+            Some((key, translator.get(tracker, &key)?))
+        };
+        let polled: Vec<_> = keys.into_iter().filter_map(poll).collect();
+
+        let now = Clock::now();
+        let readout = self.counter.read(now);
+        let survey = self.counter.later_survey(now);
+        let addresses = self.addresses.changed().inspect_err(|error| tracing::debug!("{error}"));
+
+        let mut core = self.core.lock();
+        let Core { tracker, translator, recent_gaps, .. } = &mut *core;
+        if let Ok(Some(addresses)) = addresses {
+            tracker.set_addresses(addresses);
+        }
+        let readout = readout.unwrap_or_else(|error| {
+            tracing::error!("{error}");
+            tracker.add_gap("the eBPF tables could not be read", now);
+            Default::default()
+        });
+        translator.catch_up(tracker);
+        translator.resync_if_behind(tracker, now);
+        let unmatched = tracker.unmatched(&readout);
+        if !unmatched.is_empty() {
+            translator.missed(tracker);
+            translator.find(tracker, &unmatched);
+        }
+        tracker.on_readout(readout, now);
+        polled.into_iter().for_each(|(key, found)| tracker.on_polled(&key, found, polled_at));
+        if let Some((survey, began)) = survey {
+            tracker.reconcile(&survey, began);
+        }
+
+        let still_open = self.recorder.has_room_again().then(|| tracker.retell());
+        let report = if is_last { Tracker::final_report } else { Tracker::report }(
+            tracker,
+            &self.directory.read(),
+            now,
+        );
+        recent_gaps.retain(|gap| {
+            now.timestamp().since(gap.to) < GAP_MEMORY
+                && report.gaps.iter().all(|new| new.reason != gap.reason)
+        });
+        recent_gaps.extend(report.gaps.iter().cloned());
+        drop(core);
+
+        if report.wants_refresh {
+            self.directory.request_refresh();
+        }
+        self.recorder.record(report.changes, report.gaps.clone(), still_open, now.timestamp());
+        if !(report.intervals.is_empty() && report.gaps.is_empty()) {
+            // It fails only when nobody follows.
+            let _ = self.followers.send(Arc::new(Batch { intervals: report.intervals, gaps: report.gaps }));
+        }
+        self.progress.send_replace(now.monotonic);
+    }
+}
+
+impl Rounds {
+    /// Waits for a round that reads the kernel after this call. Returns false if the engine has stopped.
+    pub(crate) async fn next(&self) -> bool {
+        let asked = Clock::now().monotonic;
+        let mut progress = self.progress.clone();
+        let is_done = |read_at: &Duration| {
+            if *read_at < asked {
+                self.wishes.round.store(true, Ordering::Release);
+                self.thread.unpark();
+            }
+            *read_at >= asked
+        };
+        progress.wait_for(is_done).await.is_ok()
+    }
+
+    pub(crate) fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+        // After the engine has stopped, a channel that is closed from the start.
+        self.followers.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe()
+    }
+}
+
+impl Running {
+    pub(crate) fn rounds(&self) -> Rounds {
+        self.rounds.clone()
+    }
+
+    /// Returns if the thread ends without having been asked to.
+    pub(crate) async fn failed(&mut self) {
+        while self.rounds.progress.changed().await.is_ok() {}
+    }
+
+    /// Runs a last round, and waits until it is on disk.
+    pub(crate) fn stop(self) -> Result<(), Error> {
+        self.rounds.wishes.stop.store(true, Ordering::Release);
+        self.thread.thread().unpark();
+        self.thread.join().unwrap_or(Err(Error::Crashed("engine")))
+    }
+}

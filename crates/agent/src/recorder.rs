@@ -1,0 +1,197 @@
+//! The thread that writes the history. A slow or full disk delays nothing else; what cannot be kept
+//! until it recovers becomes a gap.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use podwire_model::{Change, FlowId, Gap, SourceStatus, Timestamp};
+use podwire_store::Writer;
+
+use crate::Error;
+
+const SOURCE: &str = "store";
+
+/// Rounds that may wait for the disk: two minutes' worth, unless questions hasten them.
+const MAX_QUEUED_ROUNDS: usize = 256;
+/// About 60 MB. An empty queue takes a round of any size.
+const MAX_QUEUED_CHANGES: usize = 200_000;
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// Kubernetes and systemd kill after 30 s or more.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(20);
+
+struct Round {
+    changes: Vec<Change>,
+    gaps: Vec<Gap>,
+    /// After a loss: the flows that are really open. The ends of others were among what was lost.
+    still_open: Option<HashSet<FlowId>>,
+    at: Timestamp,
+}
+
+/// How the recording is going.
+#[derive(Default)]
+pub(crate) struct RecorderState {
+    folder: PathBuf,
+    failure: Mutex<Option<String>>,
+    queued_changes: AtomicUsize,
+    changes_not_stored: AtomicU64,
+    is_finishing: AtomicBool,
+}
+
+pub(crate) struct Recorder {
+    queue: SyncSender<Round>,
+    state: Arc<RecorderState>,
+    done: Receiver<Result<(), podwire_store::Error>>,
+    previous_round: Option<Timestamp>,
+    /// When the first round began that has been dropped since the queue last took one.
+    dropping_since: Option<Timestamp>,
+}
+
+impl Recorder {
+    pub(crate) fn spawn(writer: Writer, folder: PathBuf) -> std::io::Result<Self> {
+        let state = Arc::new(RecorderState { folder, ..RecorderState::default() });
+        let (queue, rounds) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
+        let (result, done) = mpsc::sync_channel(1);
+        thread::Builder::new().name("podwire-store".into()).spawn({
+            let state = state.clone();
+            move || result.send(write_all(writer, &rounds, &state))
+        })?;
+        Ok(Self { queue, state, done, previous_round: None, dropping_since: None })
+    }
+
+    pub(crate) fn state(&self) -> Arc<RecorderState> {
+        self.state.clone()
+    }
+
+    /// Whether rounds were dropped, and the queue has since emptied.
+    pub(crate) fn has_room_again(&self) -> bool {
+        self.dropping_since.is_some()
+            && self.state.queued_changes.load(Ordering::Acquire) == 0
+            && self.state.is_recording()
+    }
+
+    /// Never waits. Once a round has been dropped, all are until one comes with `still_open`.
+    pub(crate) fn record(
+        &mut self,
+        changes: Vec<Change>,
+        mut gaps: Vec<Gap>,
+        still_open: Option<HashSet<FlowId>>,
+        at: Timestamp,
+    ) {
+        let (count, queued) = (changes.len(), self.state.queued_changes.load(Ordering::Acquire));
+        let began = self.previous_round.replace(at).unwrap_or(at);
+        let fits = (queued == 0 || queued + count <= MAX_QUEUED_CHANGES)
+            && self.dropping_since.is_some() == still_open.is_some();
+        gaps.extend(self.dropping_since.map(|from| Gap {
+            from,
+            to: at,
+            reason: "the history could not be written".into(),
+        }));
+
+        self.state.queued_changes.fetch_add(count, Ordering::AcqRel);
+        if fits && self.queue.try_send(Round { changes, gaps, still_open, at }).is_ok() {
+            self.dropping_since = None;
+            return;
+        }
+        self.state.queued_changes.fetch_sub(count, Ordering::AcqRel);
+        self.state.changes_not_stored.fetch_add(count as u64, Ordering::Relaxed);
+        if self.dropping_since.is_none() {
+            tracing::warn!("the disk has fallen too far behind; the history will have a gap");
+            self.dropping_since = Some(began);
+        }
+    }
+
+    /// Waits until all that was queued is on disk. The history ends with the last round that it took.
+    pub(crate) fn finish(self) -> Result<(), Error> {
+        self.state.is_finishing.store(true, Ordering::Release);
+        drop(self.queue);
+        match self.done.recv_timeout(FINISH_TIMEOUT) {
+            Ok(result) => Ok(result?),
+            Err(mpsc::RecvTimeoutError::Timeout) => Err(Error::DiskStalled(self.state.folder.clone())),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Err(Error::Crashed("recorder")),
+        }
+    }
+}
+
+impl RecorderState {
+    pub(crate) fn is_recording(&self) -> bool {
+        self.failure.lock().is_none()
+    }
+
+    pub(crate) fn changes_not_stored(&self) -> u64 {
+        self.changes_not_stored.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn status(&self) -> SourceStatus {
+        match self.failure.lock().as_deref() {
+            None => SourceStatus::ok(SOURCE, format!("writing to {}", self.folder.display())),
+            // The store's errors end in their cure.
+            Some(failure) => {
+                let (problem, fix) = failure.rsplit_once("; ").unwrap_or((failure, "restart the agent"));
+                SourceStatus::unavailable(SOURCE, problem, fix)
+            }
+        }
+    }
+
+    fn set_failure(&self, failure: Option<String>) {
+        let before = std::mem::replace(&mut *self.failure.lock(), failure.clone());
+        match (before, failure) {
+            (None, Some(failure)) => tracing::error!("{failure}"),
+            (Some(_), None) => tracing::info!("the history is being written again"),
+            _ => {}
+        }
+    }
+}
+
+/// Shows in the status if the thread ends by a panic.
+struct Epitaph<'a>(&'a RecorderState);
+
+impl Drop for Epitaph<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.set_failure(Some(Error::Crashed("recorder").to_string()));
+        }
+    }
+}
+
+fn write_all(
+    mut writer: Writer,
+    rounds: &Receiver<Round>,
+    state: &RecorderState,
+) -> Result<(), podwire_store::Error> {
+    let _epitaph = Epitaph(state);
+    let mut latest = None;
+    for round in rounds {
+        persist(state, || writer.write(&round.changes, &round.gaps, round.at))?;
+        if let Some(still_open) = &round.still_open {
+            persist(state, || {
+                let over =
+                    writer.unfinished()?.into_iter().filter(|stored| !still_open.contains(&stored.record.id));
+                writer.write(&over.map(Change::into_ended).collect::<Vec<_>>(), &[], round.at)
+            })?;
+        }
+        state.queued_changes.fetch_sub(round.changes.len(), Ordering::AcqRel);
+        latest = Some(round.at);
+    }
+    latest.map_or(Ok(()), |at| writer.close(at))
+}
+
+/// Tries until the write succeeds or the agent stops. The queue's bound limits what waits behind it.
+fn persist(
+    state: &RecorderState,
+    mut write: impl FnMut() -> Result<(), podwire_store::Error>,
+) -> Result<(), podwire_store::Error> {
+    loop {
+        let result = write();
+        state.set_failure(result.as_ref().err().map(ToString::to_string));
+        if result.is_ok() || state.is_finishing.load(Ordering::Acquire) {
+            return result;
+        }
+        thread::sleep(RETRY_INTERVAL);
+    }
+}

@@ -1,0 +1,122 @@
+//! Start-up and shutdown, in the order that loses nothing.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use podwire_api::Server;
+use podwire_directory::{CgroupTree, SharedDirectory, Watchers};
+use podwire_flows::{Settings, Tracker};
+use podwire_kernel::conntrack::Timeouts;
+use podwire_kernel::{Addresses, Clock};
+use podwire_model::Health;
+use podwire_store::{Limits, Reader, Writer};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::block_in_place;
+
+use crate::backend::Agent;
+use crate::counter::Counter;
+use crate::engine::{Core, Engine};
+use crate::recorder::Recorder;
+use crate::translator::Translator;
+use crate::{Config, Cri, Error};
+
+pub(crate) async fn serve(config: Config) -> Result<(), Error> {
+    let stop_signal = stop_signal()?;
+    let node: Arc<str> = match &config.node_name {
+        Some(name) => name.as_str().into(),
+        None => rustix::system::uname().nodename().to_string_lossy().into(),
+    };
+    let tree = match CgroupTree::find(config.cgroup.as_deref()) {
+        Err(error) if config.cgroup.is_some() => return Err(Error::Cgroup(error)),
+        found => found,
+    };
+
+    // The history counts as covered from when it is opened, so the kernel is watched before that.
+    let translator = Translator::open(config.conntrack_file.clone()).map_err(Error::ConntrackFile)?;
+    let counter = Counter::attach(&config, &tree);
+    if !translator.is_available() && !counter.is_counting() {
+        return Err(Error::Blind { ebpf: counter.problem(), conntrack: translator.problem() });
+    }
+    let addresses = Addresses::watch().map_err(Error::Addresses)?;
+    let started = Clock::now();
+    let limits = Limits { retention: config.retention, max_disk: config.max_disk };
+    let mut writer = Writer::open(&config.data_dir, limits, started.timestamp())?;
+    let server = Server::bind(&config.socket)?;
+    let (directory, _watchers) = watch_directory(tree, &config.cri).await;
+
+    let settings = Settings {
+        node: node.clone(),
+        idle_timeout: config.idle_timeout,
+        report_interval: config.report_interval,
+        max_connections: config.max_connections,
+        sees_sockets: counter.is_counting(),
+        // Without it no record of an earlier run may be taken for a socket of this one.
+        boot_id: podwire_kernel::boot_id().unwrap_or(started.timestamp().millis().cast_unsigned()),
+        timeouts: Timeouts::read(),
+    };
+    let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
+    let unfinished = writer.unfinished()?;
+    let recorder = Recorder::spawn(writer, config.data_dir.clone())?;
+    let recorder_state = recorder.state();
+    let engine = Engine::new(core.clone(), counter, addresses, directory.clone(), recorder);
+    let mut engine = block_in_place(|| engine.start(unfinished))?;
+
+    let agent = Arc::new(Agent {
+        node,
+        started: started.timestamp(),
+        core,
+        rounds: engine.rounds(),
+        directory,
+        reader: Reader::new(&config.data_dir),
+        recorder: recorder_state,
+    });
+    announce(&agent, &config);
+
+    // The engine stops first, so that followers get its last intervals.
+    let mut result = Ok(());
+    server
+        .serve(agent, async {
+            tokio::select! {
+                () = stop_signal => tracing::info!("stopping"),
+                () = engine.failed() => {}
+            }
+            result = block_in_place(|| engine.stop());
+        })
+        .await;
+    result
+}
+
+async fn watch_directory(
+    tree: Result<CgroupTree, podwire_directory::Error>,
+    cri: &Cri,
+) -> (SharedDirectory, Watchers) {
+    match cri {
+        Cri::Find => podwire_directory::watch(tree, None).await,
+        Cri::At(socket) => podwire_directory::watch(tree, Some(socket.clone())).await,
+        Cri::Off => podwire_directory::watch_source(tree, podwire_directory::NoRuntime).await,
+    }
+}
+
+/// Registered at once, so that a signal during start-up also gets an orderly stop.
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
+fn announce(agent: &Agent, config: &Config) {
+    for source in agent.sources() {
+        match (source.health, source.fix) {
+            (Health::Ok, _) | (_, None) => tracing::info!("{}: {}", source.name, source.detail),
+            (_, Some(fix)) => tracing::warn!("{}: {}; {fix}", source.name, source.detail),
+        }
+    }
+    tracing::info!(node = &*agent.node, socket = %config.socket.display(), "recording; try `podwire flows -f`");
+}

@@ -1,0 +1,201 @@
+//! Connections that are older than this run of the agent: their sockets, and their stored records.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use podwire_kernel::{Clock, Opener, Process, Socket, SocketUse, Survey};
+use podwire_model::{Change, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
+use podwire_probe::{Row, RowKind};
+
+use crate::Tracker;
+use crate::flow::Witness;
+use crate::table::FlowKey;
+
+#[derive(Default)]
+pub(crate) struct Elders {
+    /// By cookie, until each is released.
+    sockets: HashMap<u64, (Option<Process>, SocketUse)>,
+    /// The process behind a cgroup's raw and ping sockets, if there is just one.
+    portless: HashMap<u64, Option<Process>>,
+    /// Stored records whose connections may yet show that they live, by tuple and anchor.
+    unfinished: HashMap<(Tuple, Option<u64>), Unfinished>,
+    wait_until: Duration,
+    ended: Vec<Change>,
+}
+
+impl Elders {
+    pub(crate) fn knows(&self, cookie: Option<u64>) -> bool {
+        cookie.is_some_and(|cookie| self.sockets.contains_key(&cookie))
+    }
+
+    pub(crate) fn forget(&mut self, cookie: u64) {
+        self.sockets.remove(&cookie);
+    }
+
+    /// The owner of a socket that the probe could not sign.
+    pub(crate) fn process_of(&self, row: &Row) -> Option<&Process> {
+        if row.kind == RowKind::Raw || row.tuple.proto == Proto::ICMP {
+            return self.portless.get(&row.cgroup)?.as_ref();
+        }
+        self.sockets.get(&row.cookie)?.0.as_ref()
+    }
+
+    pub(crate) fn direction_of(&self, cookie: u64) -> Option<Direction> {
+        Some(direction_of(self.sockets.get(&cookie)?.1)).filter(|direction| *direction != Direction::Unknown)
+    }
+
+    pub(crate) fn unfinished_ids(&self) -> impl Iterator<Item = FlowId> {
+        self.unfinished.values().map(|stored| stored.record.id)
+    }
+
+    /// The ends of the stored records that have shown no sign of life.
+    pub(crate) fn take_ended(&mut self, now: Clock) -> Vec<Change> {
+        if now.monotonic >= self.wait_until {
+            self.ended.extend(std::mem::take(&mut self.unfinished).into_values().map(Change::into_ended));
+        }
+        std::mem::take(&mut self.ended)
+    }
+}
+
+impl Tracker {
+    /// Takes on what was there before the agent. Conntrack's listing comes first.
+    pub fn adopt(&mut self, survey: Survey, unfinished: Vec<Unfinished>, now: Clock) {
+        let anchors: HashSet<_> = survey.sockets.iter().map(|socket| self.anchor(socket.cookie)).collect();
+        let streams: HashSet<_> = survey.sockets.iter().map(|socket| socket.tuple).collect();
+        self.elders.wait_until = now.monotonic + self.settings.idle_timeout;
+        for stored in unfinished {
+            let tuple = tuple_of(&stored.record);
+            let may_live = match stored.anchor {
+                Some(anchor) => anchors.contains(&anchor) || self.has_entry_anchored(tuple, anchor),
+                // An accepted connection that never carried a packet showed only its listener.
+                None => stored.record.direction == Direction::In && streams.contains(&tuple),
+            };
+            let displaced = if may_live {
+                self.elders.unfinished.insert((tuple, stored.anchor), stored)
+            } else {
+                Some(stored)
+            };
+            self.elders.ended.extend(displaced.map(Change::into_ended));
+        }
+        for (cgroup, process) in survey.portless {
+            let only = self.elders.portless.entry(cgroup).or_insert_with(|| Some(process.clone()));
+            only.take_if(|other| *other != process);
+        }
+        for socket in survey.sockets {
+            if socket.tuple.proto == Proto::TCP && socket.usage != SocketUse::Waiting {
+                self.adopt_stream(socket, now);
+            } else {
+                self.elders.sockets.insert(socket.cookie, (socket.process, socket.usage));
+            }
+        }
+    }
+
+    /// Ends the TCP flows whose sockets are gone although we saw no sign of it, as when the kernel's
+    /// tables were full. The survey began at `began`.
+    pub fn reconcile(&mut self, survey: &Survey, began: Clock) {
+        if survey.trouble.is_some() {
+            return;
+        }
+        let cookies: HashSet<_> = survey.sockets.iter().map(|socket| socket.cookie).collect();
+        let tuples: HashSet<_> = survey.sockets.iter().map(|socket| socket.tuple).collect();
+        let vanished = self.flows.all().filter(|(_, flow)| {
+            let exists = match flow.witness {
+                Witness::Stream { cookie, .. } => cookies.contains(&cookie),
+                Witness::Listener { .. } => {
+                    tuples.contains(&flow.tuple()) || flow.record.outcome != Outcome::Established
+                }
+                Witness::Datagram { .. } | Witness::Conntrack { .. } => true,
+            };
+            !exists && flow.last < began.monotonic
+        });
+        for key in vanished.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.give_up(Some(key));
+        }
+        self.elders.sockets.retain(|cookie, _| cookies.contains(cookie));
+    }
+
+    fn adopt_stream(&mut self, socket: Socket, now: Clock) {
+        let witness = Witness::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
+        let key = self.open(witness, socket.tuple, direction_of(socket.usage), now.monotonic, now);
+        if let Some(flow) = self.flows.touch(key) {
+            let record = &mut flow.record;
+            (record.owner.pid, record.owner.process) =
+                socket.process.map(|each| (each.pid, each.name.into())).unzip();
+            if socket.usage != SocketUse::Connecting {
+                record.outcome = Outcome::Established;
+            }
+        }
+        self.join(key, now);
+        if let Some(flow) = self.flows.touch(key)
+            && let Some(entry) = flow.claim.and_then(|claim| self.nat.get(claim.id))
+        {
+            flow.record.start = entry.born.map_or(flow.record.start, |born| now.timestamp_of(born));
+            // The peer's address may have changed hands while the connection lay idle.
+            flow.names.at = now.timestamp_of(entry.in_use_at);
+        }
+        self.resume(key);
+    }
+
+    /// Lets a socket's new flow carry on with the record that the last run left open for it.
+    pub(crate) fn resume(&mut self, key: FlowKey) {
+        let Some(witness) = self.flows.get(key).map(|flow| flow.witness) else { return };
+        self.resume_as(key, witness.cookie().map(|cookie| self.anchor(cookie)));
+        if matches!(witness, Witness::Stream { .. }) {
+            self.take_over(key, None);
+        }
+    }
+
+    pub(crate) fn resume_as(&mut self, key: FlowKey, anchor: Option<u64>) {
+        if anchor.is_some() {
+            self.take_over(key, anchor);
+        }
+    }
+
+    fn take_over(&mut self, key: FlowKey, anchor: Option<u64>) {
+        let Some(flow) = self.flows.get_mut(key) else { return };
+        let Some(Change { record: stored, .. }) = self.elders.unfinished.remove(&(flow.tuple(), anchor))
+        else {
+            return;
+        };
+        let record = &mut flow.record;
+        (record.id, record.start, record.counts) = (stored.id, stored.start, stored.counts);
+        if stored.outcome == Outcome::Established {
+            record.outcome = stored.outcome;
+        }
+        if record.direction != Direction::Forward && stored.direction != Direction::Forward {
+            record.direction = stored.direction;
+        }
+        (flow.told.stored, flow.told.emitted) =
+            (stored.counts.unwrap_or_default(), stored.counts.unwrap_or_default());
+        flow.told.emitted_before = true;
+        // A pod that is gone by now still was the peer.
+        flow.names.keep_peer();
+        record.peer = stored.peer;
+    }
+
+    /// Cookies and conntrack's times mean nothing after a reboot.
+    pub(crate) fn anchor(&self, serial: u64) -> u64 {
+        self.settings.boot_id ^ serial
+    }
+
+    pub(crate) fn anchor_of_birth(&self, started: Option<Duration>) -> Option<u64> {
+        Some(self.anchor(started?.as_nanos().try_into().ok()?))
+    }
+
+    fn has_entry_anchored(&self, tuple: Tuple, anchor: u64) -> bool {
+        let mut entries = self.nat.ids_with(tuple).iter().filter_map(|id| self.nat.get(*id));
+        entries.any(|tracked| self.anchor_of_birth(tracked.entry.started) == Some(anchor))
+    }
+}
+
+fn direction_of(usage: SocketUse) -> Direction {
+    match usage {
+        SocketUse::Connecting | SocketUse::Connected(Opener::Local) => Direction::Out,
+        SocketUse::Connected(Opener::Remote) => Direction::In,
+        SocketUse::Connected(Opener::Unknown) | SocketUse::Waiting => Direction::Unknown,
+    }
+}
+
+fn tuple_of(record: &Record) -> Tuple {
+    Tuple { src: record.local, dst: record.remote, proto: record.proto }
+}

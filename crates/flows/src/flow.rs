@@ -1,0 +1,223 @@
+//! One end of one connection, and the rules for its outcome and its end.
+
+use std::time::Duration;
+
+use podwire_model::{Counts, Direction, Outcome, Proto, Record, Timestamp, Tuple};
+use podwire_probe::{Release, Row, RowKind, SocketState};
+
+use crate::naming::NameState;
+use crate::nat::{Claim, View};
+
+/// A closed connection waits this long for its last packets, so that they make no record of their own.
+const LINGER: Duration = Duration::from_secs(1);
+/// The longest pause between a listener's repeats of its answer is 32 s.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(35);
+/// The kernel gives up on a silent peer only well after a SYN, and on a refusing one at once.
+const PROMPT_ERROR: Duration = Duration::from_millis(500);
+
+pub(crate) struct Flow {
+    /// With the counts of its whole life.
+    pub record: Record,
+    pub witness: Witness,
+    /// Its first and latest packets, on the monotonic clock.
+    pub first: Duration,
+    pub last: Duration,
+    /// When we learnt of it.
+    pub opened_at: Duration,
+    pub claim: Option<Claim>,
+    pub closing: Closing,
+    pub names: NameState,
+    pub told: Told,
+}
+
+/// Where a flow's counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Witness {
+    /// A TCP connection that only its listener has seen so far.
+    Listener {
+        cgroup: u64,
+        sequence: u32,
+        syn_received: bool,
+        syn_sent: bool,
+    },
+    Stream {
+        cgroup: u64,
+        cookie: u64,
+    },
+    /// A socket with any number of peers: UDP, ping or raw.
+    Datagram {
+        cgroup: u64,
+        cookie: u64,
+    },
+    /// No socket that the probe sees: conntrack stands in.
+    Conntrack {
+        polled: bool,
+    },
+}
+
+impl Witness {
+    pub(crate) fn cgroup(self) -> Option<u64> {
+        match self {
+            Self::Listener { cgroup, .. } | Self::Stream { cgroup, .. } | Self::Datagram { cgroup, .. } => {
+                Some(cgroup)
+            }
+            Self::Conntrack { .. } => None,
+        }
+    }
+
+    pub(crate) fn cookie(self) -> Option<u64> {
+        match self {
+            Self::Stream { cookie, .. } | Self::Datagram { cookie, .. } => Some(cookie),
+            Self::Listener { .. } | Self::Conntrack { .. } => None,
+        }
+    }
+
+    pub(crate) fn is_socket(self) -> bool {
+        self.cgroup().is_some()
+    }
+}
+
+/// The signs that a connection is ending.
+#[derive(Default)]
+pub(crate) struct Closing {
+    pub fin_sent: bool,
+    pub fin_received: bool,
+    pub reset: bool,
+    /// Its socket has no descriptor left.
+    pub released: bool,
+    /// It can carry nothing more: its socket or entry is gone, or another has taken its place.
+    pub gone: bool,
+    /// Its record ends with this round, though the connection may not.
+    pub cut: bool,
+}
+
+/// What the store and the followers have been told.
+#[derive(Default)]
+pub(crate) struct Told {
+    /// The record has changed since the store last heard of it.
+    pub stale: bool,
+    pub stored: Counts,
+    pub emitted: Counts,
+    /// The end of the previous interval, on both clocks.
+    pub emitted_until: Option<(Timestamp, Duration)>,
+    /// An earlier run has emitted intervals, so the next cannot reach back to the start.
+    pub emitted_before: bool,
+    pub final_emitted: bool,
+}
+
+impl Flow {
+    pub(crate) fn new(record: Record, witness: Witness, first: Duration, opened_at: Duration) -> Self {
+        Self {
+            names: NameState::new(record.start),
+            record,
+            witness,
+            first,
+            last: first,
+            opened_at,
+            claim: None,
+            closing: Closing::default(),
+            told: Told { stale: true, ..Told::default() },
+        }
+    }
+
+    /// From the local end to the remote one, as the owner has them.
+    pub(crate) fn tuple(&self) -> Tuple {
+        Tuple { src: self.record.local, dst: self.record.remote, proto: self.record.proto }
+    }
+
+    /// The same beyond NAT, which is the reverse of how the other end's socket has them.
+    pub(crate) fn translated_tuple(&self) -> Tuple {
+        Tuple { src: self.record.seen_as(), dst: self.record.true_remote(), proto: self.record.proto }
+    }
+
+    pub(crate) fn translate(&mut self, view: View) {
+        let record = &mut self.record;
+        record.outside = Some(view.translated.src).filter(|end| *end != record.local);
+        let far = Some(view.translated.dst).filter(|end| *end != record.remote);
+        (record.backend, record.origin) =
+            if record.direction == Direction::In { (None, far) } else { (far, None) };
+        self.told.stale = true;
+    }
+
+    pub(crate) fn add(&mut self, counts: Counts, at: Duration) {
+        *self.record.counts.get_or_insert_default() += counts;
+        self.last = self.last.max(at);
+        self.told.stale = true;
+    }
+
+    pub(crate) fn add_row(&mut self, row: &Row) {
+        self.add(row.counts, row.last);
+        self.closing.fin_sent |= row.sent.fin;
+        self.closing.fin_received |= row.received.fin;
+        self.closing.released |= row.released && !matches!(row.kind, RowKind::Handshake { .. });
+        // A socket that goes on sending has survived an earlier reset.
+        self.closing.reset =
+            row.sent.rst || row.received.rst || (self.closing.reset && row.counts.tx_packets == 0);
+        if let Witness::Listener { syn_received, syn_sent, .. } = &mut self.witness {
+            *syn_received |= row.received.syn;
+            *syn_sent |= row.sent.syn;
+        }
+        if self.record.outcome != Outcome::Established {
+            self.record.outcome = self.outcome_after(row);
+        }
+    }
+
+    fn outcome_after(&self, row: &Row) -> Outcome {
+        let totals = self.record.counts.unwrap_or_default();
+        let established = match (row.kind, self.witness) {
+            (RowKind::Handshake { .. }, Witness::Listener { syn_sent, .. }) => syn_sent && row.received.plain,
+            (RowKind::Stream { state, .. }, _) => {
+                state == SocketState::Synchronized || row.received.syn || row.received.fin
+            }
+            _ if self.record.proto == Proto::TCP => row.received.syn || row.received.plain,
+            _ => totals.tx_packets > 0 && totals.rx_packets > 0,
+        };
+        match self.record.direction {
+            _ if established => Outcome::Established,
+            Direction::Out if row.received.rst => Outcome::Refused,
+            _ => self.record.outcome,
+        }
+    }
+
+    pub(crate) fn release(&mut self, release: Release) {
+        self.closing.released = true;
+        let is_stream = matches!(self.witness, Witness::Stream { .. });
+        // A connected stream still has its queue and its FIN to send.
+        self.closing.gone |= !is_stream || release.state != SocketState::Synchronized;
+
+        // No hook sees the ICMP error with which a firewall refuses a connection, only its effect.
+        let syns = self.record.counts.unwrap_or_default().tx_packets;
+        let failed_promptly =
+            release.state == SocketState::Closed && syns <= 2 && release.at < self.last + PROMPT_ERROR;
+        if is_stream && failed_promptly && self.record.outcome == Outcome::NoReply {
+            self.record.outcome = Outcome::Refused;
+            self.told.stale = true;
+        }
+    }
+
+    /// Whether the connection is over, though its last packets may still be on their way.
+    pub(crate) fn is_closed(&self) -> bool {
+        let Closing { fin_sent, fin_received, reset, released, gone, cut } = self.closing;
+        let stray = matches!(self.witness, Witness::Listener { syn_received: false, syn_sent: false, .. });
+        let datagram = matches!(self.witness, Witness::Datagram { .. });
+        self.record.end.is_some()
+            || cut
+            || gone
+            || reset
+            || stray
+            || (fin_sent && fin_received)
+            || (released && (fin_sent || datagram))
+    }
+
+    /// How long after its latest packet the flow ends, if it does so by time at all.
+    pub(crate) fn patience(&self, idle_timeout: Duration) -> Option<Duration> {
+        let established = self.record.outcome == Outcome::Established;
+        match self.witness {
+            _ if self.is_closed() => Some(LINGER),
+            Witness::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
+            Witness::Datagram { .. } => Some(idle_timeout),
+            Witness::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
+            _ => self.closing.released.then_some(idle_timeout),
+        }
+    }
+}

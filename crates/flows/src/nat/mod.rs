@@ -1,0 +1,233 @@
+//! The agent's picture of conntrack: the entries that matter now, each with its lifetime.
+//!
+//! An entry is kept while a flow holds it or conntrack is its only witness, and for a few seconds more.
+//! Most entries outlive their sockets by two minutes, and are not kept for that.
+
+mod join;
+mod tracked;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+pub(crate) use join::Span;
+use podwire_kernel::Clock;
+use podwire_kernel::conntrack::{Entry, Event, Key, Timeouts};
+use podwire_model::Tuple;
+use smallvec::SmallVec;
+pub(crate) use tracked::{Claim, EntryId, Side, Tracked, View};
+
+/// How long an entry that nothing needs is kept.
+const RETENTION: Duration = Duration::from_secs(5);
+/// An unknown entry younger than this cannot be one that was dropped, so all its traffic is news.
+const NEVER_SEEN: Duration = Duration::from_secs(4);
+
+pub(crate) struct NatTable {
+    entries: HashMap<EntryId, Box<Tracked>>,
+    live: HashMap<Key, EntryId>,
+    /// Under both directions' tuples, oldest first.
+    by_tuple: HashMap<Tuple, SmallVec<[EntryId; 2]>>,
+    /// The entries of which it is not yet known whether conntrack must stand in for a socket.
+    pub undecided: Vec<EntryId>,
+    /// Stand-ins' entries with the time of their next look-up: those never looked up, then the rest.
+    pub to_poll: [VecDeque<(Duration, EntryId)>; 2],
+    to_expire: VecDeque<(Duration, EntryId)>,
+    limit: usize,
+    timeouts: Timeouts,
+    began: Duration,
+    last_id: EntryId,
+}
+
+impl NatTable {
+    pub(crate) fn new(limit: usize, timeouts: Timeouts, now: Clock) -> Self {
+        Self {
+            entries: HashMap::new(),
+            live: HashMap::new(),
+            by_tuple: HashMap::new(),
+            undecided: Vec::new(),
+            to_poll: Default::default(),
+            to_expire: VecDeque::new(),
+            limit,
+            timeouts,
+            began: now.monotonic,
+            last_id: EntryId::default(),
+        }
+    }
+
+    pub(crate) fn get(&self, id: EntryId) -> Option<&Tracked> {
+        self.entries.get(&id).map(AsRef::as_ref)
+    }
+
+    pub(crate) fn get_mut(&mut self, id: EntryId) -> Option<&mut Tracked> {
+        self.entries.get_mut(&id).map(AsMut::as_mut)
+    }
+
+    pub(crate) fn live_id(&self, key: &Key) -> Option<EntryId> {
+        self.live.get(key).copied()
+    }
+
+    pub(crate) fn live_entries(&self) -> impl Iterator<Item = &Tracked> {
+        self.live.values().filter_map(|id| self.get(*id))
+    }
+
+    /// The entries that have `tuple` in either direction, oldest first.
+    pub(crate) fn ids_with(&self, tuple: Tuple) -> &[EntryId] {
+        self.by_tuple.get(&tuple).map_or(&[], SmallVec::as_slice)
+    }
+
+    /// Returns false if a new entry found no room.
+    pub(crate) fn on_event(&mut self, event: Event, now: Clock) -> bool {
+        let (entry, witnessed) = match event {
+            Event::New(entry) => (entry, true),
+            Event::Appeared(entry) => (entry, false),
+            Event::Destroyed(entry) => {
+                self.on_destroyed(entry, now);
+                return true;
+            }
+        };
+        // A listing or a look-up can overtake the event.
+        let overtook = |known: &Tracked| !known.witnessed && now.monotonic < known.noticed + NEVER_SEEN;
+        if let Some(id) = self.same_as(&entry)
+            && let Some(known) = self.get_mut(id).filter(|known| overtook(known))
+        {
+            known.witnessed = witnessed;
+            return true;
+        }
+        let has_room = self.entries.len() < self.limit;
+        self.end_live(&entry.key, now);
+        if has_room {
+            self.insert(Tracked::newborn(entry, witnessed, now));
+        }
+        has_room
+    }
+
+    /// Look-ups are made for flows, which have a limit of their own.
+    pub(crate) fn on_found(&mut self, entry: Entry, now: Clock) {
+        if let Some(known) = self.same_as(&entry).and_then(|id| self.get_mut(id)) {
+            known.learn_birth(&entry, now);
+            return;
+        }
+        self.end_live(&entry.key, now);
+        let tracked = if self.was_never_seen(&entry, now) {
+            Tracked::newborn(entry, false, now)
+        } else {
+            let quiet = self.timeouts.quiet_for(&entry);
+            Tracked::elder(entry, quiet, now)
+        };
+        self.insert(tracked);
+    }
+
+    /// Returns how many entries found no room.
+    pub(crate) fn on_listing(&mut self, entries: Vec<Entry>, now: Clock) -> usize {
+        let listed: HashSet<Key> = entries.iter().map(|entry| entry.key).collect();
+        let vanished: Vec<Key> = self.live.keys().filter(|key| !listed.contains(key)).copied().collect();
+        for key in vanished {
+            self.end_live(&key, now);
+        }
+        let mut dropped = 0;
+        for entry in entries {
+            let is_known = self.live.contains_key(&entry.key);
+            if !is_known && entry.progress.closed && !self.was_never_seen(&entry, now) {
+                continue;
+            }
+            if is_known || self.entries.len() < self.limit {
+                self.on_found(entry, now);
+            } else {
+                dropped += 1;
+            }
+        }
+        dropped
+    }
+
+    fn on_destroyed(&mut self, entry: Entry, now: Clock) {
+        if self.same_as(&entry).is_none() && self.was_never_seen(&entry, now) && !self.knows_dead(&entry) {
+            self.on_event(Event::Appeared(entry.clone()), now);
+        }
+        if let Some(id) = self.same_as(&entry) {
+            let key = entry.key;
+            if let Some(known) = self.get_mut(id) {
+                known.update(entry, now);
+            }
+            self.end_live(&key, now);
+        }
+    }
+
+    /// Marks the entry that has `key` as gone. Its stand-ins get their last counts in the next report.
+    pub(crate) fn end_live(&mut self, key: &Key, now: Clock) {
+        let Some(id) = self.live.remove(key) else { return };
+        let Some(tracked) = self.get_mut(id) else { return };
+        tracked.died = Some(
+            tracked.entry.stopped.map_or(now.monotonic, |wall| now.monotonic_of(wall).min(now.monotonic)),
+        );
+        if tracked.is_watched {
+            self.reconsider(id);
+        }
+    }
+
+    pub(crate) fn reconsider(&mut self, id: EntryId) {
+        if let Some(tracked) = self.get_mut(id).filter(|tracked| !tracked.is_undecided) {
+            tracked.is_undecided = true;
+            self.undecided.push(id);
+        }
+    }
+
+    /// Something has stopped needing the entry. It goes in a while unless something else still does.
+    pub(crate) fn let_go(&mut self, id: EntryId, now: Clock) {
+        self.to_expire.push_back((now.monotonic + RETENTION, id));
+    }
+
+    pub(crate) fn expire(&mut self, now: Clock) {
+        while let Some((_, id)) = self.to_expire.pop_front_if(|(due, _)| *due <= now.monotonic) {
+            if self.get(id).is_some_and(|tracked| !tracked.is_needed()) {
+                self.remove(id);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.live.is_empty() && self.by_tuple.is_empty()
+    }
+
+    fn same_as(&self, entry: &Entry) -> Option<EntryId> {
+        self.live_id(&entry.key)
+            .filter(|id| self.get(*id).is_some_and(|known| known.entry.continues_in(entry)))
+    }
+
+    fn knows_dead(&self, entry: &Entry) -> bool {
+        let latest = self.ids_with(entry.key.original).iter().rev().find_map(|id| self.get(*id));
+        latest.is_some_and(|known| known.entry.continues_in(entry))
+    }
+
+    fn was_never_seen(&self, entry: &Entry, now: Clock) -> bool {
+        entry
+            .started
+            .map(|wall| now.monotonic_of(wall))
+            .is_some_and(|born| born >= self.began && now.monotonic < born + NEVER_SEEN)
+    }
+
+    fn insert(&mut self, tracked: Tracked) {
+        let id = self.last_id.advance();
+        self.live.insert(tracked.entry.key, id);
+        for tuple in tracked.tuples() {
+            self.by_tuple.entry(tuple).or_default().push(id);
+        }
+        self.entries.insert(id, Box::new(tracked));
+        self.reconsider(id);
+    }
+
+    fn remove(&mut self, id: EntryId) {
+        let Some(tracked) = self.entries.remove(&id) else { return };
+        if tracked.died.is_none() {
+            self.live.remove(&tracked.entry.key);
+        }
+        for tuple in tracked.tuples() {
+            let Some(ids) = self.by_tuple.get_mut(&tuple) else { continue };
+            if let Ok(position) = ids.binary_search(&id) {
+                ids.remove(position);
+            }
+            if ids.is_empty() {
+                self.by_tuple.remove(&tuple);
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! One conntrack entry, with its lifetime and who speaks for each of its ends.
+
+use std::time::Duration;
+
+use podwire_kernel::Clock;
+use podwire_kernel::conntrack::Entry;
+use podwire_model::{Counts, Tuple};
+
+use crate::table::FlowKey;
+
+/// Rises in the order in which entries were noticed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct EntryId(u64);
+
+impl EntryId {
+    pub(super) fn advance(&mut self) -> Self {
+        self.0 += 1;
+        *self
+    }
+}
+
+/// An end of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Initiator,
+    Responder,
+}
+
+impl Side {
+    pub(crate) const BOTH: [Self; 2] = [Self::Initiator, Self::Responder];
+}
+
+/// A flow's hold on its end of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Claim {
+    pub id: EntryId,
+    pub side: Side,
+}
+
+/// An entry as one of its ends sees it. Both tuples go from that end to the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct View {
+    pub own: Tuple,
+    pub translated: Tuple,
+}
+
+/// Who records one end.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct End {
+    /// A socket has, so conntrack never will.
+    pub has_socket: bool,
+    pub stand_in: Option<FlowKey>,
+}
+
+/// Times are on the monotonic clock.
+pub(crate) struct Tracked {
+    /// The latest sighting.
+    pub entry: Entry,
+    pub born: Option<Duration>,
+    pub noticed: Duration,
+    /// Exact only if `entry.stopped` is there.
+    pub died: Option<Duration>,
+    /// Its birth was announced, so no other entry with its key came unseen just before it.
+    pub witnessed: bool,
+    /// Its traffic so far is older than the agent's knowledge of it, and is not recorded.
+    pub is_elder: bool,
+    /// A time at which its addresses were certainly its ends'.
+    pub in_use_at: Duration,
+    /// When it will expire if it stays quiet. A later deadline is a sign of traffic.
+    deadline: Duration,
+    /// Traffic was seen that no stand-in has been told of.
+    pub has_news: bool,
+    /// It has been looked up since its birth was announced, so `entry.counts` says whether it counts.
+    pub is_polled: bool,
+    /// The counts that stand-ins have been given, or that are older than our knowledge.
+    pub accounted: Counts,
+    pub was_recorded: bool,
+    ends: [End; 2],
+    /// The open flows that have a claim.
+    pub holders: u32,
+    pub is_undecided: bool,
+    /// Conntrack is the only witness of an end, so the entry is looked up again and again.
+    pub is_watched: bool,
+}
+
+impl Tracked {
+    pub(super) fn newborn(entry: Entry, witnessed: bool, now: Clock) -> Self {
+        let born = birth(&entry, now);
+        Self {
+            born,
+            noticed: now.monotonic,
+            died: None,
+            witnessed,
+            is_elder: false,
+            in_use_at: born.unwrap_or(now.monotonic),
+            deadline: now.monotonic + entry.expires_in,
+            has_news: true,
+            is_polled: !witnessed,
+            accounted: Counts::default(),
+            was_recorded: false,
+            ends: Default::default(),
+            holders: 0,
+            is_undecided: false,
+            is_watched: false,
+            entry,
+        }
+    }
+
+    /// `quiet` is the longest that it can have gone without a packet.
+    pub(super) fn elder(entry: Entry, quiet: Duration, now: Clock) -> Self {
+        Self {
+            is_elder: true,
+            in_use_at: birth(&entry, now).unwrap_or(now.monotonic.saturating_sub(quiet)),
+            has_news: false,
+            accounted: entry.counts.unwrap_or_default(),
+            ..Self::newborn(entry, false, now)
+        }
+    }
+
+    pub(super) fn learn_birth(&mut self, entry: &Entry, now: Clock) {
+        if self.born.is_none() {
+            self.born = birth(entry, now).map(|born| born.min(self.noticed));
+            self.entry.started = entry.started;
+            self.in_use_at = self.born.unwrap_or(self.in_use_at);
+        }
+    }
+
+    /// Takes in a later sighting of the same connection.
+    pub(crate) fn update(&mut self, entry: Entry, now: Clock) {
+        // The time left comes in whole seconds, and a file's may be a second old.
+        const SLACK: Duration = Duration::from_secs(3);
+        self.learn_birth(&entry, now);
+        let deadline = now.monotonic + entry.expires_in;
+        match entry.counts {
+            Some(counts) => self.has_news |= counts != self.accounted,
+            None if deadline > self.deadline + SLACK || entry.progress != self.entry.progress => {
+                (self.has_news, self.deadline) = (true, deadline);
+            }
+            None => {}
+        }
+        self.is_polled = true;
+        self.entry = entry;
+    }
+
+    pub(crate) fn view(&self, side: Side) -> View {
+        let (original, reply) = (self.entry.key.original, self.entry.reply);
+        match side {
+            Side::Initiator => View { own: original, translated: reply.reversed() },
+            Side::Responder => View { own: reply, translated: original.reversed() },
+        }
+    }
+
+    /// The end whose socket has `tuple`.
+    pub(crate) fn side_of(&self, tuple: Tuple) -> Side {
+        if self.entry.key.original == tuple { Side::Initiator } else { Side::Responder }
+    }
+
+    pub(crate) fn end(&self, side: Side) -> End {
+        self.ends[side as usize]
+    }
+
+    pub(crate) fn end_mut(&mut self, side: Side) -> &mut End {
+        &mut self.ends[side as usize]
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.died.is_some() || self.entry.progress.closed
+    }
+
+    pub(super) fn is_needed(&self) -> bool {
+        self.holders > 0 || self.is_undecided || self.is_watched
+    }
+
+    pub(super) fn tuples(&self) -> impl Iterator<Item = Tuple> + use<> {
+        let (original, reply) = (self.entry.key.original, self.entry.reply);
+        std::iter::once(original).chain((reply != original).then_some(reply))
+    }
+}
+
+/// The wall clock may have been set back since.
+fn birth(entry: &Entry, now: Clock) -> Option<Duration> {
+    entry.started.map(|wall| now.monotonic_of(wall).min(now.monotonic))
+}

@@ -1,0 +1,301 @@
+//! Turns the probe's rows into flows, and joins them to their conntrack entries.
+
+use podwire_kernel::Clock;
+use podwire_model::{Direction, Outcome, Proto, Tuple};
+use podwire_probe::{Readout, Release, Role, Row, RowKind};
+
+use crate::Tracker;
+use crate::flow::{Flow, Witness};
+use crate::nat::{Claim, Side, Span};
+use crate::table::FlowKey;
+
+impl Tracker {
+    /// The tuples of new connections for which no entry is waiting. Most often there is none, but the
+    /// kernel may be reusing an old entry, or the table may be a file that has to be read again.
+    pub fn unmatched(&self, readout: &Readout) -> Vec<Tuple> {
+        let mut tuples = Vec::new();
+        for row in &readout.rows {
+            let is_new = match row.kind {
+                RowKind::Stream { role, .. } => role == Role::Connecting,
+                RowKind::Handshake { .. } => row.received.syn,
+                RowKind::Datagram { .. } | RowKind::Raw => {
+                    !is_overheard(row) && self.datagram_flow(row.cookie, self.own_tuple(row)).is_none()
+                }
+            };
+            if is_new && !row.tuple.dst.ip.is_loopback() && !self.nat.has_unclaimed(self.own_tuple(row)) {
+                tuples.push(row.tuple);
+                if may_be_translated(row) && self.is_node_address(row.tuple.src.ip) {
+                    tuples.push(row.tuple.reversed());
+                }
+            }
+        }
+        tuples
+    }
+
+    /// `now` is from just before the probe was read.
+    pub fn on_readout(&mut self, readout: Readout, now: Clock) {
+        if readout.overflow_packets > 0 {
+            self.losses.overflow_bytes += readout.overflow_bytes;
+            self.losses.overflow_packets += readout.overflow_packets;
+            self.add_gap("the eBPF tables were full (see --table-rows)", now);
+        }
+        let mut unjoined: Vec<_> = readout.rows.iter().filter_map(|row| self.on_row(row, now)).collect();
+        unjoined.sort_unstable();
+        unjoined.dedup();
+        // Only now is it known how long each connection lasted, and which have a successor.
+        for key in unjoined {
+            self.join(key, now);
+        }
+        for release in readout.releases {
+            self.on_release(release);
+        }
+        self.read_at = now.monotonic;
+    }
+
+    /// Returns the row's flow if it has no conntrack entry yet.
+    fn on_row(&mut self, row: &Row, now: Clock) -> Option<FlowKey> {
+        let key = match row.kind {
+            RowKind::Stream { role, .. } => self.stream_of(row, role, now),
+            RowKind::Handshake { sequence } => self.handshake_of(row, sequence, now),
+            RowKind::Datagram { .. } | RowKind::Raw => self.datagram_of(row, now)?,
+        };
+        let flow = self.flows.touch(key)?;
+        flow.add_row(row);
+        // The listener's process does not outrank the one that accepted, nor a reader the writer.
+        let speaks_for_owner = match row.kind {
+            RowKind::Stream { .. } => true,
+            RowKind::Handshake { .. } => false,
+            RowKind::Datagram { .. } | RowKind::Raw => row.counts.tx_packets > 0,
+        };
+        let owner = &mut flow.record.owner;
+        if let Some(process) = row
+            .process
+            .filter(|process| speaks_for_owner && owner.pid != Some(process.pid) || owner.pid.is_none())
+        {
+            (owner.pid, owner.process) = (Some(process.pid), Some(self.names.process(process.comm)));
+        } else if let Some(process) = self.elders.process_of(row).filter(|_| owner.pid.is_none()) {
+            (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
+        }
+        flow.claim.is_none().then_some(key)
+    }
+
+    fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> FlowKey {
+        let witness = Witness::Stream { cgroup: row.cgroup, cookie: row.cookie };
+        let known = self
+            .flows
+            .with_cookie(row.cookie)
+            .next()
+            .filter(|(_, flow)| flow.record.end.is_none())
+            .map(|(key, _)| key);
+        match (role, known) {
+            (Role::Connecting, _) => {
+                self.give_up(known);
+                return self.open_connection(witness, row.tuple, Direction::Out, row, now);
+            }
+            (_, Some(key)) => return key,
+            _ => {}
+        }
+        let handshake = self
+            .latest_in_cgroup(row.tuple, row.cgroup)
+            .filter(|(_, flow)| matches!(flow.witness, Witness::Listener { .. }));
+        if let Some((key, _)) = handshake {
+            self.flows.accept(key, row.cgroup, row.cookie);
+            return key;
+        }
+        let direction = match role {
+            Role::Connecting | Role::Connected => Direction::Out,
+            Role::Accepted => Direction::In,
+            Role::Unknown => Direction::Unknown,
+        };
+        self.open(witness, row.tuple, direction, row.first, now)
+    }
+
+    fn handshake_of(&mut self, row: &Row, sequence: u32, now: Clock) -> FlowKey {
+        let tuple = self.own_tuple(row);
+        let repeats = |flow: &Flow| matches!(flow.witness, Witness::Listener { sequence: known, .. } if known == sequence);
+        match self.latest_in_cgroup(tuple, row.cgroup) {
+            Some((key, flow)) if !row.received.syn || repeats(flow) => key,
+            _ => {
+                let witness =
+                    Witness::Listener { cgroup: row.cgroup, sequence, syn_received: false, syn_sent: false };
+                self.open_connection(witness, tuple, Direction::In, row, now)
+            }
+        }
+    }
+
+    /// A SYN shows that the previous connection with its tuple is over, whether or not we saw it close.
+    fn open_connection(
+        &mut self,
+        witness: Witness,
+        tuple: Tuple,
+        direction: Direction,
+        row: &Row,
+        now: Clock,
+    ) -> FlowKey {
+        self.give_up(self.latest_in_cgroup(tuple, row.cgroup).map(|(key, _)| key));
+        self.open(witness, tuple, direction, row.first, now)
+    }
+
+    fn datagram_of(&mut self, row: &Row, now: Clock) -> Option<FlowKey> {
+        let tuple = self.own_tuple(row);
+        match self.datagram_flow(row.cookie, tuple) {
+            Some(key) if self.keeps_its_translation(key, row, now) => return Some(key),
+            None if is_overheard(row) => return None,
+            retranslated => self.give_up(retranslated),
+        }
+        // Ping sockets and scanners only ever ask.
+        let always_asks =
+            row.counts.tx_packets > 0 && (row.kind == RowKind::Raw || tuple.proto == Proto::ICMP);
+        let direction = match self.elders.direction_of(row.cookie) {
+            Some(direction) => direction,
+            None if row.sent_first || always_asks => Direction::Out,
+            None => Direction::In,
+        };
+        let key = self.open(
+            Witness::Datagram { cgroup: row.cgroup, cookie: row.cookie },
+            tuple,
+            direction,
+            row.first,
+            now,
+        );
+        self.resume(key);
+        Some(key)
+    }
+
+    /// A quiet UDP flow outlives its entry, and the next one may have another port or backend.
+    fn keeps_its_translation(&mut self, key: FlowKey, row: &Row, now: Clock) -> bool {
+        let Some(flow) = self.flows.get(key) else { return false };
+        let Some(held) = flow.claim else { return true };
+        if self.nat.get(held.id).is_some_and(|entry| entry.died.is_none_or(|died| died >= row.last)) {
+            return true;
+        }
+        let established = row.counts.tx_packets > 0 && row.counts.rx_packets > 0;
+        let side = if row.sent_first { Side::Initiator } else { Side::Responder };
+        let span = Span { first: row.first, last: row.last, established, side, superseded: false };
+        let Some(next) = self.nat.entry_for(flow.tuple(), span) else { return true };
+        let is_alike = self
+            .nat
+            .get(next.id)
+            .is_some_and(|entry| entry.view(next.side).translated == flow.translated_tuple());
+        if is_alike {
+            self.claim(key, next, now);
+        }
+        is_alike
+    }
+
+    fn on_release(&mut self, release: Release) {
+        self.elders.forget(release.cookie);
+        let keys: Vec<_> = self.flows.with_cookie(release.cookie).map(|(key, _)| key).collect();
+        for key in keys {
+            if let Some(flow) = self.flows.touch(key) {
+                flow.release(release);
+            }
+        }
+    }
+
+    pub(crate) fn join(&mut self, key: FlowKey, now: Clock) {
+        let Some(flow) = self.flows.get(key) else { return };
+        let span = Span {
+            superseded: self
+                .flows
+                .of_sockets_with(flow.tuple())
+                .next()
+                .is_some_and(|(latest, _)| latest != key),
+            ..span_of(flow)
+        };
+        if let Some(claim) = self.nat.entry_for(flow.tuple(), span) {
+            self.claim(key, claim, now);
+        }
+    }
+
+    /// Gives a flow an entry's translation, and keeps the entry for as long as the flow is open.
+    pub(crate) fn claim(&mut self, key: FlowKey, claim: Claim, now: Clock) {
+        let (Some(flow), Some(entry)) = (self.flows.get(key), self.nat.get_mut(claim.id)) else { return };
+        entry.holders += 1;
+        let view = entry.view(claim.side);
+        let is_socket = flow.witness.is_socket();
+        // Conntrack saw the first packet of a flow that we came to late. A TCP socket knows better still.
+        let came_late =
+            entry.is_elder && flow.record.proto == Proto::UDP && self.elders.knows(flow.witness.cookie());
+        let direction = match claim.side {
+            _ if !is_socket || !(came_late || flow.record.direction == Direction::Unknown) => {
+                flow.record.direction
+            }
+            Side::Initiator => Direction::Out,
+            Side::Responder => Direction::In,
+        };
+        if is_socket {
+            self.hand_to_socket(claim);
+        }
+        let mut previous = None;
+        self.flows.readdress(key, |flow| {
+            previous = flow.claim.replace(claim);
+            flow.record.direction = direction;
+            flow.translate(view);
+            flow.names.look_again();
+        });
+        self.unclaim(previous, now);
+    }
+
+    pub(crate) fn unclaim(&mut self, claim: Option<Claim>, now: Clock) {
+        if let Some(claim) = claim
+            && let Some(entry) = self.nat.get_mut(claim.id)
+        {
+            entry.holders = entry.holders.saturating_sub(1);
+            self.nat.let_go(claim.id, now);
+        }
+    }
+
+    pub(crate) fn give_up(&mut self, key: Option<FlowKey>) {
+        if let Some(flow) = key.and_then(|key| self.flows.touch(key)) {
+            flow.closing.gone = true;
+        }
+    }
+
+    /// A row's tuple as its socket has it.
+    fn own_tuple(&self, row: &Row) -> Tuple {
+        let own_port = if let RowKind::Datagram { port } = row.kind { port } else { None };
+        may_be_translated(row)
+            .then(|| self.nat.untranslated(row.tuple, own_port))
+            .flatten()
+            .unwrap_or(row.tuple)
+    }
+
+    fn datagram_flow(&self, cookie: u64, tuple: Tuple) -> Option<FlowKey> {
+        let is_it = |flow: &Flow| {
+            flow.witness.cookie() == Some(cookie) && flow.record.end.is_none() && !flow.closing.gone
+        };
+        self.flows.of_sockets_with(tuple).find(|(_, flow)| is_it(flow)).map(|(key, _)| key)
+    }
+
+    /// Pods have the same loopback addresses, so a tuple alone does not name a TCP connection.
+    fn latest_in_cgroup(&self, tuple: Tuple, cgroup: u64) -> Option<(FlowKey, &Flow)> {
+        let is_stream =
+            |flow: &Flow| !matches!(flow.witness, Witness::Datagram { .. }) && flow.record.end.is_none();
+        self.flows
+            .of_sockets_with(tuple)
+            .find(|(_, flow)| flow.witness.cgroup() == Some(cgroup) && is_stream(flow))
+    }
+}
+
+pub(crate) fn span_of(flow: &Flow) -> Span {
+    Span {
+        first: flow.first,
+        last: flow.last,
+        established: flow.record.outcome == Outcome::Established,
+        side: if flow.record.direction == Direction::In { Side::Responder } else { Side::Initiator },
+        superseded: false,
+    }
+}
+
+/// The egress hook runs after the NAT of the socket's own namespace.
+fn may_be_translated(row: &Row) -> bool {
+    row.sent_first && !matches!(row.kind, RowKind::Stream { .. })
+}
+
+/// A raw socket gets a copy of every packet of its protocol, whoever that is meant for.
+fn is_overheard(row: &Row) -> bool {
+    row.kind == RowKind::Raw
+        && row.counts.tx_packets == 0
+        && (row.tuple.proto.has_ports() || row.tuple.proto == Proto::ICMP)
+}

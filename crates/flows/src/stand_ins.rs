@@ -1,0 +1,320 @@
+//! Records from conntrack, for the ends that have no socket here: forwarded connections, pods in
+//! virtual machines, closed ports, and everything where the probe cannot run.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use podwire_directory::{Directory, Naming};
+use podwire_kernel::Clock;
+use podwire_kernel::conntrack::{Entry, Key};
+use podwire_model::{Counts, Direction, Kind, Outcome, Proto};
+
+use crate::Tracker;
+use crate::flow::Witness;
+use crate::nat::{Claim, EntryId, Side, Tracked};
+use crate::sockets::span_of;
+use crate::table::FlowKey;
+
+/// How long a packet may take from conntrack to a socket.
+const GRACE: Duration = Duration::from_millis(100);
+/// How long an entry waits for the runtime to say whether an address is a pod's.
+const RUNTIME_PATIENCE: Duration = Duration::from_millis(2500);
+const POLL_INTERVAL: Duration = Duration::from_millis(900);
+/// About 20 ms of look-ups. More entries than this take turns.
+const POLLS_PER_ROUND: usize = 2000;
+
+/// VXLAN as IANA and as Linux have it, Geneve, ESP in UDP, and WireGuard as flannel, Calico and Cilium run it.
+const TUNNEL_PORTS: [u16; 7] = [4789, 8472, 6081, 4500, 51820, 51821, 51871];
+/// IPv4 and IPv6 in IP, GRE and ESP.
+const TUNNEL_PROTOCOLS: [u8; 4] = [4, 41, 47, 50];
+
+/// Where one end of an entry is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Socket,
+    /// At an address of this node or of one of its pods, with no socket that the probe sees.
+    Here,
+    Elsewhere,
+    /// Elsewhere, unless the runtime is about to report a new pod.
+    Unsure,
+}
+
+impl Tracker {
+    /// The entries whose counters it is time to look up: all of them, for the last round.
+    pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
+        if is_last_round {
+            return self
+                .nat
+                .live_entries()
+                .filter(|each| each.is_watched)
+                .map(|each| each.entry.key)
+                .collect();
+        }
+        let mut keys = Vec::new();
+        for queue in 0..self.nat.to_poll.len() {
+            while keys.len() < POLLS_PER_ROUND
+                && let Some((_, id)) = self.nat.to_poll[queue].pop_front_if(|(due, _)| *due <= now.monotonic)
+            {
+                if let Some(tracked) =
+                    self.nat.get(id).filter(|tracked| tracked.is_watched && tracked.died.is_none())
+                {
+                    keys.push(tracked.entry.key);
+                    self.nat.to_poll[1].push_back((now.monotonic + POLL_INTERVAL, id));
+                }
+            }
+        }
+        keys
+    }
+
+    /// What a look-up of `key` found at `then`.
+    pub fn on_polled(&mut self, key: &Key, found: Option<Entry>, then: Clock) {
+        let Some(id) = self.nat.live_id(key) else { return };
+        // An event since the look-up may have brought a successor.
+        let Some(tracked) = self.nat.get_mut(id).filter(|tracked| tracked.is_watched) else { return };
+        match found {
+            Some(entry) if tracked.entry.continues_in(&entry) => {
+                tracked.update(entry, then);
+                self.nat.reconsider(id);
+            }
+            Some(successor) => self.nat.on_found(successor, then),
+            None => self.nat.end_live(key, then),
+        }
+    }
+
+    /// Begins, feeds and ends stand-ins. Returns whether an entry is waiting for the runtime.
+    pub(crate) fn stand_in(&mut self, directory: &Directory, now: Clock, is_last_round: bool) -> bool {
+        let mut wants_refresh = false;
+        for id in std::mem::take(&mut self.nat.undecided) {
+            let Some(tracked) = self.nat.get(id) else { continue };
+            let age = self.read_at.saturating_sub(tracked.noticed);
+            let places = Side::BOTH.map(|side| self.place_of(id, side, directory, now));
+            let is_unsure = places.contains(&Place::Unsure) && age < RUNTIME_PATIENCE;
+            let is_placed = places.contains(&Place::Socket) || places.contains(&Place::Here);
+            let is_early = age < GRACE && places != [Place::Socket; 2] && self.settings.sees_sockets;
+            let must_wait = !is_last_round && (is_early || is_unsure && !is_placed);
+            if !must_wait {
+                self.record_ends(id, places, directory, now);
+            }
+            // The runtime is listed every few seconds anyway, which will do for the far end of a socket.
+            wants_refresh |= must_wait && !is_early;
+            let Some(tracked) = self.nat.get_mut(id) else { continue };
+            if must_wait || is_unsure && !tracked.is_watched {
+                self.nat.undecided.push(id);
+            } else {
+                tracked.is_undecided = false;
+                if !tracked.is_watched {
+                    self.nat.let_go(id, now);
+                }
+            }
+        }
+        wants_refresh
+    }
+
+    /// A socket speaks for this end from now on.
+    pub(crate) fn hand_to_socket(&mut self, claim: Claim) {
+        if let Some(tracked) = self.nat.get_mut(claim.id) {
+            let end = tracked.end_mut(claim.side);
+            end.has_socket = true;
+            let stand_in = end.stand_in.take();
+            self.give_up(stand_in);
+        }
+    }
+
+    fn place_of(&mut self, id: EntryId, side: Side, directory: &Directory, now: Clock) -> Place {
+        let Some(tracked) = self.nat.get(id) else { return Place::Elsewhere };
+        if tracked.end(side).has_socket {
+            return Place::Socket;
+        }
+        let tuple = tracked.view(side).own;
+        // A flow claims one entry, but others may be its traffic too: in another zone, or another ping's.
+        let is_covered = self.flows.of_sockets_with(tuple).any(|(_, flow)| {
+            let span = span_of(flow);
+            let is_active = tracked.has_news && flow.last + POLL_INTERVAL >= self.read_at;
+            (tuple.proto.has_ports() || span.side == side) && (span.overlaps(tracked) || is_active)
+        });
+        if is_covered {
+            self.hand_to_socket(Claim { id, side });
+            return Place::Socket;
+        }
+        if self.is_node_address(tuple.src.ip)
+            || tracked.end(side).stand_in.is_some_and(|key| self.is_an_end(key))
+        {
+            return Place::Here;
+        }
+        let holder = directory.holder(tuple.src.ip, now.timestamp_of(self.time_of_use(tracked)));
+        match (holder.is_settled(), holder.into_inner()) {
+            (_, Some(_)) => Place::Here,
+            (true, None) => Place::Elsewhere,
+            (false, None) => Place::Unsure,
+        }
+    }
+
+    fn is_an_end(&self, key: FlowKey) -> bool {
+        self.flows.get(key).is_some_and(|flow| flow.record.direction != Direction::Forward)
+    }
+
+    /// When the traffic that a new stand-in would record took place.
+    fn time_of_use(&self, tracked: &Tracked) -> Duration {
+        if tracked.has_news && (tracked.is_elder || tracked.was_recorded) {
+            self.read_at
+        } else {
+            tracked.in_use_at
+        }
+    }
+
+    fn record_ends(&mut self, id: EntryId, places: [Place; 2], directory: &Directory, now: Clock) {
+        let Some(tracked) = self.nat.get(id) else { return };
+        let passes_through = !places.contains(&Place::Socket) && !places.contains(&Place::Here);
+        let ends = match places {
+            _ if self.is_echo_of_another_zone(tracked) => [None, None],
+            _ if passes_through && is_for_everyone(tracked.entry.reply.src.ip) => [None, Some(Direction::In)],
+            _ if passes_through => [Some(Direction::Forward), None],
+            [initiator, responder] => [
+                (initiator == Place::Here).then_some(Direction::Out),
+                (responder == Place::Here).then_some(Direction::In),
+            ],
+        };
+        for (side, direction) in Side::BOTH.into_iter().zip(ends) {
+            match direction {
+                Some(direction) => self.record_end(Claim { id, side }, direction, directory, now),
+                None => {
+                    let stand_in =
+                        self.nat.get_mut(id).and_then(|tracked| tracked.end_mut(side).stand_in.take());
+                    self.give_up(stand_in);
+                }
+            }
+        }
+
+        let Some(tracked) = self.nat.get_mut(id) else { return };
+        let is_recorded = ends != [None, None];
+        let was_watched = tracked.is_watched;
+        // A closed connection is looked up once more, for its last packets.
+        tracked.is_watched =
+            is_recorded && tracked.died.is_none() && (tracked.has_news || !tracked.entry.progress.closed);
+        if is_recorded && tracked.is_polled {
+            tracked.was_recorded |= Side::BOTH.iter().any(|side| tracked.end(*side).stand_in.is_some());
+            (tracked.has_news, tracked.accounted) = (false, tracked.entry.counts.unwrap_or_default());
+        }
+        if tracked.is_watched && !was_watched {
+            self.nat.to_poll[0].push_back((now.monotonic, id));
+        }
+    }
+
+    fn record_end(&mut self, claim: Claim, direction: Direction, directory: &Directory, now: Clock) {
+        self.retire_if_reassigned(claim, directory, now);
+        let Some(tracked) = self.nat.get(claim.id) else { return };
+        let open = tracked
+            .end(claim.side)
+            .stand_in
+            .filter(|key| self.flows.get(*key).is_some_and(|flow| flow.record.end.is_none()));
+        let is_due = tracked.has_news || self.is_open_elder(tracked);
+        let Some(key) = open.or_else(|| is_due.then(|| self.open_stand_in(claim, direction, now)).flatten())
+        else {
+            return;
+        };
+        let (Some(tracked), Some(flow)) = (self.nat.get(claim.id), self.flows.touch(key)) else { return };
+        if tracked.is_polled {
+            let news = tracked.entry.counts.map(|counts| counts.since(tracked.accounted));
+            let news = news
+                .map(|counts| if claim.side == Side::Initiator { counts } else { Counts::reversed(counts) });
+            flow.record.counts = news.map(|news| {
+                let mut total = flow.record.counts.unwrap_or_default();
+                total += news;
+                total
+            });
+            flow.told.stale |= flow.witness == Witness::Conntrack { polled: false };
+            flow.witness = Witness::Conntrack { polled: true };
+        }
+        if tracked.has_news {
+            flow.last = flow.last.max(tracked.died.map_or(self.read_at, |died| died.min(self.read_at)));
+            flow.told.stale = true;
+        }
+        flow.record.outcome = outcome_of(tracked);
+        flow.closing.gone |= tracked.died.is_some() || tracked.entry.progress.closed && !tracked.has_news;
+    }
+
+    fn open_stand_in(&mut self, claim: Claim, direction: Direction, now: Clock) -> Option<FlowKey> {
+        let tracked = self.nat.get(claim.id)?;
+        let (tuple, used_at) = (tracked.view(claim.side).own, self.time_of_use(tracked));
+        // Without a birth, `used_at` is only a bound on the latest packet.
+        let first = if tracked.has_news || tracked.born.is_some() { used_at } else { tracked.noticed };
+        let is_tunnel =
+            self.is_node_address(tuple.src.ip) && self.settings.sees_sockets && is_tunnel(&tracked.entry);
+        let anchor = self.anchor_of_birth(tracked.entry.started);
+        let last = first.max(tracked.noticed);
+
+        let key = self.open(Witness::Conntrack { polled: false }, tuple, direction, first, now);
+        self.claim(key, claim, now);
+        self.nat.get_mut(claim.id)?.end_mut(claim.side).stand_in = Some(key);
+        let flow = self.flows.touch(key)?;
+        (flow.last, flow.record.counts, flow.record.tunnel) = (last, None, is_tunnel);
+        flow.names.at = now.timestamp_of(used_at);
+        self.resume_as(key, anchor);
+        Some(key)
+    }
+
+    /// An entry outlives its pod, and the next holder of the address may even carry on with it.
+    fn retire_if_reassigned(&mut self, claim: Claim, directory: &Directory, now: Clock) {
+        let Some(tracked) = self.nat.get(claim.id) else { return };
+        let Some((key, flow)) =
+            tracked.end(claim.side).stand_in.and_then(|key| Some((key, self.flows.get(key)?)))
+        else {
+            return;
+        };
+        let owner = &flow.record.owner.identity;
+        let holder_at = |time| directory.holder(flow.record.local.ip, time);
+        let has_successor = holder_at(now.timestamp())
+            .into_inner()
+            .is_some_and(|holder| holder.kind == Kind::Pod && !holder.same_workload(owner));
+        let has_left = holder_at(now.timestamp() - RUNTIME_PATIENCE) == Naming::Settled(None);
+        if owner.kind == Kind::Pod && !flow.record.unresolved && (has_successor || has_left) {
+            self.give_up(Some(key));
+            if let Some(tracked) = self.nat.get_mut(claim.id) {
+                tracked.end_mut(claim.side).stand_in = None;
+            }
+        }
+    }
+
+    /// Whether an entry from before our time deserves a record although we have seen no traffic.
+    fn is_open_elder(&self, tracked: &Tracked) -> bool {
+        // Otherwise it is most likely what a closed UDP socket left behind.
+        let is_a_connection = tracked.entry.key.original.proto == Proto::TCP || !self.settings.sees_sockets;
+        tracked.is_elder && !tracked.was_recorded && !tracked.is_over() && is_a_connection
+    }
+
+    /// Open vSwitch tracks one connection in several zones. The one that translates, or else the first, speaks.
+    fn is_echo_of_another_zone(&self, tracked: &Tracked) -> bool {
+        let entry = &tracked.entry;
+        let rank = |entry: &Entry| (!entry.is_translated(), entry.key.zone);
+        let mut others =
+            self.nat.ids_with(entry.key.original).iter().rev().take(4).filter_map(|id| self.nat.get(*id));
+        let is_twin = |other: &Entry| {
+            Key { zone: entry.key.zone, ..other.key } == entry.key && other.key.zone != entry.key.zone
+        };
+        !entry.is_translated()
+            && others.any(|other| is_twin(&other.entry) && rank(&other.entry) < rank(entry))
+    }
+}
+
+fn outcome_of(tracked: &Tracked) -> Outcome {
+    let entry = &tracked.entry;
+    let got_packets = entry.counts.is_some_and(|counts| counts.rx_packets > 0);
+    match entry.key.original.proto {
+        Proto::TCP if entry.progress.assured => Outcome::Established,
+        // Conntrack drops an entry at once when a reset answers its SYN.
+        Proto::TCP if !entry.progress.answered && (got_packets || entry.progress.closed) => Outcome::Refused,
+        Proto::TCP => Outcome::NoReply,
+        _ if entry.progress.answered => Outcome::Established,
+        _ => Outcome::NoReply,
+    }
+}
+
+fn is_tunnel(entry: &Entry) -> bool {
+    let original = entry.key.original;
+    TUNNEL_PROTOCOLS.contains(&original.proto.number())
+        || original.proto == Proto::UDP && original.dst.port.is_some_and(|port| TUNNEL_PORTS.contains(&port))
+}
+
+fn is_for_everyone(ip: IpAddr) -> bool {
+    ip.is_multicast() || ip == Ipv4Addr::BROADCAST
+}
