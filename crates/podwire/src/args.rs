@@ -1,0 +1,143 @@
+//! The command line, and its help.
+
+mod agent;
+mod filters;
+mod mistakes;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use podwire_model::{Endpoint, Proto, Timestamp};
+
+pub(crate) use self::agent::AgentArgs;
+use self::filters::Filters;
+pub(crate) use self::mistakes::{explain, nearest, reason};
+use crate::output::Format;
+use crate::time;
+
+/// Names and counts every connection on a container node.
+#[derive(Debug, Parser)]
+#[command(name = "podwire", version, max_term_width = 110, arg_required_else_help = false, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// The agent's socket [env: PODWIRE_SOCKET] [default: /run/podwire/agent.sock]
+    #[arg(long, global = true, value_name = "PATH", display_order = 100)]
+    socket: Option<PathBuf>,
+    /// How status, whois and flows print; json is one object a line
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "table")]
+    #[arg(ignore_case = true, display_order = 100)]
+    pub(crate) output: Format,
+}
+
+impl Cli {
+    pub(crate) fn socket(&self) -> PathBuf {
+        let from_environment = || std::env::var_os("PODWIRE_SOCKET").filter(|path| !path.is_empty());
+        let chosen = self.socket.clone().or_else(|| from_environment().map(PathBuf::from));
+        chosen.unwrap_or_else(|| podwire_api::DEFAULT_SOCKET.into())
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Record this node's connections, and answer the other commands
+    #[command(after_help = AGENT_HELP)]
+    Agent(AgentArgs),
+    /// Show whether the agent is recording, what it has lost and what to fix
+    #[command(after_help = "Exits with 0 once the agent is recording, 1 while it is not, and 2 on an error.")]
+    Status,
+    /// Name the owner of a live connection, from its address as seen from outside
+    #[command(after_help = WHOIS_HELP)]
+    Whois(WhoisArgs),
+    /// List, follow or add up connections, with their owners and bytes
+    #[command(after_help = FLOWS_HELP)]
+    Flows(FlowsArgs),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct WhoisArgs {
+    /// Our end, as the other side saw it
+    #[arg(value_name = "ADDR[:PORT]")]
+    pub(crate) address: Option<Endpoint>,
+    /// Their end
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    pub(crate) peer: Option<Endpoint>,
+    /// tcp, udp, icmp, or another protocol's name or number
+    #[arg(long, alias = "protocol")]
+    pub(crate) proto: Option<Proto>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct FlowsArgs {
+    /// The start of the window [default: 5m before its end]
+    #[arg(long, value_name = "TIME", value_parser = time::parse, allow_hyphen_values = true)]
+    pub(crate) since: Option<Timestamp>,
+    /// The end of the window [default: now]
+    #[arg(long, value_name = "TIME", value_parser = time::parse, allow_hyphen_values = true)]
+    pub(crate) until: Option<Timestamp>,
+    /// Print traffic as it happens, each line with the counts since its connection's last
+    #[arg(short, long)]
+    pub(crate) follow: bool,
+    #[arg(long, value_name = "FIELD,...", help = group_by_help())]
+    pub(crate) group_by: Vec<String>,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
+}
+
+fn group_by_help() -> String {
+    let fields: Vec<_> = podwire_model::Field::ALL.iter().map(|field| field.name()).collect();
+    format!("Print totals, with each byte counted once, by {} or label:KEY", fields.join(", "))
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo podwire agent                     start recording
+  sudo podwire flows -f                  watch connections as they happen
+  sudo podwire flows --group-by pod      who moved the most in 5 minutes
+  sudo podwire whois 192.0.2.11:37250    whose connection is this?";
+
+const AGENT_HELP: &str = "\
+A setting comes from its flag, or else its variable (PODWIRE_DATA_DIR for
+--data-dir), or else its key in the --config file (data-dir = \"/srv/podwire\").
+
+Examples:
+  sudo podwire agent
+  sudo podwire agent --cri /run/k3s/containerd/containerd.sock --retention 30d
+  sudo podwire agent --config /etc/podwire.toml";
+
+const WHOIS_HELP: &str = "\
+Exit status:
+  0  exact         every match has the same known owner
+  1  none          the address is ours, and nothing matches
+  2                an error
+  3  ambiguous     several owners, an unknown one, or a gap in the record
+  4  not-recorded  nothing matches, but it might have been missed
+
+Examples:
+  podwire whois 192.0.2.11:37250
+  podwire whois '[2001:db8::11]:37250' --peer '[2001:db8:f::7]:6667' --proto tcp
+  podwire whois --peer 198.51.100.7 -o json";
+
+const FLOWS_HELP: &str = "\
+A filter matches either end of a connection; its --from- form only the end that
+began it, and its --to- form the other. Repeat a flag for any of its values.
+Different flags must all hold.
+
+A TIME is 5m, '2h ago', now, yesterday, 09:14, 2026-01-06, '2026-01-06 09:14'
+(all local) or 2026-01-06T09:14:03Z.
+
+Examples:
+  podwire flows -f -n shop --not --port 53
+  podwire flows --from-pod shop/cart --to-ip 192.0.2.0/24 --since 1h
+  podwire flows -l 'app in (web,cart)' --outcome refused -o json
+  podwire flows --since yesterday --until today --group-by namespace,peer -o csv";
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,114 @@
+//! The agent's settings. Each is defined here alone: `config` gives it a variable and a key.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use podwire_model::ParseError;
+use tracing::level_filters::LevelFilter;
+
+use crate::units;
+
+/// The value names `N`, `SIZE` and `BOOL` tell `config` which TOML types a key takes beside text.
+#[derive(Debug, Args)]
+pub(crate) struct AgentArgs {
+    /// A TOML file with these flags as its keys
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the history is kept
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/podwire")]
+    pub(crate) data_dir: PathBuf,
+    /// The container runtime's socket, or none [default: containerd's, CRI-O's or k3s's]
+    #[arg(long, value_name = "SOCKET", value_parser = cri)]
+    pub(crate) cri: Option<String>,
+    /// The cgroup whose sockets are counted [default: the cgroup2 mount]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) cgroup: Option<PathBuf>,
+    /// This node's name in records [default: the host name]
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    pub(crate) node_name: Option<String>,
+    /// Read conntrack from a table such as /proc/net/nf_conntrack, where netlink is refused
+    #[arg(long, value_name = "FILE")]
+    pub(crate) conntrack_file: Option<PathBuf>,
+    /// Load no eBPF, and work from conntrack alone
+    #[arg(long, value_name = "BOOL", value_parser = switch, action = ArgAction::Set, num_args = 0..=1)]
+    #[arg(require_equals = true, default_missing_value = "true", default_value = "false")]
+    #[arg(hide_default_value = true)]
+    pub(crate) no_ebpf: bool,
+    /// How long the history is kept
+    #[arg(long, value_name = "DURATION", default_value = "14d", value_parser = at_least("1s"))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) retention: Duration,
+    /// The most that the history may take on disk
+    #[arg(long, value_name = "SIZE", default_value = "8GiB", value_parser = disk_size)]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) max_disk: u64,
+    /// The silence after which a flow that has no close, such as UDP's, has ended
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = at_least("1s"))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) idle_timeout: Duration,
+    /// How often `flows -f` gets a busy connection
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = at_least("100ms"))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) report_interval: Duration,
+    /// The size of each kernel table, from 64 to 4194304
+    #[arg(long, value_name = "N", default_value = "65536", value_parser = between(64, 4_194_304))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) table_rows: u32,
+    /// The most open connections that the agent keeps track of
+    #[arg(long, value_name = "N", default_value = "262144", value_parser = between(1, u32::MAX))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) max_connections: u32,
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
+    pub(crate) log_level: LevelFilter,
+}
+
+fn cri(text: &str) -> Result<String, ParseError> {
+    let path = text.strip_prefix("unix://").or_else(|| text.strip_prefix("unix:")).unwrap_or(text);
+    if path.is_empty() || path.contains("://") {
+        return Err(ParseError::new(text, "a socket such as /run/containerd/containerd.sock, or none"));
+    }
+    Ok(path.to_owned())
+}
+
+fn node_name(text: &str) -> Result<String, ParseError> {
+    let name = text.trim();
+    let fits = (1..=253).contains(&name.len()) && !name.contains(char::is_control);
+    fits.then(|| name.to_owned()).ok_or_else(|| ParseError::new(text, "a name of 1 to 253 printable bytes"))
+}
+
+fn switch(text: &str) -> Result<bool, ParseError> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(ParseError::new(text, "true or false")),
+    }
+}
+
+fn at_least(least: &'static str) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| match units::parse_duration(text) {
+        Some(duration) if Some(duration) >= units::parse_duration(least) => Ok(duration),
+        Some(_) => Err(format!("{text:?} is too short: the least is {least}")),
+        None => Err(ParseError::new(text, "a duration such as 30s, 2m, 1h30m or 14d").to_string()),
+    }
+}
+
+fn between(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, String> + Clone {
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| format!("{text:?} is not a whole number from {least} to {most}"))
+    }
+}
+
+/// The floor catches a number whose unit was forgotten, which would erase the history.
+fn disk_size(text: &str) -> Result<u64, ParseError> {
+    let size = units::parse_size(text).filter(|size| *size >= 1 << 20);
+    size.ok_or_else(|| ParseError::new(text, "a size of 1MiB or more, such as 500MB or 8GiB"))
+}
+
+fn log_level(text: &str) -> Result<LevelFilter, ParseError> {
+    let name = text.trim().to_ascii_lowercase().replace("warning", "warn");
+    let level = name.parse().ok().filter(|_| name.starts_with(char::is_alphabetic));
+    level.ok_or_else(|| ParseError::new(text, "one of off, error, warn, info, debug or trace"))
+}

@@ -1,0 +1,99 @@
+//! The filter flags. They are built by hand because `--not` depends on their order.
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches};
+use podwire_model::{Attribute, Condition, Filter, ParseError, Side};
+
+const NOT: &str = "not";
+
+#[derive(Debug)]
+pub(crate) struct Filters(pub(crate) Filter);
+
+impl Args for Filters {
+    fn augment_args(command: Command) -> Command {
+        let not = Arg::new(NOT).long(NOT).num_args(0).default_missing_value("");
+        let all = flags().map(|(attribute, side)| flag(attribute, side));
+        let all = all.chain([not.help("Leave out what the next filter matches")]);
+        command.args(all.map(|arg| arg.action(ArgAction::Append).help_heading("Filters")))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Filters {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
+        let places = |id: &str| matches.indices_of(id).into_iter().flatten();
+        let mut typed: Vec<(usize, Option<&Vec<Condition>>)> =
+            places(NOT).map(|place| (place, None)).collect();
+        for id in flags().map(|(attribute, side)| attribute.flag(side)) {
+            typed.extend(places(&id).zip(matches.get_many(&id).into_iter().flatten().map(Some)));
+        }
+        typed.sort_by_key(|(place, _)| *place);
+        let mut typed = typed.into_iter().map(|(_, conditions)| conditions);
+        let mut all = Vec::new();
+        while let Some(next) = typed.next() {
+            match next {
+                Some(conditions) => all.extend(conditions.iter().cloned()),
+                None => {
+                    let message = "--not needs a filter after it, as in --not --port 53";
+                    let negated =
+                        typed.next().flatten().ok_or_else(|| Error::raw(ErrorKind::Format, message))?;
+                    all.extend(negated.iter().cloned().map(Condition::negate));
+                }
+            }
+        }
+        Ok(Self(all.into()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
+        Self::from_arg_matches(matches).map(|filters| *self = filters)
+    }
+}
+
+fn flags() -> impl Iterator<Item = (Attribute, Side)> {
+    Attribute::ALL.iter().flat_map(|attribute| attribute.sides().iter().map(|side| (*attribute, *side)))
+}
+
+fn flag(attribute: Attribute, side: Side) -> Arg {
+    let (value_name, help) = describe(attribute);
+    let arg = Arg::new(attribute.flag(side))
+        .long(attribute.flag(side))
+        .value_name(value_name)
+        .value_parser(move |text: &str| conditions(attribute, side, text));
+    match (side, attribute) {
+        (Side::From, _) => arg.help("  at the end that began the connection"),
+        (Side::To, _) => arg.help("  at the end that accepted it"),
+        (_, Attribute::Namespace) => arg.help(help).short('n'),
+        (_, Attribute::Label) => arg.help(help).short('l').alias("selector"),
+        (_, Attribute::Proto) => arg.help(help).alias("protocol"),
+        (_, Attribute::Node) => arg.help(help).alias("node-name"),
+        _ => arg.help(help),
+    }
+}
+
+/// `--port 80,443` is short for two flags, except where a comma can be part of one value.
+fn conditions(attribute: Attribute, side: Side, text: &str) -> Result<Vec<Condition>, ParseError> {
+    let splits = !matches!(attribute, Attribute::Label | Attribute::Process);
+    text.split(|c| c == ',' && splits).map(|value| Condition::new(attribute, side, value)).collect()
+}
+
+fn describe(attribute: Attribute) -> (&'static str, &'static str) {
+    match attribute {
+        Attribute::Namespace => ("NAME", "A namespace"),
+        Attribute::Pod => ("[NS/]PREFIX", "Pods whose names begin this way"),
+        Attribute::Label => ("SELECTOR", "A Kubernetes label selector"),
+        Attribute::Ip => ("ADDR[/LEN]", "An address or range, before or after NAT"),
+        Attribute::Port => ("PORT", "A port, before or after NAT"),
+        Attribute::Proto => ("PROTO", "tcp, udp, icmp, or another name or number"),
+        Attribute::Direction => ("DIRECTION", "out, in, forward or unknown"),
+        Attribute::Outcome => ("OUTCOME", "established, refused or no-reply"),
+        Attribute::Process => ("NAME", "A process's name"),
+        Attribute::Pid => ("PID", "A process's ID, as the node sees it"),
+        Attribute::Container => ("NAME", "A container's name, or a Docker or Podman ID"),
+        Attribute::Unit => ("NAME", "A systemd unit"),
+        Attribute::Kind => ("KIND", "pod, container, unit, process, node, external or unknown"),
+        Attribute::Node => ("NAME", "A node"),
+    }
+}

@@ -1,0 +1,51 @@
+//! `podwire agent`.
+
+use std::io::{self, Write};
+
+use podwire_agent::{Config, Cri};
+
+use crate::config::Settings;
+use crate::output::text;
+
+pub(crate) fn run(Settings { socket, agent }: Settings) -> anyhow::Result<u8> {
+    tracing_subscriber::fmt()
+        .with_max_level(agent.log_level)
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_writer(|| Log)
+        .init();
+    podwire_agent::run(Config {
+        socket,
+        data_dir: agent.data_dir,
+        cri: match agent.cri.as_deref() {
+            None => Cri::Find,
+            Some("none") => Cri::Off,
+            Some(path) => Cri::At(path.into()),
+        },
+        cgroup: agent.cgroup,
+        node_name: agent.node_name,
+        conntrack_file: agent.conntrack_file,
+        ebpf: !agent.no_ebpf,
+        retention: agent.retention,
+        max_disk: agent.max_disk,
+        idle_timeout: agent.idle_timeout,
+        report_interval: agent.report_interval,
+        table_rows: agent.table_rows,
+        max_connections: agent.max_connections.try_into()?,
+    })?;
+    Ok(0)
+}
+
+/// Standard error, where each write is one event, and stays one line whatever names it holds.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = format!("{}\n", text::escape(String::from_utf8_lossy(event).trim_end()));
+        io::stderr().write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

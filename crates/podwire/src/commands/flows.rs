@@ -1,0 +1,198 @@
+//! `podwire flows`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use podwire_api::{Client, Event, Events, FlowsQuery, Missed};
+use podwire_model::{Gap, GroupBy, Interval, Record, Total, Totals, Window};
+use tokio::time::{Instant, timeout_at};
+
+use crate::args::FlowsArgs;
+use crate::output::records::{self, INTERVAL_CSV, RECORD_CSV, TOTAL_CSV};
+use crate::output::{self, Column, Format, Stdout, Table};
+use crate::{time, units};
+
+/// How long a row may wait for others to share its page.
+const LINGER: Duration = Duration::from_millis(100);
+
+pub(crate) async fn run(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<u8> {
+    if args.follow { follow(client, args, format).await } else { search(client, args, format).await }
+        .map(|()| 0)
+}
+
+async fn follow(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+    ensure!(
+        args.group_by.is_empty(),
+        "-f cannot go with --group-by: totals need a window, such as --since 5m"
+    );
+    ensure!(
+        args.since.or(args.until).is_none(),
+        "-f cannot go with --since or --until: it starts now; leave out -f to see the history"
+    );
+    let events = client.follow(&args.filters.0).await?;
+    let header = records::titles(INTERVAL_CSV).chain(records::titles(RECORD_CSV));
+    let mut printer = Printer::new(format, records::record_columns(true), header, Vec::new())?;
+    output::note("following connections; Ctrl-C stops");
+    printer.print_all(events).await?;
+    output::note("the agent has stopped");
+    Ok(())
+}
+
+async fn search(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+    let until = args.until.unwrap_or_else(time::now);
+    let since = args.since.unwrap_or(until - FlowsQuery::DEFAULT_SPAN);
+    ensure!(
+        since < until,
+        "--since ({}) must be earlier than --until ({})",
+        time::in_full(since),
+        time::in_full(until)
+    );
+    let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
+    let group_by = group_by.transpose().context("--group-by")?;
+    let query = FlowsQuery { window: Window { since, until }, filter: args.filters.0, group_by };
+    let events = client.flows(&query).await?;
+    let mut printer = match query.group_by.map(|by| by.keys()) {
+        None => Printer::new(format, records::record_columns(false), records::titles(RECORD_CSV), Vec::new()),
+        Some(keys) => {
+            let header = keys.clone().into_iter().chain(records::titles(TOTAL_CSV));
+            Printer::new(format, records::total_columns(&keys), header, keys)
+        }
+    }?;
+    printer.print_all(events).await?;
+    if printer.rows == 0 {
+        output::note("no connection matches");
+    }
+    Ok(())
+}
+
+struct Printer {
+    format: Format,
+    out: Stdout,
+    table: Table,
+    /// The fields of a total.
+    keys: Vec<String>,
+    rows: u64,
+    /// Set while silence would mean a long search, and the user has not been told of it.
+    may_be_slow: bool,
+}
+
+impl Printer {
+    fn new(
+        format: Format,
+        columns: Vec<Column>,
+        csv_header: impl Iterator<Item = String>,
+        keys: Vec<String>,
+    ) -> io::Result<Self> {
+        let mut out = Stdout::new();
+        if format == Format::Csv {
+            out.csv(csv_header)?;
+        }
+        Ok(Self { format, out, table: Table::new(columns), keys, rows: 0, may_be_slow: false })
+    }
+
+    /// What arrived before an error is printed before it.
+    async fn print_all(&mut self, mut events: Events) -> anyhow::Result<()> {
+        let mut due = Some(Instant::now() + LINGER);
+        loop {
+            let next = match due {
+                Some(due) => timeout_at(due, events.next()).await.ok(),
+                None => Some(events.next().await),
+            };
+            match next {
+                None => due = self.flush().map(|()| None)?,
+                Some(Ok(Some(Event::Alive {}))) => {
+                    self.out.check_reader()?;
+                    if std::mem::take(&mut self.may_be_slow) {
+                        output::note("still searching; a shorter window is quicker");
+                    }
+                }
+                Some(Ok(Some(event))) => {
+                    self.print(event)?;
+                    due.get_or_insert_with(|| Instant::now() + LINGER);
+                }
+                Some(last) => {
+                    self.flush()?;
+                    return Ok(last.map(drop)?);
+                }
+            }
+        }
+    }
+
+    fn print(&mut self, event: Event) -> io::Result<()> {
+        match event {
+            Event::Record(record) => self.record(&record)?,
+            Event::Interval(interval) => self.interval(&interval)?,
+            Event::Total(total) => self.total(&total)?,
+            Event::Coverage(coverage) => {
+                self.may_be_slow = true;
+                output::note(&format!("window {}", time::span(coverage.window.since, coverage.window.until)));
+                coverage.gaps.iter().for_each(|gap| output::note(&gap_note(gap)));
+            }
+            Event::Gap(gap) => self.note(&gap_note(&gap))?,
+            Event::Missed(missed) => self.note(&missed_note(missed))?,
+            Event::Alive {} | Event::End {} | Event::Error(_) => {}
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, record: &Record) -> io::Result<()> {
+        self.rows += 1;
+        match self.format {
+            Format::Table => self.table.push(records::record_cells(record, record.start), &mut self.out),
+            Format::Json => self.out.json(record),
+            Format::Csv => self.out.csv(records::values(RECORD_CSV, record)),
+        }
+    }
+
+    fn interval(&mut self, interval: &Interval) -> io::Result<()> {
+        let record = &interval.record;
+        match self.format {
+            Format::Table => self.table.push(records::record_cells(record, interval.to), &mut self.out),
+            Format::Json => self.out.json(interval),
+            Format::Csv => self
+                .out
+                .csv(records::values(INTERVAL_CSV, interval).chain(records::values(RECORD_CSV, record))),
+        }
+    }
+
+    fn total(&mut self, total: &Total) -> io::Result<()> {
+        self.rows += 1;
+        if total.overflow {
+            let most = Totals::MAX_GROUPS;
+            self.note(&format!(
+                "the last row adds up the groups found after the first {most}; filter to see them"
+            ))?;
+        }
+        match self.format {
+            Format::Table => self.table.push(records::total_cells(total, &self.keys), &mut self.out),
+            Format::Json => self.out.json(total),
+            Format::Csv => {
+                let fields = self.keys.iter().map(|key| output::or_empty(total.fields.get(key)));
+                self.out.csv(fields.chain(records::values(TOTAL_CSV, total)))
+            }
+        }
+    }
+
+    /// Keeps its place among the rows.
+    fn note(&mut self, message: &str) -> io::Result<()> {
+        self.flush().map(|()| output::note(message))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.table.write_page(&mut self.out)?;
+        self.out.flush()
+    }
+}
+
+fn gap_note(gap: &Gap) -> String {
+    format!("gap from {}", output::describe_gap(gap))
+}
+
+fn missed_note(missed: Missed) -> String {
+    let amount = match missed.intervals {
+        Some(intervals) => units::count(intervals, "interval"),
+        None => format!("{} of intervals", units::count(missed.batches, "round")),
+    };
+    format!("missed {amount}, as the output was read too slowly; `podwire flows --since` has their traffic")
+}

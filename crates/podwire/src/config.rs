@@ -1,0 +1,77 @@
+//! Merges the agent's settings: a flag, or else its variable, or else its key in the file.
+//!
+//! Every source is turned into flags, so that one definition parses and checks them all.
+
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, CommandFactory, Parser};
+
+use crate::args::{self, AgentArgs, Cli, Command};
+
+pub(crate) struct Settings {
+    pub(crate) socket: PathBuf,
+    pub(crate) agent: AgentArgs,
+}
+
+/// Only the variables of known settings are read: Kubernetes sets others, such as `PODWIRE_PORT`.
+pub(crate) fn resolve(
+    matches: &ArgMatches,
+    environment: impl Fn(&str) -> Option<OsString>,
+) -> anyhow::Result<Settings> {
+    let matches = matches.subcommand_matches("agent").context("the command is not agent")?;
+    let given = |setting: &Arg| -> anyhow::Result<Option<OsString>> {
+        let id = setting.get_id().as_str();
+        if matches.value_source(id) == Some(ValueSource::CommandLine) {
+            return Ok(matches.get_raw(id).into_iter().flatten().next().map(OsStr::to_owned));
+        }
+        let variable = format!("PODWIRE_{}", id.to_ascii_uppercase());
+        let Some(value) = environment(&variable).filter(|value| !value.is_empty()) else { return Ok(None) };
+        check(setting, &value).context(variable)?;
+        Ok(Some(value))
+    };
+    let (config, settings): (Vec<_>, Vec<_>) = settings().into_iter().partition(|each| key(each) == "config");
+    let mut from_file = match config.first().map(given).transpose()?.flatten() {
+        Some(path) => file::read(Path::new(&path), &settings)?,
+        None => Default::default(),
+    };
+    let mut flags = Vec::new();
+    for setting in &settings {
+        let value = given(setting)?.or_else(|| from_file.remove(key(setting)).map(OsString::from));
+        flags.extend(value.map(|value| flag(setting, &value)));
+    }
+    let cli = parse(flags)?;
+    let socket = cli.socket();
+    let Command::Agent(agent) = cli.command else { bail!("the command is not agent") };
+    Ok(Settings { socket, agent })
+}
+
+fn settings() -> Vec<Arg> {
+    let (shared, own) = (Cli::command(), AgentArgs::augment_args(clap::Command::new("agent")));
+    shared.get_arguments().filter(|arg| key(arg) == "socket").chain(own.get_arguments()).cloned().collect()
+}
+
+fn key(setting: &Arg) -> &str {
+    setting.get_long().unwrap_or_default()
+}
+
+fn flag(setting: &Arg, value: &OsStr) -> OsString {
+    let mut flag = OsString::from(format!("--{}=", key(setting)));
+    flag.push(value);
+    flag
+}
+
+fn check(setting: &Arg, value: &OsStr) -> anyhow::Result<()> {
+    parse(vec![flag(setting, value)]).map(drop)
+}
+
+fn parse(flags: Vec<OsString>) -> anyhow::Result<Cli> {
+    Cli::try_parse_from(["podwire".into(), "agent".into()].into_iter().chain(flags))
+        .map_err(|error| anyhow!(args::reason(&error)))
+}

@@ -1,0 +1,112 @@
+//! Reads the TOML file of `--config`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use clap::Arg;
+use toml::de::{DeTable, DeValue};
+
+use super::{check, key};
+use crate::args::nearest;
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// The file's values, checked and written as on a command line, by their flags' names.
+pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<BTreeMap<String, String>> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|cause| anyhow!("cannot read {name}: {cause}; --config takes a TOML file"))?;
+    ensure!(bytes.len() <= MAX_BYTES, "{name} is larger than 1MiB; --config takes a short TOML file");
+    let text =
+        decode(&bytes).map_err(|line| anyhow!("{name}:{line}: this is not UTF-8 text; save it as UTF-8"))?;
+    let line_at = |offset: usize| line_after(text.as_bytes().get(..offset).unwrap_or_default());
+
+    let table = DeTable::parse(&text).map_err(|error| {
+        let line = line_at(error.span().unwrap_or_default().start);
+        let typed = text.lines().nth(line - 1).unwrap_or_default().trim_start();
+        let pasted =
+            typed.chars().find(|c| "“”‘’\u{200b}".contains(*c) || (c.is_whitespace() && !c.is_ascii()));
+        let pasted = pasted.map(|c| format!(" (the line holds U+{:04X}: retype it)", u32::from(c)));
+        let typed = typed.split(|c: char| c.is_whitespace() || "=:".contains(c)).next().unwrap_or_default();
+        let form = find(settings, typed).map_or_else(|_| "retention = \"14d\"".to_owned(), form);
+        anyhow!("{name}:{line}: {}{}; the form is {form}", error.message(), pasted.unwrap_or_default())
+    })?;
+    let mut entries: Vec<_> = table.get_ref().iter().collect();
+    entries.sort_by_key(|(typed, _)| typed.span().start);
+    let mut values = BTreeMap::new();
+    for (typed, value) in entries {
+        let mut take = |typed: &str, value: &DeValue| {
+            ensure!(
+                !value.is_table(),
+                "the file has no sections such as [{typed}]; write each key at the top"
+            );
+            let setting = find(settings, typed)?;
+            let value = as_flag_value(setting, value)?;
+            check(setting, value.as_ref()).context(typed.to_owned())?;
+            ensure!(values.insert(key(setting).to_owned(), value).is_none(), "{} is set twice", key(setting));
+            Ok(())
+        };
+        take(typed.get_ref(), value.get_ref())
+            .map_err(|error| anyhow!("{name}:{}: {error:#}", line_at(typed.span().start)))?;
+    }
+    Ok(values)
+}
+
+fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
+    let name = typed.replace('_', "-");
+    settings.iter().find(|setting| key(setting) == name).ok_or_else(|| {
+        let typed: String = typed.chars().take(80).collect();
+        match nearest(&typed.to_lowercase().replace('_', "-"), settings.iter().map(key)) {
+            Some(meant) => anyhow!("unknown key {typed:?}; did you mean {meant}?"),
+            None => anyhow!("unknown key {typed:?}; the keys are the flags in `podwire agent --help`"),
+        }
+    })
+}
+
+fn as_flag_value(setting: &Arg, value: &DeValue) -> anyhow::Result<String> {
+    match (value, value_name(setting)) {
+        (DeValue::String(text), _) => Ok(text.to_string()),
+        (DeValue::Boolean(on), "BOOL") => Ok(on.to_string()),
+        (DeValue::Integer(number), "N" | "SIZE") => Ok(i128::from_str_radix(number.as_str(), number.radix())
+            .map_or_else(|_| number.as_str().to_owned(), |number| number.to_string())),
+        _ => {
+            bail!("{} cannot be a TOML {}; write it as in {}", key(setting), value.type_str(), form(setting))
+        }
+    }
+}
+
+fn value_name(setting: &Arg) -> &str {
+    setting.get_value_names().and_then(<[_]>::first).map_or("VALUE", |name| name.as_str())
+}
+
+/// A line that shows how a key is written.
+fn form(setting: &Arg) -> String {
+    let example = setting.get_default_values().first().and_then(|value| value.to_str());
+    match (example, value_name(setting)) {
+        (Some(bare), "N" | "BOOL") => format!("{} = {bare}", key(setting)),
+        (example, name) => format!("{} = \"{}\"", key(setting), example.unwrap_or(name)),
+    }
+}
+
+/// UTF-8 or UTF-16, with any line ending. The error is the number of the first line that is neither.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(1_usize)
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map_err(|error| line_after(&bytes[..error.valid_up_to()]))?.to_owned(),
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn line_after(bytes: &[u8]) -> usize {
+    1 + bytes.iter().filter(|byte| **byte == b'\n').count()
+}

@@ -1,0 +1,82 @@
+use std::time::Duration;
+
+use super::*;
+
+fn settle(flags: &[&str], variables: &[(&str, &str)], file: &[u8]) -> Result<Settings, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("podwire.toml");
+    std::fs::write(&path, file).unwrap();
+    let matches = Cli::command().try_get_matches_from(["podwire"].iter().chain(flags)).unwrap();
+    let environment = |name: &str| match name {
+        "PODWIRE_CONFIG" => Some(path.clone().into()),
+        _ => variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.into()),
+    };
+    resolve(&matches, environment)
+        .map_err(|error| crate::one_line(&error).replace(&format!("{}/", folder.path().display()), ""))
+}
+
+#[test]
+fn a_flag_beats_a_variable_beats_the_file_beats_the_default() {
+    let Settings { socket, agent } = settle(
+        &["--socket", "/flag", "agent", "--retention", "1d", "--no-ebpf=false"],
+        &[
+            ("PODWIRE_RETENTION", "2d"),
+            ("PODWIRE_MAX_DISK", "2GiB"),
+            ("PODWIRE_CRI", ""),
+            ("PODWIRE_PORT", "x"),
+        ],
+        b"socket = '/file'\nretention = '3d'\nmax-disk = '3GiB'\nno-ebpf = true\ntable_rows = 1_024\n\
+          cri = 'unix:///run/cri.sock'",
+    )
+    .unwrap();
+    assert_eq!((socket.to_str(), agent.retention.as_secs(), agent.no_ebpf), (Some("/flag"), 86400, false));
+    assert_eq!((agent.max_disk, agent.table_rows), (2 << 30, 1024));
+    assert_eq!((agent.cri.as_deref(), agent.idle_timeout), (Some("/run/cri.sock"), Duration::from_secs(120)));
+}
+
+#[test]
+fn a_switch_can_come_from_any_source() {
+    assert!(settle(&["agent", "--no-ebpf"], &[], b"").unwrap().agent.no_ebpf);
+    assert!(settle(&["agent"], &[("PODWIRE_NO_EBPF", "1")], b"").unwrap().agent.no_ebpf);
+    assert!(settle(&["agent"], &[], b"no_ebpf = true").unwrap().agent.no_ebpf);
+    assert!(!settle(&["agent"], &[], b"").unwrap().agent.no_ebpf);
+}
+
+#[test]
+fn files_read_the_same_however_they_were_saved() {
+    let text = "\u{feff}# nœud\r\nnode-name = \"nœud\"\r\nsocket = '/file'\r\n";
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
+    for file in [text.as_bytes(), text.replace('\n', "").as_bytes(), &little, &little[2..], &big] {
+        let Settings { socket, agent } = settle(&["agent"], &[], file).unwrap();
+        assert_eq!((agent.node_name.as_deref(), socket.to_str()), (Some("nœud"), Some("/file")));
+    }
+}
+
+#[test]
+fn a_bad_file_gets_its_line_and_the_right_form() {
+    for (file, start, cure) in [
+        (&b"\nretension = '1d'"[..], ":2: unknown key \"retension\"", "did you mean retention?"),
+        (b"retention = 14", ":1: retention cannot be a TOML integer", "retention = \"14d\""),
+        (b"retention = 'long'", ":1: retention: \"long\" is not a duration", "14d"),
+        (b"#\n\nmax-disk = 8GiB", ":3: ", "max-disk = \"8GiB\""),
+        (b"max-disk\xc2\xa0= '8GiB'", ":1: ", "U+00A0"),
+        (b"max-disk = 8", ":1: max-disk: ", "8GiB"),
+        (b"table-rows: 64", ":1: ", "table-rows = 65536"),
+        (b"table-rows = 63", ":1: table-rows: ", "from 64 to 4194304"),
+        (b"data-dir = ''", ":1: data-dir: ", "empty"),
+        (b"data-dir = '/a'\ndata_dir = '/b'", ":2: data-dir", "twice"),
+        (b"[agent]\nretention = '1d'", ":1: ", "at the top"),
+        (b"\n# caf\xe9", ":2: ", "save it as UTF-8"),
+        (&[b'#'; 2 << 20], " is larger than 1MiB", "TOML"),
+    ] {
+        let message = settle(&["agent"], &[], file).err().unwrap();
+        assert!(message.starts_with(&format!("podwire.toml{start}")) && message.contains(cure), "{message}");
+    }
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let message = settle(&["agent"], &[("PODWIRE_LOG_LEVEL", "loud")], b"").err().unwrap();
+    assert!(message.starts_with("PODWIRE_LOG_LEVEL: \"loud\" is not one of off, error"), "{message}");
+}

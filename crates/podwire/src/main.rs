@@ -1,0 +1,51 @@
+//! The `podwire` binary: arguments and printing.
+
+mod args;
+mod commands;
+mod config;
+mod output;
+mod time;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches};
+use podwire_api::Client;
+
+use crate::args::{Cli, Command};
+
+const EXIT_ERROR: u8 = 2;
+
+fn main() -> ExitCode {
+    ExitCode::from(run().unwrap_or_else(|error| {
+        if output::is_closed_pipe(&error) {
+            return 0;
+        }
+        output::note(&one_line(&error));
+        EXIT_ERROR
+    }))
+}
+
+fn run() -> anyhow::Result<u8> {
+    let matches = match Cli::command().try_get_matches() {
+        Ok(matches) => matches,
+        Err(error) if error.use_stderr() => anyhow::bail!(args::explain(&error)),
+        Err(help) => return Ok(help.print().map(|()| 0)?),
+    };
+    let cli = Cli::from_arg_matches(&matches).map_err(|error| anyhow::anyhow!(args::explain(&error)))?;
+    let client = Client::new(cli.socket());
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match cli.command {
+        Command::Agent(_) => commands::agent::run(config::resolve(&matches, |name| std::env::var_os(name))?),
+        Command::Status => runtime()?.block_on(commands::status::run(&client, cli.output)),
+        Command::Whois(args) => runtime()?.block_on(commands::whois::run(&client, &args, cli.output)),
+        Command::Flows(args) => runtime()?.block_on(commands::flows::run(&client, args, cli.output)),
+    }
+}
+
+/// An error with those of its causes that it does not already tell.
+fn one_line(error: &anyhow::Error) -> String {
+    error.chain().skip(1).map(ToString::to_string).fold(error.to_string(), |line, cause| {
+        if line.contains(&cause) { line } else { format!("{line}: {cause}") }
+    })
+}

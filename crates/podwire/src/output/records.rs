@@ -1,0 +1,151 @@
+//! Records and totals as rows of a table or of CSV.
+
+use std::net::IpAddr;
+
+use podwire_model::{Counts, Direction, FieldValue, Interval, Outcome, Party, Record, Timestamp, Total};
+
+use super::Need::{Always, Extra, Wanted};
+use super::{Cell, Column, Style, or_empty};
+use crate::{time, units};
+
+/// A CSV column. Programs may count on their order, so a new one goes last.
+type CsvColumn<T> = (&'static str, fn(&T) -> String);
+
+pub(crate) const RECORD_CSV: &[CsvColumn<Record>] = &[
+    ("id", |record| record.id.to_string()),
+    ("start", |record| record.start.to_string()),
+    ("end", |record| or_empty(record.end)),
+    ("node", |record| record.node.to_string()),
+    ("proto", |record| record.proto.to_string()),
+    ("direction", |record| record.direction.to_string()),
+    ("outcome", |record| record.outcome.to_string()),
+    ("owner_kind", |record| record.owner.identity.kind.to_string()),
+    ("owner_namespace", |record| or_empty(record.owner.identity.namespace.as_ref())),
+    ("owner_name", |record| or_empty(record.owner.identity.name.as_ref())),
+    ("owner_uid", |record| or_empty(record.owner.identity.uid.as_ref())),
+    ("owner_container", |record| or_empty(record.owner.identity.container.as_ref())),
+    ("owner_pid", |record| or_empty(record.owner.pid)),
+    ("owner_process", |record| or_empty(record.owner.process.as_ref())),
+    ("local", |record| record.local.to_string()),
+    ("remote", |record| record.remote.to_string()),
+    ("outside", |record| or_empty(record.outside)),
+    ("backend", |record| or_empty(record.backend)),
+    ("origin", |record| or_empty(record.origin)),
+    ("peer_kind", |record| record.peer.identity.kind.to_string()),
+    ("peer_namespace", |record| or_empty(record.peer.identity.namespace.as_ref())),
+    ("peer_name", |record| or_empty(record.peer.identity.name.as_ref())),
+    ("peer_watched", |record| record.peer.watched.to_string()),
+    ("tx_bytes", |record| or_empty(record.counts.map(|counts| counts.tx_bytes))),
+    ("rx_bytes", |record| or_empty(record.counts.map(|counts| counts.rx_bytes))),
+    ("tx_packets", |record| or_empty(record.counts.map(|counts| counts.tx_packets))),
+    ("rx_packets", |record| or_empty(record.counts.map(|counts| counts.rx_packets))),
+    ("unresolved", |record| record.unresolved.to_string()),
+    ("tunnel", |record| record.tunnel.to_string()),
+];
+
+/// These come before a record's.
+pub(crate) const INTERVAL_CSV: &[CsvColumn<Interval>] = &[
+    ("seq", |interval| interval.seq.to_string()),
+    ("from", |interval| interval.from.to_string()),
+    ("to", |interval| interval.to.to_string()),
+    ("final", |interval| interval.is_final.to_string()),
+];
+
+/// These come after a group's fields.
+pub(crate) const TOTAL_CSV: &[CsvColumn<Total>] = &[
+    ("bytes", |total| total.sum.bytes.to_string()),
+    ("packets", |total| total.sum.packets.to_string()),
+    ("tx_bytes", |total| total.sum.tx_bytes.to_string()),
+    ("rx_bytes", |total| total.sum.rx_bytes.to_string()),
+    ("tx_packets", |total| total.sum.tx_packets.to_string()),
+    ("rx_packets", |total| total.sum.rx_packets.to_string()),
+    ("connections", |total| total.sum.connections.to_string()),
+    ("overflow", |total| total.overflow.to_string()),
+];
+
+pub(crate) fn titles<T>(columns: &'static [CsvColumn<T>]) -> impl Iterator<Item = String> {
+    columns.iter().map(|(title, _)| (*title).to_owned())
+}
+
+pub(crate) fn values<T>(columns: &'static [CsvColumn<T>], row: &T) -> impl Iterator<Item = String> {
+    columns.iter().map(move |(_, value)| value(row))
+}
+
+/// A follower's table reserves room, since it cannot see its rows before it begins.
+pub(crate) fn record_columns(following: bool) -> Vec<Column> {
+    let column = |title, need, usual| Column::new(title, need).reserve(if following { usual } else { 0 });
+    vec![
+        column(if following { "TIME" } else { "START" }, Wanted(4), 0),
+        column("OWNER", Always, 24),
+        column("PROCESS", Extra(1), 10),
+        column("PROTO", Wanted(5), 0),
+        column("DIR", Wanted(2), 0),
+        column("LOCAL", Extra(3), 18),
+        column("OUTSIDE", Extra(2), 18),
+        column("REMOTE", Always, 18),
+        column("PEER", Wanted(6), 16),
+        column("SENT", Wanted(1), 6).numbers(),
+        column("RECV", Wanted(1), 6).numbers(),
+        column("STATE", Wanted(3), 8),
+    ]
+}
+
+pub(crate) fn record_cells(record: &Record, at: Timestamp) -> Vec<Cell> {
+    let size = |bytes: fn(Counts) -> u64| Cell::whole(or_empty(record.counts.map(bytes).map(units::size)));
+    let direction = match record.direction {
+        Direction::Forward => "fwd",
+        Direction::Unknown => "?",
+        other => other.name(),
+    };
+    let state = match record.outcome {
+        Outcome::Established => Cell::whole(if record.end.is_some() { "closed" } else { "open" }),
+        Outcome::Refused => Cell::whole(record.outcome).styled(Style::Bad),
+        Outcome::NoReply => Cell::whole(record.outcome).styled(Style::Doubtful),
+    };
+    vec![
+        Cell::whole(time::in_brief(at)),
+        Cell::name(short_name(&record.owner) + if record.unresolved { "?" } else { "" }),
+        Cell::name(or_empty(record.owner.process.as_ref())),
+        Cell::whole(record.proto),
+        Cell::whole(direction),
+        Cell::whole(record.local),
+        Cell::whole(or_empty(record.outside)),
+        Cell::whole(record.remote),
+        Cell::name(or_empty(record.peer.full_name())),
+        size(|counts| counts.tx_bytes),
+        size(|counts| counts.rx_bytes),
+        state,
+    ]
+}
+
+/// A process names itself, so its name goes in brackets, where it cannot pass for a pod's.
+fn short_name(party: &Party) -> String {
+    match (party.full_name(), &party.identity.name) {
+        (Some(name), Some(_)) if party.identity.kind != podwire_model::Kind::Process => name,
+        (Some(process), _) => format!("[{process}]"),
+        (None, _) => format!("({})", party.identity.kind),
+    }
+}
+
+pub(crate) fn total_columns(keys: &[String]) -> Vec<Column> {
+    let fields = keys.iter().map(|key| Column::new(&key.to_uppercase().replace('_', "-"), Always));
+    let sums = [
+        ("BYTES", Always),
+        ("SENT", Wanted(2)),
+        ("RECV", Wanted(2)),
+        ("PACKETS", Extra(1)),
+        ("CONNS", Wanted(1)),
+    ];
+    fields.chain(sums.map(|(title, need)| Column::new(title, need).numbers())).collect()
+}
+
+pub(crate) fn total_cells(total: &Total, keys: &[String]) -> Vec<Cell> {
+    let fields = keys.iter().map(|key| match total.fields.get(key) {
+        Some(FieldValue::Text(name)) if name.parse::<IpAddr>().is_err() => Cell::name(name),
+        None if total.overflow => Cell::whole("(others)"),
+        value => Cell::whole(or_empty(value)),
+    });
+    let sum = total.sum;
+    let sizes = [sum.bytes, sum.tx_bytes, sum.rx_bytes].map(units::size).map(Cell::whole);
+    fields.chain(sizes).chain([sum.packets, sum.connections].map(Cell::whole)).collect()
+}

@@ -1,0 +1,8 @@
+//! The binary's client commands, against the real server with a scripted backend.
+#![cfg(test)]
+
+mod agent;
+mod errors;
+mod flows;
+mod replies;
+mod terminal;
