@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use podwire_directory::Directory;
 use podwire_kernel::Clock;
-use podwire_model::{Change, FlowId, Gap, Interval, Record};
+use podwire_model::{Change, Counts, FlowId, Gap, Interval, Record, Timestamp};
 
-use crate::Tracker;
 use crate::flow::{Flow, Witness};
 use crate::table::FlowKey;
+use crate::{Settings, Tracker};
 
 /// How long an interval is held back for its names. The store does not wait, and is corrected.
 const NAME_WAIT: Duration = Duration::from_secs(2);
+/// How long a closed connection's first record waits to be its last as well. The store begins the gap after
+/// a crash early enough to cover this.
+const BRIEF: Duration = Duration::from_millis(1200);
 /// How often all flows are checked for having gone idle.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -78,72 +81,34 @@ impl Tracker {
     fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, is_last: bool) {
         let anchor = self.flows.get(key).and_then(|flow| self.anchor_of(flow));
         let Some(flow) = self.flows.get_mut(key) else { return };
-        let last_seen = now.timestamp_of(flow.last).max(flow.record.start);
-        if flow.record.end.is_none()
-            && (has_ended(flow, self.settings.idle_timeout, self.read_at) || is_last && flow.is_closed())
-        {
-            (flow.record.end, flow.told.stale) = (Some(last_seen), true);
-        }
-        let total = flow.record.counts.unwrap_or_default();
-        let since = |told| Record {
-            counts: flow.record.counts.map(|total| total.since(told)),
-            ..flow.record.clone()
-        };
-        let has_ended = flow.record.end.is_some();
-
-        let change = flow.told.stale.then(|| Change {
-            record: since(flow.told.stored),
-            last_seen,
-            anchor: anchor.filter(|_| !has_ended),
-        });
-
-        let quiet = self.read_at.saturating_sub(flow.last);
-        let has_unsent = total != flow.told.emitted;
-        let is_due = match flow.told.emitted_until {
-            _ if flow.told.final_emitted => false,
-            None => true,
-            Some(_) if has_ended => true,
-            Some((_, at)) => {
-                has_unsent
-                    && (is_last
-                        || self.read_at >= at + self.settings.report_interval
-                        || quiet >= self.settings.idle_timeout)
-            }
-        };
-        let is_incomplete =
-            flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
-        let is_held =
-            is_incomplete && !is_last && !flow.closing.cut && self.read_at < flow.opened_at + NAME_WAIT;
-        let record = (is_due && !is_held).then(|| since(flow.told.emitted));
-
-        if change.is_some() {
-            (flow.told.stored, flow.told.stale) = (total, false);
-            report.changes.extend(change);
-        }
-        if let Some(record) = record {
-            let beginning =
-                if flow.told.emitted_before { now.timestamp_of(flow.first) } else { record.start };
-            let from = flow.told.emitted_until.map_or(beginning, |(until, _)| until);
-            // The interval is half open, and holds the latest packet.
-            let to = if has_ended { last_seen } else { now.timestamp_of(self.read_at).max(last_seen) }
-                + Duration::from_millis(1);
-            let to = to.max(from);
-            report.intervals.push(Interval { seq: self.next_seq, from, to, is_final: has_ended, record });
-            self.next_seq += 1;
-            (flow.told.emitted, flow.told.emitted_until, flow.told.final_emitted) =
-                (total, Some((to, self.read_at)), has_ended);
+        let is_over =
+            has_ended(flow, self.settings.idle_timeout, self.read_at) || is_last && flow.is_closed();
+        if is_over && flow.record.end.is_none() {
+            (flow.record.end, flow.told.stale) = (Some(last_seen(flow, now)), true);
         }
         report.wants_refresh |= flow.names.awaits_runtime();
+        let age = self.read_at.saturating_sub(flow.opened_at);
+        // Most connections are over when they are first seen, and so can be told of once.
+        if !is_over && flow.is_closed() && age < BRIEF && flow.told.emitted_until.is_none() {
+            self.flows.touch(key);
+            return;
+        }
+        report.changes.extend(take_change(flow, anchor, now));
+
+        let is_incomplete =
+            flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
+        let is_held = is_incomplete && age < NAME_WAIT && !is_last && !flow.closing.cut;
+        let is_due = is_interval_due(flow, &self.settings, self.read_at, is_last);
+        if is_due && !is_held {
+            report.intervals.push(take_interval(flow, self.next_seq, self.read_at, now));
+            self.next_seq += 1;
+        }
 
         // A flow that was cut short is over the limit, and cannot wait for its name.
         if flow.told.final_emitted && (!flow.names.awaits_runtime() || flow.closing.cut) {
             let claim = self.flows.remove(key).and_then(|flow| flow.claim);
             self.unclaim(claim, now);
-        } else if total != flow.told.emitted
-            || is_due && is_held
-            || flow.is_closed()
-            || !flow.names.is_settled()
-        {
+        } else if has_unsent(flow) || is_due && is_held || flow.is_closed() || !flow.names.is_settled() {
             self.flows.touch(key);
         }
     }
@@ -158,4 +123,54 @@ impl Tracker {
 
 fn has_ended(flow: &Flow, idle_timeout: Duration, read_at: Duration) -> bool {
     flow.closing.cut || flow.patience(idle_timeout).is_some_and(|patience| read_at >= flow.last + patience)
+}
+
+/// Never before the start, whatever the wall clock has done since.
+fn last_seen(flow: &Flow, now: Clock) -> Timestamp {
+    now.timestamp_of(flow.last).max(flow.record.start)
+}
+
+fn has_unsent(flow: &Flow) -> bool {
+    flow.record.counts.unwrap_or_default() != flow.told.emitted
+}
+
+/// The record with the counts that were added to `told`, which then includes them.
+fn news(record: &Record, told: &mut Counts) -> Record {
+    let before = std::mem::replace(told, record.counts.unwrap_or_default());
+    Record { counts: record.counts.map(|total| total.since(before)), ..record.clone() }
+}
+
+fn take_change(flow: &mut Flow, anchor: Option<u64>, now: Clock) -> Option<Change> {
+    std::mem::take(&mut flow.told.stale).then(|| Change {
+        last_seen: last_seen(flow, now),
+        anchor: anchor.filter(|_| flow.record.end.is_none()),
+        record: news(&flow.record, &mut flow.told.stored),
+    })
+}
+
+fn is_interval_due(flow: &Flow, settings: &Settings, read_at: Duration, is_last: bool) -> bool {
+    match flow.told.emitted_until {
+        _ if flow.told.final_emitted => false,
+        Some((_, previous)) if flow.record.end.is_none() => {
+            let is_idle = read_at >= flow.last + settings.idle_timeout;
+            has_unsent(flow) && (is_last || is_idle || read_at >= previous + settings.report_interval)
+        }
+        _ => true,
+    }
+}
+
+fn take_interval(flow: &mut Flow, seq: u64, read_at: Duration, now: Clock) -> Interval {
+    let beginning = if flow.told.emitted_before { now.timestamp_of(flow.first) } else { flow.record.start };
+    let from = flow.told.emitted_until.map_or(beginning, |(until, _)| until);
+    let latest = flow.record.end.unwrap_or(now.timestamp_of(read_at).max(last_seen(flow, now)));
+    // The interval is half open, and holds its latest packet.
+    let to = (latest + Duration::from_millis(1)).max(from);
+    (flow.told.emitted_until, flow.told.final_emitted) = (Some((to, read_at)), flow.record.end.is_some());
+    Interval {
+        seq,
+        from,
+        to,
+        is_final: flow.told.final_emitted,
+        record: news(&flow.record, &mut flow.told.emitted),
+    }
 }

@@ -43,12 +43,8 @@ impl Tracker {
     /// The entries whose counters it is time to look up: all of them, for the last round.
     pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
         if is_last_round {
-            return self
-                .nat
-                .live_entries()
-                .filter(|each| each.is_watched)
-                .map(|each| each.entry.key)
-                .collect();
+            let wanted = self.nat.live_entries().filter(|each| each.is_watched || each.is_undecided);
+            return wanted.map(|each| each.entry.key).collect();
         }
         let mut keys = Vec::new();
         for queue in 0..self.nat.to_poll.len() {
@@ -70,7 +66,9 @@ impl Tracker {
     pub fn on_polled(&mut self, key: &Key, found: Option<Entry>, then: Clock) {
         let Some(id) = self.nat.live_id(key) else { return };
         // An event since the look-up may have brought a successor.
-        let Some(tracked) = self.nat.get_mut(id).filter(|tracked| tracked.is_watched) else { return };
+        let Some(tracked) = self.nat.get_mut(id).filter(|tracked| tracked.noticed <= then.monotonic) else {
+            return;
+        };
         match found {
             Some(entry) if tracked.entry.continues_in(&entry) => {
                 tracked.update(entry, then);
@@ -156,7 +154,7 @@ impl Tracker {
     /// When the traffic that a new stand-in would record took place.
     fn time_of_use(&self, tracked: &Tracked) -> Duration {
         if tracked.has_news && (tracked.is_elder || tracked.was_recorded) {
-            self.read_at
+            tracked.seen_at
         } else {
             tracked.in_use_at
         }
@@ -222,11 +220,16 @@ impl Tracker {
                 total += news;
                 total
             });
-            flow.told.stale |= flow.witness == Witness::Conntrack { polled: false };
-            flow.witness = Witness::Conntrack { polled: true };
+            if flow.witness == (Witness::Conntrack { polled: false }) {
+                (flow.witness, flow.told.stale) = (Witness::Conntrack { polled: true }, true);
+                // Until now we knew only when the entry was announced.
+                if let Some(born) = tracked.born.filter(|_| !tracked.is_elder && !tracked.was_recorded) {
+                    flow.record.start = flow.record.start.min(now.timestamp_of(born));
+                }
+            }
         }
         if tracked.has_news {
-            flow.last = flow.last.max(tracked.died.map_or(self.read_at, |died| died.min(self.read_at)));
+            flow.last = flow.last.max(tracked.news_at);
             flow.told.stale = true;
         }
         flow.record.outcome = outcome_of(tracked);
@@ -236,12 +239,14 @@ impl Tracker {
     fn open_stand_in(&mut self, claim: Claim, direction: Direction, now: Clock) -> Option<FlowKey> {
         let tracked = self.nat.get(claim.id)?;
         let (tuple, used_at) = (tracked.view(claim.side).own, self.time_of_use(tracked));
-        // Without a birth, `used_at` is only a bound on the latest packet.
-        let first = if tracked.has_news || tracked.born.is_some() { used_at } else { tracked.noticed };
+        let first = match (tracked.has_news, tracked.born) {
+            (true, _) => used_at.min(tracked.news_at),
+            (false, born) => born.unwrap_or(tracked.noticed),
+        };
         let is_tunnel =
             self.is_node_address(tuple.src.ip) && self.settings.sees_sockets && is_tunnel(&tracked.entry);
         let anchor = self.anchor_of_birth(tracked.entry.started);
-        let last = first.max(tracked.noticed);
+        let last = first.max(tracked.news_at);
 
         let key = self.open(Witness::Conntrack { polled: false }, tuple, direction, first, now);
         self.claim(key, claim, now);
@@ -266,7 +271,8 @@ impl Tracker {
         let has_successor = holder_at(now.timestamp())
             .into_inner()
             .is_some_and(|holder| holder.kind == Kind::Pod && !holder.same_workload(owner));
-        let has_left = holder_at(now.timestamp() - RUNTIME_PATIENCE) == Naming::Settled(None);
+        let has_left =
+            holder_at((now.timestamp() - RUNTIME_PATIENCE).max(flow.names.at)) == Naming::Settled(None);
         if owner.kind == Kind::Pod && !flow.record.unresolved && (has_successor || has_left) {
             self.give_up(Some(key));
             if let Some(tracked) = self.nat.get_mut(claim.id) {

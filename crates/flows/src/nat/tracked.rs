@@ -70,6 +70,10 @@ pub(crate) struct Tracked {
     deadline: Duration,
     /// Traffic was seen that no stand-in has been told of.
     pub has_news: bool,
+    /// When that was, as nearly as can be told: halfway between the sightings around it.
+    pub news_at: Duration,
+    /// When `entry` was true.
+    pub seen_at: Duration,
     /// It has been looked up since its birth was announced, so `entry.counts` says whether it counts.
     pub is_polled: bool,
     /// The counts that stand-ins have been given, or that are older than our knowledge.
@@ -95,6 +99,8 @@ impl Tracked {
             in_use_at: born.unwrap_or(now.monotonic),
             deadline: now.monotonic + entry.expires_in,
             has_news: true,
+            news_at: now.monotonic,
+            seen_at: now.monotonic,
             is_polled: !witnessed,
             accounted: Counts::default(),
             was_recorded: false,
@@ -131,14 +137,15 @@ impl Tracked {
         const SLACK: Duration = Duration::from_secs(3);
         self.learn_birth(&entry, now);
         let deadline = now.monotonic + entry.expires_in;
-        match entry.counts {
-            Some(counts) => self.has_news |= counts != self.accounted,
-            None if deadline > self.deadline + SLACK || entry.progress != self.entry.progress => {
-                (self.has_news, self.deadline) = (true, deadline);
-            }
-            None => {}
+        let has_changed = match entry.counts {
+            Some(counts) => counts != self.entry.counts.unwrap_or_default(),
+            None => deadline > self.deadline + SLACK || entry.progress != self.entry.progress,
+        };
+        if has_changed {
+            let halfway = self.seen_at + now.monotonic.saturating_sub(self.seen_at) / 2;
+            (self.has_news, self.news_at, self.deadline) = (true, halfway, deadline);
         }
-        self.is_polled = true;
+        (self.is_polled, self.seen_at) = (true, now.monotonic);
         self.entry = entry;
     }
 
