@@ -1,0 +1,153 @@
+//! What passes a bound is kept another way, or stated.
+
+use podwire_lab::{Lab, Listen, Serve, full, wait_until};
+use serde_json::{Value, json};
+
+use crate::support::{Agent, Counters, assert_has, tally};
+
+fn has_gap(status: &Value, reason: &str) -> bool {
+    status["gaps"].as_array().unwrap().iter().any(|gap| gap["reason"].as_str().unwrap().contains(reason))
+}
+
+#[test]
+fn when_a_burst_overflows_the_kernels_tables_rows_and_losses_add_up_to_the_byte() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    // Without conntrack, nothing makes up for the rows that are lost.
+    node.nft("table inet bare { chain raw { type filter hook output priority raw; notrack; }; }");
+    let truth = Counters::with(&node, |name| format!("meta l4proto udp counter name {name}"));
+    let mut agent = Agent::start(&node, &["--table-rows", "64"]);
+
+    let socket = node.traffic("burst").udp(Listen::V4(0));
+    agent.process.freeze();
+    (1..=200).for_each(|port| socket.send(lab.outside().v4(port), usize::from(port)));
+    agent.process.thaw();
+    wait_until("a gap", || has_gap(&agent.status(), "--table-rows"));
+
+    let losses = &agent.status()["losses"];
+    let lost = (losses["overflow_bytes"].as_u64().unwrap(), losses["overflow_packets"].as_u64().unwrap());
+    let kept = tally(&agent.flows(&["--proto", "udp"]), "tx");
+    assert_eq!((kept.0 + lost.0, kept.1 + lost.1), truth.read("tx"));
+    assert_eq!(kept.1, 64);
+    assert!(agent.output(&["flows"]).stderr.contains("--table-rows"));
+}
+
+#[test]
+fn a_connection_whose_close_was_lost_to_an_overflow_still_ends() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let mut agent = Agent::start(&node, &["--table-rows", "64"]);
+    let client = node.traffic("client");
+    let (closing, lasting) = (client.connect(to), client.connect(to));
+    let local = closing.local();
+    agent.flow_at(local);
+
+    agent.process.freeze();
+    client.visit(to, 200, 0..0);
+    closing.finish();
+    agent.process.thaw();
+    wait_until("the connection to end", || agent.flow_at(local).get("end").is_some());
+    assert_has(&agent.flow_at(lasting.local()), json!({"end": null}));
+    // Conntrack stands in for the connections that found no row.
+    agent.flows_when(&["--port", "80"], |flows| flows.len() == 202);
+}
+
+#[test]
+fn after_conntrack_events_are_dropped_the_agent_resynchronises_and_records_a_gap() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let (guest, behind) = (node.guest("watched").start(), node.guest("behind").forwarded().start());
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let mut agent = Agent::start(&node, &[]);
+
+    agent.process.freeze();
+    // Each refused attempt makes an entry and destroys it, so the table, which all namespaces share, stays small.
+    let (scanner, ports) = (behind.traffic("scanner"), (1000..1500).collect::<Vec<u16>>());
+    let dropped =
+        || node.sh("awk '$2 == 12 { drops += $9 } END { print drops + 0 }' /proc/net/netlink").trim() != "0";
+    for _ in 0..400 {
+        scanner.scan(lab.outside().ipv4(), &ports, podwire_lab::patience());
+        if dropped() {
+            break;
+        }
+    }
+    assert!(dropped(), "the kernel dropped no event");
+    let (watched, forwarded) = (guest.traffic("client").connect(to), behind.traffic("client").connect(to));
+    agent.process.thaw();
+
+    wait_until("a gap", || has_gap(&agent.status(), "conntrack events were dropped"));
+    assert!(agent.status()["losses"]["conntrack_resyncs"].as_u64() > Some(0));
+    let flows = agent.flows_when(&["--port", "80"], |flows| flows.len() == 2);
+    for connection in [&watched, &forwarded] {
+        let flow = flows.iter().find(|flow| flow["local"] == json!(connection.local())).unwrap();
+        assert_has(flow, json!({"outside": connection.greeting().peer}));
+    }
+}
+
+#[test]
+fn past_the_limit_on_open_connections_records_are_cut_short_and_no_byte_is_lost() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let truth = Counters::with(&node, |name| format!("meta l4proto udp counter name {name}"));
+    let agent = Agent::start(&node, &["--max-connections", "100"]);
+
+    let socket = node.traffic("many").udp(Listen::V4(0));
+    (1..=300).chain(1..=300).for_each(|port| socket.send(lab.outside().v4(port), 10));
+    agent.flows_when(&["--proto", "udp"], |flows| tally(flows, "tx") == truth.read("tx"));
+    let status = agent.status();
+    assert!(
+        status["open_connections"].as_u64() <= Some(100)
+            && status["losses"]["records_cut_short"].as_u64() >= Some(200),
+        "{status}"
+    );
+}
+
+#[test]
+fn a_stream_of_short_connections_is_stored_whole() {
+    let count = if full() { 50_000 } else { 3_000 };
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    node.sysctl("net.netfilter.nf_conntrack_tcp_timeout_time_wait", "1");
+    let guest = node.guest("busy").start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let agent = Agent::start(&node, &[]);
+
+    let client = guest.traffic("client");
+    let visits: Vec<_> = (0..count / 1000).flat_map(|_| client.visit(to, 1000, 10000..11000)).collect();
+    let mut flows = agent.ended(&["--port", "80"], count);
+    flows.sort_by_key(|flow| flow["id"].as_str().map(str::to_owned));
+    for (visit, flow) in visits.iter().zip(&flows) {
+        assert_has(
+            flow,
+            json!({"local": visit.local, "outside": visit.greeting.peer, "owner": {"pid": client.pid()}}),
+        );
+    }
+    wait_until("the agent to let go of them", || agent.status()["open_connections"] == 0);
+}
+
+#[test]
+fn with_a_full_disk_live_answers_go_on_and_recording_resumes() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    node.sh("mkdir /run/small && mount -t tmpfs -o size=4m tmpfs /run/small");
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let agent = Agent::start(&node, &["--data-dir", "/run/small/history"]);
+
+    node.sh("cat /dev/zero >/run/small/filler || true");
+    let client = node.traffic("client");
+    client.visit(to, 500, 0..0);
+    wait_until("the status to fail", || agent.output(&["status"]).status.code() == Some(1));
+    assert!(agent.source("store")["fix"].as_str().unwrap().contains("space"));
+    let connection = client.connect(to);
+    agent.who_is(connection.greeting().peer, to);
+    connection.finish();
+
+    node.sh("rm /run/small/filler");
+    agent.ended(&["--port", "80"], 501);
+    assert!(agent.output(&["status"]).status.success());
+}
