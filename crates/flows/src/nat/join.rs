@@ -39,10 +39,9 @@ impl NatTable {
                 .map(claim_of);
         }
 
-        let died_before =
-            |id: &_| self.get(*id).and_then(|each| each.died).is_some_and(|died| died < span.moment());
+        let is_past = |id: &_| self.get(*id).is_some_and(|each| span.is_after(each, each.side_of(tuple)));
         let skip =
-            if ids.len() > NEARBY { ids.partition_point(died_before).saturating_sub(NEARBY / 2) } else { 0 };
+            if ids.len() > NEARBY { ids.partition_point(is_past).saturating_sub(NEARBY / 2) } else { 0 };
         let nearby = || {
             let entries = ids.iter().skip(skip).take(NEARBY).filter_map(|id| Some((*id, self.get(*id)?)));
             entries.filter(|(_, each)| span.overlaps(each))
@@ -82,9 +81,12 @@ impl NatTable {
 }
 
 impl Span {
-    /// A time at which the socket's entry had not yet died.
-    fn moment(self) -> Duration {
-        if self.established { self.last } else { self.first }
+    /// Whether the entry had died by the time that the socket certainly had one. Without exact times,
+    /// entries and sockets are paired in order.
+    fn is_after(self, tracked: &Tracked, side: Side) -> bool {
+        let in_use_at = if self.established { self.last } else { self.first };
+        let was_anothers = tracked.entry.stopped.is_none() && tracked.end(side).has_socket;
+        tracked.died.is_some_and(|died| died < in_use_at || was_anothers)
     }
 
     /// Whether the entry can be the socket's at all.
@@ -101,15 +103,12 @@ impl Span {
     /// Of the entries that overlap, the socket's is the first that fits.
     ///
     /// A pod's first packet passes the probe, then ends the previous entry, and then makes its own. So
-    /// the previous one overlaps too. Without exact times, entries and sockets are paired in order.
+    /// the previous one overlaps too.
     fn fits(self, tracked: &Tracked, side: Side) -> bool {
         let is_free = !tracked.end(side).has_socket;
         if !self.established && self.side == Side::Initiator {
             return tracked.born.map_or(is_free && tracked.noticed >= self.first, |born| born >= self.first);
         }
-        match tracked.died {
-            None => true,
-            Some(died) => died >= self.moment() && (is_free || tracked.entry.stopped.is_some()),
-        }
+        !self.is_after(tracked, side)
     }
 }

@@ -1,0 +1,144 @@
+//! The tracker on a virtual clock, fed what the kernel would report.
+
+mod reuse;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use podwire_directory::Directory;
+use podwire_kernel::Clock;
+use podwire_kernel::conntrack::{Entry, Event, Progress, Timeouts};
+use podwire_model::{Counts, FlowId, Interval, Proto, Record, Timestamp, Tuple};
+use podwire_probe::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
+
+use crate::{Settings, Tracker};
+
+const BOOT: Duration = Duration::from_secs(1_767_000_000);
+const START: Duration = Duration::from_secs(1000);
+const ROUND: Duration = Duration::from_millis(500);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const CGROUP: u64 = 7;
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+struct Node {
+    tracker: Tracker,
+    directory: Directory,
+    now: Clock,
+    /// As a store would have them: the latest fields, and the sum of the counts.
+    stored: BTreeMap<FlowId, Record>,
+    intervals: Vec<Interval>,
+}
+
+impl Node {
+    fn new() -> Self {
+        let now = Clock { monotonic: START, wall: BOOT + START };
+        let settings = Settings {
+            node: "n1".into(),
+            idle_timeout: IDLE_TIMEOUT,
+            report_interval: Duration::from_secs(2),
+            max_connections: 10_000,
+            sees_sockets: true,
+            boot_id: 1,
+            timeouts: Timeouts::default(),
+        };
+        let mut tracker = Tracker::new(settings, now);
+        tracker.set_addresses(["192.0.2.11".parse().unwrap()].into());
+        let mut directory = Directory::new();
+        directory.cgroup_created(CGROUP, "/system.slice/app.service", Timestamp::MIN);
+        Self { tracker, directory, now, stored: BTreeMap::new(), intervals: Vec::new() }
+    }
+
+    /// Half a second passes, in which the kernel saw this.
+    fn round(&mut self, events: Vec<Event>, mut rows: Vec<Row>, releases: Vec<Release>) {
+        self.now = Clock { monotonic: self.now.monotonic + ROUND, wall: self.now.wall + ROUND };
+        events.into_iter().for_each(|event| self.tracker.on_event(event, self.now));
+        rows.sort_by_key(|row| row.first);
+        self.tracker.on_readout(Readout { rows, releases, ..Readout::default() }, self.now);
+        let report = self.tracker.report(&self.directory, self.now);
+        for change in report.changes {
+            let mut record = change.record;
+            if let (Some(total), Some(before)) = (&mut record.counts, self.stored.get(&record.id)) {
+                *total += before.counts.unwrap_or_default();
+            }
+            self.stored.insert(record.id, record);
+        }
+        self.intervals.extend(report.intervals);
+    }
+
+    fn rows(&mut self, rows: impl IntoIterator<Item = Row>) {
+        self.round(Vec::new(), rows.into_iter().collect(), Vec::new());
+    }
+
+    fn wait(&mut self, time: Duration) {
+        (0..time.as_millis().div_ceil(ROUND.as_millis())).for_each(|_| self.rows([]));
+    }
+
+    /// A time in the round that comes next.
+    fn soon(&self, millis: u64) -> Duration {
+        self.now.monotonic + ms(millis)
+    }
+
+    fn records(&self) -> Vec<&Record> {
+        self.stored.values().collect()
+    }
+}
+
+fn tuple(proto: Proto, src: &str, dst: &str) -> Tuple {
+    Tuple { src: src.parse().unwrap(), dst: dst.parse().unwrap(), proto }
+}
+
+/// One packet each way.
+fn row(kind: RowKind, cookie: u64, tuple: Tuple, first: Duration, last: Duration) -> Row {
+    let plain = Flags { plain: true, ..Flags::default() };
+    Row {
+        kind,
+        cookie,
+        cgroup: CGROUP,
+        tuple,
+        process: Some(ProcessName { pid: 42, comm: *b"app\0\0\0\0\0\0\0\0\0\0\0\0\0", of_thread: false }),
+        first,
+        last,
+        counts: Counts { tx_bytes: 100, rx_bytes: 1000, tx_packets: 1, rx_packets: 1 },
+        sent: plain,
+        received: plain,
+        sent_first: true,
+        released: false,
+    }
+}
+
+fn connecting(cookie: u64, tuple: Tuple, first: Duration, last: Duration) -> Row {
+    let syn = Flags { syn: true, plain: true, ..Flags::default() };
+    let kind = RowKind::Stream { role: Role::Connecting, state: SocketState::Connecting };
+    Row { sent: syn, received: syn, ..row(kind, cookie, tuple, first, last) }
+}
+
+fn connected(cookie: u64, tuple: Tuple, first: Duration, last: Duration) -> Row {
+    row(
+        RowKind::Stream { role: Role::Connected, state: SocketState::Synchronized },
+        cookie,
+        tuple,
+        first,
+        last,
+    )
+}
+
+fn with_fins(row: Row) -> Row {
+    Row { sent: Flags { fin: true, ..row.sent }, received: Flags { fin: true, ..row.received }, ..row }
+}
+
+fn entry(original: Tuple, reply: Tuple) -> Entry {
+    let progress = Progress::default();
+    Entry {
+        key: original.into(),
+        reply,
+        progress,
+        expires_in: ms(120_000),
+        counts: None,
+        started: None,
+        stopped: None,
+    }
+}
