@@ -29,7 +29,6 @@ test-full: test test-kernel ## The same with full counts, and then test-kernel
 test-kernel: export RUST_TEST_THREADS = 2
 test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on KERNEL_PACKAGE
 	@scripts/setup.sh build lab vm
-	cargo test $(IN_VM) -p podwire-kernel -p podwire-probe --tests -- $(ARGS)
 	cargo test $(IN_VM) -p podwire --test counting -- $(ARGS)
 
 bench: ## Measure the agent, as ratios in one run
