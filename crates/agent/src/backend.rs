@@ -8,11 +8,11 @@ use podwire_api::{Backend, Batch, Failure};
 use podwire_directory::SharedDirectory;
 use podwire_kernel::Clock;
 use podwire_model::{Answer, Gap, Losses, Question, Record, SourceStatus, Status, Timestamp, Window};
-use podwire_store::Reader;
 use tokio::sync::broadcast;
 use tokio::task::block_in_place;
 
 use crate::engine::{Core, Rounds};
+use crate::history::History;
 use crate::recorder::RecorderState;
 
 pub(crate) struct Agent {
@@ -21,7 +21,7 @@ pub(crate) struct Agent {
     pub core: Arc<Mutex<Core>>,
     pub rounds: Rounds,
     pub directory: SharedDirectory,
-    pub reader: Reader,
+    pub history: History,
     pub recorder: Arc<RecorderState>,
 }
 
@@ -44,7 +44,7 @@ impl Backend for Agent {
     async fn status(&self) -> Result<Status, Failure> {
         // An unreadable history is what `sources` is there to explain.
         let summary =
-            block_in_place(|| self.reader.summary()).inspect_err(|error| tracing::debug!("{error}")).ok();
+            block_in_place(|| self.history.summary()).inspect_err(|error| tracing::debug!("{error}")).ok();
         let (history_from, disk_bytes, mut gaps) = summary.map_or((self.started, 0, Vec::new()), |summary| {
             (summary.history_from, summary.disk_bytes, summary.gaps)
         });
@@ -71,21 +71,25 @@ impl Backend for Agent {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
+        if question.when.is_some() {
+            return self.history.whois(question).await;
+        }
         let answer = self.answer(&question).await;
         answer.ok_or_else(|| {
             Failure::new("the agent is stopping, or too busy to read the kernel in time; ask again")
         })
     }
 
+    async fn token(&self, token: String) -> Result<Answer, Failure> {
+        self.history.token(&token).await
+    }
+
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
-        let used = Reader::align(window);
-        // The part of a bucket that lies in the future is no gap.
-        let so_far = Window { until: used.until.min(Clock::now().timestamp()), ..used };
-        Ok((used, self.reader.gaps(so_far).map_err(Failure::new)?))
+        self.history.coverage(window)
     }
 
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        self.reader.flows(window, each).map_err(Failure::new)
+        self.history.flows(window, each)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

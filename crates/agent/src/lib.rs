@@ -8,9 +8,11 @@
 
 #![forbid(unsafe_code)]
 
+mod archive;
 mod backend;
 mod counter;
 mod engine;
+mod history;
 mod live;
 mod recorder;
 mod start;
@@ -19,6 +21,8 @@ mod translator;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+
+pub use archive::open_history;
 
 /// The agent's settings. `docs/commands.md` explains each.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -65,8 +65,12 @@ impl Agent {
         }
         let is_ours =
             question.address.is_none_or(|address| core.tracker.is_ours(address, &self.directory.read(), now));
-        let mut answer =
-            Answer::judge(candidates.matches.into_iter().map(|(record, _)| record).collect(), gaps, is_ours);
+        let mut answer = Answer::judge(
+            question,
+            candidates.matches.into_iter().map(|(record, _)| record).collect(),
+            gaps,
+            is_ours,
+        );
         if let (Some(reason), Some(error)) = (&mut answer.reason, runtime_error) {
             *reason = format!("{reason}: {error}");
         }
@@ -90,7 +94,7 @@ fn confirmed_answer(core: &mut Core, question: &Question) -> Option<Answer> {
     }
     // One tuple has one owner, whatever else was missed.
     let gaps = if Tracker::exact_tuples(question).is_empty() { recent_gaps.clone() } else { Vec::new() };
-    Some(Answer::judge(records, gaps, true)).filter(|answer| answer.answer == Verdict::Exact)
+    Some(Answer::judge(question, records, gaps, true)).filter(|answer| answer.answer == Verdict::Exact)
 }
 
 /// Conntrack announces no close, and a connection without a socket is looked up only once a second.

@@ -9,13 +9,14 @@ use podwire_flows::{Settings, Tracker};
 use podwire_kernel::conntrack::Timeouts;
 use podwire_kernel::{Addresses, Clock};
 use podwire_model::Health;
-use podwire_store::{Limits, Reader, Writer};
+use podwire_store::{Limits, Writer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 
 use crate::backend::Agent;
 use crate::counter::Counter;
 use crate::engine::{Core, Engine};
+use crate::history::History;
 use crate::recorder::Recorder;
 use crate::translator::Translator;
 use crate::{Config, Cri, Error};
@@ -67,7 +68,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         core,
         rounds: engine.rounds(),
         directory,
-        reader: Reader::new(&config.data_dir),
+        history: History::new(&config.data_dir, Vec::new()),
         recorder: recorder_state,
     });
     announce(&agent, &config);

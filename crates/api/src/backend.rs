@@ -4,15 +4,18 @@ use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use podwire_model::{Answer, Gap, Interval, Question, Record, Status, Window};
+use podwire_model::{Answer, Filter, Gap, GroupBy, Interval, Question, Record, Status, Totals, Window};
 use tokio::sync::broadcast;
 
-/// The source of the API's answers. The server applies filters and grouping.
+/// The source of the API's answers.
 pub trait Backend: Send + Sync + 'static {
     fn status(&self) -> impl Future<Output = Result<Status, Failure>> + Send;
 
     /// The question has at least one end.
     fn whois(&self, question: Question) -> impl Future<Output = Result<Answer, Failure>> + Send;
+
+    /// The latest connection of the owner for whom ident answers with `token`.
+    fn token(&self, token: String) -> impl Future<Output = Result<Answer, Failure>> + Send;
 
     /// The window that a query for `window` really uses, and the gaps in it. May block.
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure>;
@@ -20,6 +23,24 @@ pub trait Backend: Send + Sync + 'static {
     /// Gives `each` one record for each end of each connection, until it breaks. `window` is the one
     /// that [`Self::coverage`] returned. May block, and so may `each` while the client is slow.
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure>;
+
+    /// The totals of the records that pass `filter`. `keep_going` must be asked often. May block.
+    fn totals(
+        &self,
+        window: Window,
+        filter: &Filter,
+        by: GroupBy,
+        keep_going: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<Totals, Failure> {
+        let mut totals = Totals::new(by, Totals::MAX_GROUPS);
+        self.flows(window, &mut |record| {
+            if filter.matches(&record) {
+                totals.add(&record);
+            }
+            keep_going()
+        })?;
+        Ok(totals)
+    }
 
     /// Intervals and gaps as they are emitted. The channel closes at shutdown.
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>>;

@@ -1,7 +1,9 @@
 //! Asks an agent over its socket.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -16,7 +18,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use crate::wire::Refusal;
-use crate::{Event, FlowsQuery, query};
+use crate::{Backend, Event, FlowsQuery, query, server};
 
 /// Several heartbeats long.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -24,10 +26,18 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: usize = 32 << 20;
 
 /// Makes one connection for each request.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Client {
+    /// Names the other side in errors, even where it is no socket.
     socket: PathBuf,
+    in_process: Option<Arc<dyn Fn() -> io::Result<UnixStream> + Send + Sync>>,
     patience: Duration,
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.socket).finish()
+    }
 }
 
 /// Why a client has no answer, or only part of one.
@@ -45,6 +55,8 @@ pub enum ClientError {
     Connect(PathBuf, io::Error),
     #[error("the agent could not answer: {0}")]
     Refused(String),
+    #[error("{0}")]
+    Failed(String),
     #[error("the answer from {0} was cut short: see whether the agent still runs, and ask again")]
     CutShort(PathBuf),
     #[error("cannot read the answer from {0}: {1}; check that it is a podwire agent of this version")]
@@ -53,7 +65,12 @@ pub enum ClientError {
 
 impl Client {
     pub fn new(socket: impl AsRef<Path>) -> Self {
-        Self { socket: socket.as_ref().to_owned(), patience: PATIENCE }
+        Self { socket: socket.as_ref().to_owned(), in_process: None, patience: PATIENCE }
+    }
+
+    /// Asks `backend` itself. Errors call it `name`.
+    pub fn in_process(name: impl AsRef<Path>, backend: Arc<impl Backend>) -> Self {
+        Self { in_process: Some(Arc::new(server::in_process(backend))), ..Self::new(name) }
     }
 
     /// Sets how long the agent may stay silent.
@@ -68,6 +85,11 @@ impl Client {
 
     pub async fn whois(&self, question: Question) -> Result<Answer, ClientError> {
         self.get(format!("/v1/whois?{}", query::write_question(question))).await?.read().await
+    }
+
+    /// Turns one of ident's tokens back into its owner.
+    pub async fn token(&self, token: &str) -> Result<Answer, ClientError> {
+        self.get(format!("/v1/token?{}", query::write_token(token))).await?.read().await
     }
 
     /// Gives the coverage, then records or totals.
@@ -94,15 +116,23 @@ impl Client {
             StatusCode::FORBIDDEN => Err(ClientError::Forbidden(socket())),
             StatusCode::URI_TOO_LONG | StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE => Err(too_long()),
             other => Err(match events.read::<Refusal>().await {
-                Ok(refusal) => ClientError::Refused(refusal.error),
+                Ok(refusal) => self.refusal(refusal.error),
                 Err(_) => ClientError::Garbled(socket(), format!("HTTP status {other}")),
             }),
         }
     }
 
+    fn refusal(&self, reason: String) -> ClientError {
+        if self.in_process.is_some() { ClientError::Failed(reason) } else { ClientError::Refused(reason) }
+    }
+
     async fn send(&self, request: Request<Empty<Bytes>>) -> Result<http::Response<Incoming>, ClientError> {
         let socket = || self.socket.clone();
-        let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
+        let stream = match &self.in_process {
+            Some(connect) => connect(),
+            None => UnixStream::connect(&self.socket).await,
+        };
+        let stream = stream.map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NoAgent(socket()),
             ErrorKind::PermissionDenied => ClientError::Forbidden(socket()),
             ErrorKind::WouldBlock => ClientError::Silent(socket()),
@@ -140,7 +170,7 @@ impl Events {
                 self.ended = true;
                 Ok(None)
             }
-            Event::Error(error) => Err(ClientError::Refused(error)),
+            Event::Error(error) => Err(self.client.refusal(error)),
             event => Ok(Some(event)),
         }
     }

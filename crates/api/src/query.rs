@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use form_urlencoded::Serializer;
-use podwire_model::{Condition, Filter, GroupBy, ParseError, Question, Timestamp, Window};
+use podwire_model::{Condition, Filter, GroupBy, ParseError, Question, Timestamp, When, Window};
 
 /// A question about the history.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,21 +59,53 @@ pub(crate) fn write_question(question: Question) -> String {
     query.extend_pairs(question.address.map(|address| ("address", address.to_string())));
     query.extend_pairs(question.peer.map(|peer| ("peer", peer.to_string())));
     query.extend_pairs(question.proto.map(|proto| ("proto", proto.to_string())));
+    if let Some(When { at, within }) = question.when {
+        query.append_pair("at", &at.to_string()).append_pair("within-ms", &within.as_millis().to_string());
+    }
     query.finish()
 }
 
 pub(crate) fn read_question(query: &str) -> Result<Question, String> {
-    let mut question = Question::default();
+    let (mut question, mut at, mut within) = (Question::default(), None, None);
     each_pair(query, |key, value| match key {
         "address" => set_once(&mut question.address, value),
         "peer" => set_once(&mut question.peer, value),
         "proto" => set_once(&mut question.proto, value),
-        _ => Err(ParseError::new(key, "one of address, peer or proto")),
+        "at" => set_once(&mut at, value),
+        "within-ms" => set_once(&mut within, value),
+        _ => Err(ParseError::new(key, "one of address, peer, proto, at or within-ms")),
     })?;
+    if within.is_some() && at.is_none() {
+        return Err("within-ms needs at, as in at=2026-01-06T09:14:03Z&within-ms=30000".to_owned());
+    }
+    question.when =
+        at.map(|at| When { at, within: within.map_or(When::DEFAULT_WITHIN, |Millis(within)| within) });
     if question.address.is_none() && question.peer.is_none() {
         return Err("give address, peer or both, as in /v1/whois?address=192.0.2.11:37250".to_owned());
     }
     Ok(question)
+}
+
+pub(crate) fn write_token(token: &str) -> String {
+    Serializer::new(String::new()).append_pair("token", token).finish()
+}
+
+pub(crate) fn read_token(query: &str) -> Result<String, String> {
+    match &form_urlencoded::parse(query.as_bytes()).collect::<Vec<_>>()[..] {
+        [(key, token)] if key == "token" => Ok(token.to_string()),
+        _ => Err("give the token alone, as in /v1/token?token=k3vq7m2xap".to_owned()),
+    }
+}
+
+struct Millis(Duration);
+
+impl FromStr for Millis {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let millis = text.parse().map_err(|_| ParseError::new(text, "a whole number of milliseconds"))?;
+        Ok(Self(Duration::from_millis(millis)))
+    }
 }
 
 fn filter_pairs(filter: &Filter) -> Serializer<'static, String> {

@@ -6,6 +6,7 @@ mod socket;
 mod streams;
 
 use std::convert::Infallible;
+use std::io;
 use std::os::unix::net::UnixListener as StdListener;
 use std::path::Path;
 use std::pin::pin;
@@ -81,6 +82,16 @@ impl Server {
         if tokio::time::timeout(DRAIN_TIME, drain).await.is_err() {
             connections.shutdown().await;
         }
+    }
+}
+
+/// Makes connections to a backend that has no socket. Each is served by a task of its own.
+pub(crate) fn in_process(backend: Arc<impl Backend>) -> impl Fn() -> io::Result<UnixStream> + Send + Sync {
+    let (routes, never_stops) = (Arc::new(Routes::new(backend)), watch::Sender::new(()));
+    move || {
+        let (ours, theirs) = UnixStream::pair()?;
+        tokio::spawn(converse(ours, routes.clone(), never_stops.subscribe()));
+        Ok(theirs)
     }
 }
 

@@ -46,7 +46,16 @@ impl Backend for Fake {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        Ok(Answer::judge((0..2).map(record).filter(|each| question.matches(each)).collect(), vec![], true))
+        Ok(Answer::judge(
+            &question,
+            (0..2).map(record).filter(|each| question.matches(each)).collect(),
+            vec![],
+            true,
+        ))
+    }
+
+    async fn token(&self, token: String) -> Result<Answer, Failure> {
+        Err(Failure::new(format!("no such token as {token}")))
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
@@ -130,7 +139,8 @@ async fn the_server_filters_and_groups() {
 
 #[tokio::test]
 async fn whois_passes_the_whole_question() {
-    let question = Question { peer: "192.0.2.1:81".parse().ok(), proto: "tcp".parse().ok(), address: None };
+    let question =
+        Question { peer: "192.0.2.1:81".parse().ok(), proto: "tcp".parse().ok(), ..Question::default() };
     assert_eq!(agent(0, false).client.whois(question).await.unwrap().matches, [record(1)]);
 }
 

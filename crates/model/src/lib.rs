@@ -22,7 +22,7 @@ pub use owner::{Identity, Kind, Party};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
 pub use status::{Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};
-pub use whois::{Answer, Question, Verdict};
+pub use whois::{Answer, Matches, PublicAddress, Question, Verdict, When};
 
 /// Text that is not in the form that its place needs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -64,6 +64,7 @@ impl<B: Backend> Routes<B> {
         match request.uri.path() {
             "/v1/status" => answer(self.backend.status()).await,
             "/v1/whois" => answer(self.backend.whois(query::read_question(parameters).map_err(bad)?)).await,
+            "/v1/token" => answer(self.backend.token(query::read_token(parameters).map_err(bad)?)).await,
             "/v1/flows" => {
                 let query = FlowsQuery::read(parameters, SystemTime::now().into()).map_err(bad)?;
                 let turn = take_turn(&self.queries, MAX_QUERIES, "queries").await?;
@@ -88,7 +89,7 @@ impl<B: Backend> Routes<B> {
             }
             _ => Err((
                 StatusCode::NOT_FOUND,
-                "no such route: use /v1/status, /v1/whois, /v1/flows or /v1/follow".to_owned(),
+                "no such route: use /v1/status, /v1/whois, /v1/token, /v1/flows or /v1/follow".to_owned(),
             )),
         }
     }

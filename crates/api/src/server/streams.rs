@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podwire_model::{Filter, Totals};
+use podwire_model::{Filter, Gap};
 use tokio::runtime::Handle;
 use tokio::sync::broadcast::{self, error::RecvError};
 
@@ -30,22 +30,28 @@ pub(super) fn flows(backend: &impl Backend, query: FlowsQuery, writer: Writer, r
 
 fn search(backend: &impl Backend, query: FlowsQuery, output: &mut Blocking) -> Result<(), Failure> {
     let (window, gaps) = backend.coverage(query.window)?;
-    output.writer.push(&Event::Coverage(Coverage { window, gaps }));
+    output.writer.push(&Event::Coverage(Coverage { window, gaps: gaps.clone() }));
     output.flush();
-    let mut totals = query.group_by.map(|by| Totals::new(by, Totals::MAX_GROUPS));
-    backend.flows(window, &mut |record| {
-        if query.filter.matches(&record) {
-            match &mut totals {
-                Some(totals) => totals.add(&record),
-                None => output.writer.push(&Event::Record(record)),
+    match query.group_by {
+        None => backend.flows(window, &mut |record| {
+            if query.filter.matches(&record) {
+                output.writer.push(&Event::Record(record));
             }
+            output.keep_up()
+        })?,
+        Some(by) => {
+            let totals = backend.totals(window, &query.filter, by, &mut || output.keep_up())?;
+            let _ = totals.finish().try_for_each(|total| {
+                output.writer.push(&Event::Total(total));
+                output.keep_up()
+            });
         }
-        output.keep_up()
-    })?;
-    let _ = totals.into_iter().flat_map(Totals::finish).try_for_each(|total| {
-        output.writer.push(&Event::Total(total));
-        output.keep_up()
-    });
+    }
+    // The search itself may have come upon damage.
+    let is_new = |gap: &Gap| gaps.iter().all(|told| (told.from, &told.reason) != (gap.from, &gap.reason));
+    for gap in backend.coverage(window)?.1.into_iter().filter(is_new) {
+        output.writer.push(&Event::Gap(gap));
+    }
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use crate::{time, units};
 const MAX_IN_FULL: usize = 3;
 
 pub(crate) async fn run(client: &Client, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
-    let question = Question { address: args.address, peer: args.peer, proto: args.proto };
+    let question = Question { address: args.address, peer: args.peer, proto: args.proto, when: None };
     ensure!(
         question.address.or(question.peer).is_some(),
         "whois needs an address, --peer or both, as in `podwire whois 192.0.2.11:37250`"

@@ -141,7 +141,11 @@ impl Backend for Scripted {
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
         let matches = self.0.records.iter().filter(|record| question.matches(record)).cloned().collect();
-        Ok(Answer::judge(matches, self.gaps(), true))
+        Ok(Answer::judge(&question, matches, self.gaps(), true))
+    }
+
+    async fn token(&self, token: String) -> Result<Answer, Failure> {
+        Err(Failure::new(format!("no such token as {token}")))
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {

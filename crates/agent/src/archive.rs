@@ -1,0 +1,51 @@
+//! A history folder that answers by itself, with no agent.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+
+use podwire_api::{Backend, Batch, Client, Failure};
+use podwire_model::{Answer, Gap, Question, Record, Status, Window};
+use tokio::sync::broadcast;
+
+use crate::Error;
+use crate::history::History;
+
+const ONLY_THE_PAST: &str =
+    "a folder holds only the past: give --at, or leave out --data-dir to ask the agent";
+
+/// A client for the history in `dir`, which may be a copy, or a running agent's own. Needs a runtime.
+pub fn open_history(dir: &Path) -> Result<Client, Error> {
+    let history = History::new(dir, Vec::new());
+    history.summary()?;
+    Ok(Client::in_process(dir, Arc::new(Archive(history))))
+}
+
+struct Archive(History);
+
+impl Backend for Archive {
+    async fn status(&self) -> Result<Status, Failure> {
+        Err(Failure::new("only a running agent has a status"))
+    }
+
+    async fn whois(&self, question: Question) -> Result<Answer, Failure> {
+        question.when.ok_or_else(|| Failure::new(ONLY_THE_PAST))?;
+        self.0.whois(question).await
+    }
+
+    async fn token(&self, token: String) -> Result<Answer, Failure> {
+        self.0.token(&token).await
+    }
+
+    fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
+        self.0.coverage(window)
+    }
+
+    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
+        self.0.flows(window, each)
+    }
+
+    fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+        broadcast::Sender::new(1).subscribe()
+    }
+}
