@@ -2,18 +2,25 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use podwire_api::{Backend, Batch, Failure};
 use podwire_directory::SharedDirectory;
+use podwire_ident::StatusHandle;
 use podwire_kernel::Clock;
 use podwire_model::{Answer, Gap, Losses, Question, Record, SourceStatus, Status, Timestamp, Window};
 use tokio::sync::broadcast;
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 
-use crate::engine::{Core, Rounds};
+use crate::engine::Core;
 use crate::history::History;
 use crate::recorder::RecorderState;
+use crate::rounds::{Rounds, Wish};
+
+/// How far behind the history can be, when it is being written at all.
+const UNWRITTEN: Duration = Duration::from_secs(3);
 
 pub(crate) struct Agent {
     pub node: Arc<str>,
@@ -23,6 +30,7 @@ pub(crate) struct Agent {
     pub directory: SharedDirectory,
     pub history: History,
     pub recorder: Arc<RecorderState>,
+    pub ident: Option<StatusHandle>,
 }
 
 impl Agent {
@@ -31,11 +39,27 @@ impl Agent {
         self.core.try_lock().unwrap_or_else(|| block_in_place(|| self.core.lock()))
     }
 
+    /// Has what fits `question` written to the history, if that may be too recent to be there. Returns a
+    /// gap if it could not be done in time.
+    async fn write_up(&self, question: &Question, window: Window) -> Option<Gap> {
+        let now = Clock::now().timestamp();
+        // The history itself knows since when a failing disk has kept it from being written.
+        if window.until + UNWRITTEN < now || !self.recorder.is_recording() {
+            return None;
+        }
+        let reason = self
+            .settle(question, Wish::StoredRound)
+            .await
+            .map_or(Some("the disk is too slow to keep up"), |settled| settled.doubt)?;
+        Some(Gap { from: now - UNWRITTEN, to: now, reason: reason.to_owned() })
+    }
+
     pub(crate) fn sources(&self) -> Vec<SourceStatus> {
         let core = self.core();
         let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
         sources.extend(self.directory.read().sources());
         sources.push(self.recorder.status());
+        sources.extend(self.ident.as_ref().map(StatusHandle::get));
         sources
     }
 }
@@ -71,16 +95,21 @@ impl Backend for Agent {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        if question.when.is_some() {
-            return self.history.whois(question).await;
+        let mapped = question.behind(self.history.public_addresses());
+        let own_question = mapped.map_or(question, |(question, _)| question);
+        if let Some(when) = question.when {
+            let unwritten = self.write_up(&own_question, when.window()).await;
+            let mut answer = self.history.whois(question).await?;
+            unwritten.into_iter().for_each(|gap| answer.add_gap(gap));
+            return Ok(answer);
         }
-        let answer = self.answer(&question).await;
-        answer.ok_or_else(|| {
-            Failure::new("the agent is stopping, or too busy to read the kernel in time; ask again")
-        })
+        let busy = || Failure::new("it is stopping, or too busy to read the kernel in time; ask again");
+        let answer = self.answer(&own_question).await.ok_or_else(busy)?;
+        Ok(Answer { public_address: mapped.map(|(_, pair)| pair), ..answer })
     }
 
     async fn token(&self, token: String) -> Result<Answer, Failure> {
+        let _ = timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await;
         self.history.token(&token).await
     }
 

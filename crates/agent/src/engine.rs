@@ -1,21 +1,22 @@
 //! The thread that reads the kernel in rounds, and hands on what the tracker makes of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle, Thread};
+use std::sync::atomic::Ordering;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use podwire_api::Batch;
 use podwire_directory::SharedDirectory;
-use podwire_flows::Tracker;
+use podwire_flows::{Haste, Tracker};
 use podwire_kernel::{Addresses, Clock};
 use podwire_model::{Gap, SourceStatus, Unfinished};
 use tokio::sync::{broadcast, watch};
 
 use crate::Error;
 use crate::counter::Counter;
-use crate::recorder::Recorder;
+use crate::recorder::{Recorder, Round};
+use crate::rounds::{Rounds, Running, Wish, Wishes};
 use crate::translator::Translator;
 
 /// Traffic must be on disk within 3 s, and a forwarded connection takes up to four rounds.
@@ -50,28 +51,8 @@ pub(crate) struct Engine {
     directory: SharedDirectory,
     recorder: Recorder,
     followers: broadcast::Sender<Arc<Batch>>,
-    /// When the latest finished round read the probe.
+    /// When the latest round that was wished for read the probe.
     progress: watch::Sender<Duration>,
-}
-
-#[derive(Default)]
-struct Wishes {
-    round: AtomicBool,
-    stop: AtomicBool,
-}
-
-/// A way to ask for rounds, and to hear of them.
-#[derive(Clone)]
-pub(crate) struct Rounds {
-    wishes: Arc<Wishes>,
-    thread: Thread,
-    progress: watch::Receiver<Duration>,
-    followers: broadcast::WeakSender<Arc<Batch>>,
-}
-
-pub(crate) struct Running {
-    rounds: Rounds,
-    thread: JoinHandle<Result<(), Error>>,
 }
 
 impl Engine {
@@ -97,16 +78,17 @@ impl Engine {
             translator.list(tracker);
             tracker.adopt(survey, unfinished, Clock::now());
         }
-        self.round(false);
+        self.round(None, false);
 
         let wishes = Arc::new(Wishes::default());
-        let (progress, followers) = (self.progress.subscribe(), self.followers.downgrade());
+        let (finished, stored, followers) =
+            (self.progress.subscribe(), self.recorder.stored(), self.followers.downgrade());
         let thread = thread::Builder::new().name("podwire-engine".into()).spawn({
             let wishes = wishes.clone();
             move || self.run(&wishes)
         })?;
         Ok(Running {
-            rounds: Rounds { wishes, thread: thread.thread().clone(), progress, followers },
+            rounds: Rounds { wishes, thread: thread.thread().clone(), finished, stored, followers },
             thread,
         })
     }
@@ -115,12 +97,11 @@ impl Engine {
         let mut took = Duration::ZERO;
         while !wishes.stop.load(Ordering::Acquire) {
             self.pause(wishes, took);
-            wishes.round.store(false, Ordering::Release);
-            let began = Instant::now();
-            self.round(false);
+            let (wish, began) = (wishes.next.lock().take(), Instant::now());
+            self.round(wish, false);
             took = began.elapsed();
         }
-        self.round(true);
+        self.round(None, true);
         self.recorder.finish()
     }
 
@@ -128,11 +109,8 @@ impl Engine {
         let began = Instant::now();
         while !wishes.stop.load(Ordering::Acquire) {
             let usual = ROUND.saturating_sub(last_round_took).max(MIN_PAUSE);
-            let wanted = if wishes.round.load(Ordering::Acquire) {
-                last_round_took.clamp(MIN_PAUSE, usual)
-            } else {
-                usual
-            };
+            let wanted =
+                if wishes.next.lock().is_some() { last_round_took.clamp(MIN_PAUSE, usual) } else { usual };
             let Some(left) = wanted.checked_sub(began.elapsed()) else { return };
             thread::park_timeout(left.min(EVENT_INTERVAL));
             let Core { tracker, translator, .. } = &mut *self.core.lock();
@@ -141,7 +119,7 @@ impl Engine {
     }
 
     /// `podwire_flows` explains the order of the steps.
-    fn round(&mut self, is_last: bool) {
+    fn round(&mut self, wish: Option<Wish>, is_last: bool) {
         let polled_at = Clock::now();
         let keys = self.core.lock().tracker.due_for_polling(polled_at, is_last);
         // Questions get their turn between look-ups.
@@ -154,12 +132,13 @@ impl Engine {
         let now = Clock::now();
         let readout = self.counter.read(now);
         let survey = self.counter.later_survey(now);
-        let addresses = self.addresses.changed().inspect_err(|error| tracing::debug!("{error}"));
+        let addresses =
+            self.addresses.changed().inspect_err(|error| tracing::debug!("{error}")).ok().flatten();
 
         let mut core = self.core.lock();
         let Core { tracker, translator, recent_gaps, .. } = &mut *core;
-        if let Ok(Some(addresses)) = addresses {
-            tracker.set_addresses(addresses);
+        if let Some(addresses) = &addresses {
+            tracker.set_addresses(addresses.clone());
         }
         let readout = readout.unwrap_or_else(|error| {
             tracing::error!("{error}");
@@ -169,22 +148,23 @@ impl Engine {
         translator.catch_up(tracker);
         translator.resync_if_behind(tracker, now);
         let unmatched = tracker.unmatched(&readout);
-        if !unmatched.is_empty() {
+        if !unmatched.is_empty() || wish.is_some() {
             translator.missed(tracker);
             translator.find(tracker, &unmatched);
         }
-        tracker.on_readout(readout, now);
+        tracker.on_readout(readout, &self.directory.read(), now);
         polled.into_iter().for_each(|(key, found)| tracker.on_polled(&key, found, polled_at));
         if let Some((survey, began)) = survey {
             tracker.reconcile(&survey, began);
         }
 
         let still_open = self.recorder.has_room_again().then(|| tracker.retell());
-        let report = if is_last { Tracker::final_report } else { Tracker::report }(
-            tracker,
-            &self.directory.read(),
-            now,
-        );
+        let haste = match wish {
+            _ if is_last => Haste::LastRound,
+            Some(Wish::StoredRound) => Haste::Store,
+            _ => Haste::None,
+        };
+        let report = tracker.report(&self.directory.read(), now, haste);
         recent_gaps.retain(|gap| {
             now.timestamp().since(gap.to) < GAP_MEMORY
                 && report.gaps.iter().all(|new| new.reason != gap.reason)
@@ -195,50 +175,13 @@ impl Engine {
         if report.wants_refresh {
             self.directory.request_refresh();
         }
-        self.recorder.record(report.changes, report.gaps.clone(), still_open, now.timestamp());
+        let (changes, gaps, is_awaited) = (report.changes, report.gaps.clone(), haste == Haste::Store);
+        self.recorder.record(Round { changes, gaps, still_open, addresses, at: now, is_awaited });
         if !(report.intervals.is_empty() && report.gaps.is_empty()) {
             // It fails only when nobody follows.
             let _ = self.followers.send(Arc::new(Batch { intervals: report.intervals, gaps: report.gaps }));
         }
-        self.progress.send_replace(now.monotonic);
-    }
-}
-
-impl Rounds {
-    /// Waits for a round that reads the kernel after this call. Returns false if the engine has stopped.
-    pub(crate) async fn next(&self) -> bool {
-        let asked = Clock::now().monotonic;
-        let mut progress = self.progress.clone();
-        let is_done = |read_at: &Duration| {
-            if *read_at < asked {
-                self.wishes.round.store(true, Ordering::Release);
-                self.thread.unpark();
-            }
-            *read_at >= asked
-        };
-        progress.wait_for(is_done).await.is_ok()
-    }
-
-    pub(crate) fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
-        // After the engine has stopped, a channel that is closed from the start.
-        self.followers.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe()
-    }
-}
-
-impl Running {
-    pub(crate) fn rounds(&self) -> Rounds {
-        self.rounds.clone()
-    }
-
-    /// Returns if the thread ends without having been asked to.
-    pub(crate) async fn failed(&mut self) {
-        while self.rounds.progress.changed().await.is_ok() {}
-    }
-
-    /// Runs a last round, and waits until it is on disk.
-    pub(crate) fn stop(self) -> Result<(), Error> {
-        self.rounds.wishes.stop.store(true, Ordering::Release);
-        self.thread.thread().unpark();
-        self.thread.join().unwrap_or(Err(Error::Crashed("engine")))
+        // Only a round that was wished for has read a conntrack file anew.
+        self.progress.send_if_modified(|read_at| wish.map(|_| *read_at = now.monotonic).is_some());
     }
 }

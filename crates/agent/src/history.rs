@@ -10,12 +10,16 @@ use podwire_store::{Reader, Summary};
 
 pub(crate) struct History {
     reader: Reader,
-    _public: Vec<PublicAddress>,
+    public: Vec<PublicAddress>,
 }
 
 impl History {
     pub(crate) fn new(dir: &Path, public: Vec<PublicAddress>) -> Self {
-        Self { reader: Reader::new(dir), _public: public }
+        Self { reader: Reader::new(dir), public }
+    }
+
+    pub(crate) fn public_addresses(&self) -> &[PublicAddress] {
+        &self.public
     }
 
     pub(crate) fn summary(&self) -> Result<Summary, podwire_store::Error> {

@@ -13,8 +13,10 @@ mod backend;
 mod counter;
 mod engine;
 mod history;
+mod ident;
 mod live;
 mod recorder;
+mod rounds;
 mod start;
 mod translator;
 
@@ -23,9 +25,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use archive::open_history;
+use podwire_model::PublicAddress;
 
 /// The agent's settings. `docs/commands.md` explains each.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub socket: PathBuf,
     pub data_dir: PathBuf,
@@ -40,6 +43,9 @@ pub struct Config {
     pub report_interval: Duration,
     pub table_rows: u32,
     pub max_connections: usize,
+    pub public_addresses: Vec<PublicAddress>,
+    /// With no address to listen on, there is no ident server.
+    pub ident: podwire_ident::Settings,
 }
 
 /// Where the container runtime is.
@@ -69,6 +75,8 @@ pub enum Error {
     Store(#[from] podwire_store::Error),
     #[error(transparent)]
     Api(#[from] podwire_api::Error),
+    #[error(transparent)]
+    Ident(#[from] podwire_ident::Error),
     #[error("cannot start the agent's threads: {0}; raise its limits on processes and open files")]
     Threads(#[from] io::Error),
     #[error("the last records did not reach {} in time, and will show as a gap; check its disk", .0.display())]

@@ -5,72 +5,111 @@
 
 use std::time::Duration;
 
-use podwire_flows::{Candidates, Tracker};
+use podwire_flows::{Candidate, Tracker};
 use podwire_kernel::Clock;
-use podwire_model::{Answer, Gap, Question, Verdict};
+use podwire_model::{Answer, Gap, Question, Record, Verdict};
 use tokio::time::{Instant, timeout_at};
 
 use crate::backend::Agent;
 use crate::engine::Core;
+use crate::rounds::Wish;
 
 /// Well under the 5 s after which the callers of such services give up.
 const DEADLINE: Duration = Duration::from_secs(3);
 /// Beyond this many matches, one round is cheaper than a look-up for each.
 const MAX_CONFIRMED: usize = 8;
 
+/// What the tracker knew after the last round that there was time for.
+pub(crate) struct Settled {
+    matches: Vec<Record>,
+    pub doubt: Option<&'static str>,
+    runtime_error: Option<podwire_directory::Error>,
+}
+
 impl Agent {
     /// `None` if the engine could not be heard from in time.
     pub(crate) async fn answer(&self, question: &Question) -> Option<Answer> {
-        if let Some(answer) = confirmed_answer(&mut self.core(), question) {
-            return Some(answer);
+        match self.confirmed_answer(question) {
+            Some(answer) => Some(answer),
+            None => self.considered_answer(question).await,
         }
-        let deadline = Instant::now() + DEADLINE;
+    }
+
+    /// An exact answer, if every match's entry is still open in the kernel and no other entry fits.
+    pub(crate) fn confirmed_answer(&self, question: &Question) -> Option<Answer> {
+        let Core { tracker, translator, recent_gaps, .. } = &mut *self.core();
+        if !translator.is_exact() {
+            return None;
+        }
+        translator.catch_up(tracker);
+        let candidates = tracker.candidates(question);
+        if candidates.len() > MAX_CONFIRMED || tracker.has_more_to_come(question) || !translator.is_exact() {
+            return None;
+        }
+        let mut records = Vec::with_capacity(candidates.len());
+        for Candidate { record, entry, entry_vouches } in candidates {
+            let entry = entry.filter(|_| entry_vouches)?;
+            translator
+                .get(tracker, &entry.key)?
+                .filter(|now| entry.continues_in(now) && !now.progress.closed)?;
+            records.push(record);
+        }
+        // One tuple has one owner, whatever else was missed.
+        let gaps = if Tracker::exact_tuples(question).is_empty() { recent_gaps.clone() } else { Vec::new() };
+        Some(Answer::judge(question, records, gaps, true)).filter(|answer| answer.answer == Verdict::Exact)
+    }
+
+    pub(crate) async fn considered_answer(&self, question: &Question) -> Option<Answer> {
         {
             let Core { tracker, translator, .. } = &mut *self.core();
-            translator.missed(tracker);
             translator.find(tracker, &Tracker::exact_tuples(question));
         }
-        let mut latest = None;
-        let mut runtime_error = None;
-        while timeout_at(deadline, self.rounds.next()).await == Ok(true) {
-            let candidates = open_candidates(&mut self.core(), question);
-            let is_whole =
-                !candidates.more_to_come && candidates.matches.iter().all(|(record, _)| !record.unresolved);
-            latest = Some(candidates);
+        let settled = self.settle(question, Wish::Round).await?;
+        Some(self.confirmed_answer(question).unwrap_or_else(|| self.judge(question, settled)))
+    }
+
+    /// Runs rounds until whatever fits the question has its record and its name, or time is up.
+    pub(crate) async fn settle(&self, question: &Question, wish: Wish) -> Option<Settled> {
+        let deadline = Instant::now() + DEADLINE;
+        let (mut latest, mut runtime_error) = (None, None);
+        while timeout_at(deadline, self.rounds.next(wish)).await == Ok(true) {
+            let (matches, lost_a_record, more_to_come) = {
+                let mut core = self.core();
+                let matches = open_matches(&mut core, question);
+                let lost_a_record =
+                    matches.is_empty() && question.when.is_none() && core.tracker.look_harder(question);
+                (matches, lost_a_record, core.tracker.has_more_to_come(question))
+            };
+            let is_whole = !more_to_come && matches.iter().all(|record| !record.unresolved);
+            let doubt = match () {
+                () if more_to_come => Some("conntrack has a matching entry whose owner is not known yet"),
+                () if lost_a_record => {
+                    Some("a matching connection's record was cut short by --max-connections")
+                }
+                () => None,
+            };
+            latest = Some((matches, doubt));
             if is_whole || runtime_error.is_some() {
                 break;
             }
             // What is left of the time goes to the round that uses the refresh.
             runtime_error = self.directory.refreshed(deadline.duration_since(Instant::now()) / 2).await.err();
         }
-        Some(self.judge(question, latest?, runtime_error))
+        latest.map(|(matches, doubt)| Settled { matches, doubt, runtime_error })
     }
 
-    fn judge(
-        &self,
-        question: &Question,
-        candidates: Candidates,
-        runtime_error: Option<podwire_directory::Error>,
-    ) -> Answer {
+    fn judge(&self, question: &Question, Settled { matches, doubt, runtime_error }: Settled) -> Answer {
         let (core, now) = (self.core(), Clock::now());
+        let doubts = doubt.into_iter().chain(core.translator.blind_spot().filter(|_| matches.is_empty()));
         let mut gaps = core.recent_gaps.clone();
-        let mut doubt = |reason: &str| {
-            gaps.push(Gap { from: now.timestamp(), to: now.timestamp(), reason: reason.to_owned() })
-        };
-        if candidates.more_to_come {
-            doubt("conntrack has a matching entry whose owner is not known yet");
-        }
-        if candidates.matches.is_empty() && !core.translator.is_available() {
-            doubt("conntrack is unavailable, so NAT cannot be followed");
-        }
+        gaps.extend(doubts.map(|reason| Gap {
+            from: now.timestamp(),
+            to: now.timestamp(),
+            reason: reason.to_owned(),
+        }));
         let is_ours =
             question.address.is_none_or(|address| core.tracker.is_ours(address, &self.directory.read(), now));
-        let mut answer = Answer::judge(
-            question,
-            candidates.matches.into_iter().map(|(record, _)| record).collect(),
-            gaps,
-            is_ours,
-        );
+        let mut answer = Answer::judge(question, matches, gaps, is_ours);
         if let (Some(reason), Some(error)) = (&mut answer.reason, runtime_error) {
             *reason = format!("{reason}: {error}");
         }
@@ -78,34 +117,21 @@ impl Agent {
     }
 }
 
-/// An exact answer, if every match's entry is still open in the kernel and no other entry fits.
-fn confirmed_answer(core: &mut Core, question: &Question) -> Option<Answer> {
-    let Core { tracker, translator, recent_gaps, .. } = core;
-    translator.catch_up(tracker);
-    let Candidates { matches, more_to_come } = tracker.candidates(question);
-    if more_to_come || matches.len() > MAX_CONFIRMED || !translator.is_exact() {
-        return None;
-    }
-    let mut records = Vec::with_capacity(matches.len());
-    for (record, entry) in matches {
-        let entry = entry?;
-        translator.get(tracker, &entry.key)?.filter(|now| entry.continues_in(now) && !now.progress.closed)?;
-        records.push(record);
-    }
-    // One tuple has one owner, whatever else was missed.
-    let gaps = if Tracker::exact_tuples(question).is_empty() { recent_gaps.clone() } else { Vec::new() };
-    Some(Answer::judge(question, records, gaps, true)).filter(|answer| answer.answer == Verdict::Exact)
-}
-
-/// Conntrack announces no close, and a connection without a socket is looked up only once a second.
-fn open_candidates(core: &mut Core, question: &Question) -> Candidates {
+/// The candidates, less those that the kernel knows to be over: conntrack announces no close, nor the
+/// end of an entry that is older than the agent.
+fn open_matches(core: &mut Core, question: &Question) -> Vec<Record> {
     let Core { tracker, translator, .. } = core;
     let mut candidates = tracker.candidates(question);
-    if candidates.matches.len() <= Answer::MAX_MATCHES {
-        candidates.matches.retain(|(_, entry)| {
-            let now = entry.as_ref().and_then(|entry| translator.get(tracker, &entry.key).flatten());
-            now.is_none_or(|now| !now.progress.closed)
+    if candidates.len() <= Answer::MAX_MATCHES {
+        candidates.retain(|candidate| {
+            let Some(entry) = &candidate.entry else { return true };
+            match translator.get(tracker, &entry.key) {
+                Some(Some(now)) if entry.continues_in(&now) => !now.progress.closed,
+                // A socket does without its entry, but its translation may be another's by now.
+                Some(_) => !entry.is_translated(),
+                None => true,
+            }
         });
     }
-    candidates
+    candidates.into_iter().map(|candidate| candidate.record).collect()
 }

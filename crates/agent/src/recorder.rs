@@ -2,6 +2,7 @@
 //! until it recovers becomes a gap.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -10,8 +11,10 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use podwire_model::{Change, FlowId, Gap, SourceStatus, Timestamp};
+use podwire_kernel::Clock;
+use podwire_model::{Change, FlowId, Gap, PublicAddress, SourceStatus, Timestamp};
 use podwire_store::Writer;
+use tokio::sync::watch;
 
 use crate::Error;
 
@@ -25,12 +28,17 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// Kubernetes and systemd kill after 30 s or more.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(20);
 
-struct Round {
-    changes: Vec<Change>,
-    gaps: Vec<Gap>,
+/// What one round of the engine has for the history.
+pub(crate) struct Round {
+    pub changes: Vec<Change>,
+    pub gaps: Vec<Gap>,
     /// After a loss: the flows that are really open. The ends of others were among what was lost.
-    still_open: Option<HashSet<FlowId>>,
-    at: Timestamp,
+    pub still_open: Option<HashSet<FlowId>>,
+    /// The node's addresses, if they have changed.
+    pub addresses: Option<HashSet<IpAddr>>,
+    pub at: Clock,
+    /// A question waits for it to be on disk.
+    pub is_awaited: bool,
 }
 
 /// How the recording is going.
@@ -47,21 +55,37 @@ pub(crate) struct Recorder {
     queue: SyncSender<Round>,
     state: Arc<RecorderState>,
     done: Receiver<Result<(), podwire_store::Error>>,
+    stored: watch::Receiver<Duration>,
     previous_round: Option<Timestamp>,
+    /// Those of a round that was dropped.
+    unsent_addresses: Option<HashSet<IpAddr>>,
     /// When the first round began that has been dropped since the queue last took one.
     dropping_since: Option<Timestamp>,
 }
 
 impl Recorder {
-    pub(crate) fn spawn(writer: Writer, folder: PathBuf) -> std::io::Result<Self> {
+    pub(crate) fn spawn(
+        writer: Writer,
+        folder: PathBuf,
+        public: Vec<PublicAddress>,
+    ) -> std::io::Result<Self> {
         let state = Arc::new(RecorderState { folder, ..RecorderState::default() });
         let (queue, rounds) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
         let (result, done) = mpsc::sync_channel(1);
+        let (progress, stored) = watch::channel(Duration::ZERO);
         thread::Builder::new().name("podwire-store".into()).spawn({
             let state = state.clone();
-            move || result.send(write_all(writer, &rounds, &state))
+            move || result.send(write_all(writer, &rounds, &public, &state, &progress))
         })?;
-        Ok(Self { queue, state, done, previous_round: None, dropping_since: None })
+        Ok(Self {
+            queue,
+            state,
+            done,
+            stored,
+            previous_round: None,
+            unsent_addresses: None,
+            dropping_since: None,
+        })
     }
 
     pub(crate) fn state(&self) -> Arc<RecorderState> {
@@ -75,27 +99,29 @@ impl Recorder {
             && self.state.is_recording()
     }
 
+    /// When the latest round that was awaited, and is on disk, read the probe.
+    pub(crate) fn stored(&self) -> watch::Receiver<Duration> {
+        self.stored.clone()
+    }
+
     /// Never waits. Once a round has been dropped, all are until one comes with `still_open`.
-    pub(crate) fn record(
-        &mut self,
-        changes: Vec<Change>,
-        mut gaps: Vec<Gap>,
-        still_open: Option<HashSet<FlowId>>,
-        at: Timestamp,
-    ) {
-        let (count, queued) = (changes.len(), self.state.queued_changes.load(Ordering::Acquire));
+    pub(crate) fn record(&mut self, mut round: Round) {
+        let (count, queued, at) =
+            (round.changes.len(), self.state.queued_changes.load(Ordering::Acquire), round.at.timestamp());
         let began = self.previous_round.replace(at).unwrap_or(at);
         let fits = (queued == 0 || queued + count <= MAX_QUEUED_CHANGES)
-            && self.dropping_since.is_some() == still_open.is_some();
-        gaps.extend(self.dropping_since.map(|from| Gap {
+            && self.dropping_since.is_some() == round.still_open.is_some();
+        round.gaps.extend(self.dropping_since.map(|from| Gap {
             from,
             to: at,
             reason: "the history could not be written".into(),
         }));
+        self.unsent_addresses = round.addresses.take().or(self.unsent_addresses.take());
+        round.addresses.clone_from(&self.unsent_addresses);
 
         self.state.queued_changes.fetch_add(count, Ordering::AcqRel);
-        if fits && self.queue.try_send(Round { changes, gaps, still_open, at }).is_ok() {
-            self.dropping_since = None;
+        if fits && self.queue.try_send(round).is_ok() {
+            (self.dropping_since, self.unsent_addresses) = (None, None);
             return;
         }
         self.state.queued_changes.fetch_sub(count, Ordering::AcqRel);
@@ -162,21 +188,29 @@ impl Drop for Epitaph<'_> {
 fn write_all(
     mut writer: Writer,
     rounds: &Receiver<Round>,
+    public: &[PublicAddress],
     state: &RecorderState,
+    progress: &watch::Sender<Duration>,
 ) -> Result<(), podwire_store::Error> {
     let _epitaph = Epitaph(state);
     let mut latest = None;
     for round in rounds {
-        persist(state, || writer.write(&round.changes, &round.gaps, round.at))?;
+        let at = round.at.timestamp();
+        if let Some(addresses) = &round.addresses {
+            let _ = (addresses, public);
+        }
+        persist(state, || writer.write(&round.changes, &round.gaps, at))?;
         if let Some(still_open) = &round.still_open {
             persist(state, || {
                 let over =
                     writer.unfinished()?.into_iter().filter(|stored| !still_open.contains(&stored.record.id));
-                writer.write(&over.map(Change::into_ended).collect::<Vec<_>>(), &[], round.at)
+                writer.write(&over.map(Change::into_ended).collect::<Vec<_>>(), &[], at)
             })?;
         }
         state.queued_changes.fetch_sub(round.changes.len(), Ordering::AcqRel);
-        latest = Some(round.at);
+        progress
+            .send_if_modified(|read_at| round.is_awaited.then(|| *read_at = round.at.monotonic).is_some());
+        latest = Some(at);
     }
     latest.map_or(Ok(()), |at| writer.close(at))
 }

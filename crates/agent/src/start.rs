@@ -6,11 +6,13 @@ use parking_lot::Mutex;
 use podwire_api::Server;
 use podwire_directory::{CgroupTree, SharedDirectory, Watchers};
 use podwire_flows::{Settings, Tracker};
+use podwire_ident::Tokens;
 use podwire_kernel::conntrack::Timeouts;
 use podwire_kernel::{Addresses, Clock};
 use podwire_model::Health;
 use podwire_store::{Limits, Writer};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 use tokio::task::block_in_place;
 
 use crate::backend::Agent;
@@ -43,6 +45,13 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let limits = Limits { retention: config.retention, max_disk: config.max_disk };
     let mut writer = Writer::open(&config.data_dir, limits, started.timestamp())?;
     let server = Server::bind(&config.socket)?;
+    let ident = match config.ident.listen[..] {
+        [] => None,
+        _ => Some(podwire_ident::Server::bind(
+            config.ident.clone(),
+            Tokens::open_or_create(&config.data_dir)?,
+        )?),
+    };
     let (directory, _watchers) = watch_directory(tree, &config.cri).await;
 
     let settings = Settings {
@@ -57,7 +66,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     };
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;
-    let recorder = Recorder::spawn(writer, config.data_dir.clone())?;
+    let recorder = Recorder::spawn(writer, config.data_dir.clone(), config.public_addresses.clone())?;
     let recorder_state = recorder.state();
     let engine = Engine::new(core.clone(), counter, addresses, directory.clone(), recorder);
     let mut engine = block_in_place(|| engine.start(unfinished))?;
@@ -66,14 +75,20 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         node,
         started: started.timestamp(),
         core,
-        rounds: engine.rounds(),
+        rounds: engine.rounds.clone(),
         directory,
-        history: History::new(&config.data_dir, Vec::new()),
+        history: History::new(&config.data_dir, config.public_addresses.clone()),
         recorder: recorder_state,
+        ident: ident.as_ref().map(podwire_ident::Server::status),
     });
     announce(&agent, &config);
 
-    // The engine stops first, so that followers get its last intervals.
+    let (stop_ident, ident_stopped) = oneshot::channel::<()>();
+    if let Some(ident) = ident {
+        tokio::spawn(ident.serve(agent.clone(), ident_stopped));
+    }
+
+    // The engine stops before the API, so that followers get its last intervals.
     let mut result = Ok(());
     server
         .serve(agent, async {
@@ -81,6 +96,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
                 () = stop_signal => tracing::info!("stopping"),
                 () = engine.failed() => {}
             }
+            drop(stop_ident);
             result = block_in_place(|| engine.stop());
         })
         .await;

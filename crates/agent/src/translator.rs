@@ -56,6 +56,15 @@ impl Translator {
         self.table.as_ref().is_some_and(|table| table.file().is_none()) && !self.is_behind
     }
 
+    /// Why a connection that is not found may exist all the same.
+    pub(crate) fn blind_spot(&self) -> Option<&'static str> {
+        match self.table.as_ref().map(Conntrack::file) {
+            None => Some("conntrack is unavailable, so NAT cannot be followed"),
+            Some(Some((_, 1..))) => Some("the conntrack file has lines that are not entries"),
+            Some(_) => None,
+        }
+    }
+
     pub(crate) fn problem(&self) -> String {
         self.netlink_refusal.as_ref().map(ToString::to_string).unwrap_or_default()
     }
@@ -133,6 +142,12 @@ impl Translator {
     /// The outer `None` is a failure; the inner one says that there is no such entry.
     pub(crate) fn get(&mut self, tracker: &mut Tracker, key: &Key) -> Option<Option<Entry>> {
         self.attempt(tracker, |table| table.get(key))
+    }
+
+    /// False also if the kernel cannot say.
+    pub(crate) fn has_no_open_entry(&mut self, tracker: &mut Tracker, tuple: Tuple) -> bool {
+        self.attempt(tracker, |table| table.find(tuple))
+            .is_some_and(|found| found.is_none_or(|entry| entry.progress.closed))
     }
 
     /// Looks for entries that no event has told of.

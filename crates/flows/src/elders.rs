@@ -9,6 +9,7 @@ use podwire_probe::{Row, RowKind};
 
 use crate::Tracker;
 use crate::flow::Witness;
+use crate::nat::Claim;
 use crate::table::FlowKey;
 
 #[derive(Default)]
@@ -81,12 +82,25 @@ impl Tracker {
             let only = self.elders.portless.entry(cgroup).or_insert_with(|| Some(process.clone()));
             only.take_if(|other| *other != process);
         }
+        let mut datagram_sockets = HashMap::new();
         for socket in survey.sockets {
             if socket.tuple.proto == Proto::TCP && socket.usage != SocketUse::Waiting {
                 self.adopt_stream(socket, now);
             } else {
+                datagram_sockets.insert(
+                    self.anchor(socket.cookie),
+                    Witness::Datagram { cgroup: socket.cgroup, cookie: socket.cookie },
+                );
                 self.elders.sockets.insert(socket.cookie, (socket.process, socket.usage));
             }
+        }
+        let of_datagram_sockets = self
+            .elders
+            .unfinished
+            .keys()
+            .filter_map(|(tuple, anchor)| Some((*tuple, *anchor, *datagram_sockets.get(&(*anchor)?)?)));
+        for (tuple, anchor, witness) in of_datagram_sockets.collect::<Vec<_>>() {
+            self.adopt_datagram(tuple, anchor, witness, now);
         }
     }
 
@@ -134,6 +148,32 @@ impl Tracker {
             flow.names.at = now.timestamp_of(entry.in_use_at);
         }
         self.resume(key);
+    }
+
+    /// Carries on with a stored record whose socket is still open, if its translation still stands.
+    fn adopt_datagram(&mut self, tuple: Tuple, anchor: Option<u64>, witness: Witness, now: Clock) {
+        let Some(stored) = self.elders.unfinished.get(&(tuple, anchor)) else { return };
+        let record = &stored.record;
+        let translated = Tuple { src: record.seen_as(), dst: record.true_remote(), proto: tuple.proto };
+        let claim = self.nat.ids_with(tuple).iter().find_map(|id| {
+            let tracked = self.nat.get(*id)?;
+            let side = tracked.side_of(tuple);
+            (tracked.view(side).translated == translated).then_some(Claim { id: *id, side })
+        });
+        if claim.is_none() && translated != tuple {
+            self.elders.ended.extend(self.elders.unfinished.remove(&(tuple, anchor)).map(Change::into_ended));
+            return;
+        }
+        let last = now.monotonic.saturating_sub(now.timestamp().since(stored.last_seen));
+        let (direction, owner) = (record.direction, record.owner.clone());
+        let key = self.open(witness, tuple, direction, last, now);
+        if let Some(claim) = claim {
+            self.claim(key, claim, now);
+        }
+        self.resume(key);
+        if let Some(flow) = self.flows.touch(key) {
+            (flow.record.owner.pid, flow.record.owner.process) = (owner.pid, owner.process);
+        }
     }
 
     /// Lets a socket's new flow carry on with the record that the last run left open for it.

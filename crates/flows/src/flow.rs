@@ -1,5 +1,6 @@
 //! One end of one connection, and the rules for its outcome and its end.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use podwire_model::{Counts, Direction, Outcome, Proto, Record, Timestamp, Tuple};
@@ -24,6 +25,7 @@ pub(crate) struct Flow {
     pub last: Duration,
     /// When we learnt of it.
     pub opened_at: Duration,
+    pub netns: Option<NonZeroU64>,
     pub claim: Option<Claim>,
     pub closing: Closing,
     pub names: NameState,
@@ -82,6 +84,8 @@ impl Witness {
 pub(crate) struct Closing {
     pub fin_sent: bool,
     pub fin_received: bool,
+    /// The socket will repeat its FIN, at ever longer intervals.
+    pub fin_unanswered: bool,
     pub reset: bool,
     /// Its socket has no descriptor left.
     pub released: bool,
@@ -114,6 +118,7 @@ impl Flow {
             first,
             last: first,
             opened_at,
+            netns: None,
             claim: None,
             closing: Closing::default(),
             told: Told { stale: true, ..Told::default() },
@@ -149,6 +154,9 @@ impl Flow {
         self.add(row.counts, row.last);
         self.closing.fin_sent |= row.sent.fin;
         self.closing.fin_received |= row.received.fin;
+        self.closing.fin_unanswered =
+            row.fin_unanswered || (self.closing.fin_unanswered && row.counts.rx_packets == 0);
+        self.netns = self.netns.or(row.netns);
         self.closing.released |= row.released && !matches!(row.kind, RowKind::Handshake { .. });
         // A socket that goes on sending has survived an earlier reset.
         self.closing.reset =
@@ -197,7 +205,7 @@ impl Flow {
 
     /// Whether the connection is over, though its last packets may still be on their way.
     pub(crate) fn is_closed(&self) -> bool {
-        let Closing { fin_sent, fin_received, reset, released, gone, cut } = self.closing;
+        let Closing { fin_sent, fin_received, reset, released, gone, cut, .. } = self.closing;
         let stray = matches!(self.witness, Witness::Listener { syn_received: false, syn_sent: false, .. });
         let datagram = matches!(self.witness, Witness::Datagram { .. });
         self.record.end.is_some()
@@ -212,12 +220,14 @@ impl Flow {
     /// How long after its latest packet the flow ends, if it does so by time at all.
     pub(crate) fn patience(&self, idle_timeout: Duration) -> Option<Duration> {
         let established = self.record.outcome == Outcome::Established;
+        let Closing { fin_unanswered, released, reset, gone, .. } = self.closing;
         match self.witness {
+            _ if fin_unanswered && released && !reset && !gone => Some(idle_timeout),
             _ if self.is_closed() => Some(LINGER),
             Witness::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
             Witness::Datagram { .. } => Some(idle_timeout),
             Witness::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
-            _ => self.closing.released.then_some(idle_timeout),
+            _ => released.then_some(idle_timeout),
         }
     }
 }

@@ -20,6 +20,7 @@ mod flow;
 mod lookup;
 mod naming;
 mod nat;
+mod nested;
 mod report;
 mod sockets;
 mod stand_ins;
@@ -28,6 +29,6 @@ mod table;
 mod tests;
 mod tracker;
 
-pub use lookup::Candidates;
-pub use report::Report;
+pub use lookup::Candidate;
+pub use report::{Haste, Report};
 pub use tracker::{Settings, Tracker};

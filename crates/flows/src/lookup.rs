@@ -7,46 +7,83 @@ use podwire_model::{Endpoint, Proto, Question, Record, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
-use crate::nat::{Side, Tracked};
+use crate::nat::{EntryId, Side, Tracked};
 
-/// What the tracker knew at the end of its latest round.
-#[derive(Debug, Default)]
-pub struct Candidates {
-    /// Each with the entry that it holds, if it is one that lives exactly as long as the connection.
-    /// While the kernel still has that entry open, the record is true now.
-    pub matches: Vec<(Record, Option<Entry>)>,
-    /// An entry fits that has no record yet, and may get one in the next rounds.
-    pub more_to_come: bool,
+/// An open connection, as of the latest round.
+#[derive(Debug)]
+pub struct Candidate {
+    pub record: Record,
+    /// Its conntrack entry, which the kernel can be asked about now.
+    pub entry: Option<Entry>,
+    /// While that entry is open, the record is true. Not so for UDP sockets, of which any number can
+    /// follow one another through one entry.
+    pub entry_vouches: bool,
 }
 
 impl Tracker {
-    pub fn candidates(&self, question: &Question) -> Candidates {
-        let mut matches = self.live(question, Question::matches);
+    /// The connections that are open and fit.
+    pub fn candidates(&self, question: &Question) -> Vec<Candidate> {
+        let found = self.live(question, Question::matches);
         // A pod's own address is as good as the one outside. The node's is not: NAT hands out its ports too.
-        if matches.is_empty() && question.address.is_some_and(|address| !self.is_node_address(address.ip)) {
-            matches = self.live(question, Question::matches_socket);
+        if found.is_empty() && question.address.is_some_and(|address| !self.is_node_address(address.ip)) {
+            return self.live(question, Question::matches_socket);
         }
-        let more_to_come = match question.address.zip(question.peer) {
-            Some((ours, theirs)) if ours.port.is_some() && theirs.port.is_some() => {
-                tuples(question, ours, theirs)
-                    .flat_map(|tuple| self.nat.ids_with(tuple).last())
-                    .any(|id| self.nat.get(*id).is_some_and(|tracked| awaits_record(tracked, question)))
-            }
-            _ => self
-                .nat
-                .undecided
-                .iter()
-                .filter_map(|id| self.nat.get(*id))
-                .any(|tracked| awaits_record(tracked, question)),
-        };
-        Candidates { matches, more_to_come }
+        found
     }
 
-    /// The tuples to look up in conntrack for a question that gives both ends in full.
+    /// Whether an entry fits that has no record yet, and may get one in the next rounds.
+    pub fn has_more_to_come(&self, question: &Question) -> bool {
+        let awaits_record = |tracked: &Tracked| {
+            let is_relevant = question.when.is_some() || !tracked.is_over();
+            let is_waiting = tracked.is_undecided
+                && (!tracked.is_watched || tracked.is_asked_for && !tracked.was_recorded);
+            is_waiting && is_relevant && fits_an_end(tracked, question, |side| !has_record(tracked, side))
+        };
+        let ids = self.entries_of_exact(question).unwrap_or_else(|| self.nat.undecided.clone());
+        ids.into_iter().filter_map(|id| self.nat.get(id)).any(awaits_record)
+    }
+
+    /// For a question that nothing matches: has the entries that fit, and that were too quiet to be worth a
+    /// record, get one. Returns whether one fits whose record was cut short.
+    pub fn look_harder(&mut self, question: &Question) -> bool {
+        let ids = self.entries_of_exact(question).unwrap_or_else(|| {
+            let unexplained =
+                self.nat.live_entries().filter(|(_, each)| each.is_elder || each.lost_its_record);
+            unexplained.map(|(id, _)| id).collect()
+        });
+        let mut lost_a_record = false;
+        for id in ids {
+            let Some(tracked) = self.nat.get(id).filter(|tracked| !tracked.is_over()) else { continue };
+            lost_a_record |= tracked.lost_its_record && fits_an_end(tracked, question, |_| true);
+            let is_unexplained =
+                self.nat.predates_us(tracked) && !tracked.was_recorded && !tracked.is_asked_for;
+            if is_unexplained
+                && fits_an_end(tracked, question, |side| !has_record(tracked, side))
+                && let Some(tracked) = self.nat.get_mut(id)
+            {
+                tracked.is_asked_for = true;
+                self.nat.reconsider(id);
+            }
+        }
+        lost_a_record
+    }
+
+    /// The tuples, as the peer sends them, of a question that gives both ends in full.
     pub fn exact_tuples(question: &Question) -> Vec<Tuple> {
         let ends =
             question.address.zip(question.peer).filter(|(ours, theirs)| ours.port.and(theirs.port).is_some());
-        ends.map(|(ours, theirs)| tuples(question, ours, theirs).step_by(2).collect()).unwrap_or_default()
+        let protos = [Proto::TCP, Proto::UDP]
+            .into_iter()
+            .filter(|proto| question.proto.is_none_or(|asked| asked == *proto));
+        protos
+            .filter_map(|proto| ends.map(|(ours, theirs)| Tuple { src: theirs, dst: ours, proto }))
+            .collect()
+    }
+
+    /// Whether an entry with `tuple` was open when it was last seen, in any zone.
+    pub fn has_open_entry(&self, tuple: Tuple) -> bool {
+        let latest = self.nat.ids_with(tuple).last().and_then(|id| self.nat.get(*id));
+        latest.is_some_and(|tracked| !tracked.is_over())
     }
 
     /// Whether an address is the node's, one of its pods', or one that its NAT uses.
@@ -61,11 +98,14 @@ impl Tracker {
             || self.flows.around(any_port, None).any(|(_, flow)| is_our_end(flow))
     }
 
-    fn live(
-        &self,
-        question: &Question,
-        fits: fn(&Question, &Record) -> bool,
-    ) -> Vec<(Record, Option<Entry>)> {
+    /// The latest entries of a question that gives both ends in full.
+    fn entries_of_exact(&self, question: &Question) -> Option<Vec<EntryId>> {
+        let tuples = Some(Self::exact_tuples(question)).filter(|tuples| !tuples.is_empty())?;
+        let both_ways = tuples.into_iter().flat_map(|tuple| [tuple, tuple.reversed()]);
+        Some(both_ways.filter_map(|tuple| self.nat.ids_with(tuple).last().copied()).collect())
+    }
+
+    fn live(&self, question: &Question, fits: fn(&Question, &Record) -> bool) -> Vec<Candidate> {
         let flows: Box<dyn Iterator<Item = _>> = match question.address {
             // The index pairs each end with the other as the same side of NAT has it; a question may mix them.
             Some(ours)
@@ -76,42 +116,37 @@ impl Tracker {
             Some(ours) => Box::new(self.flows.around(ours, None)),
             None => Box::new(self.flows.all()),
         };
+        let candidate = |flow: &Flow| {
+            let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
+            let is_over =
+                tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.witness.is_socket());
+            (!is_over).then(|| Candidate {
+                record: flow.record.clone(),
+                entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
+                entry_vouches: !matches!(flow.witness, Witness::Datagram { .. }),
+            })
+        };
         flows
             .filter(|(_, flow)| !flow.is_closed() && fits(question, &flow.record))
-            .filter_map(|(_, flow)| {
-                let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
-                let is_stand_in = !flow.witness.is_socket();
-                // Any number of UDP sockets can follow one another through one entry.
-                let vouches = !matches!(flow.witness, Witness::Datagram { .. });
-                let entry = tracked
-                    .filter(|tracked| vouches && !tracked.is_over())
-                    .map(|tracked| tracked.entry.clone());
-                (entry.is_some() || !is_stand_in).then(|| (flow.record.clone(), entry))
-            })
+            .filter_map(|(_, flow)| candidate(flow))
             .collect()
     }
 }
 
-/// Each tuple as the peer sends it, followed by its reverse.
-fn tuples(question: &Question, ours: Endpoint, theirs: Endpoint) -> impl Iterator<Item = Tuple> {
-    let protos = [Proto::TCP, Proto::UDP]
-        .into_iter()
-        .filter(|proto| question.proto.is_none_or(|asked| asked == *proto));
-    protos
-        .map(move |proto| Tuple { src: theirs, dst: ours, proto })
-        .flat_map(|tuple| [tuple, tuple.reversed()])
+fn has_record(tracked: &Tracked, side: Side) -> bool {
+    tracked.end(side).has_socket || tracked.end(side).stand_in.is_some()
 }
 
-fn awaits_record(tracked: &Tracked, question: &Question) -> bool {
-    let has_record = |side| tracked.end(side).has_socket || tracked.end(side).stand_in.is_some();
+/// Whether the question describes one of the entry's `wanted` ends, before or after NAT.
+fn fits_an_end(tracked: &Tracked, question: &Question, wanted: impl Fn(Side) -> bool) -> bool {
     let fits = |tuple: Tuple| {
         question.proto.is_none_or(|asked| asked == tuple.proto)
             && question.address.is_none_or(|asked| asked.covers(tuple.src))
             && question.peer.is_none_or(|asked| asked.covers(tuple.dst))
     };
-    let side_fits = |side| fits(tracked.view(side).translated) || fits(tracked.view(side).own);
-    tracked.is_undecided
-        && !tracked.is_over()
-        && !tracked.is_watched
-        && Side::BOTH.into_iter().any(|side| !has_record(side) && side_fits(side))
+    Side::BOTH
+        .into_iter()
+        .filter(|side| wanted(*side))
+        .map(|side| tracked.view(side))
+        .any(|view| fits(view.translated) || fits(view.own))
 }

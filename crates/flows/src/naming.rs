@@ -213,6 +213,19 @@ impl Tracker {
         flow.record.peer = peer;
     }
 
+    /// A datagram socket can go on sending to an address while that passes from one pod to another.
+    pub(crate) fn keeps_its_peer(&self, key: FlowKey, directory: &Directory, at: Timestamp) -> bool {
+        let Some(flow) = self.flows.get(key).filter(|flow| flow.names.peer_settled) else { return true };
+        let (ip, peer) = (flow.record.true_remote().ip, &flow.record.peer);
+        match directory.holder(ip, at) {
+            Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind == Kind::Pod => {
+                holder.same_workload(&peer.identity)
+                    || peer.identity.kind == Kind::Unknown && peer.node.is_none()
+            }
+            _ => true,
+        }
+    }
+
     /// The other end's socket has the reverse of this end's translated tuple.
     fn find_mate(&self, key: FlowKey, flow: &Flow) -> Option<FlowKey> {
         let theirs = flow.translated_tuple().reversed();
@@ -223,17 +236,14 @@ impl Tracker {
             let overlaps = other.first <= flow.last + SKEW && flow.first <= other.last + SKEW;
             let is_end =
                 flow.record.direction != Direction::Forward && other.record.direction != Direction::Forward;
-            is_end && other.tuple() == theirs && is_free && is_opposite && overlaps
+            is_end && other.tuple() == theirs && is_free && is_opposite && overlaps && can_reach(flow, other)
         };
-        let in_another_pod =
-            |other: &Flow| theirs.src.ip.is_loopback() && !other.record.owner.same_owner(&flow.record.owner);
+
         let mates = self
             .flows
             .with_tuple_near(theirs, key)
             .filter(|(other_key, other)| *other_key != key && is_mate(other));
-        mates
-            .min_by_key(|(_, other)| (in_another_pod(other), other.first.abs_diff(flow.first)))
-            .map(|(key, _)| key)
+        mates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
     }
 
     /// Makes the owner of `mate` the peer of `key`, unless that has another. A UDP server's flow can
@@ -241,6 +251,16 @@ impl Tracker {
     fn introduce(&mut self, key: FlowKey, mate: FlowKey) {
         let (Some(flow), Some(other)) = (self.flows.get(key), self.flows.get(mate)) else { return };
         if flow.names.mate.is_some_and(|known| known != mate) {
+            // Another workload has taken the address and port, and gets a record of its own.
+            let (before, after) = (&flow.record.peer.identity, &other.record.owner.identity);
+            if other.first > flow.first
+                && before.same_workload(before)
+                && after.same_workload(after)
+                && !before.same_workload(after)
+                && !other.record.unresolved
+            {
+                self.give_up(Some(key));
+            }
             return;
         }
         let peer = Party { node: Some(self.names.node.clone()), watched: true, ..other.record.owner.clone() };
@@ -251,6 +271,18 @@ impl Tracker {
             flow.record.peer = peer;
             (flow.names.mate, flow.names.peer_settled, flow.names.peer_in_doubt) =
                 (Some(mate), is_settled, !is_settled);
+        }
+    }
+}
+
+/// Each network namespace has a loopback of its own.
+fn can_reach(flow: &Flow, other: &Flow) -> bool {
+    let is_contained = |flow: &Flow| matches!(flow.record.owner.identity.kind, Kind::Pod | Kind::Container);
+    match flow.netns.zip(other.netns) {
+        _ if !other.record.local.ip.is_loopback() => true,
+        Some((ours, theirs)) => ours == theirs,
+        None => {
+            flow.record.owner.same_owner(&other.record.owner) || !is_contained(flow) && !is_contained(other)
         }
     }
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use podwire_directory::Directory;
 use podwire_kernel::Clock;
-use podwire_model::{Change, Counts, FlowId, Gap, Interval, Record, Timestamp};
+use podwire_model::{Change, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
 
-use crate::flow::{Flow, Witness};
+use crate::flow::{Closing, Flow, Witness};
+use crate::nat::Tracked;
 use crate::table::FlowKey;
 use crate::{Settings, Tracker};
 
@@ -29,17 +30,17 @@ pub struct Report {
     pub wants_refresh: bool,
 }
 
+/// How much a report may hold back for a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Haste {
+    None,
+    /// The store must hear of every flow now, because it is about to be asked.
+    Store,
+    /// Nothing can wait. Connections that are still open stay so.
+    LastRound,
+}
+
 impl Tracker {
-    /// Ends a round.
-    pub fn report(&mut self, directory: &Directory, now: Clock) -> Report {
-        self.make_report(directory, now, false)
-    }
-
-    /// Ends the last round, holding nothing back. Connections that are still open stay so.
-    pub fn final_report(&mut self, directory: &Directory, now: Clock) -> Report {
-        self.make_report(directory, now, true)
-    }
-
     /// Some changes never reached the store. The next report tells it of every open flow again, and
     /// whatever else it has as open is over.
     pub fn retell(&mut self) -> HashSet<FlowId> {
@@ -54,9 +55,10 @@ impl Tracker {
         ids
     }
 
-    fn make_report(&mut self, directory: &Directory, now: Clock, is_last: bool) -> Report {
+    /// Ends a round.
+    pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
         let mut report = Report {
-            wants_refresh: self.stand_in(directory, now, is_last),
+            wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
             changes: self.elders.take_ended(now),
             gaps: std::mem::take(&mut self.gaps),
             intervals: Vec::new(),
@@ -64,7 +66,14 @@ impl Tracker {
         if self.read_at >= self.swept_at + SWEEP_INTERVAL {
             self.swept_at = self.read_at;
             let (idle_timeout, read_at) = (self.settings.idle_timeout, self.read_at);
-            self.flows.wake(|flow| has_ended(flow, idle_timeout, read_at));
+            // A quiet flow's outside port is handed out again as soon as its entry has gone.
+            let has_lapsed = |flow: &Flow| {
+                flow.claim.and_then(|claim| self.nat.get(claim.id)).is_some_and(Tracked::has_lapsed)
+            };
+            self.flows.wake(|flow| {
+                flow.closing.gone |= matches!(flow.witness, Witness::Datagram { .. }) && has_lapsed(flow);
+                has_ended(flow, idle_timeout, read_at)
+            });
         }
 
         let mut busy = self.flows.take_busy();
@@ -72,13 +81,15 @@ impl Tracker {
         busy.iter().for_each(|key| self.name_peer(*key, directory, now));
         busy.append(&mut self.flows.take_busy());
         for key in busy {
-            self.report_flow(key, &mut report, now, is_last);
+            self.report_flow(key, &mut report, now, haste);
         }
         self.nat.expire(now);
+        self.unjoined.expire(now);
         report
     }
 
-    fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, is_last: bool) {
+    fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, haste: Haste) {
+        let is_last = haste == Haste::LastRound;
         let anchor = self.flows.get(key).and_then(|flow| self.anchor_of(flow));
         let Some(flow) = self.flows.get_mut(key) else { return };
         let is_over =
@@ -89,7 +100,12 @@ impl Tracker {
         report.wants_refresh |= flow.names.awaits_runtime();
         let age = self.read_at.saturating_sub(flow.opened_at);
         // Most connections are over when they are first seen, and so can be told of once.
-        if !is_over && flow.is_closed() && age < BRIEF && flow.told.emitted_until.is_none() {
+        if haste == Haste::None
+            && !is_over
+            && flow.is_closed()
+            && age < BRIEF
+            && flow.told.emitted_until.is_none()
+        {
             self.flows.touch(key);
             return;
         }
@@ -106,8 +122,13 @@ impl Tracker {
 
         // A flow that was cut short is over the limit, and cannot wait for its name.
         if flow.told.final_emitted && (!flow.names.awaits_runtime() || flow.closing.cut) {
-            let claim = self.flows.remove(key).and_then(|flow| flow.claim);
-            self.unclaim(claim, now);
+            let Some(flow) = self.flows.remove(key) else { return };
+            if let Some(tracked) = flow.claim.and_then(|claim| self.nat.get_mut(claim.id)) {
+                let Closing { cut, released, reset, .. } = flow.closing;
+                tracked.lost_its_record =
+                    cut && !released && !reset && flow.record.proto == Proto::TCP && flow.witness.is_socket();
+            }
+            self.unclaim(flow.claim, now);
         } else if has_unsent(flow) || is_due && is_held || flow.is_closed() || !flow.names.is_settled() {
             self.flows.touch(key);
         }

@@ -1,5 +1,6 @@
 //! Turns the probe's rows into flows, and joins them to their conntrack entries.
 
+use podwire_directory::Directory;
 use podwire_kernel::Clock;
 use podwire_model::{Direction, Outcome, Proto, Tuple};
 use podwire_probe::{Readout, Release, Role, Row, RowKind};
@@ -16,7 +17,9 @@ impl Tracker {
         let mut tuples = Vec::new();
         for row in &readout.rows {
             let is_new = match row.kind {
-                RowKind::Stream { role, .. } => role == Role::Connecting,
+                RowKind::Stream { role, .. } => {
+                    role == Role::Connecting || self.flows.with_cookie(row.cookie).next().is_none()
+                }
                 RowKind::Handshake { .. } => row.received.syn,
                 RowKind::Datagram { .. } | RowKind::Raw => {
                     !is_overheard(row) && self.datagram_flow(row.cookie, self.own_tuple(row)).is_none()
@@ -33,13 +36,14 @@ impl Tracker {
     }
 
     /// `now` is from just before the probe was read.
-    pub fn on_readout(&mut self, readout: Readout, now: Clock) {
+    pub fn on_readout(&mut self, readout: Readout, directory: &Directory, now: Clock) {
         if readout.overflow_packets > 0 {
             self.losses.overflow_bytes += readout.overflow_bytes;
             self.losses.overflow_packets += readout.overflow_packets;
             self.add_gap("the eBPF tables were full (see --table-rows)", now);
         }
-        let mut unjoined: Vec<_> = readout.rows.iter().filter_map(|row| self.on_row(row, now)).collect();
+        let mut unjoined: Vec<_> =
+            readout.rows.iter().filter_map(|row| self.on_row(row, directory, now)).collect();
         unjoined.sort_unstable();
         unjoined.dedup();
         // Only now is it known how long each connection lasted, and which have a successor.
@@ -52,12 +56,12 @@ impl Tracker {
         self.read_at = now.monotonic;
     }
 
-    /// Returns the row's flow if it has no conntrack entry yet.
-    fn on_row(&mut self, row: &Row, now: Clock) -> Option<FlowKey> {
+    /// Returns the row's flow if it needs a conntrack entry.
+    fn on_row(&mut self, row: &Row, directory: &Directory, now: Clock) -> Option<FlowKey> {
         let key = match row.kind {
             RowKind::Stream { role, .. } => self.stream_of(row, role, now),
             RowKind::Handshake { sequence } => self.handshake_of(row, sequence, now),
-            RowKind::Datagram { .. } | RowKind::Raw => self.datagram_of(row, now)?,
+            RowKind::Datagram { .. } | RowKind::Raw => self.datagram_of(row, directory, now)?,
         };
         let flow = self.flows.touch(key)?;
         flow.add_row(row);
@@ -76,7 +80,11 @@ impl Tracker {
         } else if let Some(process) = self.elders.process_of(row).filter(|_| owner.pid.is_none()) {
             (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
         }
-        flow.claim.is_none().then_some(key)
+        // When the table is flushed, conntrack picks an open connection up again in a new entry.
+        let is_flushed = |claim: Claim| {
+            !flow.is_closed() && self.nat.get(claim.id).is_some_and(|entry| entry.died.is_some())
+        };
+        flow.claim.is_none_or(is_flushed).then_some(key)
     }
 
     fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> FlowKey {
@@ -136,12 +144,17 @@ impl Tracker {
         self.open(witness, tuple, direction, row.first, now)
     }
 
-    fn datagram_of(&mut self, row: &Row, now: Clock) -> Option<FlowKey> {
+    fn datagram_of(&mut self, row: &Row, directory: &Directory, now: Clock) -> Option<FlowKey> {
         let tuple = self.own_tuple(row);
         match self.datagram_flow(row.cookie, tuple) {
-            Some(key) if self.keeps_its_translation(key, row, now) => return Some(key),
+            Some(key)
+                if self.keeps_its_peer(key, directory, now.timestamp_of(row.first))
+                    && self.keeps_its_translation(key, row, now) =>
+            {
+                return Some(key);
+            }
             None if is_overheard(row) => return None,
-            retranslated => self.give_up(retranslated),
+            outdated => self.give_up(outdated),
         }
         // Ping sockets and scanners only ever ask.
         let always_asks =
@@ -203,8 +216,10 @@ impl Tracker {
                 .is_some_and(|(latest, _)| latest != key),
             ..span_of(flow)
         };
-        if let Some(claim) = self.nat.entry_for(flow.tuple(), span) {
-            self.claim(key, claim, now);
+        match self.nat.entry_for(flow.tuple(), span) {
+            Some(claim) if flow.claim != Some(claim) => self.claim(key, claim, now),
+            Some(_) => {}
+            None => self.unjoined.note(key, flow),
         }
     }
 

@@ -43,7 +43,11 @@ impl Tracker {
     /// The entries whose counters it is time to look up: all of them, for the last round.
     pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
         if is_last_round {
-            let wanted = self.nat.live_entries().filter(|each| each.is_watched || each.is_undecided);
+            let wanted = self
+                .nat
+                .live_entries()
+                .map(|(_, each)| each)
+                .filter(|each| each.is_watched || each.is_undecided);
             return wanted.map(|each| each.entry.key).collect();
         }
         let mut keys = Vec::new();
@@ -134,6 +138,13 @@ impl Tracker {
             self.hand_to_socket(Claim { id, side });
             return Place::Socket;
         }
+        if side == Side::Initiator
+            && !self.is_node_address(tuple.src.ip)
+            && self.join_through_nested_nat(id, directory, now)
+        {
+            return Place::Socket;
+        }
+        let Some(tracked) = self.nat.get(id) else { return Place::Elsewhere };
         if self.is_node_address(tuple.src.ip)
             || tracked.end(side).stand_in.is_some_and(|key| self.is_an_end(key))
         {
@@ -284,7 +295,9 @@ impl Tracker {
     /// Whether an entry from before our time deserves a record although we have seen no traffic.
     fn is_open_elder(&self, tracked: &Tracked) -> bool {
         // Otherwise it is most likely what a closed UDP socket left behind.
-        let is_a_connection = tracked.entry.key.original.proto == Proto::TCP || !self.settings.sees_sockets;
+        let is_a_connection = tracked.entry.key.original.proto == Proto::TCP
+            || !self.settings.sees_sockets
+            || tracked.is_asked_for;
         tracked.is_elder && !tracked.was_recorded && !tracked.is_over() && is_a_connection
     }
 

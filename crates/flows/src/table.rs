@@ -143,8 +143,8 @@ impl FlowTable {
     }
 
     /// Has the next report look at the flows that `wanted` picks.
-    pub(crate) fn wake(&mut self, wanted: impl Fn(&Flow) -> bool) {
-        self.busy.extend(self.flows.iter().filter(|(_, flow)| wanted(flow)).map(|(key, _)| *key));
+    pub(crate) fn wake(&mut self, wanted: impl Fn(&mut Flow) -> bool) {
+        self.busy.extend(self.flows.iter_mut().filter_map(|(key, flow)| wanted(flow).then_some(*key)));
     }
 
     /// The flows that need attention, oldest first. Each is left alone until it is touched again.

@@ -13,6 +13,7 @@ use crate::elders::Elders;
 use crate::flow::{Flow, Witness};
 use crate::naming::Names;
 use crate::nat::NatTable;
+use crate::nested::Unjoined;
 use crate::table::{FlowKey, FlowTable};
 
 /// Leaves four million ids for each millisecond between one run's start and the next.
@@ -41,6 +42,7 @@ pub struct Tracker {
     pub(crate) nat: NatTable,
     pub(crate) elders: Elders,
     pub(crate) names: Names,
+    pub(crate) unjoined: Unjoined,
     pub(crate) losses: Losses,
     pub(crate) gaps: Vec<Gap>,
     /// When the probe was last read.
@@ -61,6 +63,7 @@ impl Tracker {
             nat: NatTable::new(settings.max_connections, settings.timeouts, now),
             elders: Elders::default(),
             names: Names::new(&settings.node),
+            unjoined: Unjoined::default(),
             losses: Losses::default(),
             gaps: Vec::new(),
             read_at: now.monotonic,
@@ -142,7 +145,11 @@ impl Tracker {
         self.next_id = self.next_id.wrapping_add(1);
         let record = self.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
         let mut flow = Flow::new(record, witness, first, now.monotonic);
-        if self.flows.len() >= self.settings.max_connections {
+        // Datagrams and forwarded packets cost their sender nothing, and must not crowd out TCP sockets.
+        let limit = self.settings.max_connections;
+        let is_stream = matches!(witness, Witness::Stream { .. } | Witness::Listener { .. });
+        if self.flows.len() >= if is_stream { limit } else { limit - limit / 8 } {
+            self.add_gap("more open connections than --max-connections", now);
             self.losses.records_cut_short += 1;
             flow.closing.cut = true;
         }

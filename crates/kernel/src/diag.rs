@@ -1,11 +1,13 @@
-//! Lists a network namespace's TCP and UDP sockets through sock_diag.
+//! A network namespace's TCP and UDP sockets, through sock_diag.
 
 use std::io;
+use std::net::IpAddr;
 
 use podwire_model::{Proto, Tuple};
 use rustix::net::netlink::SOCK_DIAG;
 
 use crate::netlink::{Netlink, attributes, field, ip_address};
+use crate::{Context, Error};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const AF_INET: u8 = 2;
@@ -51,6 +53,33 @@ pub(crate) fn list() -> io::Result<Vec<DiagSocket>> {
         }
     }
     Ok(sockets)
+}
+
+/// Whether a TCP socket of the caller's network namespace is connected from `tuple.src` to `tuple.dst`.
+pub fn has_socket(tuple: Tuple) -> Result<bool, Error> {
+    let mut request = [0; REQUEST];
+    request[..2]
+        .copy_from_slice(&[if tuple.src.ip.is_ipv4() { AF_INET } else { AF_INET6 }, Proto::TCP.number()]);
+    for (end, port, address) in [(tuple.src, 8, 12), (tuple.dst, 10, 28)] {
+        request[port..port + 2].copy_from_slice(&end.port.unwrap_or(0).to_be_bytes());
+        match end.ip {
+            IpAddr::V4(ip) => request[address..address + 4].copy_from_slice(&ip.octets()),
+            IpAddr::V6(ip) => request[address..address + 16].copy_from_slice(&ip.octets()),
+        }
+    }
+    // All ones is "whichever cookie".
+    request[48..].fill(0xff);
+    let mut state = None;
+    let mut ask = |mut netlink: Netlink| {
+        netlink.get(SOCK_DIAG_BY_FAMILY, &request, |reply| state = reply.get(1).copied())
+    };
+    match Netlink::open(Some(SOCK_DIAG), 0).and_then(&mut ask) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        // Where there is no such connection, the kernel offers the port's listener.
+        other => other
+            .map(|()| !matches!(state, None | Some(LISTEN | TIME_WAIT)))
+            .while_trying_to("look up a socket"),
+    }
 }
 
 fn decode(proto: Proto, reply: &[u8]) -> Option<DiagSocket> {

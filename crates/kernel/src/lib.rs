@@ -14,6 +14,7 @@ use std::io;
 
 pub use addresses::Addresses;
 pub use clock::{Clock, boot_id};
+pub use diag::has_socket;
 pub use process::{Process, shares_the_nodes_pids};
 pub use survey::{Opener, Socket, SocketUse, Survey};
 

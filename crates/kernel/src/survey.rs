@@ -57,12 +57,13 @@ pub enum Opener {
 }
 
 impl Survey {
-    /// Lists the sockets in the cgroups of `processes`, each of which is a pid and a cgroup id.
+    /// Lists every socket in the namespaces of `processes`, each of which is a pid and a cgroup id.
     pub fn of_sockets(processes: &[(u32, u64)]) -> Self {
         Self::take(processes, &HashMap::new())
     }
 
-    /// The same with each socket's process, which takes a walk over all their descriptors.
+    /// Lists the sockets that they hold or that are in their cgroups, with each one's process. That takes
+    /// a walk over all their descriptors.
     pub fn with_owners(processes: &[(u32, u64)]) -> Self {
         let mut holders = HashMap::new();
         let mut portless = Vec::new();
@@ -75,17 +76,20 @@ impl Survey {
                 holders.entry(inode).or_insert_with(|| process.clone());
             }
         }
-        Self { portless, ..Self::take(processes, &holders) }
+        let mut survey = Self { portless, ..Self::take(processes, &holders) };
+        // A socket stays in the cgroup where it was made, which its process may have left.
+        let cgroups: HashSet<u64> = processes.iter().map(|(_, cgroup)| *cgroup).collect();
+        survey.sockets.retain(|socket| socket.process.is_some() || cgroups.contains(&socket.cgroup));
+        survey
     }
 
     fn take(processes: &[(u32, u64)], holders: &HashMap<u32, Process>) -> Self {
-        let cgroups: HashSet<u64> = processes.iter().map(|(_, cgroup)| *cgroup).collect();
         let mut survey = Self::default();
         let mut visited = HashSet::new();
         for (pid, _) in processes {
             let path = format!("/proc/{pid}/ns/net");
             match list_once(&path, &mut visited) {
-                Ok(sockets) => survey.add_namespace(sockets, &cgroups, holders),
+                Ok(sockets) => survey.add_namespace(sockets, holders),
                 Err(error) => {
                     survey.trouble =
                         Err::<(), _>(error).while_trying_to(format!("list the sockets in {path}")).err()
@@ -95,18 +99,13 @@ impl Survey {
         survey
     }
 
-    fn add_namespace(
-        &mut self,
-        sockets: Vec<DiagSocket>,
-        cgroups: &HashSet<u64>,
-        holders: &HashMap<u32, Process>,
-    ) {
+    fn add_namespace(&mut self, sockets: Vec<DiagSocket>, holders: &HashMap<u32, Process>) {
         let listeners: HashSet<_> =
             sockets.iter().filter(|s| s.state == diag::LISTEN).map(|s| s.tuple.src.port).collect();
         self.sockets.extend(sockets.into_iter().filter_map(|socket| {
             Some(Socket {
                 cookie: socket.cookie,
-                cgroup: socket.cgroup.filter(|cgroup| cgroups.contains(cgroup))?,
+                cgroup: socket.cgroup?,
                 tuple: socket.tuple,
                 usage: usage(&socket, listeners.contains(&socket.tuple.src.port)),
                 process: holders.get(&socket.inode).cloned(),

@@ -12,12 +12,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, CommandFactory, Parser};
+use podwire_ident::Rule;
 
 use crate::args::{self, AgentArgs, Cli, Command};
 
 pub(crate) struct Settings {
     pub(crate) socket: PathBuf,
     pub(crate) agent: AgentArgs,
+    /// Only a file can give these.
+    pub(crate) ident_rules: Vec<Rule>,
 }
 
 /// Only the variables of known settings are read: Kubernetes sets others, such as `PODWIRE_PORT`.
@@ -29,7 +32,8 @@ pub(crate) fn resolve(
     let given = |setting: &Arg| -> anyhow::Result<Option<OsString>> {
         let id = setting.get_id().as_str();
         if matches.value_source(id) == Some(ValueSource::CommandLine) {
-            return Ok(matches.get_raw(id).into_iter().flatten().next().map(OsStr::to_owned));
+            // The flags that can be repeated take lists too.
+            return Ok(matches.get_raw(id).map(|values| values.collect::<Vec<_>>().join(OsStr::new(","))));
         }
         let variable = format!("PODWIRE_{}", id.to_ascii_uppercase());
         let Some(value) = environment(&variable).filter(|value| !value.is_empty()) else { return Ok(None) };
@@ -43,13 +47,13 @@ pub(crate) fn resolve(
     };
     let mut flags = Vec::new();
     for setting in &settings {
-        let value = given(setting)?.or_else(|| from_file.remove(key(setting)).map(OsString::from));
+        let value = given(setting)?.or_else(|| from_file.values.remove(key(setting)).map(OsString::from));
         flags.extend(value.map(|value| flag(setting, &value)));
     }
     let cli = parse(flags)?;
     let socket = cli.socket();
     let Command::Agent(agent) = cli.command else { bail!("the command is not agent") };
-    Ok(Settings { socket, agent })
+    Ok(Settings { socket, agent, ident_rules: from_file.ident_rules })
 }
 
 fn settings() -> Vec<Arg> {

@@ -13,13 +13,14 @@ INLINE struct stamp *stamp_of(void *socket)
 }
 
 // Only for hooks inside a system call. A packet's hook runs in whichever process it interrupted.
-INLINE void sign(struct stamp *stamp)
+INLINE void sign(struct stamp *stamp, void *context)
 {
 	__u64 ids = get_current_pid_tgid();
 	__u32 pid = ids >> 32, thread = ids;
 	if (stamp->pid == pid)
 		return;
 	stamp->pid = pid;
+	stamp->netns = get_netns_cookie(context);
 	stamp->thread = thread != pid;
 	get_current_comm(stamp->comm, sizeof(stamp->comm));
 	stamp->slot = 0;
@@ -36,6 +37,7 @@ INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp
 		return;
 	stamp->used = 1;
 	row->pid = stamp->pid;
+	row->netns = stamp->netns;
 	__builtin_memcpy(row->comm, stamp->comm, sizeof(row->comm));
 	row->marks |= stamp->role | stamp->released * MARK_RELEASED | stamp->thread * MARK_THREAD;
 	// From the call on, because the conntrack entry to be joined was made some time after it.
@@ -56,6 +58,8 @@ INLINE void add(struct row *row, const struct packet *packet, int outbound, __u6
 	// A socket that goes on sending has survived the reset, which was forged or met a stale peer.
 	if (outbound && (row->tx.rst | row->rx.rst) && !(packet->tcp_flags & TCP_RST))
 		row->tx.rst = row->rx.rst = 0;
+	if (!outbound && row->tx.fin == FIN_UNANSWERED)
+		row->tx.fin = FIN_SEEN;
 	if (!(packet->tcp_flags & (TCP_SYN | TCP_RST)))
 		traffic->plain = 1;
 	if (!(packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)))
@@ -63,7 +67,7 @@ INLINE void add(struct row *row, const struct packet *packet, int outbound, __u6
 	if (packet->tcp_flags & TCP_SYN)
 		traffic->syn = 1;
 	if (packet->tcp_flags & TCP_FIN)
-		traffic->fin = 1;
+		traffic->fin = outbound ? FIN_UNANSWERED : FIN_SEEN;
 	if (packet->tcp_flags & TCP_RST)
 		traffic->rst = 1;
 }
@@ -181,7 +185,7 @@ SECTION("cgroup/sock_create") int pw_create(struct bpf_sock *socket)
 {
 	struct stamp *stamp = stamp_of(socket);
 	if (stamp)
-		sign(stamp);
+		sign(stamp, socket);
 	return ALLOW;
 }
 
@@ -220,7 +224,7 @@ INLINE int on_connect(struct bpf_sock_addr *call)
 	struct stamp *stamp = stamp_of(call->sk);
 	if (!stamp)
 		return ALLOW;
-	sign(stamp);
+	sign(stamp, call);
 	if (call->type == SOCK_STREAM) {
 		stamp->role = MARK_CONNECTED;
 		stamp->connect_ns = ktime_get_ns();
@@ -236,7 +240,7 @@ INLINE int on_use(struct bpf_sock_addr *call)
 {
 	struct stamp *stamp = stamp_of(call->sk);
 	if (stamp)
-		sign(stamp);
+		sign(stamp, call);
 	return ALLOW;
 }
 

@@ -25,6 +25,8 @@ enum mark {
 	MARK_SENT_FIRST = 32 // the row's first packet was outbound
 };
 
+enum { FIN_SEEN = 1, FIN_UNANSWERED = 2 };
+
 // Each flag has its own byte, so that two CPUs never overwrite each other's.
 struct traffic {
 	__u64 bytes;
@@ -42,7 +44,7 @@ struct ends {
 };
 
 struct row {
-	__u64 cookie, cgroup;
+	__u64 cookie, cgroup, netns;
 	__u64 first_ns, last_ns;
 	struct traffic tx, rx;
 	struct ends ends;
@@ -61,6 +63,7 @@ struct key {
 struct stamp {
 	__u64 slot; // epoch << 32 | the index of its row in `page`; one word, so never read torn
 	__u64 connect_ns;
+	__u64 netns;
 	__u32 pid;
 	__u8 role, released, thread, used;
 	char comm[16];

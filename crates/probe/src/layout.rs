@@ -8,6 +8,8 @@ pub(crate) const KIND_DATAGRAM: u8 = 3;
 pub(crate) const KIND_RAW: u8 = 4;
 pub(crate) const KIND_RELEASE: u8 = 5;
 
+pub(crate) const FIN_UNANSWERED: u8 = 2;
+
 pub(crate) const MARK_CONNECTED: u8 = 1;
 pub(crate) const MARK_ACCEPTED: u8 = 2;
 pub(crate) const MARK_RELEASED: u8 = 4;
@@ -41,6 +43,7 @@ pub(crate) struct Ends {
 pub(crate) struct RawRow {
     pub cookie: u64,
     pub cgroup: u64,
+    pub netns: u64,
     pub first_ns: u64,
     pub last_ns: u64,
     pub tx: Traffic,

@@ -1,6 +1,7 @@
 //! What the programs report, in plain types.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use podwire_model::{Counts, Proto, Tuple};
@@ -14,6 +15,8 @@ pub struct Row {
     /// Names the socket until the machine reboots.
     pub cookie: u64,
     pub cgroup: u64,
+    /// Names the socket's network namespace. Absent for a socket that is older than the probe.
+    pub netns: Option<NonZeroU64>,
     /// From the local end to the remote one. Except for a stream these are a packet's addresses, and an
     /// outbound packet has already passed the NAT of the socket's own namespace.
     pub tuple: Tuple,
@@ -25,6 +28,8 @@ pub struct Row {
     pub sent: Flags,
     pub received: Flags,
     pub sent_first: bool,
+    /// It sent a FIN, and has received nothing since.
+    pub fin_unanswered: bool,
     /// The socket's last descriptor had been closed.
     pub released: bool,
 }
@@ -142,6 +147,7 @@ impl RawRow {
             kind,
             cookie: self.cookie,
             cgroup: self.cgroup,
+            netns: NonZeroU64::new(self.netns),
             tuple: Tuple::new(
                 Proto::from_number(self.proto),
                 end(ends.local, ends.local_port),
@@ -160,6 +166,7 @@ impl RawRow {
             sent: self.tx.into(),
             received: self.rx.into(),
             sent_first: self.has(layout::MARK_SENT_FIRST),
+            fin_unanswered: self.tx.fin == layout::FIN_UNANSWERED,
             released: self.has(layout::MARK_RELEASED),
         })
     }

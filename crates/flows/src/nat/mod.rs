@@ -65,8 +65,16 @@ impl NatTable {
         self.live.get(key).copied()
     }
 
-    pub(crate) fn live_entries(&self) -> impl Iterator<Item = &Tracked> {
-        self.live.values().filter_map(|id| self.get(*id))
+    pub(crate) fn live_entries(&self) -> impl Iterator<Item = (EntryId, &Tracked)> {
+        self.entries
+            .iter()
+            .filter(|(_, tracked)| tracked.died.is_none())
+            .map(|(id, tracked)| (*id, tracked.as_ref()))
+    }
+
+    /// Whether the entry may have been made before the agent started.
+    pub(crate) fn predates_us(&self, tracked: &Tracked) -> bool {
+        tracked.is_elder && tracked.born.is_none_or(|born| born < self.began)
     }
 
     /// The entries that have `tuple` in either direction, oldest first.
@@ -158,7 +166,7 @@ impl NatTable {
         tracked.died = Some(
             tracked.entry.stopped.map_or(now.monotonic, |wall| now.monotonic_of(wall).min(now.monotonic)),
         );
-        if tracked.is_watched {
+        if tracked.is_watched || tracked.lost_its_record {
             self.reconsider(id);
         }
     }

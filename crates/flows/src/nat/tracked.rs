@@ -79,6 +79,10 @@ pub(crate) struct Tracked {
     /// The counts that stand-ins have been given, or that are older than our knowledge.
     pub accounted: Counts,
     pub was_recorded: bool,
+    /// A question fits it, so it gets a record however quiet it is.
+    pub is_asked_for: bool,
+    /// Its TCP socket's record was cut short, and the connection may well go on.
+    pub lost_its_record: bool,
     ends: [End; 2],
     /// The open flows that have a claim.
     pub holders: u32,
@@ -104,6 +108,8 @@ impl Tracked {
             is_polled: !witnessed,
             accounted: Counts::default(),
             was_recorded: false,
+            is_asked_for: false,
+            lost_its_record: false,
             ends: Default::default(),
             holders: 0,
             is_undecided: false,
@@ -170,12 +176,20 @@ impl Tracked {
         &mut self.ends[side as usize]
     }
 
+    /// Whether it has gone, and with it a translation that may now be another's.
+    pub(crate) fn has_lapsed(&self) -> bool {
+        self.died.is_some() && self.entry.is_translated()
+    }
+
     pub(crate) fn is_over(&self) -> bool {
         self.died.is_some() || self.entry.progress.closed
     }
 
     pub(super) fn is_needed(&self) -> bool {
-        self.holders > 0 || self.is_undecided || self.is_watched
+        self.holders > 0
+            || self.is_undecided
+            || self.is_watched
+            || self.lost_its_record && self.died.is_none()
     }
 
     pub(super) fn tuples(&self) -> impl Iterator<Item = Tuple> + use<> {

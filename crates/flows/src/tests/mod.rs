@@ -12,7 +12,7 @@ use podwire_kernel::conntrack::{Entry, Event, Progress, Timeouts};
 use podwire_model::{Counts, FlowId, Interval, Proto, Record, Timestamp, Tuple};
 use podwire_probe::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
 
-use crate::{Settings, Tracker};
+use crate::{Haste, Settings, Tracker};
 
 const BOOT: Duration = Duration::from_secs(1_767_000_000);
 const START: Duration = Duration::from_secs(1000);
@@ -57,8 +57,8 @@ impl Node {
         self.now = Clock { monotonic: self.now.monotonic + ROUND, wall: self.now.wall + ROUND };
         events.into_iter().for_each(|event| self.tracker.on_event(event, self.now));
         rows.sort_by_key(|row| row.first);
-        self.tracker.on_readout(Readout { rows, releases, ..Readout::default() }, self.now);
-        let report = self.tracker.report(&self.directory, self.now);
+        self.tracker.on_readout(Readout { rows, releases, ..Readout::default() }, &self.directory, self.now);
+        let report = self.tracker.report(&self.directory, self.now, Haste::None);
         for change in report.changes {
             let mut record = change.record;
             if let (Some(total), Some(before)) = (&mut record.counts, self.stored.get(&record.id)) {
@@ -98,6 +98,7 @@ fn row(kind: RowKind, cookie: u64, tuple: Tuple, first: Duration, last: Duration
         kind,
         cookie,
         cgroup: CGROUP,
+        netns: None,
         tuple,
         process: Some(ProcessName { pid: 42, comm: *b"app\0\0\0\0\0\0\0\0\0\0\0\0\0", of_thread: false }),
         first,
@@ -106,6 +107,7 @@ fn row(kind: RowKind, cookie: u64, tuple: Tuple, first: Duration, last: Duration
         sent: plain,
         received: plain,
         sent_first: true,
+        fin_unanswered: false,
         released: false,
     }
 }

@@ -72,6 +72,8 @@ pub(super) fn parse(line: &str) -> Option<Entry> {
     for word in words {
         match word.split_once('=') {
             Some(("zone" | "zone-orig", value)) => zone = value.parse().ok()?,
+            // Several lines that ran together.
+            Some(("src", _)) if halves[1].src.is_some() => return None,
             Some((name, value)) => {
                 let in_reply = halves[1].src.is_some() || (name == "src" && halves[0].src.is_some());
                 halves[usize::from(in_reply)].set(name, value)?;

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{PublicAddress, Question, When};
 use crate::{Gap, Party, Record, Window, named_enum};
 
+const NOTHING_BUT_GAP: &str = "nothing matches, but the record has a gap";
+const MATCH_BESIDE_GAP: &str = "the record has a gap, so others may match too";
+
 named_enum! {
     /// How sure an answer is.
     Verdict, "one of exact, none, ambiguous or not-recorded" {
@@ -60,6 +63,20 @@ impl Answer {
         let mut found = Matches::new(question);
         matches.into_iter().for_each(|record| found.add(record));
         found.judge(gaps, address_is_ours)
+    }
+
+    /// Takes into account a gap that was not known when the matches were judged.
+    pub fn add_gap(&mut self, gap: Gap) {
+        self.gaps.push(gap);
+        match self.answer {
+            Verdict::Exact => {
+                (self.answer, self.reason) = (Verdict::Ambiguous, Some(MATCH_BESIDE_GAP.to_owned()))
+            }
+            Verdict::None => {
+                (self.answer, self.reason) = (Verdict::NotRecorded, Some(NOTHING_BUT_GAP.to_owned()))
+            }
+            Verdict::Ambiguous | Verdict::NotRecorded => {}
+        }
     }
 }
 
@@ -126,7 +143,7 @@ impl Matches {
 
     fn verdict(&self, has_gap: bool, address_is_ours: bool) -> (Verdict, Option<&'static str>) {
         let (verdict, reason) = match self.is_empty() {
-            true if has_gap => (Verdict::NotRecorded, "nothing matches, but the record has a gap"),
+            true if has_gap => (Verdict::NotRecorded, NOTHING_BUT_GAP),
             true if !address_is_ours => (
                 Verdict::NotRecorded,
                 "the address is not known to be this node's; map a cloud's public address with --public-address, \
@@ -138,7 +155,7 @@ impl Matches {
             }
             false if self.has_unknown => (Verdict::Ambiguous, "a matching connection has no known owner"),
             false if self.has_several_owners => (Verdict::Ambiguous, "connections of several owners match"),
-            false if has_gap => (Verdict::Ambiguous, "the record has a gap, so others may match too"),
+            false if has_gap => (Verdict::Ambiguous, MATCH_BESIDE_GAP),
             false => return (Verdict::Exact, None),
         };
         (verdict, Some(reason))

@@ -1,10 +1,12 @@
 //! The agent's settings. Each is defined here alone: `config` gives it a variable and a key.
 
+use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use podwire_model::ParseError;
+use podwire_ident::Template;
+use podwire_model::{ParseError, PublicAddress};
 use tracing::level_filters::LevelFilter;
 
 use crate::units;
@@ -59,6 +61,27 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "N", default_value = "262144", value_parser = between(1, u32::MAX))]
     #[arg(allow_hyphen_values = true)]
     pub(crate) max_connections: u32,
+    /// A cloud's public address and the node's own behind it; repeatable
+    #[arg(long, value_name = "OUTSIDE=INSIDE", value_delimiter = ',')]
+    pub(crate) public_address: Vec<PublicAddress>,
+    /// Answer ident (RFC 1413) here, such as [::]:113; repeatable
+    #[arg(long, value_name = "ADDR:PORT", value_delimiter = ',', value_parser = listen_address)]
+    pub(crate) ident_listen: Vec<SocketAddr>,
+    /// What ident says of an owner: text with {token}, {namespace}, {name} or {workload}
+    #[arg(long, value_name = "TEMPLATE", default_value = "{token}")]
+    pub(crate) ident_reply: Template,
+    /// How long an ident client may take over a query
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = at_least("100ms"))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) ident_timeout: Duration,
+    /// The most ident clients at once
+    #[arg(long, value_name = "N", default_value = "256", value_parser = between(1, 65536))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) ident_max_connections: u32,
+    /// The most from one address, or one IPv6 /64
+    #[arg(long, value_name = "N", default_value = "128", value_parser = between(1, 65536))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) ident_max_per_source: u32,
     /// off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
     pub(crate) log_level: LevelFilter,
@@ -70,6 +93,16 @@ fn cri(text: &str) -> Result<String, ParseError> {
         return Err(ParseError::new(text, "a socket such as /run/containerd/containerd.sock, or none"));
     }
     Ok(path.to_owned())
+}
+
+/// A port alone is that port of every address.
+fn listen_address(text: &str) -> Result<SocketAddr, ParseError> {
+    let text = text.trim();
+    let everywhere =
+        text.strip_prefix(':').unwrap_or(text).parse().map(|port: u16| (Ipv6Addr::UNSPECIFIED, port).into());
+    everywhere
+        .or_else(|_| text.parse())
+        .map_err(|_| ParseError::new(text, "an address and a port, such as 0.0.0.0:113 or [::]:113"))
 }
 
 fn node_name(text: &str) -> Result<String, ParseError> {

@@ -7,7 +7,7 @@ use podwire_agent::{Config, Cri};
 use crate::config::Settings;
 use crate::output::text;
 
-pub(crate) fn run(Settings { socket, agent }: Settings) -> anyhow::Result<u8> {
+pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::Result<u8> {
     tracing_subscriber::fmt()
         .with_max_level(agent.log_level)
         .with_target(false)
@@ -32,6 +32,15 @@ pub(crate) fn run(Settings { socket, agent }: Settings) -> anyhow::Result<u8> {
         report_interval: agent.report_interval,
         table_rows: agent.table_rows,
         max_connections: agent.max_connections.try_into()?,
+        public_addresses: agent.public_address,
+        ident: podwire_ident::Settings {
+            listen: agent.ident_listen,
+            reply: agent.ident_reply,
+            rules: ident_rules,
+            timeout: agent.ident_timeout,
+            max_connections: agent.ident_max_connections.try_into()?,
+            max_per_source: agent.ident_max_per_source.try_into()?,
+        },
     })?;
     Ok(0)
 }

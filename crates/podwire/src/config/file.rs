@@ -7,6 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::Arg;
+use podwire_ident::Rule;
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{check, key};
@@ -14,8 +18,16 @@ use crate::args::nearest;
 
 const MAX_BYTES: usize = 1 << 20;
 
-/// The file's values, checked and written as on a command line, by their flags' names.
-pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<BTreeMap<String, String>> {
+const IDENT_RULE: &str = "ident-rule";
+
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Checked and written as on a command line, by their flags' names.
+    pub(super) values: BTreeMap<String, String>,
+    pub(super) ident_rules: Vec<Rule>,
+}
+
+pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
     let (name, mut bytes) = (path.display(), Vec::new());
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -37,14 +49,31 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<BTreeMap<Str
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(typed, _)| typed.span().start);
-    let mut values = BTreeMap::new();
+    let (mut values, mut ident_rules) = (BTreeMap::new(), Vec::new());
     for (typed, value) in entries {
+        if matches!(typed.get_ref().replace('_', "-").strip_prefix(IDENT_RULE), Some("" | "s")) {
+            let rules = read_rules(value).map_err(|(offset, problem)| {
+                anyhow!("{name}:{}: {IDENT_RULE}: {problem}", line_at(offset))
+            })?;
+            ensure!(
+                ident_rules.is_empty(),
+                "{name}:{}: spell every [[{IDENT_RULE}]] alike, since their order matters",
+                line_at(typed.span().start)
+            );
+            ident_rules = rules;
+            continue;
+        }
         let mut take = |typed: &str, value: &DeValue| {
             ensure!(
                 !value.is_table(),
                 "the file has no sections such as [{typed}]; write each key at the top"
             );
             let setting = find(settings, typed)?;
+            if setting.get_value_delimiter().is_some()
+                && value.as_array().is_some_and(|items| items.is_empty())
+            {
+                return Ok(());
+            }
             let value = as_flag_value(setting, value)?;
             check(setting, value.as_ref()).context(typed.to_owned())?;
             ensure!(values.insert(key(setting).to_owned(), value).is_none(), "{} is set twice", key(setting));
@@ -53,7 +82,19 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<BTreeMap<Str
         take(typed.get_ref(), value.get_ref())
             .map_err(|error| anyhow!("{name}:{}: {error:#}", line_at(typed.span().start)))?;
     }
-    Ok(values)
+    Ok(Contents { values, ident_rules })
+}
+
+/// The error has its offset in the file.
+fn read_rules(value: &Spanned<DeValue>) -> Result<Vec<Rule>, (usize, String)> {
+    let rules = value.get_ref().as_array().ok_or_else(|| {
+        (value.span().start, format!("begin each rule with [[{IDENT_RULE}]], in double brackets"))
+    })?;
+    let read = |rule: &Spanned<DeValue>| {
+        Rule::deserialize(rule.clone().into_deserializer())
+            .map_err(|error| (error.span().unwrap_or(rule.span()).start, error.message().to_owned()))
+    };
+    rules.iter().map(read).collect()
 }
 
 fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
@@ -70,6 +111,11 @@ fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
 fn as_flag_value(setting: &Arg, value: &DeValue) -> anyhow::Result<String> {
     match (value, value_name(setting)) {
         (DeValue::String(text), _) => Ok(text.to_string()),
+        (DeValue::Array(items), _) if setting.get_value_delimiter().is_some() => Ok(items
+            .iter()
+            .map(|item| as_flag_value(setting, item.get_ref()))
+            .collect::<Result<Vec<_>, _>>()?
+            .join(",")),
         (DeValue::Boolean(on), "BOOL") => Ok(on.to_string()),
         (DeValue::Integer(number), "N" | "SIZE") => Ok(i128::from_str_radix(number.as_str(), number.radix())
             .map_or_else(|_| number.as_str().to_owned(), |number| number.to_string())),

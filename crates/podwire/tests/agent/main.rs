@@ -6,6 +6,7 @@ mod degraded;
 mod forwarded;
 mod nat;
 mod overload;
+mod peers;
 mod pods;
 mod records;
 mod safety;

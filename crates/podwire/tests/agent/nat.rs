@@ -150,3 +150,78 @@ fn a_live_answer_is_never_a_closed_connections() {
     }
     assert_has(&agent.whois(node.v4(40000), &[]), json!({"answer": "none", "matches": []}));
 }
+
+#[test]
+fn a_quiet_udp_flow_loses_its_outside_port_with_its_entry() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let (quiet, brief) = (node.guest("quiet").start(), node.guest("brief").start());
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_udp(Listen::V4(0), Serve::greet("outside")));
+    // The end of an entry that is older than the agent is not announced.
+    let socket = quiet.traffic("quiet").udp(Listen::V4(6000));
+    let seen = socket.ask(to).peer;
+    let agent = Agent::start(&node, &[]);
+    socket.ask(to);
+    assert_has(&agent.who_is(seen, to), json!({"owner": {"process": "quiet"}}));
+
+    node.run("conntrack", &["-D", "-p", "udp"]);
+    let successor = brief.traffic("successor").udp(Listen::V4(6000));
+    assert_eq!(successor.ask(to).peer, seen);
+    assert_has(&agent.who_is(seen, to), json!({"owner": {"process": "successor"}}));
+    successor.close();
+    assert_eq!(agent.whois(seen, &[])["answer"], "none");
+}
+
+#[test]
+fn a_udp_mapping_is_still_answered_for_after_a_restart() {
+    let Some(lab) = Lab::start_with_containerd() else { return };
+    let node = lab.node().with_containerd().start();
+    let pod = node.pod("shop", "cart").start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_udp(Listen::V4(0), Serve::greet("outside")));
+    let client = pod.traffic("client");
+    let (unrecorded, recorded) = (client.udp(Listen::V4(0)), client.udp(Listen::V4(0)));
+    let agent = Agent::start(&node, &[]);
+    let seen = recorded.ask(to).peer;
+    let before = agent.who_is(seen, to);
+    agent.stop();
+    let seen_while_down = unrecorded.ask(to).peer;
+
+    let agent = Agent::start(&node, &[]);
+    assert_has(
+        &agent.who_is(seen, to),
+        json!({"id": before["id"], "owner": before["owner"], "tx_packets": 1}),
+    );
+    assert_has(&agent.whois(seen_while_down, &[])["matches"][0], json!({"owner": {"name": "cart"}}));
+}
+
+#[test]
+fn nat_inside_a_pod_counts_a_connection_once() {
+    let Some(lab) = Lab::start_with_containerd() else { return };
+    let node = lab.node().with_containerd().start();
+    let agent = Agent::start(&node, &[]);
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let pod = node.pod("ci", "dind").start();
+    // The first rule redirects. With the others, a socket's address is masqueraded as a nested container's is.
+    pod.ip("address add 172.17.0.2/32 dev lo\nroute add 192.0.2.1/32 via 10.244.1.1 src 172.17.0.2");
+    pod.nft(
+        "table ip inner {
+             chain out { type nat hook output priority -100; ip daddr 192.0.2.99 dnat to 192.0.2.1; }
+             chain post { type nat hook postrouting priority 100; ip saddr 172.17.0.2 masquerade; }
+         }",
+    );
+
+    let client = pod.traffic("client");
+    for dialled in ["192.0.2.99:80".parse().unwrap(), to] {
+        let connection = client.connect(dialled);
+        let seen = connection.greeting().peer;
+        assert_has(
+            &agent.who_is(seen, to),
+            json!({"local": connection.local(), "owner": {"process": "client"}}),
+        );
+        connection.finish();
+    }
+    agent.ended(&["--port", "80"], 2);
+}

@@ -97,7 +97,16 @@ fn past_the_limit_on_open_connections_records_are_cut_short_and_no_byte_is_lost(
     let socket = node.traffic("many").udp(Listen::V4(0));
     (1..=300).chain(1..=300).for_each(|port| socket.send(lab.outside().v4(port), 10));
     agent.flows_when(&["--proto", "udp"], |flows| tally(flows, "tx") == truth.read("tx"));
+    // The flood leaves room for TCP.
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::Echo));
+    let client = node.traffic("client");
+    let connections: Vec<_> = (0..20).map(|_| client.connect(to)).collect();
+    agent.who_is(connections[0].local(), to);
+    assert_ne!(agent.whois(connections[19].local(), &[])["answer"], "none");
+
     let status = agent.status();
+    assert!(has_gap(&status, "--max-connections"), "{status}");
     assert!(
         status["open_connections"].as_u64() <= Some(100)
             && status["losses"]["records_cut_short"].as_u64() >= Some(200),

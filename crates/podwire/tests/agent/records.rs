@@ -198,3 +198,42 @@ fn a_pre_forked_worker_owns_the_connection_that_it_accepts() {
     connection.finish();
     assert_has(&agent.ended(&["--port", "80"], 1)[0], json!({"owner": {"pid": worker}, "direction": "in"}));
 }
+
+#[test]
+fn a_close_that_the_peer_never_answers_stays_one_record() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let truth = Counters::of_port(&node, 80);
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::Sink));
+    let agent = Agent::start(&node, &[]);
+    let connection = node.traffic("client").connect(to);
+    agent.flow_at(connection.local());
+
+    lab.outside()
+        .nft("table inet silence { chain in { type filter hook input priority 0; tcp dport 80 drop; }; }");
+    connection.close();
+    // The last of these repeats comes more than a second after the one before.
+    let flows = agent.flows_when(&["--port", "80"], |flows| {
+        tally(flows, "tx").1 >= 8 && tally(flows, "tx") == truth.read("tx")
+    });
+    assert_eq!(flows.len(), 1, "{flows:#?}");
+}
+
+#[test]
+fn a_socket_whose_process_has_left_its_cgroup_is_found_by_the_survey() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::Echo));
+    let client = node.in_cgroup("system.slice/x.socket").traffic("client");
+    let connection = client.connect(to);
+    let service = node.in_cgroup("system.slice/x.service");
+    std::fs::write(service.cgroup_dir().join("cgroup.procs"), client.pid().to_string()).unwrap();
+
+    let agent = Agent::start(&node, &[]);
+    assert_has(
+        &agent.who_is(connection.local(), to),
+        json!({"owner": {"name": "x.socket", "pid": client.pid()}}),
+    );
+}

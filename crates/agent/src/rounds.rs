@@ -1,0 +1,76 @@
+//! How other tasks ask the engine for a round, hear of it, and stop it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{JoinHandle, Thread};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use podwire_api::Batch;
+use podwire_kernel::Clock;
+use tokio::sync::{broadcast, watch};
+
+use crate::Error;
+
+/// What a question needs of a round. Each includes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Wish {
+    Round,
+    /// One that holds nothing back from the store, and is on disk.
+    StoredRound,
+}
+
+#[derive(Default)]
+pub(crate) struct Wishes {
+    pub next: Mutex<Option<Wish>>,
+    pub stop: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Rounds {
+    pub wishes: Arc<Wishes>,
+    pub thread: Thread,
+    /// When the latest round that granted each wish read the probe.
+    pub finished: watch::Receiver<Duration>,
+    pub stored: watch::Receiver<Duration>,
+    pub followers: broadcast::WeakSender<Arc<Batch>>,
+}
+
+pub(crate) struct Running {
+    pub rounds: Rounds,
+    pub thread: JoinHandle<Result<(), Error>>,
+}
+
+impl Rounds {
+    /// Waits for a round that begins after this call. Returns false if the engine has stopped.
+    pub(crate) async fn next(&self, wish: Wish) -> bool {
+        let mut progress = if wish == Wish::Round { &self.finished } else { &self.stored }.clone();
+        // The engine takes the wish before it reads its clock, so the round that has it begins after `asked`.
+        let asked = Clock::now().monotonic;
+        {
+            let mut next = self.wishes.next.lock();
+            *next = (*next).max(Some(wish));
+        }
+        self.thread.unpark();
+        progress.wait_for(|read_at| *read_at >= asked).await.is_ok()
+    }
+
+    pub(crate) fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+        // After the engine has stopped, a channel that is closed from the start.
+        self.followers.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe()
+    }
+}
+
+impl Running {
+    /// Returns if the thread ends without having been asked to.
+    pub(crate) async fn failed(&mut self) {
+        while self.rounds.finished.changed().await.is_ok() {}
+    }
+
+    /// Runs a last round, and waits until it is on disk.
+    pub(crate) fn stop(self) -> Result<(), Error> {
+        self.rounds.wishes.stop.store(true, Ordering::Release);
+        self.thread.thread().unpark();
+        self.thread.join().unwrap_or(Err(Error::Crashed("engine")))
+    }
+}
