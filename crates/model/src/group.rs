@@ -4,6 +4,7 @@ mod field;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,8 @@ pub struct Totals {
 /// One row of totals.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Total {
-    /// Stands for all the groups that were first seen after the bound was reached.
+    /// Stands for all the groups that were first seen after the bound was reached, and for traffic
+    /// whose group the history no longer knows.
     #[serde(default, skip_serializing_if = "is_false")]
     pub overflow: bool,
     #[serde(flatten)]
@@ -45,6 +47,30 @@ pub struct Sum {
     pub connections: u64,
 }
 
+impl Sum {
+    pub fn new(counts: Counts, connections: u64) -> Self {
+        let Counts { tx_bytes, rx_bytes, tx_packets, rx_packets } = counts;
+        let (bytes, packets) = (counts.bytes(), counts.packets());
+        Self { bytes, packets, tx_bytes, rx_bytes, tx_packets, rx_packets, connections }
+    }
+}
+
+impl AddAssign for Sum {
+    fn add_assign(&mut self, more: Self) {
+        for (total, more) in [
+            (&mut self.bytes, more.bytes),
+            (&mut self.packets, more.packets),
+            (&mut self.tx_bytes, more.tx_bytes),
+            (&mut self.rx_bytes, more.rx_bytes),
+            (&mut self.tx_packets, more.tx_packets),
+            (&mut self.rx_packets, more.rx_packets),
+            (&mut self.connections, more.connections),
+        ] {
+            *total = total.saturating_add(more);
+        }
+    }
+}
+
 impl Totals {
     /// Some 20 MB with a few fields.
     pub const MAX_GROUPS: usize = 50_000;
@@ -54,26 +80,28 @@ impl Totals {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let (counts, is_connection) = (record.counted_once(), record.counts_as_connection());
-        if counts == Counts::default() && !is_connection {
+        self.add_sum(record, Sum::new(record.counted_once(), record.counts_as_connection().into()));
+    }
+
+    /// Adds traffic that is already counted once to the group of `like`.
+    pub fn add_sum(&mut self, like: &Record, sum: Sum) {
+        if sum == Sum::default() {
             return;
         }
-        let key = self.by.values(record);
-        let sum = if self.groups.len() < self.max_groups {
-            self.groups.entry(key).or_default()
+        let key = self.by.values(like);
+        if self.groups.len() < self.max_groups {
+            *self.groups.entry(key).or_default() += sum;
+        } else if let Some(group) = self.groups.get_mut(&key) {
+            *group += sum;
         } else {
-            self.groups.get_mut(&key).unwrap_or_else(|| self.overflow.get_or_insert_default())
-        };
-        for (total, more) in [
-            (&mut sum.bytes, counts.bytes()),
-            (&mut sum.packets, counts.packets()),
-            (&mut sum.tx_bytes, counts.tx_bytes),
-            (&mut sum.rx_bytes, counts.rx_bytes),
-            (&mut sum.tx_packets, counts.tx_packets),
-            (&mut sum.rx_packets, counts.rx_packets),
-            (&mut sum.connections, is_connection.into()),
-        ] {
-            *total = total.saturating_add(more);
+            self.add_to_overflow(sum);
+        }
+    }
+
+    /// Adds traffic whose group is not known.
+    pub fn add_to_overflow(&mut self, sum: Sum) {
+        if sum != Sum::default() {
+            *self.overflow.get_or_insert_default() += sum;
         }
     }
 

@@ -1,8 +1,11 @@
-//! The 60 s buckets that counts belong to.
+//! The 60 s buckets that counts belong to, and the hours of rollups and compacted slices.
 
 use podwire_model::{Timestamp, Window};
 
+pub(crate) const ALL_TIME: Window = Window { since: Timestamp::MIN, until: Timestamp::MAX };
+
 const BUCKET_MILLIS: i64 = 60_000;
+const HOUR_MILLIS: i64 = 3_600_000;
 
 /// The bucket of `time`, in minutes since the Unix epoch.
 pub(crate) fn of(time: Timestamp) -> i64 {
@@ -11,9 +14,14 @@ pub(crate) fn of(time: Timestamp) -> i64 {
 
 /// Widens `window` to whole buckets.
 pub(crate) fn align(window: Window) -> Window {
-    let past_the_last = (window.until.millis() + BUCKET_MILLIS - 1) / BUCKET_MILLIS;
-    Window {
-        since: Timestamp::from_millis(of(window.since) * BUCKET_MILLIS),
-        until: Timestamp::from_millis(past_the_last * BUCKET_MILLIS),
-    }
+    widen(window, BUCKET_MILLIS)
+}
+
+pub(crate) fn align_to_hours(window: Window) -> Window {
+    widen(window, HOUR_MILLIS)
+}
+
+fn widen(window: Window, step: i64) -> Window {
+    let down = |millis: i64| Timestamp::from_millis(millis / step * step);
+    Window { since: down(window.since.millis()), until: down(window.until.millis() + step - 1) }
 }

@@ -1,6 +1,6 @@
 //! One connection that the writer still follows, and the rule for sealing its rows.
 
-use podwire_model::{Change, Counts, Record, Timestamp};
+use podwire_model::{Change, Counts, Record, Timestamp, Window};
 
 use crate::bucket;
 
@@ -19,10 +19,36 @@ pub(crate) struct Connection {
 }
 
 /// Holds every time that a connection was ever given. A stepped clock makes it wider than its life.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Span {
     pub(crate) earliest: Timestamp,
     pub(crate) latest: Timestamp,
+}
+
+impl Span {
+    /// Holds no time.
+    pub(crate) const EMPTY: Self = Self { earliest: Timestamp::MAX, latest: Timestamp::MIN };
+
+    pub(crate) fn at(time: Timestamp) -> Self {
+        Self { earliest: time, latest: time }
+    }
+
+    /// The life of a record that has ended.
+    pub(crate) fn of(record: &Record) -> Self {
+        Self::at(record.start).with(record.end.unwrap_or(record.start))
+    }
+
+    pub(crate) fn with(self, time: Timestamp) -> Self {
+        self.joined(Self::at(time))
+    }
+
+    pub(crate) fn joined(self, other: Self) -> Self {
+        Self { earliest: self.earliest.min(other.earliest), latest: self.latest.max(other.latest) }
+    }
+
+    pub(crate) fn touches(self, window: Window) -> bool {
+        self.earliest < window.until && self.latest >= window.since
+    }
 }
 
 /// A connection's counts in the bucket of `last_seen`.
@@ -40,7 +66,7 @@ impl Connection {
             record: Record { counts: Some(Counts::default()), ..change.record.clone() },
             last_seen: change.last_seen,
             anchor: None,
-            span: Span { earliest: change.last_seen, latest: change.last_seen },
+            span: Span::at(change.last_seen),
             unsealed: Vec::new(),
         }
     }
@@ -50,9 +76,7 @@ impl Connection {
         let end = record.end.map(|end| end.max(record.start));
         self.record = Record { end, counts: sum(self.record.counts, record.counts), ..record.clone() };
         (self.last_seen, self.anchor) = (*last_seen, *anchor);
-        for time in [record.start, *last_seen, end.unwrap_or(record.start)] {
-            self.span = Span { earliest: self.span.earliest.min(time), latest: self.span.latest.max(time) };
-        }
+        self.span = self.span.joined(Span::of(&self.record)).with(*last_seen);
 
         let counts = record.counts.unwrap_or_default();
         match self.unsealed.iter_mut().find(|tally| bucket::of(tally.last_seen) == bucket::of(*last_seen)) {
@@ -76,6 +100,11 @@ impl Connection {
         let due = self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now)).collect();
         self.unsealed.shrink_to_fit();
         due
+    }
+
+    pub(crate) fn span_if_open_until(&self, time: Timestamp) -> Span {
+        let latest = if self.record.end.is_none() { self.span.latest.max(time) } else { self.span.latest };
+        Span { latest, ..self.span }
     }
 
     /// Whether it has ended, and all its rows are sealed.

@@ -27,6 +27,8 @@ pub enum Error {
     NoHistory { dir: PathBuf },
     #[error("{} is damaged: {cause}; restore it from a copy, or remove it", path.display())]
     Damaged { path: PathBuf, cause: String },
+    #[error("the query was abandoned")]
+    Cancelled,
     /// The disk or the system refused. A retry can help.
     #[error("cannot {action} {}: {cause}; {cure}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: String, cure: &'static str },

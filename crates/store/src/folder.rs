@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::schema::FORMAT;
 
 /// A slice, and the files that SQLite keeps beside it.
 const SLICE_FILES: [&str; 4] = ["db", "db-wal", "db-shm", "db-journal"];
+const PACKED_FILE: &str = "pack";
 const SET_ASIDE_FILES: [&str; 2] = ["damaged", "damaged-wal"];
 /// A reader holds the lock for an instant, to see whether an agent runs.
 const LOCK_TRIES: u32 = 20;
@@ -19,6 +20,9 @@ const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(pub(crate) PathBuf);
+
+/// Tells one state of a file from another: its inode, size and time of change.
+pub(crate) type Stamp = (u64, u64, i64, i64);
 
 impl Folder {
     /// Makes the folder if need be, and locks it for as long as the returned file is open.
@@ -58,12 +62,15 @@ impl Folder {
     /// The numbers of all slices, those set aside included, oldest first.
     pub(crate) fn numbers(&self) -> Result<Vec<u32>, Error> {
         let mut numbers = Vec::new();
-        for entry in fs::read_dir(&self.0).during("list", &self.0)? {
-            let name = entry.during("list", &self.0)?.file_name();
-            let parts = name.to_str().and_then(|name| name.strip_prefix("slice-")?.split_once('.'));
-            if let Some((number, "db" | "damaged")) = parts {
-                // The upper bound keeps sequence numbers positive.
-                numbers.extend(number.parse::<u32>().ok().filter(|number| *number < 1 << 30));
+        // One listing can miss both files of a slice that is packed meanwhile. That happens only once.
+        for _ in 0..2 {
+            for entry in fs::read_dir(&self.0).during("list", &self.0)? {
+                let name = entry.during("list", &self.0)?.file_name();
+                let parts = name.to_str().and_then(|name| name.strip_prefix("slice-")?.split_once('.'));
+                if let Some((number, "db" | PACKED_FILE | "damaged")) = parts {
+                    // The upper bound keeps sequence numbers positive.
+                    numbers.extend(number.parse::<u32>().ok().filter(|number| *number < 1 << 30));
+                }
             }
         }
         numbers.sort_unstable();
@@ -73,6 +80,16 @@ impl Folder {
 
     pub(crate) fn slice(&self, number: u32) -> PathBuf {
         self.file(number, "db")
+    }
+
+    /// It has a name of its own, since SQLite would apply a log left by the other file to it.
+    pub(crate) fn packed(&self, number: u32) -> PathBuf {
+        self.file(number, PACKED_FILE)
+    }
+
+    pub(crate) fn stamp(&self, number: u32) -> Option<Stamp> {
+        let file = fs::metadata(self.packed(number)).or_else(|_| fs::metadata(self.slice(number))).ok()?;
+        Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
     }
 
     pub(crate) fn bytes(&self, number: u32) -> u64 {
@@ -85,10 +102,12 @@ impl Folder {
 
     /// Keeps a damaged slice for whoever wants to salvage it, under a name that is never read.
     pub(crate) fn set_aside(&self, number: u32) -> Result<(), Error> {
-        SLICE_FILES.iter().zip(SET_ASIDE_FILES).try_for_each(|(from, to)| {
-            let from = self.file(number, from);
-            if_present(fs::rename(&from, self.file(number, to))).during("set aside", &from)
-        })
+        SLICE_FILES.into_iter().zip(SET_ASIDE_FILES).chain([(PACKED_FILE, "damaged")]).try_for_each(
+            |(from, to)| {
+                let from = self.file(number, from);
+                if_present(fs::rename(&from, self.file(number, to))).during("set aside", &from)
+            },
+        )
     }
 
     pub(crate) fn is_set_aside(&self, number: u32) -> bool {
@@ -134,7 +153,11 @@ impl Folder {
     }
 
     fn files(&self, number: u32) -> impl Iterator<Item = PathBuf> {
-        SLICE_FILES.into_iter().chain(SET_ASIDE_FILES).map(move |extension| self.file(number, extension))
+        SLICE_FILES
+            .into_iter()
+            .chain([PACKED_FILE])
+            .chain(SET_ASIDE_FILES)
+            .map(move |extension| self.file(number, extension))
     }
 }
 

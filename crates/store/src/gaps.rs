@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use podwire_model::{Gap, Timestamp};
+use podwire_model::{Gap, Timestamp, Window};
 use rusqlite::{Connection as Db, Result};
 
 pub(crate) const STOPPED: &str = "agent stopped";
 pub(crate) const BEFORE_HISTORY: &str = "before the history began";
 pub(crate) const DAMAGED: &str = "a history file is damaged or missing";
+pub(crate) const FUTURE: &str = "in the future";
 pub(crate) const FAILING: &str = "the history cannot be written";
 
 /// Gaps of one reason this close together are one: a fault is reported once in each write.
@@ -40,6 +41,21 @@ pub(crate) fn load(db: &Db) -> Result<Vec<Gap>> {
 /// The gap between two times, which a stepped clock may have put in either order.
 pub(crate) fn between(one: Timestamp, other: Timestamp, reason: &str) -> Gap {
     Gap { from: one.min(other), to: one.max(other), reason: reason.to_owned() }
+}
+
+/// Those that touch `window`, merged. One that reaches to an end of time ends at the window's edge.
+pub(crate) fn touching(gaps: Vec<Gap>, window: Window) -> Vec<Gap> {
+    let mut gaps = merged(gaps);
+    gaps.retain(|gap| gap.touches(window));
+    for gap in &mut gaps {
+        if gap.from == Timestamp::MIN {
+            gap.from = window.since;
+        }
+        if gap.to == Timestamp::MAX {
+            gap.to = window.until;
+        }
+    }
+    gaps
 }
 
 /// Joins adjacent gaps of one reason, and puts the oldest first.

@@ -10,6 +10,7 @@ use std::mem;
 use podwire_model::{Change, Counts, FlowId, Gap, Timestamp};
 
 use crate::connection::{Connection, Span, Tally};
+use crate::holdings::Holdings;
 
 /// Past this, a new connection is stored as ended, under a gap.
 const MAX_OPEN: usize = 1_000_000;
@@ -42,6 +43,8 @@ pub(crate) struct Batch {
     /// Rows that were sealed as their connection's last, and no longer are.
     pub(crate) superseded: Vec<i64>,
     pub(crate) gaps: Vec<Gap>,
+    /// The node's addresses, if they have changed.
+    pub(crate) holdings: Option<Holdings>,
     second: i64,
 }
 
@@ -54,7 +57,7 @@ pub(crate) struct Step {
 
 impl Batch {
     pub(crate) fn is_empty(&self) -> bool {
-        self.steps.is_empty() && self.gaps.is_empty()
+        self.steps.is_empty() && self.gaps.is_empty() && self.holdings.is_none()
     }
 }
 

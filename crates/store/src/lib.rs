@@ -6,23 +6,31 @@
 //! Internal to podwire: its items may change in any release.
 
 mod bucket;
+mod catalog;
+mod compactor;
 mod connection;
 mod coverage;
 mod error;
-mod flows;
+mod extent;
 mod folder;
 mod gaps;
+mod holdings;
 mod ledger;
 mod names;
+mod query;
 mod reader;
 mod row;
 mod schema;
 mod shelf;
 mod slice;
+mod snapshot;
+mod survey;
+mod varint;
 mod view;
 mod writer;
 
+pub use compactor::Compactor;
 pub use error::Error;
-pub use reader::{Reader, Summary};
+pub use reader::{KeepGoing, Reader, Summary};
 pub use shelf::Limits;
 pub use writer::Writer;

@@ -64,11 +64,7 @@ impl Interner {
         if let Some(id) = self.addresses.get(&ip) {
             return Ok(*id);
         }
-        let octets = match ip {
-            IpAddr::V4(ip) => ip.octets().to_vec(),
-            IpAddr::V6(ip) => ip.octets().to_vec(),
-        };
-        let id = insert(db, "INSERT INTO addresses VALUES (NULL, ?)", [octets])?;
+        let id = insert(db, "INSERT INTO addresses VALUES (NULL, ?)", [octets(ip)])?;
         Ok(remember(&mut self.addresses, MAX_ADDRESSES, ip, id))
     }
 
@@ -122,6 +118,20 @@ impl Lookup {
         }
         let ip = db.prepare_cached("SELECT * FROM addresses WHERE id = ?")?.query_row([id], address)?;
         Ok(remember(&mut self.addresses, MAX_ADDRESSES, id, ip))
+    }
+}
+
+/// Every number that the slice has for `ip`.
+pub(crate) fn numbers_of(db: &Db, ip: IpAddr) -> Result<Vec<i64>> {
+    db.prepare("SELECT id FROM addresses WHERE octets = ?")?
+        .query_map([octets(ip)], |row| row.get(0))?
+        .collect()
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
     }
 }
 

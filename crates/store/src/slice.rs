@@ -11,17 +11,18 @@ use rusqlite::{Connection as Db, OpenFlags};
 use crate::connection::{Connection, Span};
 use crate::error::{Context, Error};
 use crate::folder::{Folder, private_file};
+use crate::holdings::Holdings;
 use crate::ledger::{Batch, Step};
 use crate::names::Interner;
-use crate::row::{Encoder, Part};
-use crate::schema::{self, FORMAT, Meta, TABLES};
+use crate::row::Encoder;
+use crate::schema::{self, COMMON_TABLES, FORMAT, Meta, ROW_TABLES};
 use crate::{bucket, gaps};
 
 const PAGE_BYTES: u64 = 4096;
 /// Readers delay only the switch into WAL mode, and only for one of their short reads.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
-const SEAL: &str = "INSERT INTO sealed VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?)";
+const SEAL: &str = "INSERT INTO sealed VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?)";
 const FOLLOW: &str = "REPLACE INTO live VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?,?)";
 const WIDEN_BUCKET: &str =
     "INSERT INTO buckets VALUES (?1, ?2, ?3) ON CONFLICT (bucket) DO UPDATE SET last_seq = ?3";
@@ -53,6 +54,7 @@ impl Slice {
         number: u32,
         meta: Meta,
         carried: &[&Connection],
+        holdings: &Holdings,
     ) -> Result<(), Error> {
         let (draft, path) = (folder.draft(), folder.slice(number));
         private_file(&draft)?.set_len(0).during("write", &path)?;
@@ -60,9 +62,10 @@ impl Slice {
             let db = Db::open(&draft)?;
             db.execute_batch(&format!(
                 "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-                 BEGIN; PRAGMA user_version = {FORMAT}; {TABLES}"
+                 BEGIN; PRAGMA user_version = {FORMAT}; {COMMON_TABLES} {ROW_TABLES}"
             ))?;
             meta.save(&db)?;
+            holdings.store(&db, meta.began)?;
             let mut encoder = Encoder { db: &db, names: &mut Interner::default(), began: meta.began };
             let mut follow = db.prepare(FOLLOW)?;
             for connection in carried {
@@ -85,6 +88,7 @@ impl Slice {
         }
         let mut meta = Meta {
             covered: now,
+            clock_low: self.meta.clock_low.min(now),
             clock_high: self.meta.clock_high.max(now),
             age,
             commits: self.meta.commits.wrapping_add(1),
@@ -135,12 +139,13 @@ impl Session {
         let mut names = self.names.take().map_or_else(|| Interner::load(&self.db), Ok)?;
         let transaction = self.db.transaction()?;
         let mut encoder = Encoder { db: &transaction, names: &mut names, began: meta.began };
-        let first_seq = seal(&mut encoder, &batch.steps, &mut meta.id_base)?;
+        let first_seq = seal(&mut encoder, &batch.steps, meta)?;
         follow(&mut encoder, &batch.steps)?;
         for seq in &batch.superseded {
             transaction.prepare_cached("REPLACE INTO superseded VALUES (?)")?.execute([seq])?;
         }
         batch.gaps.iter().try_for_each(|gap| gaps::store(&transaction, gap))?;
+        batch.holdings.iter().try_for_each(|holdings| holdings.store(&transaction, meta.covered))?;
         meta.save(&transaction)?;
         transaction.commit()?;
         self.names = Some(names);
@@ -149,7 +154,7 @@ impl Session {
 }
 
 /// Appends rows to `sealed`, and notes where a query will find them. Returns the first's number.
-fn seal(encoder: &mut Encoder, steps: &[Step], id_base: &mut Option<i64>) -> rusqlite::Result<i64> {
+fn seal(encoder: &mut Encoder, steps: &[Step], meta: &mut Meta) -> rusqlite::Result<i64> {
     let db = encoder.db;
     let mut select = db.prepare_cached("SELECT ifnull(max(seq), 0) + 1 FROM sealed")?;
     let first_seq = select.query_row([], |row| row.get(0))?;
@@ -161,12 +166,13 @@ fn seal(encoder: &mut Encoder, steps: &[Step], id_base: &mut Option<i64>) -> rus
     for (seq, (Step { connection, to_seal, .. }, (nth, tally))) in (first_seq..).zip(rows) {
         let Connection { record, span: Span { earliest, latest }, .. } = &**connection;
         let is_final = connection.is_finished() && nth == to_seal.len();
-        let counts = record.counts.and(Some(tally.counts));
-        let id = record.id.0.cast_signed().wrapping_sub(*id_base.get_or_insert_with(newest_id));
+        let id = record.id.0.cast_signed().wrapping_sub(*meta.id_base.get_or_insert_with(newest_id));
         insert.raw_bind_parameter(1, seq)?;
         insert.raw_bind_parameter(2, id)?;
-        encoder.bind(&mut insert, record, Part { last_seen: tally.last_seen, counts, is_final })?;
+        encoder.bind_sealed(&mut insert, connection, tally, is_final)?;
         insert.raw_execute()?;
+        meta.span = meta.span.joined(if is_final { connection.span } else { Span::at(tally.last_seen) });
+        meta.counted_from = meta.counted_from.min(tally.last_seen);
 
         // A query needs the rows with counts in its window, and the last row of each connection
         // that lived then. `buckets` finds the former, and the latter for the shortest lives.
@@ -207,8 +213,8 @@ mod tests {
     #[test]
     fn a_full_disk_is_named_with_its_cure() {
         let dir = tempfile::tempdir().unwrap();
-        let (folder, meta) = (Folder(dir.path().to_owned()), Meta::default());
-        Slice::create(&folder, 1, meta, &[]).unwrap();
+        let (folder, meta) = (Folder(dir.path().to_owned()), Meta::new(Timestamp::MIN, 0));
+        Slice::create(&folder, 1, meta, &[], &Holdings::default()).unwrap();
         let mut slice = Slice::existing(&folder, 1, meta, 1 << 20);
         let session = slice.connect().unwrap();
         session.db.execute_batch("PRAGMA max_page_count = 1").unwrap();

@@ -1,19 +1,25 @@
 //! Records the history.
 
+use std::collections::BTreeSet;
 use std::fs::File;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use podwire_model::{Change, Gap, Timestamp, Unfinished};
+use podwire_model::{Change, Gap, PublicAddress, Timestamp, Unfinished};
 
+use crate::bucket::ALL_TIME;
+use crate::compactor::Compactor;
 use crate::coverage::{Coverage, CoverageFile, State};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
+use crate::holdings::{self, Holding, Holdings};
 use crate::ledger::{Batch, Ledger};
 use crate::schema::{self, Meta};
 use crate::shelf::{Limits, Shelf};
 use crate::slice::Slice;
+use crate::snapshot::Search;
 use crate::view::View;
 
 /// A longer jump between two writes is a step of the clock, and makes no slice older.
@@ -24,6 +30,9 @@ pub struct Writer {
     folder: Folder,
     limits: Limits,
     ledger: Ledger,
+    holdings: Holdings,
+    /// What they are to become with the next write.
+    addresses: Option<BTreeSet<Holding>>,
     shelf: Shelf,
     slice: Slice,
     /// The slice's size on disk, now and when it held only the connections carried into it.
@@ -49,7 +58,7 @@ impl Writer {
         let folder = Folder(dir.to_owned());
         let lock = folder.claim()?;
         let numbers = folder.numbers()?;
-        let (readable, mut ledger) = recover(&folder, &numbers)?;
+        let Recovered { readable, mut ledger, holdings } = recover(&folder, &numbers)?;
 
         let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
         let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(now.since(meta.clock_high))));
@@ -61,7 +70,7 @@ impl Writer {
             _ => {
                 let (number, meta) = (numbers.last().map_or(1, |last| last + 1), Meta::new(now, age));
                 ledger.drop_unsealed();
-                Slice::create(&folder, number, meta, &ledger.connections())?;
+                Slice::create(&folder, number, meta, &ledger.connections(), &holdings)?;
                 (number, meta, None)
             }
         };
@@ -85,6 +94,8 @@ impl Writer {
             folder,
             limits,
             ledger,
+            holdings,
+            addresses: None,
             shelf,
             age,
             downtime,
@@ -107,6 +118,16 @@ impl Writer {
                 anchor: each.anchor,
             })
             .collect())
+    }
+
+    /// The node's own addresses and its public ones, from the next write on.
+    pub fn set_addresses(&mut self, own: &[IpAddr], public: &[PublicAddress]) {
+        self.addresses = Some(holdings::listed(own, public));
+    }
+
+    /// To be run on a thread of its own, so that it never holds up a write.
+    pub fn compactor(&self) -> Compactor {
+        Compactor(())
     }
 
     /// Stores `changes` and `gaps`, and notes that the time up to `now` is covered.
@@ -169,13 +190,18 @@ impl Writer {
         }
         let mut batch = self.ledger.plan(changes, now);
         batch.gaps.extend(self.downtime.iter().chain(gaps).cloned());
+        batch.holdings = self.holdings.changed(self.addresses.as_ref(), now);
         // A slice's first commit puts it in WAL mode, after which no reader can delay the writer.
         if !batch.is_empty() || self.slice.meta.commits == 0 {
             let first_seq = self.slice.commit(&batch, now, self.age)?;
+            if let Some(holdings) = batch.holdings.take() {
+                self.holdings = holdings;
+            }
             self.ledger.apply(batch, first_seq);
             self.downtime = None;
             self.bytes = self.folder.bytes(self.slice.number);
         }
+        self.addresses = None;
         Ok(())
     }
 
@@ -186,7 +212,7 @@ impl Writer {
 
     fn start_slice(&mut self, now: Timestamp, age_of_old: i64) -> Result<(), Error> {
         let (old, meta) = (self.slice.number, Meta { covered: self.covered, ..Meta::new(now, self.age) });
-        Slice::create(&self.folder, old + 1, meta, &self.ledger.connections())?;
+        Slice::create(&self.folder, old + 1, meta, &self.ledger.connections(), &self.holdings)?;
         self.slice = Slice::existing(&self.folder, old + 1, meta, self.limits.wal_bytes());
         self.slice_is_damaged = false;
         self.bytes = self.folder.bytes(old + 1);
@@ -202,14 +228,24 @@ impl Writer {
     }
 }
 
-/// Sets damaged slices aside. Returns the others, and the connections of the newest of them.
-fn recover(folder: &Folder, numbers: &[u32]) -> Result<(Vec<(u32, Meta)>, Ledger), Error> {
-    let (mut readable, mut damaged, mut connections) = (Vec::new(), Vec::new(), None);
+/// What the last run left.
+struct Recovered {
+    readable: Vec<(u32, Meta)>,
+    /// Both as the newest readable slice has them.
+    ledger: Ledger,
+    holdings: Holdings,
+}
+
+/// Sets damaged slices aside.
+fn recover(folder: &Folder, numbers: &[u32]) -> Result<Recovered, Error> {
+    let (mut readable, mut damaged, mut newest) = (Vec::new(), Vec::new(), None);
     for &number in numbers.iter().rev() {
         let read = View::open(folder, number).and_then(|view| {
             let Some(mut view) = view else { return Ok(()) };
-            if connections.is_none() {
-                connections = Some(view.live()?);
+            if newest.is_none() {
+                let everything = Search::new(ALL_TIME, &|| Ok(()));
+                let live = if view.is_packed() { Vec::new() } else { view.snapshot(everything, true)?.live };
+                newest = Some((Ledger::of(live), view.read(|db, _| Holdings::load(db))?));
             }
             readable.push((number, view.meta));
             Ok(())
@@ -225,7 +261,8 @@ fn recover(folder: &Folder, numbers: &[u32]) -> Result<(Vec<(u32, Meta)>, Ledger
         folder.set_aside(number)?;
     }
     readable.reverse();
-    Ok((readable, Ledger::of(connections.unwrap_or_default())))
+    let (ledger, holdings) = newest.unwrap_or_default();
+    Ok(Recovered { readable, ledger, holdings })
 }
 
 fn millis(duration: Duration) -> i64 {

@@ -147,6 +147,11 @@ impl Condition {
         &self.text
     }
 
+    /// What it looks at, and at which end.
+    pub fn subject(&self) -> (Attribute, Side) {
+        (self.attribute, self.side)
+    }
+
     pub(super) fn same_flag(&self, other: &Self) -> bool {
         (self.attribute, self.side) == (other.attribute, other.side)
     }

@@ -61,6 +61,14 @@ impl GroupBy {
         self.0.iter().map(Part::key).collect()
     }
 
+    /// The fields other than the owner's labels.
+    pub fn fields(&self) -> impl Iterator<Item = Field> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Field(field) => Some(*field),
+            Part::Label(_) => None,
+        })
+    }
+
     pub(super) fn values(&self, record: &Record) -> Vec<Option<FieldValue>> {
         let value = |field: &Part| match field {
             Part::Field(fixed) => fixed.value(record),

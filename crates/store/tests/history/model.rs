@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use podwire_model::{Change, Counts, Record, Window};
+use podwire_model::{Change, Counts, Record, Timestamp, Window};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -103,10 +103,10 @@ impl Model {
             record.end = record.end.map(|end| end.max(record.start));
             let inside = changes.iter().filter(|each| minutes.contains(&minute(each.last_seen.millis())));
             let bytes = total(inside);
-            let lived = minute(record.start.millis()) <= *minutes.end()
-                && record.end.is_none_or(|end| minute(end.millis()) >= *minutes.start());
             record.counts = counts(changes, bytes);
-            (lived || bytes > 0).then_some(record)
+            let (earliest, latest) = span(changes);
+            (minute(earliest.millis()) <= *minutes.end() && minute(latest.millis()) >= *minutes.start())
+                .then_some(record)
         };
         self.changes.values().filter_map(flow).collect()
     }
@@ -119,6 +119,13 @@ impl Model {
         };
         self.changes.values().filter_map(unfinished).collect()
     }
+}
+
+/// From the earliest to the latest time that a connection was given.
+fn span(changes: &[Change]) -> (Timestamp, Timestamp) {
+    let times = || changes.iter().flat_map(|change| [change.record.start, change.last_seen]);
+    let is_open = changes.last().unwrap().record.end.is_none();
+    (times().min().unwrap(), if is_open { Timestamp::MAX } else { times().max().unwrap() })
 }
 
 fn total<'a>(changes: impl Iterator<Item = &'a Change>) -> u64 {

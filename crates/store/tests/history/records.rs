@@ -2,7 +2,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Record};
-use podwire_store::Reader;
 
 use crate::fixture::*;
 
@@ -42,11 +41,11 @@ fn every_field_reads_back() {
 
 #[test]
 fn buckets_count_whole() {
-    assert_eq!(Reader::align(window(61, 121)), window(60, 180));
-    assert_eq!(Reader::align(window(60, 120)), window(60, 120));
-    assert_eq!(Reader::align(ALL_TIME), ALL_TIME);
-
     let (history, mut writer) = History::started();
+    assert_eq!(history.reader.align(window(61, 121)).unwrap(), window(60, 180));
+    assert_eq!(history.reader.align(window(60, 120)).unwrap(), window(60, 120));
+    assert_eq!(history.reader.align(ALL_TIME).unwrap(), ALL_TIME);
+
     for (time, bytes) in [(10, 1), (65, 20), (110, 300), (120, 4000)] {
         writer.write(&[open(1, 10, time, bytes)], &[], at(time)).unwrap();
     }

@@ -1,0 +1,86 @@
+//! Numbers in as few bytes as they need: LEB128, and zigzag for differences.
+
+use podwire_model::{Counts, Timestamp};
+use rusqlite::Result;
+
+use crate::error::malformed;
+
+pub(crate) trait Put {
+    fn number(&mut self, number: u64);
+
+    fn difference(&mut self, difference: i64) {
+        self.number(((difference << 1) ^ (difference >> 63)).cast_unsigned());
+    }
+
+    fn time(&mut self, time: Timestamp, base: Timestamp) {
+        self.difference(time.millis() - base.millis());
+    }
+
+    fn counts(&mut self, counts: Counts) {
+        for number in [counts.tx_bytes, counts.rx_bytes, counts.tx_packets, counts.rx_packets] {
+            self.number(number);
+        }
+    }
+}
+
+impl Put for Vec<u8> {
+    fn number(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.push(number as u8);
+    }
+}
+
+/// Reads what [`Put`] wrote.
+#[derive(Default)]
+pub(crate) struct Bytes {
+    bytes: Vec<u8>,
+    read: usize,
+}
+
+impl Bytes {
+    pub(crate) fn new(bytes: Vec<u8>) -> Self {
+        Self { bytes, read: 0 }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.read == self.bytes.len()
+    }
+
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let array = *self.bytes[self.read..].first_chunk().ok_or_else(|| malformed("packed value"))?;
+        self.read += N;
+        Ok(array)
+    }
+
+    pub(crate) fn number(&mut self) -> Result<u64> {
+        let mut number = 0;
+        for shift in (0..64).step_by(7) {
+            let [byte] = self.array()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(malformed("packed number"))
+    }
+
+    pub(crate) fn difference(&mut self) -> Result<i64> {
+        self.number().map(|number| (number >> 1).cast_signed() ^ -(number & 1).cast_signed())
+    }
+
+    pub(crate) fn time(&mut self, base: Timestamp) -> Result<Timestamp> {
+        self.difference().map(|millis| Timestamp::from_millis(base.millis().saturating_add(millis)))
+    }
+
+    pub(crate) fn counts(&mut self) -> Result<Counts> {
+        Ok(Counts {
+            tx_bytes: self.number()?,
+            rx_bytes: self.number()?,
+            tx_packets: self.number()?,
+            rx_packets: self.number()?,
+        })
+    }
+}
