@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Client, Failure};
-use podwire_model::{Answer, Gap, Question, Record, Status, Window};
+use podwire_model::{Answer, Filter, Gap, GroupBy, Question, Record, Status, Totals, Window};
+use podwire_store::KeepGoing;
 use tokio::sync::broadcast;
 
 use crate::Error;
@@ -16,7 +17,7 @@ const ONLY_THE_PAST: &str =
 
 /// A client for the history in `dir`, which may be a copy, or a running agent's own. Needs a runtime.
 pub fn open_history(dir: &Path) -> Result<Client, Error> {
-    let history = History::new(dir, Vec::new());
+    let history = History::new(dir, &[]);
     history.summary()?;
     Ok(Client::in_process(dir, Arc::new(Archive(history))))
 }
@@ -43,6 +44,16 @@ impl Backend for Archive {
 
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
         self.0.flows(window, each)
+    }
+
+    fn totals(
+        &self,
+        window: Window,
+        filter: &Filter,
+        by: GroupBy,
+        keep_going: KeepGoing,
+    ) -> Result<Totals, Failure> {
+        self.0.totals(window, filter, by, keep_going)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

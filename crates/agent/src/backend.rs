@@ -9,7 +9,11 @@ use podwire_api::{Backend, Batch, Failure};
 use podwire_directory::SharedDirectory;
 use podwire_ident::StatusHandle;
 use podwire_kernel::Clock;
-use podwire_model::{Answer, Gap, Losses, Question, Record, SourceStatus, Status, Timestamp, Window};
+use podwire_model::{
+    Answer, Filter, Gap, GroupBy, Losses, Question, Record, SourceStatus, Status, Timestamp, Totals, Window,
+};
+use podwire_store::KeepGoing;
+use tokio::runtime::Handle;
 use tokio::sync::broadcast;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
@@ -52,6 +56,15 @@ impl Agent {
             .await
             .map_or(Some("the disk is too slow to keep up"), |settled| settled.doubt)?;
         Some(Gap { from: now - UNWRITTEN, to: now, reason: reason.to_owned() })
+    }
+
+    /// Lets a listing include the traffic of a moment ago. Blocks.
+    fn write_up_window(&self, window: Window) {
+        if window.until + UNWRITTEN >= Clock::now().timestamp() && self.recorder.is_recording() {
+            // If the disk is too slow for that, the listing is a few seconds behind.
+            let _ = Handle::current()
+                .block_on(async { timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await });
+        }
     }
 
     pub(crate) fn sources(&self) -> Vec<SourceStatus> {
@@ -118,7 +131,19 @@ impl Backend for Agent {
     }
 
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
+        self.write_up_window(window);
         self.history.flows(window, each)
+    }
+
+    fn totals(
+        &self,
+        window: Window,
+        filter: &Filter,
+        by: GroupBy,
+        keep_going: KeepGoing,
+    ) -> Result<Totals, Failure> {
+        self.write_up_window(window);
+        self.history.totals(window, filter, by, keep_going)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

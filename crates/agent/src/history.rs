@@ -1,21 +1,30 @@
 //! Questions about the past.
 
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use podwire_api::Failure;
+use podwire_ident::Tokens;
 use podwire_kernel::Clock;
-use podwire_model::{Answer, Gap, PublicAddress, Question, Record, Window};
-use podwire_store::{Reader, Summary};
+use podwire_model::{Answer, Filter, Gap, GroupBy, PublicAddress, Question, Record, Totals, Verdict, Window};
+use podwire_store::{KeepGoing, Reader, Summary};
+use tokio::sync::{Semaphore, oneshot};
+
+/// Each holds a thread. Further ones wait, for as long as the API lets them.
+const MAX_SEARCHES: usize = 4;
 
 pub(crate) struct History {
+    folder: PathBuf,
     reader: Reader,
-    public: Vec<PublicAddress>,
+    public: Arc<[PublicAddress]>,
+    turns: Arc<Semaphore>,
 }
 
 impl History {
-    pub(crate) fn new(dir: &Path, public: Vec<PublicAddress>) -> Self {
-        Self { reader: Reader::new(dir), public }
+    pub(crate) fn new(folder: &Path, public: &[PublicAddress]) -> Self {
+        let turns = Arc::new(Semaphore::new(MAX_SEARCHES));
+        Self { folder: folder.to_owned(), reader: Reader::new(folder), public: public.into(), turns }
     }
 
     pub(crate) fn public_addresses(&self) -> &[PublicAddress] {
@@ -26,16 +35,29 @@ impl History {
         self.reader.summary()
     }
 
-    pub(crate) async fn whois(&self, _question: Question) -> Result<Answer, Failure> {
-        Err(Failure::new("this history cannot be searched by time"))
+    pub(crate) async fn whois(&self, question: Question) -> Result<Answer, Failure> {
+        let public = self.public.clone();
+        self.search(move |reader, keep_going| reader.whois(&question, &public, keep_going)).await
     }
 
-    pub(crate) async fn token(&self, _token: &str) -> Result<Answer, Failure> {
-        Err(Failure::new("this history cannot be searched by token"))
+    pub(crate) async fn token(&self, token: &str) -> Result<Answer, Failure> {
+        let token = Tokens::parse(token).map_err(Failure::new)?;
+        let tokens = Tokens::open(&self.folder).map_err(Failure::new)?;
+        let latest = self.search(move |reader, keep_going| {
+            reader.latest_of(&mut |owner| tokens.of(owner) == token, keep_going)
+        });
+        let answer =
+            Answer::judge(&Question::default(), latest.await?.into_iter().collect(), Vec::new(), true);
+        Ok(if answer.matches.is_empty() {
+            let reason = "no owner in this history has that token; it may be another node's, or older than the retention";
+            Answer { answer: Verdict::NotRecorded, reason: Some(reason.to_owned()), ..answer }
+        } else {
+            Answer { answer: Verdict::Exact, reason: None, ..answer }
+        })
     }
 
     pub(crate) fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
-        let used = Reader::align(window);
+        let used = self.reader.align(window).map_err(Failure::new)?;
         // The part of a bucket that lies in the future is no gap.
         let so_far = Window { until: used.until.min(Clock::now().timestamp()), ..used };
         Ok((used, self.reader.gaps(so_far).map_err(Failure::new)?))
@@ -47,5 +69,34 @@ impl History {
         each: &mut dyn FnMut(Record) -> ControlFlow<()>,
     ) -> Result<(), Failure> {
         self.reader.flows(window, each).map_err(Failure::new)
+    }
+
+    pub(crate) fn totals(
+        &self,
+        window: Window,
+        filter: &Filter,
+        by: GroupBy,
+        keep_going: KeepGoing,
+    ) -> Result<Totals, Failure> {
+        self.reader.totals(window, filter, by, keep_going).map_err(Failure::new)
+    }
+
+    /// Runs `work` on a thread of its own, for as long as this future is not dropped.
+    async fn search<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Reader, KeepGoing) -> Result<T, podwire_store::Error> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let turn = self.turns.clone().acquire_owned().await.map_err(Failure::new)?;
+        let (reader, (answer, answered)) = (self.reader.clone(), oneshot::channel());
+        tokio::task::spawn_blocking(move || {
+            let mut is_awaited =
+                || if answer.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+            let result = work(&reader, &mut is_awaited);
+            drop((answer.send(result), turn));
+        });
+        answered
+            .await
+            .map_err(|_| Failure::new("the search failed, which is a bug; see the log"))?
+            .map_err(Failure::new)
     }
 }

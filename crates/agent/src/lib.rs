@@ -10,6 +10,7 @@
 
 mod archive;
 mod backend;
+mod compaction;
 mod counter;
 mod engine;
 mod history;

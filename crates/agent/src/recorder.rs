@@ -197,7 +197,7 @@ fn write_all(
     for round in rounds {
         let at = round.at.timestamp();
         if let Some(addresses) = &round.addresses {
-            let _ = (addresses, public);
+            writer.set_addresses(&Vec::from_iter(addresses.iter().copied()), public);
         }
         persist(state, || writer.write(&round.changes, &round.gaps, at))?;
         if let Some(still_open) = &round.still_open {

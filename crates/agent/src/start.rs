@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 use tokio::task::block_in_place;
 
 use crate::backend::Agent;
+use crate::compaction::Compaction;
 use crate::counter::Counter;
 use crate::engine::{Core, Engine};
 use crate::history::History;
@@ -66,6 +67,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     };
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;
+    let compaction = Compaction::spawn(writer.compactor())?;
     let recorder = Recorder::spawn(writer, config.data_dir.clone(), config.public_addresses.clone())?;
     let recorder_state = recorder.state();
     let engine = Engine::new(core.clone(), counter, addresses, directory.clone(), recorder);
@@ -77,7 +79,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         core,
         rounds: engine.rounds.clone(),
         directory,
-        history: History::new(&config.data_dir, config.public_addresses.clone()),
+        history: History::new(&config.data_dir, &config.public_addresses),
         recorder: recorder_state,
         ident: ident.as_ref().map(podwire_ident::Server::status),
     });
@@ -97,7 +99,11 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
                 () = engine.failed() => {}
             }
             drop(stop_ident);
-            result = block_in_place(|| engine.stop());
+            result = block_in_place(|| {
+                // Before the writer lets go of the folder's lock.
+                drop(compaction);
+                engine.stop()
+            });
         })
         .await;
     result

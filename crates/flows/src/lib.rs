@@ -15,6 +15,7 @@
 
 #![forbid(unsafe_code)]
 
+mod claims;
 mod elders;
 mod flow;
 mod lookup;

@@ -10,9 +10,9 @@ use podwire_model::{Direction, Proto};
 use smallvec::SmallVec;
 
 use crate::Tracker;
+use crate::claims::span_of;
 use crate::flow::Flow;
 use crate::nat::{Claim, EntryId, Side};
-use crate::sockets::span_of;
 use crate::table::FlowKey;
 
 /// Longer than an entry waits to be placed.

@@ -133,6 +133,13 @@ impl Tracker {
         ip.is_loopback() || self.addresses.contains(&ip)
     }
 
+    /// The flow can carry nothing more.
+    pub(crate) fn give_up(&mut self, key: Option<FlowKey>) {
+        if let Some(flow) = key.and_then(|key| self.flows.touch(key)) {
+            flow.closing.gone = true;
+        }
+    }
+
     /// Begins a flow. One past the limit keeps its counts, but ends with this round.
     pub(crate) fn open(
         &mut self,

@@ -176,6 +176,11 @@ impl Tracked {
         &mut self.ends[side as usize]
     }
 
+    /// When the traffic took place that a new stand-in would record.
+    pub(crate) fn time_of_news(&self) -> Duration {
+        if self.has_news && (self.is_elder || self.was_recorded) { self.seen_at } else { self.in_use_at }
+    }
+
     /// Whether it has gone, and with it a translation that may now be another's.
     pub(crate) fn has_lapsed(&self) -> bool {
         self.died.is_some() && self.entry.is_translated()

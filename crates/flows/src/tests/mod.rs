@@ -1,5 +1,6 @@
 //! The tracker on a virtual clock, fed what the kernel would report.
 
+mod clock;
 mod reuse;
 mod rules;
 
@@ -31,6 +32,7 @@ struct Node {
     /// As a store would have them: the latest fields, and the sum of the counts.
     stored: BTreeMap<FlowId, Record>,
     intervals: Vec<Interval>,
+    store: Option<podwire_store::Writer>,
 }
 
 impl Node {
@@ -49,7 +51,7 @@ impl Node {
         tracker.set_addresses(["192.0.2.11".parse().unwrap()].into());
         let mut directory = Directory::new();
         directory.cgroup_created(CGROUP, "/system.slice/app.service", Timestamp::MIN);
-        Self { tracker, directory, now, stored: BTreeMap::new(), intervals: Vec::new() }
+        Self { tracker, directory, now, stored: BTreeMap::new(), intervals: Vec::new(), store: None }
     }
 
     /// Half a second passes, in which the kernel saw this.
@@ -59,6 +61,9 @@ impl Node {
         rows.sort_by_key(|row| row.first);
         self.tracker.on_readout(Readout { rows, releases, ..Readout::default() }, &self.directory, self.now);
         let report = self.tracker.report(&self.directory, self.now, Haste::None);
+        if let Some(store) = &mut self.store {
+            store.write(&report.changes, &report.gaps, self.now.timestamp()).unwrap();
+        }
         for change in report.changes {
             let mut record = change.record;
             if let (Some(total), Some(before)) = (&mut record.counts, self.stored.get(&record.id)) {

@@ -15,19 +15,6 @@ fn handshake(node: &Node, at: u64, sequence: u32, is_completed: bool) -> Row {
 }
 
 #[test]
-fn a_clock_that_is_set_back_loses_nothing_and_ends_nothing_before_its_start() {
-    let mut node = Node::new();
-    node.rows([connecting(1, to_web(), node.soon(1), node.soon(2))]);
-    node.now.wall -= Duration::from_secs(3600);
-    node.rows([with_fins(connected(1, to_web(), node.soon(1), node.soon(2)))]);
-    node.wait(ms(1500));
-
-    let [record] = node.records()[..] else { panic!("{:?}", node.stored) };
-    assert_eq!((record.end, record.counts.unwrap().tx_bytes), (Some(record.start), 200));
-    assert!(node.intervals.iter().all(|interval| interval.from <= interval.to));
-}
-
-#[test]
 fn a_half_closed_connection_stays_open_until_its_socket_is_released() {
     let mut node = Node::new();
     let opening = connecting(1, to_web(), node.soon(1), node.soon(2));

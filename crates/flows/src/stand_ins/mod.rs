@@ -1,6 +1,9 @@
 //! Records from conntrack, for the ends that have no socket here: forwarded connections, pods in
 //! virtual machines, closed ports, and everything where the probe cannot run.
 
+mod place;
+mod polling;
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
@@ -9,87 +12,30 @@ use podwire_kernel::Clock;
 use podwire_kernel::conntrack::{Entry, Key};
 use podwire_model::{Counts, Direction, Kind, Outcome, Proto};
 
+use self::place::Place;
 use crate::Tracker;
 use crate::flow::Witness;
 use crate::nat::{Claim, EntryId, Side, Tracked};
-use crate::sockets::span_of;
 use crate::table::FlowKey;
 
 /// How long a packet may take from conntrack to a socket.
 const GRACE: Duration = Duration::from_millis(100);
 /// How long an entry waits for the runtime to say whether an address is a pod's.
 const RUNTIME_PATIENCE: Duration = Duration::from_millis(2500);
-const POLL_INTERVAL: Duration = Duration::from_millis(900);
-/// About 20 ms of look-ups. More entries than this take turns.
-const POLLS_PER_ROUND: usize = 2000;
 
 /// VXLAN as IANA and as Linux have it, Geneve, ESP in UDP, and WireGuard as flannel, Calico and Cilium run it.
 const TUNNEL_PORTS: [u16; 7] = [4789, 8472, 6081, 4500, 51820, 51821, 51871];
 /// IPv4 and IPv6 in IP, GRE and ESP.
 const TUNNEL_PROTOCOLS: [u8; 4] = [4, 41, 47, 50];
 
-/// Where one end of an entry is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
-    Socket,
-    /// At an address of this node or of one of its pods, with no socket that the probe sees.
-    Here,
-    Elsewhere,
-    /// Elsewhere, unless the runtime is about to report a new pod.
-    Unsure,
-}
-
 impl Tracker {
-    /// The entries whose counters it is time to look up: all of them, for the last round.
-    pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
-        if is_last_round {
-            let wanted = self
-                .nat
-                .live_entries()
-                .map(|(_, each)| each)
-                .filter(|each| each.is_watched || each.is_undecided);
-            return wanted.map(|each| each.entry.key).collect();
-        }
-        let mut keys = Vec::new();
-        for queue in 0..self.nat.to_poll.len() {
-            while keys.len() < POLLS_PER_ROUND
-                && let Some((_, id)) = self.nat.to_poll[queue].pop_front_if(|(due, _)| *due <= now.monotonic)
-            {
-                if let Some(tracked) =
-                    self.nat.get(id).filter(|tracked| tracked.is_watched && tracked.died.is_none())
-                {
-                    keys.push(tracked.entry.key);
-                    self.nat.to_poll[1].push_back((now.monotonic + POLL_INTERVAL, id));
-                }
-            }
-        }
-        keys
-    }
-
-    /// What a look-up of `key` found at `then`.
-    pub fn on_polled(&mut self, key: &Key, found: Option<Entry>, then: Clock) {
-        let Some(id) = self.nat.live_id(key) else { return };
-        // An event since the look-up may have brought a successor.
-        let Some(tracked) = self.nat.get_mut(id).filter(|tracked| tracked.noticed <= then.monotonic) else {
-            return;
-        };
-        match found {
-            Some(entry) if tracked.entry.continues_in(&entry) => {
-                tracked.update(entry, then);
-                self.nat.reconsider(id);
-            }
-            Some(successor) => self.nat.on_found(successor, then),
-            None => self.nat.end_live(key, then),
-        }
-    }
-
     /// Begins, feeds and ends stand-ins. Returns whether an entry is waiting for the runtime.
     pub(crate) fn stand_in(&mut self, directory: &Directory, now: Clock, is_last_round: bool) -> bool {
         let mut wants_refresh = false;
         for id in std::mem::take(&mut self.nat.undecided) {
             let Some(tracked) = self.nat.get(id) else { continue };
             let age = self.read_at.saturating_sub(tracked.noticed);
-            let places = Side::BOTH.map(|side| self.place_of(id, side, directory, now));
+            let places = self.places_of(id, directory, now);
             let is_unsure = places.contains(&Place::Unsure) && age < RUNTIME_PATIENCE;
             let is_placed = places.contains(&Place::Socket) || places.contains(&Place::Here);
             let is_early = age < GRACE && places != [Place::Socket; 2] && self.settings.sees_sockets;
@@ -110,65 +56,6 @@ impl Tracker {
             }
         }
         wants_refresh
-    }
-
-    /// A socket speaks for this end from now on.
-    pub(crate) fn hand_to_socket(&mut self, claim: Claim) {
-        if let Some(tracked) = self.nat.get_mut(claim.id) {
-            let end = tracked.end_mut(claim.side);
-            end.has_socket = true;
-            let stand_in = end.stand_in.take();
-            self.give_up(stand_in);
-        }
-    }
-
-    fn place_of(&mut self, id: EntryId, side: Side, directory: &Directory, now: Clock) -> Place {
-        let Some(tracked) = self.nat.get(id) else { return Place::Elsewhere };
-        if tracked.end(side).has_socket {
-            return Place::Socket;
-        }
-        let tuple = tracked.view(side).own;
-        // A flow claims one entry, but others may be its traffic too: in another zone, or another ping's.
-        let is_covered = self.flows.of_sockets_with(tuple).any(|(_, flow)| {
-            let span = span_of(flow);
-            let is_active = tracked.has_news && flow.last + POLL_INTERVAL >= self.read_at;
-            (tuple.proto.has_ports() || span.side == side) && (span.overlaps(tracked) || is_active)
-        });
-        if is_covered {
-            self.hand_to_socket(Claim { id, side });
-            return Place::Socket;
-        }
-        if side == Side::Initiator
-            && !self.is_node_address(tuple.src.ip)
-            && self.join_through_nested_nat(id, directory, now)
-        {
-            return Place::Socket;
-        }
-        let Some(tracked) = self.nat.get(id) else { return Place::Elsewhere };
-        if self.is_node_address(tuple.src.ip)
-            || tracked.end(side).stand_in.is_some_and(|key| self.is_an_end(key))
-        {
-            return Place::Here;
-        }
-        let holder = directory.holder(tuple.src.ip, now.timestamp_of(self.time_of_use(tracked)));
-        match (holder.is_settled(), holder.into_inner()) {
-            (_, Some(_)) => Place::Here,
-            (true, None) => Place::Elsewhere,
-            (false, None) => Place::Unsure,
-        }
-    }
-
-    fn is_an_end(&self, key: FlowKey) -> bool {
-        self.flows.get(key).is_some_and(|flow| flow.record.direction != Direction::Forward)
-    }
-
-    /// When the traffic that a new stand-in would record took place.
-    fn time_of_use(&self, tracked: &Tracked) -> Duration {
-        if tracked.has_news && (tracked.is_elder || tracked.was_recorded) {
-            tracked.seen_at
-        } else {
-            tracked.in_use_at
-        }
     }
 
     fn record_ends(&mut self, id: EntryId, places: [Place; 2], directory: &Directory, now: Clock) {
@@ -200,7 +87,7 @@ impl Tracker {
         // A closed connection is looked up once more, for its last packets.
         tracked.is_watched =
             is_recorded && tracked.died.is_none() && (tracked.has_news || !tracked.entry.progress.closed);
-        if is_recorded && tracked.is_polled {
+        if is_recorded && (tracked.is_polled || tracked.died.is_some()) {
             tracked.was_recorded |= Side::BOTH.iter().any(|side| tracked.end(*side).stand_in.is_some());
             (tracked.has_news, tracked.accounted) = (false, tracked.entry.counts.unwrap_or_default());
         }
@@ -249,7 +136,7 @@ impl Tracker {
 
     fn open_stand_in(&mut self, claim: Claim, direction: Direction, now: Clock) -> Option<FlowKey> {
         let tracked = self.nat.get(claim.id)?;
-        let (tuple, used_at) = (tracked.view(claim.side).own, self.time_of_use(tracked));
+        let (tuple, used_at) = (tracked.view(claim.side).own, tracked.time_of_news());
         let first = match (tracked.has_news, tracked.born) {
             (true, _) => used_at.min(tracked.news_at),
             (false, born) => born.unwrap_or(tracked.noticed),

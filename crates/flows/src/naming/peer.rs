@@ -1,0 +1,124 @@
+//! Names the far end: by its own record where that is on this node, and else by its address.
+
+use std::time::Duration;
+
+use podwire_directory::{Directory, Naming};
+use podwire_kernel::Clock;
+use podwire_model::{Direction, Kind, Party, Proto, Timestamp};
+
+use crate::Tracker;
+use crate::flow::Flow;
+use crate::table::FlowKey;
+
+/// How long it goes on asking whether its peer is a pod that the runtime has yet to list.
+const PEER_PATIENCE: Duration = Duration::from_secs(3);
+/// How far apart in time the two ends of one connection can be seen.
+const SKEW: Duration = Duration::from_secs(2);
+
+impl Tracker {
+    /// The owners of both ends come first.
+    pub(crate) fn name_peer(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
+        let Some(flow) = self.flows.get(key) else { return };
+        if let Some(mate) = flow.names.mate.or_else(|| self.find_mate(key, flow)) {
+            self.introduce(key, mate);
+            self.introduce(mate, key);
+            return;
+        }
+        if flow.names.peer_settled {
+            return;
+        }
+        let ip = flow.record.true_remote().ip;
+        let naming = if self.is_node_address(ip) {
+            Naming::Settled(Some(self.names.this_node.clone()))
+        } else {
+            directory.holder(ip, flow.names.at)
+        };
+        let Some(flow) = self.flows.get_mut(key) else { return };
+        let in_doubt = matches!(naming, Naming::Pending(Some(_)));
+        flow.names.peer_settled = naming.is_settled() || now.monotonic > flow.opened_at + PEER_PATIENCE;
+        flow.names.peer_in_doubt = in_doubt && !flow.names.peer_settled;
+        let peer = match naming.into_inner() {
+            None => Party::new(self.names.external.clone()),
+            // Each pod has a loopback of its own.
+            Some(_) if in_doubt || ip.is_loopback() && flow.record.owner.identity.kind == Kind::Pod => {
+                Party::new(self.names.unknown.clone())
+            }
+            Some(identity) => Party { node: Some(self.names.node.clone()), ..Party::new(identity) },
+        };
+        flow.told.stale |= peer != flow.record.peer;
+        flow.record.peer = peer;
+    }
+
+    /// A datagram socket can go on sending to an address while that passes from one pod to another.
+    pub(crate) fn keeps_its_peer(&self, key: FlowKey, directory: &Directory, at: Timestamp) -> bool {
+        let Some(flow) = self.flows.get(key).filter(|flow| flow.names.peer_settled) else { return true };
+        let (ip, peer) = (flow.record.true_remote().ip, &flow.record.peer);
+        match directory.holder(ip, at) {
+            Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind == Kind::Pod => {
+                holder.same_workload(&peer.identity)
+                    || peer.identity.kind == Kind::Unknown && peer.node.is_none()
+            }
+            _ => true,
+        }
+    }
+
+    /// The other end's socket has the reverse of this end's translated tuple.
+    fn find_mate(&self, key: FlowKey, flow: &Flow) -> Option<FlowKey> {
+        let theirs = flow.translated_tuple().reversed();
+        let is_mate = |other: &Flow| {
+            let is_free = other.names.mate.is_none() || flow.record.proto != Proto::TCP;
+            let is_opposite =
+                other.record.direction != flow.record.direction || flow.record.proto != Proto::TCP;
+            let overlaps = other.first <= flow.last + SKEW && flow.first <= other.last + SKEW;
+            let is_end =
+                flow.record.direction != Direction::Forward && other.record.direction != Direction::Forward;
+            is_end && other.tuple() == theirs && is_free && is_opposite && overlaps && can_reach(flow, other)
+        };
+
+        let mates = self
+            .flows
+            .with_tuple_near(theirs, key)
+            .filter(|(other_key, other)| *other_key != key && is_mate(other));
+        mates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
+    }
+
+    /// Makes the owner of `mate` the peer of `key`, unless that has another. A UDP server's flow can
+    /// have several, one for each socket that a client made on the same port.
+    fn introduce(&mut self, key: FlowKey, mate: FlowKey) {
+        let (Some(flow), Some(other)) = (self.flows.get(key), self.flows.get(mate)) else { return };
+        if flow.names.mate.is_some_and(|known| known != mate) {
+            // Another workload has taken the address and port, and gets a record of its own.
+            let (before, after) = (&flow.record.peer.identity, &other.record.owner.identity);
+            if other.first > flow.first
+                && before.same_workload(before)
+                && after.same_workload(after)
+                && !before.same_workload(after)
+                && !other.record.unresolved
+            {
+                self.give_up(Some(key));
+            }
+            return;
+        }
+        let peer = Party { node: Some(self.names.node.clone()), watched: true, ..other.record.owner.clone() };
+        let is_settled = other.names.owner_settled;
+        if peer != flow.record.peer || flow.names.mate.is_none() || is_settled != flow.names.peer_settled {
+            let Some(flow) = self.flows.touch(key) else { return };
+            flow.told.stale |= peer != flow.record.peer;
+            flow.record.peer = peer;
+            (flow.names.mate, flow.names.peer_settled, flow.names.peer_in_doubt) =
+                (Some(mate), is_settled, !is_settled);
+        }
+    }
+}
+
+/// Each network namespace has a loopback of its own.
+fn can_reach(flow: &Flow, other: &Flow) -> bool {
+    let is_contained = |flow: &Flow| matches!(flow.record.owner.identity.kind, Kind::Pod | Kind::Container);
+    match flow.netns.zip(other.netns) {
+        _ if !other.record.local.ip.is_loopback() => true,
+        Some((ours, theirs)) => ours == theirs,
+        None => {
+            flow.record.owner.same_owner(&other.record.owner) || !is_contained(flow) && !is_contained(other)
+        }
+    }
+}

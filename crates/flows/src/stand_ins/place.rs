@@ -1,0 +1,75 @@
+//! Where each end of an entry is, which decides whether conntrack must speak for it.
+
+use podwire_directory::Directory;
+use podwire_kernel::Clock;
+use podwire_model::Direction;
+
+use super::polling::POLL_INTERVAL;
+use crate::Tracker;
+use crate::claims::span_of;
+use crate::nat::{Claim, EntryId, Side, Tracked};
+
+/// Where one end of an entry is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Socket,
+    /// At an address of this node or of one of its pods, with no socket that the probe sees.
+    Here,
+    Elsewhere,
+    /// Elsewhere, unless the runtime is about to report a new pod.
+    Unsure,
+}
+
+impl Tracker {
+    /// The initiator's place, and the responder's.
+    pub(super) fn places_of(&mut self, id: EntryId, directory: &Directory, now: Clock) -> [Place; 2] {
+        let Some(tracked) = self.nat.get(id) else { return [Place::Elsewhere; 2] };
+        let places = Side::BOTH.map(|side| self.place_by_address(tracked, side, directory, now));
+        // By far the most common: a socket's connection to somewhere else.
+        if places.contains(&Place::Socket) && !places.contains(&Place::Here) {
+            return places;
+        }
+        Side::BOTH.map(|side| match places[side as usize] {
+            Place::Socket => Place::Socket,
+            _ if self.find_its_socket(Claim { id, side }, directory, now) => Place::Socket,
+            place => place,
+        })
+    }
+
+    fn place_by_address(&self, tracked: &Tracked, side: Side, directory: &Directory, now: Clock) -> Place {
+        let (end, ip) = (tracked.end(side), tracked.view(side).own.src.ip);
+        if end.has_socket {
+            return Place::Socket;
+        }
+        let stand_in = end.stand_in.and_then(|key| self.flows.get(key));
+        if self.is_node_address(ip)
+            || stand_in.is_some_and(|flow| flow.record.direction != Direction::Forward)
+        {
+            return Place::Here;
+        }
+        let holder = directory.holder(ip, now.timestamp_of(tracked.time_of_news()));
+        match (holder.is_settled(), holder.into_inner()) {
+            (_, Some(_)) => Place::Here,
+            (true, None) => Place::Elsewhere,
+            (false, None) => Place::Unsure,
+        }
+    }
+
+    /// A flow claims one entry, but others may be its traffic too: in another zone, or another ping's.
+    fn find_its_socket(&mut self, claim: Claim, directory: &Directory, now: Clock) -> bool {
+        let Some(tracked) = self.nat.get(claim.id) else { return false };
+        let tuple = tracked.view(claim.side).own;
+        let is_covered = self.flows.of_sockets_with(tuple).any(|(_, flow)| {
+            let span = span_of(flow);
+            let is_active = tracked.has_news && flow.last + POLL_INTERVAL >= self.read_at;
+            (tuple.proto.has_ports() || span.side == claim.side) && (span.overlaps(tracked) || is_active)
+        });
+        if is_covered {
+            self.hand_to_socket(claim);
+            return true;
+        }
+        claim.side == Side::Initiator
+            && !self.is_node_address(tuple.src.ip)
+            && self.join_through_nested_nat(claim.id, directory, now)
+    }
+}
