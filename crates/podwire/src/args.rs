@@ -5,15 +5,17 @@ mod filters;
 mod mistakes;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use podwire_model::{Endpoint, Proto, Timestamp};
+use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
 
 pub(crate) use self::agent::AgentArgs;
 use self::filters::Filters;
 pub(crate) use self::mistakes::{explain, nearest, reason};
 use crate::output::Format;
-use crate::time;
+use crate::time::{Clock, DateOrder, Zone};
+use crate::{address, units};
 
 /// Names and counts every connection on a container node.
 #[derive(Debug, Parser)]
@@ -46,7 +48,7 @@ pub(crate) enum Command {
     /// Show whether the agent is recording, what it has lost and what to fix
     #[command(after_help = "Exits with 0 once the agent is recording, 1 while it is not, and 2 on an error.")]
     Status,
-    /// Name the owner of a live connection, from its address as seen from outside
+    /// Name the owner of a connection, live or past, from its address as seen from outside
     #[command(after_help = WHOIS_HELP)]
     Whois(WhoisArgs),
     /// List, follow or add up connections, with their owners and bytes
@@ -56,30 +58,74 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct WhoisArgs {
-    /// Our end, as the other side saw it
+    /// Our end, as the other side saw it, or - to read many questions from standard input
     #[arg(value_name = "ADDR[:PORT]")]
-    pub(crate) address: Option<Endpoint>,
+    pub(crate) address: Vec<String>,
     /// Their end
-    #[arg(long, value_name = "ADDR[:PORT]")]
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = address::parse)]
     pub(crate) peer: Option<Endpoint>,
     /// tcp, udp, icmp, or another protocol's name or number
     #[arg(long, alias = "protocol")]
     pub(crate) proto: Option<Proto>,
+    /// When, as the report writes it [default: the connections that are open now]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(crate) at: Option<String>,
+    /// How far the report's clock may be from ours, either way [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = margin, allow_hyphen_values = true)]
+    pub(crate) within: Option<Duration>,
+    /// A cloud's one-to-one public address, and the node's address behind it
+    #[arg(long, value_name = "OUTSIDE=INSIDE", value_delimiter = ',')]
+    pub(crate) public_address: Vec<PublicAddress>,
+    /// Many questions: plain lines, CSV, or a database's list of its clients
+    #[arg(long, value_name = "FILE")]
+    pub(crate) file: Option<PathBuf>,
+    /// Name the owner of a token that ident gave out
+    #[arg(long)]
+    pub(crate) token: Option<String>,
+    #[command(flatten)]
+    pub(crate) reading: Reading,
+}
+
+// What `whois` and `flows` share. A doc comment here would replace their help.
+#[derive(Debug, Args)]
+pub(crate) struct Reading {
+    /// The zone of times that name none: Europe/Berlin, UTC or +01:00 [default: this machine's]
+    #[arg(long, value_name = "ZONE", alias = "timezone", allow_hyphen_values = true)]
+    tz: Option<Zone>,
+    /// Whether 03/04/2026 has its day or its month first
+    #[arg(long, value_name = "ORDER", ignore_case = true)]
+    date_order: Option<DateOrder>,
+    /// Read a copy of an agent's folder, with no agent running
+    #[arg(long, value_name = "DIR")]
+    pub(crate) data_dir: Option<PathBuf>,
+}
+
+impl Reading {
+    pub(crate) fn clock(&self) -> Clock {
+        Clock::new(self.tz.clone(), self.date_order)
+    }
+}
+
+fn margin(text: &str) -> Result<Duration, ParseError> {
+    let length = if text == "0" { Some(Duration::ZERO) } else { units::parse_duration(text) };
+    length.ok_or_else(|| ParseError::new(text, "a duration such as 30s, 5m or 1h"))
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct FlowsArgs {
     /// The start of the window [default: 5m before its end]
-    #[arg(long, value_name = "TIME", value_parser = time::parse, allow_hyphen_values = true)]
-    pub(crate) since: Option<Timestamp>,
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(crate) since: Option<String>,
     /// The end of the window [default: now]
-    #[arg(long, value_name = "TIME", value_parser = time::parse, allow_hyphen_values = true)]
-    pub(crate) until: Option<Timestamp>,
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(crate) until: Option<String>,
     /// Print traffic as it happens, each line with the counts since its connection's last
     #[arg(short, long)]
     pub(crate) follow: bool,
     #[arg(long, value_name = "FIELD,...", help = group_by_help())]
     pub(crate) group_by: Vec<String>,
+    #[command(flatten)]
+    pub(crate) reading: Reading,
     #[command(flatten)]
     pub(crate) filters: Filters,
 }
@@ -112,19 +158,23 @@ Exit status:
   2                an error
   3  ambiguous     several owners, an unknown one, or a gap in the record
   4  not-recorded  nothing matches, but it might have been missed
+With many questions it is 2 if a line was bad, and else the highest of theirs.
 
 Examples:
   podwire whois 192.0.2.11:37250
   podwire whois '[2001:db8::11]:37250' --peer '[2001:db8:f::7]:6667' --proto tcp
-  podwire whois --peer 198.51.100.7 -o json";
+  podwire whois 192.0.2.11:37250 --at 'Tue, 6 Jan 2026 10:14:03 +0100'
+  podwire whois --peer 198.51.100.7 --at 'Jan 6 09:14:03' --tz Asia/Tokyo
+  podwire whois --file report.csv -o csv
+  redis-cli CLIENT LIST | podwire whois -";
 
 const FLOWS_HELP: &str = "\
 A filter matches either end of a connection; its --from- form only the end that
 began it, and its --to- form the other. Repeat a flag for any of its values.
 Different flags must all hold.
 
-A TIME is 5m, '2h ago', now, yesterday, 09:14, 2026-01-06, '2026-01-06 09:14'
-(all local) or 2026-01-06T09:14:03Z.
+A TIME is 5m, '2h ago', 'yesterday 14:00', 2026-01-06, 2026-01-06T09:14:03Z,
+Unix seconds, or a time as a log or a mail header writes it.
 
 Examples:
   podwire flows -f -n shop --not --port 53

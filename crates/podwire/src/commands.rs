@@ -2,5 +2,8 @@
 
 pub(crate) mod agent;
 pub(crate) mod flows;
+mod source;
 pub(crate) mod status;
 pub(crate) mod whois;
+
+pub(crate) use self::source::{Source, suggest_folder};

@@ -1,9 +1,13 @@
 //! The `podwire` binary: arguments and printing.
 
+mod address;
 mod args;
 mod commands;
 mod config;
+mod encoding;
 mod output;
+mod pattern;
+mod questions;
 mod time;
 mod units;
 
@@ -13,11 +17,14 @@ use clap::{CommandFactory, FromArgMatches};
 use podwire_api::Client;
 
 use crate::args::{Cli, Command};
+use crate::commands::{Source, suggest_folder};
 
 const EXIT_ERROR: u8 = 2;
 
 fn main() -> ExitCode {
-    ExitCode::from(run().unwrap_or_else(|error| {
+    let result = run();
+    output::progress::clear();
+    ExitCode::from(result.unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) {
             return 0;
         }
@@ -38,8 +45,14 @@ fn run() -> anyhow::Result<u8> {
     match cli.command {
         Command::Agent(_) => commands::agent::run(config::resolve(&matches, |name| std::env::var_os(name))?),
         Command::Status => runtime()?.block_on(commands::status::run(&client, cli.output)),
-        Command::Whois(args) => runtime()?.block_on(commands::whois::run(&client, &args, cli.output)),
-        Command::Flows(args) => runtime()?.block_on(commands::flows::run(&client, args, cli.output)),
+        Command::Whois(args) => {
+            let source = Source::new(client, args.reading.data_dir.as_deref());
+            runtime()?.block_on(commands::whois::run(&source, &args, cli.output)).map_err(suggest_folder)
+        }
+        Command::Flows(args) => {
+            let source = Source::new(client, args.reading.data_dir.as_deref());
+            runtime()?.block_on(commands::flows::run(&source, args, cli.output)).map_err(suggest_folder)
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Standard output, for data, and standard error, for all else. Every name passes through `text`.
 
 mod layout;
+pub(crate) mod progress;
 pub(crate) mod records;
 mod reply;
 mod table;
@@ -93,6 +94,7 @@ impl Stdout {
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        progress::make_way_for_data();
         self.0.write(bytes).map_err(name_stdout)
     }
 
@@ -120,6 +122,7 @@ pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 /// One line on standard error. If that fails there is nowhere left to say so.
 pub(crate) fn note(message: &str) {
+    progress::clear();
     let _ = io::stderr().write_all(format!("podwire: {}\n", text::escape(message)).as_bytes());
 }
 

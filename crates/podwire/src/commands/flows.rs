@@ -3,45 +3,63 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use podwire_api::{Client, Event, Events, FlowsQuery, Missed};
+use anyhow::{Context, bail, ensure};
+use podwire_api::{Event, Events, FlowsQuery, Missed};
 use podwire_model::{Gap, GroupBy, Interval, Record, Total, Totals, Window};
 use tokio::time::{Instant, timeout_at};
 
+use super::Source;
 use crate::args::FlowsArgs;
-use crate::output::records::{self, INTERVAL_CSV, RECORD_CSV, TOTAL_CSV};
-use crate::output::{self, Column, Format, Stdout, Table};
+use crate::output::records::{self, INTERVAL_CSV, RECORD_CSV, Rows, TOTAL_CSV};
+use crate::output::{self, Column, Format, Stdout, Table, progress};
 use crate::{time, units};
 
 /// How long a row may wait for others to share its page.
 const LINGER: Duration = Duration::from_millis(100);
 
-pub(crate) async fn run(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<u8> {
-    if args.follow { follow(client, args, format).await } else { search(client, args, format).await }
+pub(crate) async fn run(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<u8> {
+    time::show_in(&args.reading.clock().zone);
+    if args.follow { follow(source, args, format).await } else { search(source, args, format).await }
         .map(|()| 0)
 }
 
-async fn follow(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+async fn follow(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
     ensure!(
         args.group_by.is_empty(),
         "-f cannot go with --group-by: totals need a window, such as --since 5m"
     );
     ensure!(
-        args.since.or(args.until).is_none(),
+        args.since.is_none() && args.until.is_none(),
         "-f cannot go with --since or --until: it starts now; leave out -f to see the history"
     );
-    let events = client.follow(&args.filters.0).await?;
+    ensure!(
+        !source.is_folder(),
+        "-f needs a running agent: leave out --data-dir, or use --since in place of -f"
+    );
+    let events = source.client()?.follow(&args.filters.0).await?;
     let header = records::titles(INTERVAL_CSV).chain(records::titles(RECORD_CSV));
-    let mut printer = Printer::new(format, records::record_columns(true), header, Vec::new())?;
+    let mut printer = Printer::new(format, records::record_columns(Rows::Followed), header, Vec::new())?;
     output::note("following connections; Ctrl-C stops");
     printer.print_all(events).await?;
     output::note("the agent has stopped");
     Ok(())
 }
 
-async fn search(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
-    let until = args.until.unwrap_or_else(time::now);
-    let since = args.since.unwrap_or(until - FlowsQuery::DEFAULT_SPAN);
+async fn search(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+    let clock = args.reading.clock();
+    let read =
+        |text: &Option<String>, flag| text.as_ref().map(|text| clock.read(text)).transpose().context(flag);
+    let (from, to) = (read(&args.since, "--since")?, read(&args.until, "--until")?);
+    if let Some(warning) = from.as_ref().and_then(|from| from.future_warning(clock.now)) {
+        bail!("--since: {warning}");
+    }
+    let until = to.map_or_else(time::now, |to| to.at);
+    let since = from.map_or(until - FlowsQuery::DEFAULT_SPAN, |from| from.at);
+    ensure!(
+        since <= clock.now,
+        "--until: {} is in the future; check its zone, or add --since",
+        time::in_full(until)
+    );
     ensure!(
         since < until,
         "--since ({}) must be earlier than --until ({})",
@@ -51,14 +69,16 @@ async fn search(client: &Client, args: FlowsArgs, format: Format) -> anyhow::Res
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
     let query = FlowsQuery { window: Window { since, until }, filter: args.filters.0, group_by };
-    let events = client.flows(&query).await?;
+    let events = progress::while_searching(source.client()?.flows(&query)).await?;
+    let rows = if time::is_today(since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.map(|by| by.keys()) {
-        None => Printer::new(format, records::record_columns(false), records::titles(RECORD_CSV), Vec::new()),
+        None => Printer::new(format, records::record_columns(rows), records::titles(RECORD_CSV), Vec::new()),
         Some(keys) => {
             let header = keys.clone().into_iter().chain(records::titles(TOTAL_CSV));
             Printer::new(format, records::total_columns(&keys), header, keys)
         }
     }?;
+    printer.shows_dates = rows == Rows::Past;
     printer.print_all(events).await?;
     if printer.rows == 0 {
         output::note("no connection matches");
@@ -73,8 +93,9 @@ struct Printer {
     /// The fields of a total.
     keys: Vec<String>,
     rows: u64,
-    /// Set while silence would mean a long search, and the user has not been told of it.
-    may_be_slow: bool,
+    shows_dates: bool,
+    /// When the search began, while its silences are still to be explained.
+    searching: Option<Instant>,
 }
 
 impl Printer {
@@ -88,7 +109,15 @@ impl Printer {
         if format == Format::Csv {
             out.csv(csv_header)?;
         }
-        Ok(Self { format, out, table: Table::new(columns), keys, rows: 0, may_be_slow: false })
+        Ok(Self {
+            format,
+            out,
+            table: Table::new(columns),
+            keys,
+            rows: 0,
+            shows_dates: false,
+            searching: None,
+        })
     }
 
     /// What arrived before an error is printed before it.
@@ -103,7 +132,7 @@ impl Printer {
                 None => due = self.flush().map(|()| None)?,
                 Some(Ok(Some(Event::Alive {}))) => {
                     self.out.check_reader()?;
-                    if std::mem::take(&mut self.may_be_slow) {
+                    if self.searching.take_if(|began| !progress::show_search(*began)).is_some() {
                         output::note("still searching; a shorter window is quicker");
                     }
                 }
@@ -125,7 +154,7 @@ impl Printer {
             Event::Interval(interval) => self.interval(&interval)?,
             Event::Total(total) => self.total(&total)?,
             Event::Coverage(coverage) => {
-                self.may_be_slow = true;
+                self.searching = Some(Instant::now());
                 output::note(&format!("window {}", time::span(coverage.window.since, coverage.window.until)));
                 coverage.gaps.iter().for_each(|gap| output::note(&gap_note(gap)));
             }
@@ -139,7 +168,10 @@ impl Printer {
     fn record(&mut self, record: &Record) -> io::Result<()> {
         self.rows += 1;
         match self.format {
-            Format::Table => self.table.push(records::record_cells(record, record.start), &mut self.out),
+            Format::Table => {
+                let start = if self.shows_dates { time::dated } else { time::in_brief }(record.start);
+                self.table.push(records::record_cells(record, start), &mut self.out)
+            }
             Format::Json => self.out.json(record),
             Format::Csv => self.out.csv(records::values(RECORD_CSV, record)),
         }
@@ -148,7 +180,9 @@ impl Printer {
     fn interval(&mut self, interval: &Interval) -> io::Result<()> {
         let record = &interval.record;
         match self.format {
-            Format::Table => self.table.push(records::record_cells(record, interval.to), &mut self.out),
+            Format::Table => {
+                self.table.push(records::record_cells(record, time::in_brief(interval.to)), &mut self.out)
+            }
             Format::Json => self.out.json(interval),
             Format::Csv => self
                 .out

@@ -1,121 +1,119 @@
 //! `podwire whois`.
 
-use std::io;
+mod data;
+mod many;
+mod reply;
 
-use anyhow::ensure;
-use podwire_api::Client;
-use podwire_model::{Answer, Direction, Kind, Outcome, Party, Question, Record, Verdict};
+use std::time::Duration;
 
+use anyhow::{Context, ensure};
+use podwire_api::{Client, ClientError};
+use podwire_model::{Answer, Party, PublicAddress, Question, Record, Verdict, When};
+
+use super::Source;
 use crate::args::WhoisArgs;
-use crate::output::records::{self, RECORD_CSV};
-use crate::output::{self, Format, Reply, Stdout, Style, Table};
-use crate::{time, units};
+use crate::output::{self, Format, Style, progress};
+use crate::questions::Asked;
+use crate::time::Precision;
+use crate::{address, time, units};
 
-/// More matches than this read better as a table.
-const MAX_IN_FULL: usize = 3;
+const NEEDS_TIME: &str = "a folder has no live connections: give a time with --at, or leave out --data-dir";
 
-pub(crate) async fn run(client: &Client, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
-    let question = Question { address: args.address, peer: args.peer, proto: args.proto, when: None };
+pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
+    let (clock, words) = (args.reading.clock(), args.address.join(" "));
+    let moment = args.at.as_deref().map(|at| clock.read_instant(at)).transpose().context("--at")?;
+    let mut asked = Asked { address: None, peer: args.peer, proto: args.proto, moment };
+    let within = args.within.unwrap_or(When::DEFAULT_WITHIN);
+    if let Some(token) = &args.token {
+        ensure!(
+            words.is_empty() && args.file.is_none() && asked.question(within) == Question::default(),
+            "--token names its owner alone: leave out the address, --file, --peer, --proto and --at"
+        );
+        time::show_in(&clock.zone);
+        let answer = progress::while_searching(source.client()?.token(token.trim())).await?;
+        return print(&asked, None, &answer, format);
+    }
+    if args.file.is_some() || words == "-" {
+        ensure!(
+            args.file.is_none() || words.is_empty(),
+            "give an address, - or --file, but only one of them"
+        );
+        time::show_in(&clock.zone);
+        return many::run(source, args, &clock, &asked, format).await;
+    }
+    asked.address = (!words.is_empty()).then(|| address::parse(&words)).transpose()?;
     ensure!(
-        question.address.or(question.peer).is_some(),
+        asked.address.or(asked.peer).is_some(),
         "whois needs an address, --peer or both, as in `podwire whois 192.0.2.11:37250`"
     );
-    let answer = client.whois(question).await?;
+    ensure!(asked.moment.is_some() || !source.is_folder(), NEEDS_TIME);
+    ensure!(asked.moment.is_some() || args.within.is_none(), "--within is a margin around a time: add --at");
+    // A reply is easiest to check against its report in the report's own zone.
+    time::show_in(asked.moment.as_ref().filter(|_| clock.zone.is_local).map_or(&clock.zone, |at| &at.zone));
+    let question = asked.question(within);
+    let answer = progress::while_searching(ask(&source.client()?, question, &args.public_address)).await?;
+    future_warning(&asked, within)
+        .into_iter()
+        .chain(minute_warning(&asked, within))
+        .for_each(|w| output::note(&w));
+    print(&asked, Some(question), &answer, format)
+}
+
+async fn ask(client: &Client, question: Question, public: &[PublicAddress]) -> Result<Answer, ClientError> {
+    let Some((inside, pair)) = question.behind(public) else { return client.whois(question).await };
+    Ok(Answer { public_address: Some(pair), ..client.whois(inside).await? })
+}
+
+/// A token has no question.
+fn print(asked: &Asked, question: Option<Question>, answer: &Answer, format: Format) -> anyhow::Result<u8> {
     output::print(|out| match format {
-        Format::Table => reply(out, &answer),
-        Format::Json => out.json(&answer),
-        Format::Csv => csv(out, &answer),
+        Format::Table => reply::write(out, asked, question, answer),
+        Format::Json => out.json(&data::Json::new(asked, answer)),
+        Format::Csv => {
+            out.csv(data::csv_titles())?;
+            data::csv_rows(asked, answer).try_for_each(|row| out.csv(row))
+        }
     })?;
-    if let Some(omitted) = answer.matches_omitted {
+    if format == Format::Csv {
+        answer.gaps.iter().for_each(|gap| output::note(&format!("gap from {}", output::describe_gap(gap))));
+    }
+    if let Some(omitted) = answer.matches_omitted.filter(|_| format != Format::Table) {
         output::note(&format!("{omitted} more matches are left out; a port or --peer narrows them down"));
     }
     Ok(answer.answer.exit_code())
 }
 
-fn csv(out: &mut Stdout, answer: &Answer) -> io::Result<()> {
-    answer.reason.iter().for_each(|reason| output::note(&format!("{}: {reason}", answer.answer)));
-    answer.gaps.iter().for_each(|gap| output::note(&format!("gap from {}", output::describe_gap(gap))));
-    out.csv(["answer".to_owned()].into_iter().chain(records::titles(RECORD_CSV)))?;
-    answer.matches.iter().try_for_each(|record| {
-        out.csv([answer.answer.to_string()].into_iter().chain(records::values(RECORD_CSV, record)))
-    })
+fn future_warning(asked: &Asked, within: Duration) -> Option<String> {
+    let now = time::now();
+    asked.moment.as_ref().filter(|moment| moment.at - within > now)?.future_warning(now)
 }
 
-fn reply(out: &mut Stdout, answer: &Answer) -> io::Result<()> {
-    let mut reply = Reply::new(out);
-    let (summary, style) = match (answer.answer, answer.matches.first()) {
-        (Verdict::Exact, Some(first)) => (who(&first.owner), Style::Good),
-        (Verdict::None, _) => (output::or_empty(answer.reason.as_ref()), Style::Plain),
-        _ => (output::or_empty(answer.reason.as_ref()), Style::Doubtful),
-    };
-    reply.headline(&format!("{}: {summary}", answer.answer), style)?;
-    answer.gaps.iter().try_for_each(|gap| reply.line("gap", &output::describe_gap(gap)))?;
-    if answer.matches.len() > MAX_IN_FULL {
-        reply.blank()?;
-        let mut table = Table::new(records::record_columns(false));
-        answer
-            .matches
-            .iter()
-            .try_for_each(|record| table.push(records::record_cells(record, record.start), out))?;
-        return table.write_page(out);
+/// A report that says 09:14 may mean 09:14:59.
+fn minute_warning(asked: &Asked, within: Duration) -> Option<String> {
+    asked.moment.as_ref().filter(|moment| moment.precision == Precision::Minute && within.as_secs() < 60)?;
+    let within = units::duration(within);
+    Some(format!(
+        "a time has no seconds, and {within} either way misses part of its minute; --within 90s does not"
+    ))
+}
+
+fn style(verdict: Verdict) -> Style {
+    match verdict {
+        Verdict::Exact => Style::Good,
+        Verdict::None => Style::Plain,
+        Verdict::Ambiguous | Verdict::NotRecorded => Style::Doubtful,
     }
-    for (index, record) in answer.matches.iter().enumerate() {
-        if answer.answer != Verdict::Exact {
-            reply.blank()?;
-            let doubt = if record.unresolved { " (not confirmed)" } else { "" };
-            reply.headline(&format!("{}{doubt}", who(&record.owner)), Style::Bold)?;
-        } else if index > 0 {
-            reply.blank()?;
+}
+
+/// The matches of each owner, the likeliest owner first. Unknown owners count as one.
+fn by_owner(answer: &Answer) -> Vec<Vec<&Record>> {
+    let mut owners: Vec<Vec<&Record>> = Vec::new();
+    for record in &answer.matches {
+        let is_same = |other: &Party| other.same_owner(&record.owner) || *other == record.owner;
+        match owners.iter_mut().find(|records| is_same(&records[0].owner)) {
+            Some(records) => records.push(record),
+            None => owners.push(vec![record]),
         }
-        in_full(&mut reply, record)?;
     }
-    Ok(())
-}
-
-fn in_full(reply: &mut Reply, record: &Record) -> io::Result<()> {
-    let (owner, proto) = (&record.owner, record.proto);
-    let labels: Vec<_> = owner.identity.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let process = [owner.process.as_deref().map(str::to_owned), owner.pid.map(|pid| format!("pid {pid}"))];
-    let (local, remote) = (record.local, record.remote);
-    let connection = match record.direction {
-        Direction::Out => format!("{proto} from {local} to {remote}"),
-        Direction::In => format!("{proto} accepted at {local} from {remote}"),
-        Direction::Forward => format!("{proto} forwarded from {local} to {remote}"),
-        Direction::Unknown => format!("{proto} between {local} and {remote}"),
-    };
-    let length = units::duration(record.end.unwrap_or_else(time::now).since(record.start));
-    let state = match (record.outcome, record.end) {
-        (Outcome::Established, None) => format!("open for {length}"),
-        (Outcome::Established, Some(_)) => format!("closed after {length}"),
-        (Outcome::Refused, _) => "refused".to_owned(),
-        (Outcome::NoReply, _) => format!("no reply in {length}"),
-    };
-    let traffic = |bytes, packets| format!("{} in {}", units::size(bytes), units::count(packets, "packet"));
-    let lines = [
-        ("container", output::or_empty(owner.identity.container.as_ref())),
-        ("process", process.into_iter().flatten().collect::<Vec<_>>().join(", ")),
-        ("connection", connection),
-        ("seen as", output::or_empty(record.outside)),
-        ("backend", output::or_empty(record.backend)),
-        ("origin", output::or_empty(record.origin)),
-        ("peer", output::or_empty(record.peer.full_name().map(|_| who(&record.peer)))),
-        ("began", format!("{}, {state}", time::in_full(record.start))),
-        ("sent", output::or_empty(record.counts.map(|counts| traffic(counts.tx_bytes, counts.tx_packets)))),
-        (
-            "received",
-            output::or_empty(record.counts.map(|counts| traffic(counts.rx_bytes, counts.rx_packets))),
-        ),
-        ("labels", labels.join(", ")),
-        ("uid", output::or_empty(owner.identity.uid.as_ref())),
-    ];
-    lines.iter().filter(|(_, text)| !text.is_empty()).try_for_each(|(label, text)| reply.line(label, text))
-}
-
-fn who(party: &Party) -> String {
-    let runtime = output::or_empty(party.identity.runtime.as_ref().map(|runtime| format!("{runtime} ")));
-    match (party.identity.kind, party.full_name()) {
-        (Kind::Unknown, _) => "an unknown owner".to_owned(),
-        (kind, Some(name)) => format!("{runtime}{kind} {name}"),
-        (kind, None) => format!("a {runtime}{kind} whose name is unknown"),
-    }
+    owners
 }

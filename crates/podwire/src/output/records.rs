@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use podwire_model::{Counts, Direction, FieldValue, Interval, Outcome, Party, Record, Timestamp, Total};
+use podwire_model::{Counts, Direction, FieldValue, Interval, Outcome, Party, Record, Total};
 
 use super::Need::{Always, Extra, Wanted};
 use super::{Cell, Column, Style, or_empty};
-use crate::{time, units};
+use crate::units;
 
 /// A CSV column. Programs may count on their order, so a new one goes last.
 type CsvColumn<T> = (&'static str, fn(&T) -> String);
@@ -71,11 +71,20 @@ pub(crate) fn values<T>(columns: &'static [CsvColumn<T>], row: &T) -> impl Itera
     columns.iter().map(move |(_, value)| value(row))
 }
 
-/// A follower's table reserves room, since it cannot see its rows before it begins.
-pub(crate) fn record_columns(following: bool) -> Vec<Column> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rows {
+    /// The table reserves room, since it cannot see its rows before it begins.
+    Followed,
+    Recent,
+    /// When they began is worth more than most of the other columns.
+    Past,
+}
+
+pub(crate) fn record_columns(rows: Rows) -> Vec<Column> {
+    let following = rows == Rows::Followed;
     let column = |title, need, usual| Column::new(title, need).reserve(if following { usual } else { 0 });
     vec![
-        column(if following { "TIME" } else { "START" }, Wanted(4), 0),
+        column(if following { "TIME" } else { "START" }, Wanted(if rows == Rows::Past { 0 } else { 4 }), 0),
         column("OWNER", Always, 24),
         column("PROCESS", Extra(1), 10),
         column("PROTO", Wanted(5), 0),
@@ -90,7 +99,7 @@ pub(crate) fn record_columns(following: bool) -> Vec<Column> {
     ]
 }
 
-pub(crate) fn record_cells(record: &Record, at: Timestamp) -> Vec<Cell> {
+pub(crate) fn record_cells(record: &Record, time: String) -> Vec<Cell> {
     let size = |bytes: fn(Counts) -> u64| Cell::whole(or_empty(record.counts.map(bytes).map(units::size)));
     let direction = match record.direction {
         Direction::Forward => "fwd",
@@ -103,8 +112,8 @@ pub(crate) fn record_cells(record: &Record, at: Timestamp) -> Vec<Cell> {
         Outcome::NoReply => Cell::whole(record.outcome).styled(Style::Doubtful),
     };
     vec![
-        Cell::whole(time::in_brief(at)),
-        Cell::name(short_name(&record.owner) + if record.unresolved { "?" } else { "" }),
+        Cell::whole(time),
+        Cell::name(owner_name(record)),
         Cell::name(or_empty(record.owner.process.as_ref())),
         Cell::whole(record.proto),
         Cell::whole(direction),
@@ -116,6 +125,10 @@ pub(crate) fn record_cells(record: &Record, at: Timestamp) -> Vec<Cell> {
         size(|counts| counts.rx_bytes),
         state,
     ]
+}
+
+pub(crate) fn owner_name(record: &Record) -> String {
+    short_name(&record.owner) + if record.unresolved { "?" } else { "" }
 }
 
 /// A process names itself, so its name goes in brackets, where it cannot pass for a pod's.

@@ -64,6 +64,13 @@ impl Agent {
         run(&mut self.command(line))
     }
 
+    /// With `input` as standard input.
+    pub(crate) fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Ran {
+        let path = self.folder.path().join("input");
+        std::fs::write(&path, input).unwrap();
+        run(self.command(line).stdin(std::fs::File::open(path).unwrap()))
+    }
+
     pub(crate) fn emit(&self, record: Record) {
         let interval = Interval { seq: 1, from: record.start, to: record.start, is_final: false, record };
         self.batches
@@ -112,6 +119,17 @@ pub(crate) fn three_records() -> Vec<Record> {
     ]
 }
 
+/// One outside port, held by two pods in turn on 6 January 2026, from 09:14:03 and from 09:20:00.
+pub(crate) fn a_reused_port() -> Vec<Record> {
+    let owner = json!({"kind": "pod", "namespace": "ci", "name": "build-41", "uid": "u2", "process": "curl"});
+    vec![
+        record(json!({"end": "2026-01-06T09:16:10Z"})),
+        record(
+            json!({"id": "b1", "owner": owner, "start": "2026-01-06T09:20:00Z", "end": "2026-01-06T09:20:05Z"}),
+        ),
+    ]
+}
+
 struct Scripted(Script, broadcast::Receiver<Arc<Batch>>);
 
 impl Scripted {
@@ -145,7 +163,13 @@ impl Backend for Scripted {
     }
 
     async fn token(&self, token: String) -> Result<Answer, Failure> {
-        Err(Failure::new(format!("no such token as {token}")))
+        let latest = self.0.records.iter().take(usize::from(token == "k3x9q0b7ma")).cloned().collect();
+        Ok(Answer::judge(
+            &Question { address: "192.0.2.11".parse().ok(), ..Question::default() },
+            latest,
+            vec![],
+            true,
+        ))
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {

@@ -4,5 +4,8 @@
 mod agent;
 mod errors;
 mod flows;
+mod folder;
+mod history;
+mod many;
 mod replies;
 mod terminal;

@@ -53,6 +53,7 @@ exact: pod shop/cart-7d9f8b6c5-x2k4p
   began       2026-01-06 09:14:03 UTC, closed after 2m06s
   sent        1.8KiB in 21 packets
   received    51KiB in 40 packets
+  node        n1
   labels      app=cart
   uid         u1
 "

@@ -1,0 +1,69 @@
+//! Text files, as editors and spreadsheets save them. The text has no BOM, and its lines end in `\n`.
+
+/// Windows-1252's bytes from 0x80 to 0x9F. The others are Unicode's own numbers.
+const WINDOWS_1252: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
+
+/// UTF-8 or UTF-16, with any line ending. The error is the number of the first line that is neither.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let text = match utf16_order(bytes) {
+        Some(unit) => {
+            let (pairs, rest) = bytes.as_chunks();
+            let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+            String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(1_usize)?
+        }
+        None => str::from_utf8(bytes).map_err(|error| line_after(&bytes[..error.valid_up_to()]))?.to_owned(),
+    };
+    Ok(unify(&text))
+}
+
+/// Also takes Windows-1252, which nothing marks. None for a file that is not text.
+pub(crate) fn decode_any(bytes: &[u8]) -> Option<String> {
+    let letter = |byte: &u8| {
+        byte.checked_sub(0x80).and_then(|at| WINDOWS_1252.chars().nth(at.into())).unwrap_or(char::from(*byte))
+    };
+    let legacy =
+        || utf16_order(bytes).is_none().then(|| unify(&bytes.iter().map(letter).collect::<String>()));
+    // A log may have a stray NUL. Archives and workbooks have many.
+    let is_text = |text: &String| {
+        text.matches('\0').count() < 3
+            && !text.starts_with(['\0', '\x1f'])
+            && !text.starts_with("%PDF-")
+            && !text.starts_with("PK\x03")
+    };
+    decode(bytes).ok().or_else(legacy).filter(is_text)
+}
+
+/// The number of the line that follows these bytes.
+pub(crate) fn line_after(bytes: &[u8]) -> usize {
+    1 + bytes.iter().filter(|byte| **byte == b'\n').count()
+}
+
+fn utf16_order(bytes: &[u8]) -> Option<fn([u8; 2]) -> u16> {
+    match bytes {
+        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => Some(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => Some(u16::from_be_bytes),
+        _ => None,
+    }
+}
+
+fn unify(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_encoding_gives_the_same_text() {
+        let files: [&[u8]; 4] = [
+            "\u{feff}é€\r\n".as_bytes(),
+            b"\xe9\x80\r",
+            b"\xff\xfe\xe9\x00\xac\x20\n\x00",
+            b"\xfe\xff\x00\xe9\x20\xac\x00\n",
+        ];
+        assert_eq!(files.map(|bytes| decode_any(bytes).unwrap()), ["é€\n"; 4]);
+        assert_eq!(decode(b"a\n\xe9"), Err(2));
+        assert_eq!(decode_any(b"PK\x03\x04\x14\x00\x06\x00"), None);
+    }
+}

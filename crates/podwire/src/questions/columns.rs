@@ -1,0 +1,226 @@
+//! Chooses the columns that make a question, and reads a row by them.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use podwire_model::{Endpoint, ParseError, Proto};
+use regex_lite::Regex;
+
+use super::Asked;
+use super::header::{self, Role, Side};
+use crate::time::{Clock, Moment, Zone};
+use crate::{address, pattern};
+
+static TIME_OF_DAY: LazyLock<Regex> = pattern!(r"^\d\d?[:.]\d\d|^\d\d? ?[aApP]");
+static LOOKS_TIMED: LazyLock<Regex> = pattern!(r"(?:^|[ T]|\d{4}:)\d\d?:\d\d\b|^1\d{9}(?:\d{3})?(?:\.\d+)?$");
+
+/// Indexes into a row.
+#[derive(Debug, Default)]
+pub(super) struct Columns {
+    titles: Vec<String>,
+    address: Option<usize>,
+    port: Option<usize>,
+    peer: Option<usize>,
+    peer_port: Option<usize>,
+    proto: Option<usize>,
+    date: Option<usize>,
+    time: Option<usize>,
+    zone: Option<usize>,
+    /// The zone that the title of the time names.
+    title_zone: Option<Zone>,
+    /// A database's, which is about now, and also lists clients that are not on the network.
+    is_client_list: bool,
+    is_mysql: bool,
+}
+
+impl Columns {
+    pub(super) fn choose(titles: &[String]) -> anyhow::Result<Self> {
+        let names: Vec<_> = titles.iter().map(|title| header::letters(title)).collect();
+        let has = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&name.as_str()));
+        let is_mysql = has(&["host"]) && has(&["user"]) && has(&["id", "command", "db"]);
+        let roles: Vec<_> = titles.iter().map(|title| header::role(title)).collect();
+        let all = |wanted: &[Role]| -> Vec<(u8, usize)> {
+            let ranked = roles.iter().zip(0..).filter_map(|(role, index)| Some(((*role)?, index)));
+            ranked
+                .filter(|((role, _), _)| wanted.contains(role))
+                .map(|((_, rank), index)| (rank, index))
+                .collect()
+        };
+        let best = |wanted: &[Role]| {
+            let mut found = all(wanted);
+            found.sort_unstable();
+            match found[..] {
+                [(rank, a), (next, b), ..] if rank == next => {
+                    bail!("{:?} and {:?} could be the same thing; rename or remove one", titles[a], titles[b])
+                }
+                _ => Ok(found.first().map(|(_, index)| *index)),
+            }
+        };
+        let named = best(&[Role::Address(Side::Ours), Role::Address(Side::Unsaid)])?;
+        ensure!(
+            named.is_some() || all(&[Role::Address(Side::Local)]).is_empty(),
+            "local and remote depend on who made the list; call our end \"address\" and theirs \"peer\""
+        );
+        let (ours, theirs) =
+            if named.is_some() { (Side::Ours, Side::Remote) } else { (Side::Remote, Side::Theirs) };
+        let mut columns = Self {
+            titles: titles.to_vec(),
+            address: if named.is_some() { named } else { best(&[Role::Address(Side::Remote)])? },
+            port: best(&[Role::Port(Side::Ours), Role::Port(ours)])?,
+            peer: best(&[Role::Address(Side::Theirs), Role::Address(theirs)])?,
+            peer_port: best(&[Role::Port(Side::Theirs), Role::Port(theirs)])?,
+            proto: best(&[Role::Proto])?,
+            date: best(&[Role::Date])?,
+            // MySQL's `Time` is the age of the client's state.
+            time: best(&[Role::Time])?.filter(|_| !is_mysql),
+            zone: best(&[Role::Zone])?,
+            title_zone: None,
+            is_mysql,
+            is_client_list: is_mysql || has(&["clientaddr", "laddr"]) || (has(&["addr"]) && has(&["fd"])),
+        };
+        let ports = all(&[Role::Port(Side::Unsaid)]);
+        let is_one_pair = ports.len() == 1 && named.is_some_and(|index| matches!(roles[index], Some((_, 1))));
+        for (_, index) in ports {
+            // `ip` goes with `port`. Otherwise a port belongs to the address on its left.
+            let left = |column: Option<usize>| column.filter(|column| *column < index);
+            let is_theirs =
+                columns.address.is_none() || (!is_one_pair && left(columns.peer) > left(columns.address));
+            if is_theirs { &mut columns.peer_port } else { &mut columns.port }.get_or_insert(index);
+        }
+        columns.peer_port = columns.peer.and(columns.peer_port);
+        for title in [columns.date, columns.time].into_iter().flatten().map(|index| &titles[index]) {
+            let zone = header::zone(title).transpose().map_err(|why| anyhow!("column {title:?}: {why}"))?;
+            columns.title_zone = zone.or(columns.title_zone);
+        }
+        Ok(columns)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let used = self.used().map(|(index, meaning)| format!("{:?} is {meaning}", self.titles[index]));
+        used.collect::<Vec<_>>().join(", ")
+    }
+
+    /// Without a time the questions are about now, which must not surprise someone whose rows have times.
+    pub(super) fn check_unused_times<'a>(
+        &self,
+        rows: impl Iterator<Item = &'a [String]>,
+    ) -> anyhow::Result<Option<String>> {
+        if self.time.or(self.date).is_some() {
+            return Ok(None);
+        }
+        let is_timed = |cell: &String| LOOKS_TIMED.is_match(cell) && address::parse(cell).is_err();
+        let timed = rows.filter_map(|cells| cells.iter().position(is_timed)).min();
+        let live = "so these are questions about now; --at asks about another time";
+        Ok(Some(match timed.and_then(|index| self.titles.get(index)) {
+            None => format!("no column is a time, {live}"),
+            Some(title) if self.is_client_list => format!("{title:?} is not when the list was made, {live}"),
+            Some(title) => {
+                bail!("column {title:?} holds times: call it \"time\" to ask about them, or give --at")
+            }
+        }))
+    }
+
+    /// `needs_time` makes an empty time a mistake, and not a question about now.
+    pub(super) fn read(
+        &self,
+        cells: &[String],
+        clock: &Clock,
+        needs_time: bool,
+    ) -> anyhow::Result<Option<Asked>> {
+        let cell =
+            |index: Option<usize>| cells.get(index?).map(String::as_str).filter(|cell| !is_blank(cell));
+        if self.is_client_list && cell(self.address).is_none_or(is_off_network) {
+            return Ok(None);
+        }
+        ensure!(
+            self.is_client_list || cells.iter().skip(self.titles.len()).all(String::is_empty),
+            "it has more cells than the header; put quotes around a cell that holds the separator"
+        );
+        // MySQL puts a port after IPv6 with no brackets.
+        let host = cell(self.address).filter(|_| self.is_mysql).and_then(|host| host.rsplit_once(':'));
+        let (address, port) = host.filter(|(ip, _)| ip.parse::<std::net::Ipv6Addr>().is_ok()).unzip();
+        let asked = Asked {
+            address: endpoint(address.or(cell(self.address)), port.or(cell(self.port)))?,
+            peer: endpoint(cell(self.peer), cell(self.peer_port))?,
+            proto: cell(self.proto).map(protocol).transpose()?.flatten(),
+            moment: self.moment(cell(self.date), cell(self.time), cell(self.zone), clock)?,
+        };
+        ensure!(asked.address.or(asked.peer).is_some(), "it has no address");
+        ensure!(
+            asked.moment.is_some() || !needs_time || self.time.or(self.date).is_none(),
+            "its time is empty; fill it in, or give --at for such rows"
+        );
+        Ok(Some(asked))
+    }
+
+    fn moment(
+        &self,
+        date: Option<&str>,
+        time: Option<&str>,
+        zone: Option<&str>,
+        clock: &Clock,
+    ) -> anyhow::Result<Option<Moment>> {
+        let text = match (date, time) {
+            (None, None) => return Ok(None),
+            (_, Some(time)) if self.date.is_some() && TIME_OF_DAY.is_match(time) => {
+                let date = date.context("its date is empty")?;
+                // A spreadsheet keeps a date as its midnight.
+                let midnights = [" 00:00:00", "T00:00:00", " 00:00", " 0:00"];
+                format!("{} {time}", midnights.iter().find_map(|end| date.strip_suffix(end)).unwrap_or(date))
+            }
+            (_, Some(whole)) | (Some(whole), None) => whole.to_owned(),
+        };
+        let zone = match zone.map(|name| (name, name.parse::<Zone>())) {
+            // Beside the time, --tz can say what an abbreviation means.
+            Some((name, Err(why))) => {
+                return clock.read_instant(&format!("{text} {name}")).map(Some).map_err(|_| anyhow!(why));
+            }
+            Some((_, Ok(zone))) => zone,
+            None => self.title_zone.as_ref().unwrap_or(&clock.zone).clone(),
+        };
+        Clock { zone, ..*clock }.read_instant(&text).map(Some)
+    }
+
+    fn used(&self) -> impl Iterator<Item = (usize, &'static str)> {
+        let meanings = [
+            (self.address, "our address"),
+            (self.port, "our port"),
+            (self.peer, "the peer"),
+            (self.peer_port, "the peer's port"),
+            (self.proto, "the protocol"),
+            (self.date, "the date"),
+            (self.time, "the time"),
+            (self.zone, "the zone"),
+        ];
+        meanings.into_iter().filter_map(|(index, meaning)| Some((index?, meaning)))
+    }
+}
+
+fn endpoint(address: Option<&str>, port: Option<&str>) -> anyhow::Result<Option<Endpoint>> {
+    let Some(typed) = address.map(|typed| typed.trim_end_matches('.')) else { return Ok(None) };
+    let (end, port) = (address::parse(typed)?, port.map(address::parse_port).transpose()?.flatten());
+    if let Some((own, other)) = end.port.zip(port).filter(|(own, other)| own != other) {
+        bail!("it gives {} two ports, {own} and {other}", end.ip);
+    }
+    Ok(Some(Endpoint { port: end.port.or(port), ..end }))
+}
+
+/// Reports often name the service here, which leaves the IP protocol open.
+fn protocol(cell: &str) -> Result<Option<Proto>, ParseError> {
+    const SERVICES: &str =
+        "dns ftp http https imap irc ldap ntp pop3 rdp sip smb smtp snmp ssh telnet tls vnc";
+    let name = cell.trim_end_matches(".0").trim_end_matches('.');
+    let is_service = SERVICES.split(' ').any(|service| name.eq_ignore_ascii_case(service));
+    (!is_service).then(|| name.parse()).transpose()
+}
+
+fn is_blank(cell: &str) -> bool {
+    ["", "-", "–", "—", "n/a", "na", "#n/a", "null", "(null)", "[null]", "none", "nan", "\\n"]
+        .iter()
+        .any(|blank| cell.eq_ignore_ascii_case(blank))
+}
+
+/// A Unix socket, or the database's own machine.
+fn is_off_network(client: &str) -> bool {
+    client.starts_with('/') || client.split(':').next() == Some("localhost")
+}

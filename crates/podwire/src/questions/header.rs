@@ -1,0 +1,104 @@
+//! What the title of a column says that it holds.
+
+use crate::time::Zone;
+
+/// Whoever began the connection is us: an abuse report's source, and a database's client.
+const OURS: &str = "source src s client c our outside public nat external attacker attacking offender \
+                    offending abuser reported origin originating from sender";
+const THEIRS: &str = "destination dest dst d peer their target victim server l to recipient foreign";
+const ADDRESS: &str = "ip addr address ipaddr ipaddress ipv4 ipv6 ipv4address ipport addrport addressport \
+                       endpoint adresse ipadresse";
+const PORT: &str = "port portnumber portno pt";
+const PROTO: &str = "proto protocol transport transportprotocol ipproto ipprotocol l4proto protokoll";
+const TIME: &str = "time timestamp datetime dateandtime ts at when now eventtime eventtimestamp timeofday \
+                    incidenttime attacktime logtime timesource epoch unixtime zeit uhrzeit";
+/// These lie within the connection's life, and serve where there is nothing plainer.
+const START: &str = "start starttime firstseen seen seenat observed observedat occurred occurredat";
+const END: &str = "end endtime lastseen";
+const DATE: &str = "date day eventdate incidentdate datum";
+const ZONE: &str = "tz zone timezone offset utcoffset";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Side {
+    Ours,
+    Theirs,
+    /// Us in the other side's log, and them in ours.
+    Remote,
+    Local,
+    Unsaid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Address(Side),
+    Port(Side),
+    Proto,
+    Time,
+    Date,
+    Zone,
+}
+
+/// The role, and its rank among titles of that role: the lowest is taken.
+pub(super) fn role(title: &str) -> Option<(Role, u8)> {
+    let name = letters(split_zone(title).0);
+    let plain = [
+        (ADDRESS, Role::Address(Side::Unsaid), 1),
+        ("host", Role::Address(Side::Unsaid), 3),
+        (PORT, Role::Port(Side::Unsaid), 1),
+        (PROTO, Role::Proto, 0),
+        (TIME, Role::Time, 0),
+        (START, Role::Time, 1),
+        (END, Role::Time, 2),
+        (DATE, Role::Date, 0),
+        (ZONE, Role::Zone, 0),
+    ];
+    let sides =
+        [(OURS, Side::Ours), (THEIRS, Side::Theirs), ("remote", Side::Remote), ("local", Side::Local)];
+    let mut prefixes = sides.iter().flat_map(|(words, side)| words.split(' ').map(|word| (word, *side)));
+    let sided = |(prefix, side): (&str, Side)| match name.strip_prefix(prefix).or(name.strip_suffix(prefix))?
+    {
+        rest if has(ADDRESS, rest) && (prefix.len() > 1 || name.starts_with(prefix)) => {
+            Some((Role::Address(side), 0))
+        }
+        rest if has(PORT, rest) && name.starts_with(prefix) => Some((Role::Port(side), 0)),
+        // `source` alone may also be the name of a feed.
+        "" | "host" if prefix.len() > 1 => Some((Role::Address(side), 2)),
+        _ => None,
+    };
+    let found = plain.iter().find(|(words, ..)| has(words, &name));
+    found.map(|(_, role, rank)| (*role, *rank)).or_else(|| prefixes.find_map(sided))
+}
+
+/// How many titles of a row are known, if one is an address's and none is itself an address.
+pub(super) fn score(cells: &[String]) -> Option<usize> {
+    let roles: Vec<_> = cells.iter().filter_map(|cell| role(cell)).collect();
+    let has_address = roles.iter().any(|(role, _)| matches!(role, Role::Address(_)));
+    (has_address && cells.iter().all(|cell| crate::address::parse(cell).is_err())).then_some(roles.len())
+}
+
+/// The zone of `Time (UTC)` or `timestamp_utc`. It is an error if it names no zone for sure.
+pub(super) fn zone(title: &str) -> Option<Result<Zone, String>> {
+    let is_format = |note: &&str| {
+        let note = letters(note);
+        ["yy", "hh", "iso", "unix", "epoch"].iter().any(|word| note.contains(word)) || has("s ms", &note)
+    };
+    split_zone(title).1.filter(|note| !is_format(note)).map(str::parse)
+}
+
+pub(super) fn letters(title: &str) -> String {
+    title.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+fn split_zone(title: &str) -> (&str, Option<&str>) {
+    if let Some((name, note)) = title.split_once(['(', '[']) {
+        return (name, Some(note.trim_end_matches([')', ']'])));
+    }
+    match title.len().checked_sub(3).and_then(|at| title.split_at_checked(at)) {
+        Some((name, zone)) if has("utc gmt", &letters(zone)) => (name, Some(zone)),
+        _ => (title, None),
+    }
+}
+
+fn has(words: &str, word: &str) -> bool {
+    words.split(' ').any(|known| known == word)
+}

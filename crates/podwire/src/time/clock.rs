@@ -1,0 +1,238 @@
+//! Turns a written time into one moment, or says why it names none or two.
+
+use jiff::ZonedDateTime;
+use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::{AmbiguousOffset, TimeZone};
+use podwire_model::Timestamp;
+
+use super::written::{Day, Written};
+use super::{STARTED, Zone};
+use crate::units;
+
+const FORMS: &str =
+    "is not a time such as 2026-01-06T09:14:03Z, 'Jan 6 09:14:03', 'yesterday 14:00' or '2h ago'";
+/// Well above a mail header's date with its comment.
+const MAX_BYTES: usize = 200;
+/// RFC 2822 gives these their meaning. It reads any other name as UTC, which would be a guess.
+const MAIL_ZONES: [&str; 10] = ["ut", "gmt", "est", "edt", "cst", "cdt", "mst", "mdt", "pst", "pdt"];
+
+/// What a time needs beside its text.
+#[derive(Clone, Debug)]
+pub(crate) struct Clock {
+    pub(crate) now: Timestamp,
+    /// For a time that names none.
+    pub(crate) zone: Zone,
+    pub(crate) date_order: Option<DateOrder>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum DateOrder {
+    Dmy,
+    Mdy,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Moment {
+    pub(crate) at: Timestamp,
+    pub(crate) precision: Precision,
+    /// The text's own, or else the clock's.
+    pub(crate) zone: Zone,
+    /// In another zone, the text would be another moment.
+    pub(crate) zone_is_assumed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Precision {
+    Day,
+    Minute,
+    Second,
+}
+
+impl Moment {
+    /// The name of the zone, where the text had none of its own.
+    pub(crate) fn assumed_zone(&self) -> Option<String> {
+        self.zone_is_assumed.then(|| self.zone.name(self.at))
+    }
+
+    /// What to tell someone who gave this time, if it is after `now`.
+    pub(crate) fn future_warning(&self, now: Timestamp) -> Option<String> {
+        let cure = match self.assumed_zone() {
+            Some(zone) => format!("it was read in {zone}, so name the zone that it was written in with --tz"),
+            None => "check its zone, and this machine's clock".to_owned(),
+        };
+        let ahead = units::duration(self.at.since(now));
+        (self.at > now).then(|| format!("{} is {ahead} in the future; {cure}", super::in_full(self.at)))
+    }
+}
+
+impl Clock {
+    pub(crate) fn new(zone: Option<Zone>, date_order: Option<DateOrder>) -> Self {
+        Self { now: *STARTED, zone: zone.unwrap_or_else(Zone::local), date_order }
+    }
+
+    /// A date alone is the start of its day.
+    pub(crate) fn read(&self, typed: &str) -> anyhow::Result<Moment> {
+        let moment =
+            if typed.len() > MAX_BYTES { Err(FORMS.to_owned()) } else { self.any_form(&tidy(typed)) };
+        moment.map_err(|why| anyhow::anyhow!("{} {why}", quoted(typed)))
+    }
+
+    /// Refuses a date alone.
+    pub(crate) fn read_instant(&self, typed: &str) -> anyhow::Result<Moment> {
+        let moment = self.read(typed)?;
+        let date = moment.zone.at(moment.at).date();
+        anyhow::ensure!(
+            moment.precision != Precision::Day,
+            "{} is a date, not a time: add the time of day, as in '{date} 09:14:03', or search the whole day \
+             with --at '{date} 12:00' --within 12h",
+            quoted(typed)
+        );
+        Ok(moment)
+    }
+
+    fn any_form(&self, text: &str) -> Result<Moment, String> {
+        let exact = |at, zone| Moment { at, precision: Precision::Second, zone, zone_is_assumed: false };
+        if let Some(at) = self.relative(text).or_else(|| unix(text)) {
+            return Ok(exact(at, self.zone.clone()));
+        }
+        if let Some(time) = text.parse::<ZonedDateTime>().ok().or_else(|| mail(text)) {
+            let precision = if text.split(' ').any(|word| word.len() == 5 && word.find(':') == Some(2)) {
+                Precision::Minute
+            } else {
+                Precision::Second
+            };
+            return Ok(Moment {
+                precision,
+                ..exact(time.timestamp().into(), Zone::of(time.time_zone().clone()))
+            });
+        }
+        match Written::parse(text.trim_start_matches("date: ")) {
+            Some(written) => self.resolve(&written),
+            None if text.contains(['.', ',']) && text.replace(',', ".").parse::<f64>().is_ok() => {
+                Err("is a spreadsheet's number, not a time: format its column as yyyy-mm-dd hh:mm:ss"
+                    .to_owned())
+            }
+            None => Err(FORMS.to_owned()),
+        }
+    }
+
+    fn relative(&self, text: &str) -> Option<Timestamp> {
+        let length = text.strip_suffix(" ago").or_else(|| text.strip_prefix('-')).unwrap_or(text);
+        let length = match length.split_once(' ') {
+            Some(("a" | "an", unit)) => format!("1 {unit}"),
+            _ if text == "now" => return Some(self.now),
+            _ => length.to_owned(),
+        };
+        units::parse_duration(&length).map(|length| self.now - length)
+    }
+
+    fn resolve(&self, written: &Written) -> Result<Moment, String> {
+        let (time, precision) = written.time.unwrap_or((Time::MIN, Precision::Day));
+        let civil = |zone: &Zone| self.date(written, time, zone).map(|date| date.to_datetime(time));
+        let zone = match &written.zone {
+            None => self.zone.clone(),
+            Some(name) if let Some(zone) = self.explain_abbreviation(name, civil(&self.zone)?) => zone,
+            Some(name) => name.parse().map_err(|why| format!("has no sure zone: {why}"))?,
+        };
+        let civil = civil(&zone)?;
+        let moment = zone.rules.to_ambiguous_timestamp(civil);
+        let change = match moment.offset() {
+            AmbiguousOffset::Unambiguous { .. } => None,
+            AmbiguousOffset::Gap { before, after } => Some(("never happened", before, after)),
+            AmbiguousOffset::Fold { before, after } => Some(("happened twice", before, after)),
+        };
+        // Some zones skip midnight, and a day still has a start.
+        if let Some((what, before, after)) = change.filter(|_| precision != Precision::Day) {
+            let name = zone.rules.iana_name().unwrap_or("the local zone");
+            return Err(format!(
+                "{what} in {name}, as the clocks changed: add an offset, {before} or {after}"
+            ));
+        }
+        let at = moment.compatible().map_err(|_| FORMS)?.into();
+        Ok(Moment { at, precision, zone, zone_is_assumed: written.zone.is_none() })
+    }
+
+    /// `IST` has one meaning beside `--tz Asia/Kolkata`. This machine's zone says nothing about a report's.
+    fn explain_abbreviation(&self, name: &str, civil: DateTime) -> Option<Zone> {
+        let rules = Some(&self.zone).filter(|zone| !zone.is_local).map(|zone| &zone.rules)?;
+        let moment = rules.to_ambiguous_timestamp(civil);
+        let readings = [moment.earlier().ok()?, moment.later().ok()?].map(|time| rules.to_offset_info(time));
+        let meant = readings.iter().find(|reading| reading.abbreviation().eq_ignore_ascii_case(name))?;
+        Some(Zone::of(TimeZone::fixed(meant.offset())))
+    }
+
+    /// What is left unsaid is its latest past occurrence.
+    fn date(&self, written: &Written, time: Time, zone: &Zone) -> Result<Date, String> {
+        let now = zone.at(self.now).datetime();
+        let is_past = |date: &Date| date.to_datetime(time) <= now;
+        let is_weekday = |date: &Date| written.weekday.is_none_or(|weekday| date.weekday() == weekday);
+        let mut days = std::iter::successors(Some(now.date()), |date| date.yesterday().ok());
+        let date = match written.day {
+            None => days.find(|date| is_past(date) && is_weekday(date)),
+            Some(Day::Today) => days.next(),
+            Some(Day::Yesterday) => days.nth(1),
+            Some(Day::Last) => days.skip(1).find(is_weekday),
+            Some(Day::Date { year: Some(year), month, day }) => Date::new(year, month, day).ok(),
+            // Leap years can be eight years apart.
+            Some(Day::Date { year: None, month, day }) => {
+                (0..=8).filter_map(|back| Date::new(now.year() - back, month, day).ok()).find(is_past)
+            }
+            Some(Day::Unordered(first, second, year)) => self.order(first, second, year, is_weekday)?,
+        };
+        match date {
+            None => Err("names a day that the calendar does not have".to_owned()),
+            Some(date) if is_weekday(&date) => Ok(date),
+            Some(date) => Err(format!("has the wrong weekday: {}", date.strftime("%-d %B %Y is a %A"))),
+        }
+    }
+
+    fn order(&self, a: i8, b: i8, year: i16, fits: impl Fn(&Date) -> bool) -> Result<Option<Date>, String> {
+        let full_year = if year < 100 { 2000 + year } else { year };
+        let (dmy, mdy) = (Date::new(full_year, b, a).ok(), Date::new(full_year, a, b).ok());
+        match (self.date_order, dmy.filter(&fits), mdy.filter(&fits)) {
+            (Some(DateOrder::Dmy), ..) => Ok(dmy),
+            (Some(DateOrder::Mdy), ..) => Ok(mdy),
+            (None, Some(dmy), Some(mdy)) if dmy != mdy => Err(format!(
+                "is ambiguous: {} or {}; write one of those, or give --date-order dmy or mdy",
+                dmy.strftime("%F (%-d %B)"),
+                mdy.strftime("%F (%-d %B)")
+            )),
+            _ if year < 100 => Err("is ambiguous: write the year in full, or give --date-order".to_owned()),
+            (None, first, second) => Ok(first.or(second).or(dmy).or(mdy)),
+        }
+    }
+}
+
+fn quoted(typed: &str) -> String {
+    format!("{:?}", typed.trim().chars().take(80).collect::<String>())
+}
+
+/// Lower case, with single spaces and plain dashes, and without the brackets or quotes around it.
+fn tidy(typed: &str) -> String {
+    let words = typed.split_whitespace().collect::<Vec<_>>().join(" ");
+    let text = words.to_lowercase().replace(['\u{2212}', '\u{2010}', '\u{2011}', '\u{2013}'], "-");
+    let text = text.trim_matches(['"', '\'', '“', '”', '‘', '’']);
+    text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text).trim().to_owned()
+}
+
+/// The number of digits tells the unit, for any time from 2001 to 2286.
+fn unix(text: &str) -> Option<Timestamp> {
+    let number = text.strip_prefix('@').unwrap_or(text);
+    let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((number, ""));
+    let digits =
+        Some(format!("{whole}{fraction}000")).filter(|all| all.bytes().all(|c| c.is_ascii_digit()))?;
+    let millis = match whole.len() {
+        10 | 13 | 16 | 19 => digits.get(..13),
+        1..10 if text.starts_with('@') => digits.get(..whole.len() + 3),
+        _ => None,
+    };
+    millis?.parse().ok().map(Timestamp::from_millis)
+}
+
+/// A mail header's date, known by its name or by the weekday and comma that it begins with.
+fn mail(text: &str) -> Option<ZonedDateTime> {
+    let date = text.strip_prefix("date:").or(Some(text).filter(|text| text.find(',') == Some(3)))?.trim();
+    let zone = date.split('(').next()?.split_whitespace().next_back()?;
+    (zone.starts_with(['+', '-']) || MAIL_ZONES.contains(&zone))
+        .then(|| jiff::fmt::rfc2822::parse(date).ok())?
+}

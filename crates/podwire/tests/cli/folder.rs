@@ -1,0 +1,71 @@
+//! `--data-dir`: a history that the store wrote, with no agent.
+
+use std::process::Command;
+use std::time::Duration;
+
+use podwire_model::{Change, Timestamp};
+use podwire_store::{Limits, Writer};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::agent::{PODWIRE, Ran, a_reused_port, run};
+
+/// Recorded from 09:10 to 09:30 on 6 January 2026.
+fn history() -> TempDir {
+    let (folder, start) =
+        (tempfile::tempdir().unwrap(), "2026-01-06T09:10:00Z".parse::<Timestamp>().unwrap());
+    let limits = Limits { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
+    let mut writer = Writer::open(folder.path(), limits, start).unwrap();
+    writer.set_addresses(&["192.0.2.11".parse().unwrap()], &[]);
+    let times = (0..=1200).map(|second| start + Duration::from_secs(second));
+    for now in times {
+        let ending = a_reused_port().into_iter().filter(|record| record.end == Some(now));
+        let changes: Vec<_> = ending.map(|record| Change { record, last_seen: now, anchor: None }).collect();
+        writer.write(&changes, &[], now).unwrap();
+    }
+    writer.close(start + Duration::from_secs(1200)).unwrap();
+    folder
+}
+
+fn ask(folder: &TempDir, line: &str) -> Ran {
+    let mut command = Command::new(PODWIRE);
+    command.env_clear().env("TZ", "UTC0").env("PODWIRE_SOCKET", folder.path().join("absent.sock"));
+    run(command.args(line.split(' ')).arg("--data-dir").arg(folder.path()))
+}
+
+#[test]
+fn a_folder_answers_with_no_agent() {
+    let folder = history();
+    for (question, code, owner) in [
+        ("192.0.2.11:37250 --at 2026-01-06T09:15:00Z", 0, json!("shop")),
+        (
+            "203.0.113.9:37250 --at 2026-01-06T09:20:00Z --public-address 203.0.113.9=192.0.2.11",
+            0,
+            json!("ci"),
+        ),
+        ("192.0.2.11:37250 --at 2026-01-06T09:18:00Z", 1, json!(null)),
+        ("203.0.113.9:37250 --at 2026-01-06T09:20:00Z", 4, json!(null)),
+        ("192.0.2.11:37250 --at 2026-01-05T09:15:00Z", 4, json!(null)),
+        ("192.0.2.11:37250 --at 2999-01-06T09:15:00Z", 4, json!(null)),
+    ] {
+        let ran = ask(&folder, &format!("whois -o json {question}"));
+        assert_eq!(ran.code, code, "{question}: {ran:?}");
+        assert_eq!(ran.json()[0]["matches"][0]["owner"]["namespace"], owner, "{question}");
+    }
+    let flows = ask(&folder, "flows --since 2026-01-06 --until 2026-01-07 -n ci -o json");
+    assert_eq!(
+        flows.json().iter().map(|row| &row["owner"]["name"]).collect::<Vec<_>>(),
+        ["build-41"],
+        "{flows:?}"
+    );
+
+    let list = folder.path().join("questions.txt");
+    std::fs::write(&list, "192.0.2.11:37250\n192.0.2.11:37250 2026-01-06 09:20:00\n").unwrap();
+    let many = ask(&folder, &format!("whois --file {}", list.display()));
+    assert!(
+        many.code == 2
+            && many.out.contains("ci/build-41")
+            && many.err.contains("line 1: a folder has no live"),
+        "{many:?}"
+    );
+}
