@@ -96,11 +96,10 @@ impl Clock {
             return Ok(exact(at, self.zone.clone()));
         }
         if let Some(time) = text.parse::<ZonedDateTime>().ok().or_else(|| mail(text)) {
-            let precision = if text.split(' ').any(|word| word.len() == 5 && word.find(':') == Some(2)) {
-                Precision::Minute
-            } else {
-                Precision::Second
-            };
+            // jiff fills in the seconds, or the whole time of day, without saying so.
+            let written = Written::parse(text.trim_start_matches("date:").split('[').next().unwrap_or(text));
+            let precision = written
+                .map_or(Precision::Second, |written| written.time.map_or(Precision::Day, |time| time.1));
             return Ok(Moment {
                 precision,
                 ..exact(time.timestamp().into(), Zone::of(time.time_zone().clone()))
@@ -148,7 +147,12 @@ impl Clock {
                 "{what} in {name}, as the clocks changed: add an offset, {before} or {after}"
             ));
         }
-        let at = moment.compatible().map_err(|_| FORMS)?.into();
+        let at = moment
+            .compatible()
+            .ok()
+            .filter(|_| civil.year() >= 1970)
+            .ok_or("has a year that is out of range")?
+            .into();
         Ok(Moment { at, precision, zone, zone_is_assumed: written.zone.is_none() })
     }
 

@@ -124,6 +124,8 @@ fn nothing_is_guessed() {
             "happened twice in Europe/Berlin, as the clocks changed: add an offset, +02 or +01",
         ),
         ("2025-03-30 02:30", "never happened"),
+        ("2026-01-06[Europe/Berlin]", "is a date, not a time"),
+        ("0026-01-06 09:14", "out of range"),
         ("1.76769E+12", "a spreadsheet's number"),
         ("2026-01-06", "--at '2026-01-06 12:00' --within 12h"),
     ];
