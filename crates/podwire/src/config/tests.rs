@@ -17,7 +17,7 @@ fn settle(flags: &[&str], variables: &[(&str, &str)], file: &[u8]) -> Result<Set
 
 #[test]
 fn a_flag_beats_a_variable_beats_the_file_beats_the_default() {
-    let Settings { socket, agent } = settle(
+    let Settings { socket, agent, .. } = settle(
         &["--socket", "/flag", "agent", "--retention", "1d", "--no-ebpf=false"],
         &[
             ("PODWIRE_RETENTION", "2d"),
@@ -48,7 +48,7 @@ fn files_read_the_same_however_they_were_saved() {
     let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
     for file in [text.as_bytes(), text.replace('\n', "").as_bytes(), &little, &little[2..], &big] {
-        let Settings { socket, agent } = settle(&["agent"], &[], file).unwrap();
+        let Settings { socket, agent, .. } = settle(&["agent"], &[], file).unwrap();
         assert_eq!((agent.node_name.as_deref(), socket.to_str()), (Some("nœud"), Some("/file")));
     }
 }
@@ -79,4 +79,43 @@ fn a_bad_file_gets_its_line_and_the_right_form() {
 fn a_bad_variable_is_named() {
     let message = settle(&["agent"], &[("PODWIRE_LOG_LEVEL", "loud")], b"").err().unwrap();
     assert!(message.starts_with("PODWIRE_LOG_LEVEL: \"loud\" is not one of off, error"), "{message}");
+}
+
+#[test]
+fn a_repeatable_setting_is_a_list_in_every_source() {
+    let (first, second) = ("203.0.113.9=10.0.0.4", "2001:db8:f::9=fd00::4");
+    let expected = [first.parse().unwrap(), second.parse().unwrap()];
+    for settings in [
+        settle(
+            &["agent", "--public-address", first, "--public-address", second],
+            &[],
+            b"public-address = []",
+        ),
+        settle(&["agent"], &[("PODWIRE_PUBLIC_ADDRESS", &format!("{first}, {second}"))], b""),
+        settle(&["agent"], &[], format!("public_address = ['{first}', '{second}']").as_bytes()),
+    ] {
+        assert_eq!(settings.unwrap().agent.public_address, expected);
+    }
+    let listen =
+        settle(&["agent"], &[], b"ident-listen = [':113', '192.0.2.11:1113']").unwrap().agent.ident_listen;
+    assert_eq!(listen, ["[::]:113".parse().unwrap(), "192.0.2.11:1113".parse().unwrap()]);
+}
+
+#[test]
+fn a_bad_ident_rule_is_named_with_its_line() {
+    let good = "retention = '1d'\n[[ident-rule]]\nnamespace = 'personal-(.+)'\nreply = '$1'\n";
+    assert_eq!(settle(&["agent"], &[], good.as_bytes()).unwrap().ident_rules.len(), 1);
+    for (more, expected) in [
+        ("[[ident-rule]]\npod = '('\nhide = true", "podwire.toml:5: ident-rule: "),
+        (
+            "[[ident-rule]]\nhide = true\nnamspace = 'a'",
+            "podwire.toml:7: ident-rule: unknown field `namspace`",
+        ),
+        ("[[ident_rules]]\nhide = true", "podwire.toml:5: spell every [[ident-rule]] alike"),
+    ] {
+        let error = settle(&["agent"], &[], format!("{good}{more}").as_bytes()).err().unwrap();
+        assert!(error.starts_with(expected), "{error}");
+    }
+    let error = settle(&["agent"], &[], b"[ident-rule]\nhide = true").err().unwrap();
+    assert!(error.contains("double brackets"), "{error}");
 }
