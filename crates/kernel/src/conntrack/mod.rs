@@ -40,6 +40,11 @@ impl Conntrack {
         socket::NetlinkTable::open().map(|table| Self(Source::Netlink(table)))
     }
 
+    /// Like [`Conntrack::over_netlink`], but it gets no events, and so costs nothing while it is idle.
+    pub fn for_lookups() -> Result<Self, Error> {
+        socket::NetlinkTable::without_events().map(|table| Self(Source::Netlink(table)))
+    }
+
     /// Reads the table from a file in the form of [`PROCFS_TABLE`].
     pub fn from_file(path: PathBuf) -> Result<Self, Error> {
         file::FileTable::open(path, Clock::now().monotonic).map(|table| Self(Source::File(table)))
@@ -84,6 +89,14 @@ impl Conntrack {
         match &mut self.0 {
             Source::Netlink(table) => table.find(tuple),
             Source::File(table) => Ok(table.find(tuple).cloned()),
+        }
+    }
+
+    /// Has [`Conntrack::find`] search the zones that are in use now. Takes as long as [`Conntrack::list`].
+    pub fn learn_zones(&mut self) -> Result<(), Error> {
+        match &mut self.0 {
+            Source::Netlink(table) => table.learn_zones(),
+            Source::File(_) => Ok(()),
         }
     }
 

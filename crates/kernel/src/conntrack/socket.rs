@@ -1,5 +1,6 @@
 //! The table over netlink: events as they come, and exact look-ups.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use podwire_model::Tuple;
@@ -21,19 +22,25 @@ const MAX_EVENTS: usize = 100_000;
 const MAX_ZONES: usize = 8;
 
 pub(super) struct NetlinkTable {
-    events: Netlink,
+    events: Option<Netlink>,
     requests: Netlink,
     zones: Vec<u16>,
 }
 
 impl NetlinkTable {
     pub(super) fn open() -> Result<Self, Error> {
-        let open = || {
+        let subscribe = || {
             let events = Netlink::open(Some(NETFILTER), GROUP_NEW | GROUP_DESTROY)?;
             events.set_receive_buffer(EVENT_BUFFER)?;
-            io::Result::Ok(Self { events, requests: Netlink::open(Some(NETFILTER), 0)?, zones: vec![0] })
+            io::Result::Ok(events)
         };
-        let mut table = open().while_trying_to("subscribe to conntrack over netlink")?;
+        let events = subscribe().while_trying_to("subscribe to conntrack over netlink")?;
+        Ok(Self { events: Some(events), ..Self::without_events()? })
+    }
+
+    pub(super) fn without_events() -> Result<Self, Error> {
+        let requests = Netlink::open(Some(NETFILTER), 0).while_trying_to("reach conntrack over netlink")?;
+        let mut table = Self { events: None, requests, zones: vec![0] };
         let nowhere = (std::net::Ipv4Addr::UNSPECIFIED.into(), 0);
         table.find(Tuple::new(podwire_model::Proto::TCP, nowhere, nowhere))?;
         Ok(table)
@@ -41,8 +48,9 @@ impl NetlinkTable {
 
     pub(super) fn changes(&mut self) -> Result<Changes, Error> {
         let mut changes = Changes::default();
+        let Some(events) = &mut self.events else { return Ok(changes) };
         while changes.events.len() < MAX_EVENTS {
-            match self.events.notifications() {
+            match events.notifications() {
                 Ok(None) => break,
                 Ok(Some(messages)) => changes.events.extend(messages.filter_map(|each| match each.kind {
                     message::NEW => message::decode(each.payload).map(Event::New),
@@ -92,6 +100,17 @@ impl NetlinkTable {
             .while_trying_to("list the conntrack table")?;
         entries.iter().for_each(|entry| self.note_zone(entry.key.zone));
         Ok(entries)
+    }
+
+    pub(super) fn learn_zones(&mut self) -> Result<(), Error> {
+        let mut in_use = BTreeSet::new();
+        let note = |reply: &[u8]| in_use.extend(message::decode(reply).map(|entry| entry.key.zone));
+        self.requests
+            .dump(message::GET, &message::ALL_FAMILIES, note)
+            .while_trying_to("list the conntrack table")?;
+        self.zones = vec![0];
+        in_use.into_iter().for_each(|zone| self.note_zone(zone));
+        Ok(())
     }
 
     fn note_zone(&mut self, zone: u16) {
