@@ -26,6 +26,11 @@ refresh_package_lists() {
   package_lists_fresh=1
 }
 
+# not_installed PACKAGE...: those of them, and of what they need, that the machine has in no version.
+not_installed() {
+  apt-get install --simulate --no-install-recommends "$@" | awk '$1 == "Inst" && $3 !~ /^\[/ { print $2 }'
+}
+
 # unpack FOLDER PACKAGE...: the packages' files, without running any of their install scripts.
 unpack() (
   folder=$1

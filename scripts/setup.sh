@@ -10,6 +10,7 @@ install=()    # packages for the machine
 unpacked=()   # packages that would start a service or displace Docker's, so they go into $tools
 components=() # parts of the Rust toolchain
 emulator=
+servers=
 
 # program NAME [PACKAGE]
 program() { have "$1" || install+=("${2:-$1}"); }
@@ -43,6 +44,8 @@ want() {
       tool runc
       tool containernetworking-plugins
       tool busybox-static
+      program setpriv util-linux
+      [ -e "$tools/.unpacked/servers" ] || servers="ngircd oidentd postgresql"
       ;;
     lint)
       program shellcheck
@@ -74,12 +77,14 @@ if [ ${#components[@]} -gt 0 ]; then
   rustup component add "${components[@]}"
 fi
 
-[ -n "${install[*]}${unpacked[*]}$emulator" ] || exit 0
+[ -n "${install[*]}${unpacked[*]}$emulator$servers" ] || exit 0
 
 if ! have apt-get; then
   [ -z "${install[*]}$emulator" ] ||
     die "install these with your package manager (the names are Debian's): ${install[*]} $emulator"
-  say "the lab will use this machine's own copies of these, and skip tests without them: ${unpacked[*]}"
+  [ ${#unpacked[@]} = 0 ] ||
+    say "the lab will use this machine's own copies of these, and skip tests without them: ${unpacked[*]}"
+  [ -z "$servers" ] || say "only apt can fetch these, so the tests that need them will be skipped: $servers"
   exit 0
 fi
 
@@ -94,6 +99,17 @@ if [ ${#unpacked[@]} -gt 0 ]; then
   mapfile -t unpacked < <(printf '%s\n' "${unpacked[@]}" | sort -u)
   unpack "$tools" "${unpacked[@]}"
   mark_unpacked "${unpacked[@]}"
+fi
+if [ -n "$servers" ]; then
+  # These are unpacked even if the machine has them. The package `postgresql` only names the current version.
+  version=$(apt-cache depends postgresql | sed -n 's/^ *Depends: postgresql-\([0-9]*\)$/\1/p')
+  [ -n "$version" ] || die "apt does not know the package postgresql: check its sources"
+  packages=(ngircd oidentd "postgresql-$version" "postgresql-client-$version" libpq5)
+  lacking=$(not_installed "${packages[@]}")
+  # PostgreSQL loads LLVM only to compile large queries, and only its wrappers are Perl.
+  mapfile -t libraries < <(grep '^lib' <<<"$lacking" | grep -Ev '^lib(pq5|llvm|z3)|perl')
+  unpack "$tools/servers" "${packages[@]}" "${libraries[@]}"
+  mark_unpacked servers
 fi
 if [ -n "$emulator" ]; then
   # Ubuntu's QEMU enables a service, so it is unpacked too, with the libraries that the machine lacks.

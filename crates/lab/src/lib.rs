@@ -36,6 +36,7 @@ mod pod;
 mod process;
 mod record;
 mod requirements;
+mod servers;
 mod tools;
 mod traffic;
 mod wait;
@@ -50,6 +51,7 @@ pub use pod::{Pod, PodBuilder};
 pub use process::{Output, Process};
 pub use requirements::{full, has_programs, in_throwaway_vm, skip};
 pub use rustix::process::Signal;
+pub use servers::Servers;
 pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
 pub use wait::{patience, wait_for, wait_until};
 

@@ -54,7 +54,7 @@ pub(crate) fn can_run_containerd() -> bool {
 }
 
 #[track_caller]
-fn require(met: bool, reason: &str) -> bool {
+pub(crate) fn require(met: bool, reason: &str) -> bool {
     if !met {
         skip(reason);
     }

@@ -35,7 +35,7 @@ fn search(dirs: &[&str]) -> impl Iterator<Item = PathBuf> {
     roots.flat_map(move |root| dirs.iter().map(move |dir| root.join(dir)))
 }
 
-fn unpacked() -> Option<PathBuf> {
+pub(crate) fn unpacked() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     variable("PODWIRE_LAB_TOOLS").or_else(|| Some(cache()?.join("podwire/tools")))
