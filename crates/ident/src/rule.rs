@@ -53,7 +53,14 @@ struct Written {
     #[serde(default)]
     hide: bool,
     #[serde(alias = "forward_port")]
-    forward_port: Option<i64>,
+    forward_port: Option<Port>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "forward-port takes a port from 1 to 65535")]
+enum Port {
+    Number(NonZeroU16),
+    Quoted(String),
 }
 
 impl TryFrom<Written> for Rule {
@@ -77,10 +84,10 @@ impl TryFrom<Written> for Rule {
                     "forward-port lets a pod claim any name; say whose pods may, as in namespace = \"irc\"",
                 ));
             }
-            (None, false, Some(port)) => {
-                let port = u16::try_from(port).ok().and_then(NonZeroU16::new);
-                Action::Forward(port.ok_or_else(|| refuse("forward-port takes a port from 1 to 65535"))?)
-            }
+            (None, false, Some(Port::Number(port))) => Action::Forward(port),
+            (None, false, Some(Port::Quoted(port))) => Action::Forward(
+                port.trim().parse().map_err(|_| refuse("forward-port takes a port from 1 to 65535"))?,
+            ),
             _ => {
                 return Err(refuse(
                     "a rule takes exactly one of reply = \"…\", hide = true and forward-port = N",

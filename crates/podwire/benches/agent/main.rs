@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a benchmark that breaks should stop")]
 
 mod churn;
+mod ident;
 mod lookup;
 mod measure;
 mod round_trip;
@@ -14,8 +15,8 @@ use podwire_lab::Lab;
 
 type Benchmark = (&'static str, fn(&Lab));
 
-const BENCHMARKS: [Benchmark; 3] =
-    [("round-trip", round_trip::run), ("lookup", lookup::run), ("churn", churn::run)];
+const BENCHMARKS: [Benchmark; 4] =
+    [("round-trip", round_trip::run), ("lookup", lookup::run), ("churn", churn::run), ("ident", ident::run)];
 
 fn main() {
     podwire_lab::helper_main(&[("round_trips", round_trip::round_trips), ("flood", lookup::flood)]);
