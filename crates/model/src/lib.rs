@@ -3,6 +3,7 @@
 //!
 //! Internal to podwire: its items may change in any release.
 
+mod cluster;
 mod filter;
 mod gap;
 mod group;
@@ -14,11 +15,12 @@ mod status;
 mod time;
 mod whois;
 
+pub use cluster::{FarEnd, Finding, Findings, Lookups};
 pub use filter::{Attribute, Condition, Filter, Side};
 pub use gap::Gap;
 pub use group::{Field, FieldValue, GroupBy, Sum, Total, Totals};
 pub use net::{Endpoint, Proto, Tuple};
-pub use owner::{Identity, Kind, Party};
+pub use owner::{Identity, Kind, NamedPort, Party};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
 pub use status::{Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{is_false, named_enum};
+use crate::{Proto, is_false, named_enum};
 
 named_enum! {
     /// What sort of thing an owner or a peer is.
-    Kind, "one of pod, container, unit, process, node, external or unknown" {
+    Kind, "one of pod, container, unit, process, service, node, range, external or unknown" {
         Pod = "pod",
         /// A container outside Kubernetes: Docker's, Podman's or Nomad's.
         Container = "container",
@@ -17,8 +17,12 @@ named_enum! {
         Unit = "unit",
         /// A process that belongs to none of the above.
         Process = "process",
-        /// A peer at one of the node's own addresses.
+        /// A peer at a Service's address, whose backend is not known.
+        Service = "service",
+        /// A peer at one of a node's own addresses.
         Node = "node",
+        /// A peer in a range that the config names.
+        Range = "range",
         External = "external",
         Unknown = "unknown",
     }
@@ -43,6 +47,33 @@ pub struct Identity {
     pub runtime: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// A pod's topmost controller: the CronJob, not its Job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload_kind: Option<String>,
+    /// The Service through which a peer was reached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service_namespace: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub region: Option<String>,
+    /// With `ports`, what a network policy can select a pod by after it has gone.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub namespace_labels: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<NamedPort>,
+}
+
+/// A container's port that has a name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NamedPort {
+    pub name: String,
+    pub port: u16,
+    pub proto: Proto,
 }
 
 impl Identity {
@@ -56,6 +87,14 @@ impl Identity {
             container: None,
             runtime: None,
             labels: BTreeMap::new(),
+            workload: None,
+            workload_kind: None,
+            service: None,
+            service_namespace: None,
+            zone: None,
+            region: None,
+            namespace_labels: BTreeMap::new(),
+            ports: Vec::new(),
         }
     }
 

@@ -17,6 +17,8 @@ pub struct Record {
     /// The last packet, once the connection has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Arc<str>>,
     pub node: Arc<str>,
     pub proto: Proto,
     pub direction: Direction,
@@ -34,6 +36,9 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Endpoint>,
     pub peer: Party,
+    /// The name that the owner asked for to get `remote`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns: Option<Arc<str>>,
     /// Absent where conntrack was the only witness and kept no counters.
     #[serde(flatten)]
     pub counts: Option<Counts>,

@@ -71,6 +71,8 @@ fn record(dir: &Path, in_two: bool) -> Result<f64> {
             counts: Some(Counts { tx_bytes: 1840, rx_bytes: 52_311, tx_packets: 21, rx_packets: 40 }),
             unresolved: false,
             tunnel: false,
+            cluster: None,
+            dns: None,
         };
         Change { record, last_seen: now, anchor: Some(random) }
     };

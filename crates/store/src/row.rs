@@ -233,6 +233,9 @@ impl Decoder<'_> {
             None => None,
         };
         let record = Record {
+            // New in the model, and to be stored like the other texts, in compacted rows and rollups too.
+            cluster: None,
+            dns: None,
             id: FlowId(id.cast_unsigned()),
             start,
             end: row.get::<_, Option<i64>>(FIRST + 2)?.map(|millis| after(last_seen, millis)),

@@ -101,6 +101,8 @@ impl Names {
             counts: Some(Counts::default()),
             unresolved: false,
             tunnel: false,
+            cluster: None,
+            dns: None,
         }
     }
 

@@ -31,6 +31,8 @@ fn every_field_reads_back() {
             origin: Some("192.0.2.9:65535".parse().unwrap()),
             counts: Some(Counts { tx_bytes: u64::MAX, rx_bytes: 2, tx_packets: 3, rx_packets: 4 }),
             tunnel: true,
+            cluster: None,
+            dns: None,
             ..change.record
         };
         changes.push(change);
