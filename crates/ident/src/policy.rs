@@ -24,11 +24,10 @@ pub(crate) enum Decision {
 impl Policy {
     pub(crate) fn decide(&self, record: &Record) -> Decision {
         let identity = &*record.owner.identity;
-        // A pod whose names are missing might be one that a rule hides.
-        let escapes_rules = identity.kind == Kind::Pod
-            && (identity.namespace.is_none() || identity.name.is_none())
-            && self.rules.iter().any(Rule::has_patterns);
-        if record.unresolved || escapes_rules {
+        // Without the runtime's names a pod would get another token, and escape a rule that hides it.
+        let lacks_names =
+            identity.kind == Kind::Pod && (identity.namespace.is_none() || identity.name.is_none());
+        if record.unresolved || lacks_names {
             return Decision::Say(Reply::UnknownError);
         }
         let is_workload = !matches!(identity.kind, Kind::Unknown | Kind::Node | Kind::External);

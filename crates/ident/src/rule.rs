@@ -37,10 +37,6 @@ impl Rule {
         }
         Some(groups)
     }
-
-    pub(crate) fn has_patterns(&self) -> bool {
-        self.namespace.is_some() || self.pod.is_some()
-    }
 }
 
 #[derive(Deserialize)]

@@ -43,12 +43,12 @@ async fn the_token_stands_in_for_a_name_that_is_missing_or_cannot_be_sent() {
     let cases = [
         (unit, "USERID:UNIX:ssh.service"),
         (json!({"kind": "process", "name": "cart"}), "USERID:OTHER:TOKEN"),
-        (json!({"kind": "pod", "uid": "u1"}), "USERID:OTHER:TOKEN"),
+        (json!({"kind": "pod", "uid": "u1"}), "ERROR:UNKNOWN-ERROR"),
         (pod("shop", "a\r\n1,6667:USERID:UNIX:root"), "USERID:OTHER:TOKEN"),
         (pod("shop", &"a".repeat(101)), "USERID:OTHER:TOKEN"),
         (pod("shop", ""), "USERID:OTHER:TOKEN"),
         (json!({"kind": "unknown"}), "ERROR:NO-USER"),
-        (json!({"kind": "pod", "uid": "u1", "unresolved": true}), "ERROR:UNKNOWN-ERROR"),
+        (json!({"kind": "container", "name": "0a1b", "unresolved": true}), "ERROR:UNKNOWN-ERROR"),
     ];
     assert_replies(replying("{name}"), &cases).await;
 }
@@ -73,7 +73,6 @@ async fn the_first_rule_that_matches_whole_names_wins() {
         (pod("not-personal-ada", "a"), "USERID:UNIX:kns-not-personal-ada"),
         (pod("shop", "irc"), "USERID:UNIX:TOKEN"),
         (json!({"kind": "process", "name": "irc"}), "ERROR:HIDDEN-USER"),
-        (json!({"kind": "pod", "uid": "u1"}), "ERROR:UNKNOWN-ERROR"),
     ];
     assert_replies(Settings { rules: rules.unwrap(), ..Settings::default() }, &cases).await;
 }
