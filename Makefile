@@ -20,7 +20,7 @@ demo: ## Watch the agent on a throw-away node with real pods (options in ARGS)
 	cargo run $(AS_ROOT) -p podwire --example demo -- $(ARGS)
 
 test: ## Run every test, as root (ARGS=NAME picks some)
-	@scripts/setup.sh build lab
+	@scripts/setup.sh build lab kubernetes
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1

@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-export PODWIRE_LAB_TOOLS=$tools
+export PODWIRE_LAB_TOOLS=$tools PODWIRE_LAB_PATH=$PATH
 [ "$(id -u)" != 0 ] || exec "$@"
 have sudo || die "the lab needs root, and there is no sudo: run this as root"
 keep=$(compgen -e | grep -E '^(CI|NO_COLOR|CARGO_(MANIFEST|TARGET)_DIR|(PODWIRE|PROPTEST|RUST)_.*)$' | paste -sd,)

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs what is missing for the given groups. Starts and enables no service, and leaves the network alone.
 #
-#   scripts/setup.sh [build] [lab] [lint] [vm]        (default: build lab lint)
+#   scripts/setup.sh [build] [lab] [kubernetes] [lint] [vm]        (default: all but vm)
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -11,6 +11,7 @@ unpacked=()   # packages that would start a service or displace Docker's, so the
 components=() # parts of the Rust toolchain
 emulator=
 servers=
+kubernetes=
 
 # program NAME [PACKAGE]
 program() { have "$1" || install+=("${2:-$1}"); }
@@ -47,6 +48,10 @@ want() {
       program setpriv util-linux
       [ -e "$tools/.unpacked/servers" ] || servers="ngircd oidentd postgresql"
       ;;
+    kubernetes)
+      program openssl
+      kubernetes=1
+      ;;
     lint)
       program shellcheck
       component clippy clippy
@@ -59,7 +64,7 @@ want() {
       tool busybox-static
       have qemu-system-x86_64 || [ -e "$tools/.unpacked/qemu" ] || emulator=qemu-system-x86
       ;;
-    *) die "no group is called '$1': choose from build, lab, lint and vm" ;;
+    *) die "no group is called '$1': choose from build, lab, kubernetes, lint and vm" ;;
   esac
 }
 
@@ -68,7 +73,7 @@ mark_unpacked() {
   for name; do touch "$tools/.unpacked/$name"; done
 }
 
-[ $# -gt 0 ] || set -- build lab lint
+[ $# -gt 0 ] || set -- build lab kubernetes lint
 for group; do want "$group"; done
 
 if [ ${#components[@]} -gt 0 ]; then
@@ -76,6 +81,8 @@ if [ ${#components[@]} -gt 0 ]; then
   say "adding to the Rust toolchain: ${components[*]}"
   rustup component add "${components[@]}"
 fi
+
+[ -z "$kubernetes" ] || "$(dirname "$0")/setup-kubernetes.sh"
 
 [ -n "${install[*]}${unpacked[*]}$emulator$servers" ] || exit 0
 

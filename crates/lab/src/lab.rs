@@ -1,14 +1,17 @@
 //! A lab: the outside world, and the nodes that are plugged into it.
 
+use std::fs::DirBuilder;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::cgroup::Cgroup;
 use crate::host::Namespaces;
+use crate::kubernetes::programs::{self, Turn};
 use crate::record::Record;
-use crate::{Host, NodeBuilder, Process, requirements};
+use crate::{ClusterBuilder, ControlPlaneBuilder, Host, Must, NodeBuilder, Process, requirements};
 
 const OUTSIDE: (Ipv4Addr, Ipv6Addr) =
     (Ipv4Addr::new(192, 0, 2, 1), Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
@@ -19,7 +22,10 @@ pub struct Lab {
     _anchor: Process,
     pub(crate) cgroup: Cgroup,
     nodes: AtomicU8,
+    files: String,
     record: Record,
+    /// After the record, so that it is given up only once the lab has been removed.
+    _turn: Option<Turn>,
 }
 
 impl Lab {
@@ -32,6 +38,8 @@ impl Lab {
         let name = format!("{}-{:08x}", std::process::id(), random() as u32);
         let cgroup = Cgroup::own()?.child(&format!("podwire-lab-{name}"));
         let record = Record::create(&name, &cgroup);
+        let files = format!("{}/files", record.dir().display());
+        DirBuilder::new().mode(0o700).create(&files).must(format_args!("make {files}"));
 
         let home = cgroup.without_v1().child("outside").created();
         let (outside, anchor) = Host::create("outside".into(), home, Namespaces::Network, OUTSIDE, ("", &[]));
@@ -45,13 +53,45 @@ impl Lab {
              link set br0 up",
             OUTSIDE.0, OUTSIDE.1
         ));
-        Some(Self { outside, _anchor: anchor, cgroup, nodes: AtomicU8::new(0), record })
+        Some(Self { outside, _anchor: anchor, cgroup, nodes: AtomicU8::new(0), files, record, _turn: None })
     }
 
     /// Like [`Lab::start`], but also skips where containerd cannot run.
     #[track_caller]
     pub fn start_with_containerd() -> Option<Self> {
         if requirements::can_run_containerd() { Self::start() } else { None }
+    }
+
+    /// A lab for [`Lab::control_plane`]. Skips where etcd or the API server is missing.
+    #[track_caller]
+    pub fn start_with_control_plane() -> Option<Self> {
+        if programs::available(&programs::CONTROL_PLANE) { Self::start() } else { None }
+    }
+
+    /// A lab for [`Lab::cluster`]. Skips where a part of Kubernetes is missing, and waits until no other test of
+    /// this process has such a lab.
+    #[track_caller]
+    pub fn start_with_kubernetes() -> Option<Self> {
+        if !programs::available(&[&programs::CONTROL_PLANE[..], &programs::CLUSTER].concat()) {
+            return None;
+        }
+        let turn = Turn::take();
+        Some(Self { _turn: Some(turn), ..Self::start_with_containerd()? })
+    }
+
+    /// Describes an API server with its etcd, and nothing else. A lab has one, or one cluster.
+    pub fn control_plane(&self) -> ControlPlaneBuilder<'_> {
+        ControlPlaneBuilder::new(self)
+    }
+
+    /// Describes a whole Kubernetes, with two nodes.
+    pub fn cluster(&self) -> ClusterBuilder<'_> {
+        ClusterBuilder::new(self)
+    }
+
+    /// A folder that goes with the lab, and has this path on every host and in the test itself.
+    pub fn files(&self) -> &str {
+        &self.files
     }
 
     /// The switch (`br0`, with a port named after each node) and the world beyond the nodes. It has no route

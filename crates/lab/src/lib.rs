@@ -1,4 +1,4 @@
-//! Test hosts for podwire: namespaces, cgroups and containerd, with no link to the machine's network.
+//! Test hosts for podwire: namespaces, containerd and Kubernetes, with no link to the machine's network.
 //!
 //! ```no_run
 //! use podwire_lab::{Lab, Listen, Serve};
@@ -16,10 +16,11 @@
 //! | Host | IPv4 | IPv6 |
 //! |---|---|---|
 //! | outside, which is also the switch | `192.0.2.1` | `2001:db8::1` |
+//! | the control plane | `192.0.2.2` | `2001:db8::2` |
 //! | node N | `192.0.2.1N` | `2001:db8::1N` |
 //! | its pods | `10.244.N.0/24` | `fd00:244:N::/64` |
 //! | its guest G | `10.10N.G.2` | `fd00:10N:G::2` |
-//! | free for a test's DNAT rules | `10.96.0.0/24` | `fd00:96::/112` |
+//! | Services, or a test's own DNAT rules | `10.96.0.0/24` | `fd00:96::/112` |
 //!
 //! This crate is internal, and is never shipped.
 #![allow(clippy::panic, clippy::expect_used, reason = "a lab that breaks must fail the test that uses it")]
@@ -30,6 +31,7 @@ mod cri;
 mod guest;
 mod helper;
 mod host;
+mod kubernetes;
 mod lab;
 mod node;
 mod pod;
@@ -45,6 +47,10 @@ pub use containerd::Containerd;
 pub use guest::{Guest, GuestBuilder};
 pub use helper::{Helper, HelperFn, helper_main};
 pub use host::{Host, Proto};
+pub use kubernetes::{
+    Authority, Bound, Certificate, Cluster, ClusterBuilder, ClusterPod, ControlPlane, ControlPlaneBuilder,
+    ProxyMode,
+};
 pub use lab::Lab;
 pub use node::{CgroupView, Node, NodeBuilder};
 pub use pod::{Pod, PodBuilder};
@@ -53,7 +59,7 @@ pub use requirements::{full, has_programs, in_throwaway_vm, skip};
 pub use rustix::process::Signal;
 pub use servers::Servers;
 pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
-pub use wait::{patience, wait_for, wait_until};
+pub use wait::{patience, wait_for, wait_longer_for, wait_until};
 
 /// Panics with what the lab was trying to do, and why it could not.
 trait Must<T> {

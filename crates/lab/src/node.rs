@@ -67,7 +67,8 @@ impl<'lab> NodeBuilder<'lab> {
             CgroupView::Hybrid => (lab.cgroup.clone(), "/sys/fs/cgroup/unified"),
             CgroupView::V1Only => (lab.cgroup.clone(), ""),
         };
-        let args: Vec<_> = [&name, cgroup2_mount].into_iter().chain(cgroup.v1_controllers()).collect();
+        let args: Vec<_> =
+            [&name, lab.files(), cgroup2_mount].into_iter().chain(cgroup.v1_controllers()).collect();
         let addresses = (
             Ipv4Addr::new(192, 0, 2, 10 + number),
             Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10 + u16::from(number)),
@@ -80,6 +81,7 @@ impl<'lab> NodeBuilder<'lab> {
             (include_str!("shell/node.sh"), &args),
         );
         plug_in(&host, lab.outside());
+        make_router(&host);
         masquerade_guests(&host, number);
 
         let start_containerd = || Arc::new(Containerd::start(&host, number, view, self.pod_addresses));
@@ -141,28 +143,30 @@ impl Deref for Node {
     }
 }
 
-fn plug_in(node: &Host, outside: &Host) {
+pub(crate) fn plug_in(node: &Host, outside: &Host) {
     let Host { name, addresses: (ipv4, ipv6), .. } = node;
-    node.sysctl("net.ipv4.ip_forward", "1");
-    node.sysctl("net.ipv6.conf.all.forwarding", "1");
-    node.filter_bridges(true);
     outside.ip(&format!(
         "link add {name} type veth peer name eth0 netns {}
          link set {name} master br0 up",
         node.netns().display()
     ));
-    // A Service's address needs a route before DNAT gets to see it.
     node.ip(&format!(
         "link set lo up
          address add {ipv4}/24 dev eth0
          address add {ipv6}/64 dev eth0 nodad
-         link set eth0 up
-         route add 10.96.0.0/24 dev eth0
-         route add fd00:96::/112 dev eth0"
+         link set eth0 up"
     ));
     node.wait_for_link("eth0");
     outside.wait_for_link(name);
     outside.wait_for_link("br0");
+}
+
+fn make_router(node: &Host) {
+    node.sysctl("net.ipv4.ip_forward", "1");
+    node.sysctl("net.ipv6.conf.all.forwarding", "1");
+    node.filter_bridges(true);
+    // A Service's address needs a route before DNAT gets to see it.
+    node.ip("route add 10.96.0.0/24 dev eth0\nroute add fd00:96::/112 dev eth0");
 }
 
 /// These rules also switch on conntrack, which a network namespace does without until a rule needs it.

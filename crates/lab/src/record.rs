@@ -38,6 +38,11 @@ impl Record {
         Self { dir, lock, watchdog }
     }
 
+    /// A folder that is removed with the lab.
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub(crate) fn watchdog_pid(&self) -> u32 {
         self.watchdog.id()
     }

@@ -15,14 +15,20 @@ pub fn patience() -> Duration {
 
 /// Calls `check` until it gives a value. Panics, naming `what`, after [`patience`].
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + patience();
+pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> T {
+    wait_longer_for(1, what, check)
+}
+
+/// [`wait_for`], with `factor` times the patience.
+#[track_caller]
+pub fn wait_longer_for<T>(factor: u32, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience() * factor;
     let mut pause = Duration::from_millis(2);
     loop {
         if let Some(value) = check() {
             return value;
         }
-        assert!(Instant::now() < deadline, "waited {:?} in vain for {what}", patience());
+        assert!(Instant::now() < deadline, "waited {:?} in vain for {what}", patience() * factor);
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(100));
     }

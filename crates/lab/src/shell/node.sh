@@ -1,13 +1,18 @@
 #!/bin/sh
-# node.sh NAME CGROUP2-MOUNT [V1-CONTROLLERS]...: lays out a node's files, from inside its new namespaces.
+# node.sh NAME LAB-FILES CGROUP2-MOUNT [V1-CONTROLLERS]...: lays out a node's files, from inside its new namespaces.
 set -eu
-name=$1 cgroup2=$2
-shift 2
+name=$1 files=$2 cgroup2=$3
+shift 3
 
 echo "$name" >/proc/sys/kernel/hostname
+cd "$files"
 for folder in /run /var/lib /var/log; do
   mount -n -t tmpfs -o mode=755 tmpfs "$folder"
 done
+# The lab's own files have just been covered, and are still to be had as the working folder.
+mkdir -p "$files"
+mount -n --no-canonicalize --bind . "$files"
+cd /
 
 # A new sysfs shows this node's links, and new cgroup mounts begin at this node's cgroup.
 umount -n -l /sys
