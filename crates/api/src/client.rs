@@ -1,42 +1,39 @@
-//! Asks an agent over its socket.
+//! Asks an agent or a hub.
 
-use std::fmt;
-use std::io::{self, ErrorKind};
+mod transport;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
-use bytes::{Bytes, BytesMut};
-use http::header::HOST;
-use http::{Request, StatusCode};
-use http_body_util::{BodyExt, Empty};
-use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
-use podwire_model::{Answer, Filter, Question, Status};
+use http::StatusCode;
+use podwire_model::{Answer, ClusterStatus, Filter, Question, Status, Window};
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
 use tokio::time::timeout;
 
+pub(crate) use self::transport::Transport;
+use crate::reader::{Fault, Reader};
 use crate::wire::Refusal;
-use crate::{Backend, Event, FlowsQuery, query, server};
+use crate::{Backend, Coverage, Credentials, Error, Event, FlowsQuery, HubUrl, query, server};
 
 /// Several heartbeats long.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Longer than a hub waits for its agents.
+const HUB_PATIENCE: Duration = Duration::from_secs(30);
 /// Far above the longest line, a `whois` answer with all its matches.
 const MAX_LINE_BYTES: usize = 32 << 20;
 
-/// Makes one connection for each request.
+/// Makes one connection for each request, or one stream of a link.
 #[derive(Clone)]
 pub struct Client {
-    /// Names the other side in errors, even where it is no socket.
-    socket: PathBuf,
-    in_process: Option<Arc<dyn Fn() -> io::Result<UnixStream> + Send + Sync>>,
+    transport: Arc<Transport>,
     patience: Duration,
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&self.socket).finish()
+        f.debug_struct("Client").finish_non_exhaustive()
     }
 }
 
@@ -61,25 +58,43 @@ pub enum ClientError {
     CutShort(PathBuf),
     #[error("cannot read the answer from {0}: {1}; check that it is a podwire agent of this version")]
     Garbled(PathBuf, String),
+    /// Between a user and a hub, or a hub and an agent.
+    #[error("{0}")]
+    Remote(String),
 }
 
 impl Client {
     pub fn new(socket: impl AsRef<Path>) -> Self {
-        Self { socket: socket.as_ref().to_owned(), in_process: None, patience: PATIENCE }
+        Self::over(Transport::Socket(socket.as_ref().to_owned()))
     }
 
     /// Asks `backend` itself. Errors call it `name`.
     pub fn in_process(name: impl AsRef<Path>, backend: Arc<impl Backend>) -> Self {
-        Self { in_process: Some(Arc::new(server::in_process(backend))), ..Self::new(name) }
+        Self::over(Transport::InProcess(name.as_ref().to_owned(), Box::new(server::in_process(backend))))
     }
 
-    /// Sets how long the agent may stay silent.
+    /// Asks a hub, which answers for its cluster. Reads the credentials once, and may block.
+    pub fn of_hub(url: HubUrl, credentials: &Credentials) -> Result<Self, Error> {
+        Ok(Self::over(Transport::Hub(url, credentials.load()?)).with_patience(HUB_PATIENCE))
+    }
+
+    pub(crate) fn over(transport: Transport) -> Self {
+        Self { transport: Arc::new(transport), patience: PATIENCE }
+    }
+
+    /// Sets how long the other side may stay silent.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
 
+    /// Of an agent.
     pub async fn status(&self) -> Result<Status, ClientError> {
+        self.get("/v1/status".to_owned()).await?.read().await
+    }
+
+    /// Of a hub.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus, ClientError> {
         self.get("/v1/status".to_owned()).await?.read().await
     }
 
@@ -90,6 +105,12 @@ impl Client {
     /// Turns one of ident's tokens back into its owner.
     pub async fn token(&self, token: &str) -> Result<Answer, ClientError> {
         self.get(format!("/v1/token?{}", query::write_token(token))).await?.read().await
+    }
+
+    /// What [`Self::flows`] would cover.
+    pub async fn coverage(&self, window: Window) -> Result<Coverage, ClientError> {
+        let query = FlowsQuery { window, filter: Filter::default(), group_by: None };
+        self.get(format!("/v1/coverage?{}", query.write())).await?.read().await
     }
 
     /// Gives the coverage, then records or totals.
@@ -103,50 +124,22 @@ impl Client {
     }
 
     async fn get(&self, target: String) -> Result<Events, ClientError> {
-        let socket = || self.socket.clone();
-        let too_long = || ClientError::Refused("the request is too long; use fewer filters".to_owned());
-        let request =
-            Request::get(target).header(HOST, "podwire").body(Empty::new()).map_err(|_| too_long())?;
-        let response =
-            timeout(self.patience, self.send(request)).await.map_err(|_| ClientError::Silent(socket()))??;
+        let transport = &*self.transport;
+        let too_long = || transport.refusal("the request is too long; use fewer filters".to_owned());
+        let sent = transport.send(target.parse().map_err(|_| too_long())?);
+        let response = timeout(self.patience, sent).await.map_err(|_| transport.fault(Fault::Silent))??;
         let (head, body) = response.into_parts();
-        let mut events = Events { client: self.clone(), body, buffer: BytesMut::new(), ended: false };
-        match head.status {
-            StatusCode::OK => Ok(events),
-            StatusCode::FORBIDDEN => Err(ClientError::Forbidden(socket())),
-            StatusCode::URI_TOO_LONG | StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE => Err(too_long()),
-            other => Err(match events.read::<Refusal>().await {
-                Ok(refusal) => self.refusal(refusal.error),
-                Err(_) => ClientError::Garbled(socket(), format!("HTTP status {other}")),
+        let mut events =
+            Events { client: self.clone(), reader: Reader::new(body, MAX_LINE_BYTES), ended: false };
+        match (head.status, transport) {
+            (StatusCode::OK, _) => Ok(events),
+            (StatusCode::FORBIDDEN, Transport::Socket(path)) => Err(ClientError::Forbidden(path.clone())),
+            (StatusCode::URI_TOO_LONG | StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, _) => Err(too_long()),
+            (other, _) => Err(match events.read::<Refusal>().await {
+                Ok(refusal) => transport.refusal(refusal.error),
+                Err(_) => transport.fault(Fault::Garbled(format!("HTTP status {other}"))),
             }),
         }
-    }
-
-    fn refusal(&self, reason: String) -> ClientError {
-        if self.in_process.is_some() { ClientError::Failed(reason) } else { ClientError::Refused(reason) }
-    }
-
-    async fn send(&self, request: Request<Empty<Bytes>>) -> Result<http::Response<Incoming>, ClientError> {
-        let socket = || self.socket.clone();
-        let stream = match &self.in_process {
-            Some(connect) => connect(),
-            None => UnixStream::connect(&self.socket).await,
-        };
-        let stream = stream.map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NoAgent(socket()),
-            ErrorKind::PermissionDenied => ClientError::Forbidden(socket()),
-            ErrorKind::WouldBlock => ClientError::Silent(socket()),
-            _ => ClientError::Connect(socket(), error),
-        })?;
-        let broken = |error: hyper::Error| match error.is_parse() {
-            true => ClientError::Garbled(socket(), error.to_string()),
-            false => ClientError::CutShort(socket()),
-        };
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
-        // It ends once the response has been read or dropped.
-        tokio::spawn(connection);
-        sender.send_request(request).await.map_err(broken)
     }
 }
 
@@ -154,8 +147,7 @@ impl Client {
 #[derive(Debug)]
 pub struct Events {
     client: Client,
-    body: Incoming,
-    buffer: BytesMut,
+    reader: Reader,
     ended: bool,
 }
 
@@ -170,29 +162,12 @@ impl Events {
                 self.ended = true;
                 Ok(None)
             }
-            Event::Error(error) => Err(self.client.refusal(error)),
+            Event::Error(error) => Err(self.client.transport.refusal(error)),
             event => Ok(Some(event)),
         }
     }
 
     async fn read<T: DeserializeOwned>(&mut self) -> Result<T, ClientError> {
-        let socket = || self.client.socket.clone();
-        let mut searched = 0;
-        loop {
-            if let Some(at) = self.buffer[searched..].iter().position(|byte| *byte == b'\n') {
-                let line = self.buffer.split_to(searched + at + 1);
-                return serde_json::from_slice(&line)
-                    .map_err(|error| ClientError::Garbled(socket(), error.to_string()));
-            }
-            searched = self.buffer.len();
-            if searched > MAX_LINE_BYTES {
-                return Err(ClientError::Garbled(socket(), "a line has no end".to_owned()));
-            }
-            match timeout(self.client.patience, self.body.frame()).await {
-                Ok(Some(Ok(frame))) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
-                Ok(_) => return Err(ClientError::CutShort(socket())),
-                Err(_) => return Err(ClientError::Silent(socket())),
-            }
-        }
+        self.reader.next(self.client.patience).await.map_err(|fault| self.client.transport.fault(fault))
     }
 }

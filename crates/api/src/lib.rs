@@ -1,18 +1,35 @@
-//! The agent's API, HTTP/1 and JSON on a Unix socket, and its client. `docs/api.md` has the routes.
+//! The API of an agent and of a hub, HTTP and JSON, with its client, and the link between the two.
+//! `docs/api.md` has the routes.
 //!
 //! Internal to podwire: its items may change in any release.
 
 mod backend;
 mod client;
+mod credentials;
+mod error;
+mod hub_url;
+mod link;
 mod query;
+mod reader;
 mod server;
 mod wire;
 
 pub use backend::{Backend, Batch, Failure};
 pub use client::{Client, ClientError, Events};
+pub use credentials::Credentials;
+pub use error::Error;
+pub use hub_url::HubUrl;
+pub use link::{Hubs, Links};
 pub use query::FlowsQuery;
-pub use server::{Error, Server};
+pub use server::Server;
 pub use wire::{Coverage, Event, Missed};
+
+/// The parts from which a hub builds its own server.
+pub mod serving {
+    pub use crate::link::accept::{Ask, Asks, LINK_PATH, accept_link, claimed_node, switch_to_link};
+    pub use crate::server::body::{Lines, Writer, channel};
+    pub use crate::server::exchange::{Refused, Response, Route, Turns, json, stream};
+}
 
 /// Where the agent listens unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/podwire/agent.sock";

@@ -1,6 +1,7 @@
 //! Accepts connections, and ends them at shutdown.
 
-mod body;
+pub(crate) mod body;
+pub(crate) mod exchange;
 mod routes;
 mod socket;
 mod streams;
@@ -20,10 +21,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::routes::Routes;
-pub use self::socket::Error;
+pub(crate) use self::routes::Routes;
 use self::socket::SocketFile;
-use crate::Backend;
+use crate::{Backend, Error};
 
 /// Further clients wait in the kernel's backlog. Streams have lower bounds of their own, so that they
 /// cannot crowd out `status` and `whois`.
@@ -99,7 +99,7 @@ async fn converse(stream: UnixStream, routes: Arc<Routes<impl Backend>>, mut sto
     // The socket's mode keeps others out; this holds even after someone has loosened it.
     let own_uid = rustix::process::geteuid().as_raw();
     let trusted = stream.peer_cred().is_ok_and(|peer| [0, own_uid].contains(&peer.uid()));
-    let service = service_fn(|request: http::Request<_>| {
+    let service = service_fn(|request: hyper::Request<_>| {
         let (routes, (head, _)) = (routes.clone(), request.into_parts());
         async move { Ok::<_, Infallible>(routes.respond(&head, trusted).await) }
     });

@@ -22,7 +22,7 @@ pub use group::{Field, FieldValue, GroupBy, Sum, Total, Totals};
 pub use net::{Endpoint, Proto, Tuple};
 pub use owner::{Identity, Kind, NamedPort, Party};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
-pub use status::{Health, Losses, SourceStatus, Status};
+pub use status::{ClusterStatus, Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};
 pub use whois::{Answer, Matches, PublicAddress, Question, Verdict, When};
 

@@ -1,4 +1,4 @@
-//! What an agent says about itself.
+//! What an agent or a hub says about itself.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,22 @@ pub struct Status {
     pub sources: Vec<SourceStatus>,
     pub losses: Losses,
     /// The latest gaps, oldest first.
+    pub gaps: Vec<Gap>,
+}
+
+/// The answer to `podwire status --hub`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterStatus {
+    /// The hub's.
+    pub version: String,
+    pub started: Timestamp,
+    /// Whether there are nodes, and every one answered that it is recording.
+    pub recording: bool,
+    /// The hub's own.
+    pub sources: Vec<SourceStatus>,
+    /// Those that answered, by name.
+    pub nodes: Vec<Status>,
+    /// One for each node that did not.
     pub gaps: Vec<Gap>,
 }
 
@@ -73,4 +89,8 @@ pub struct Losses {
     pub records_cut_short: u64,
     /// Changes to records that could not be written to disk.
     pub changes_not_stored: u64,
+    /// DNS answers that were cut short, malformed or found no room, and so named nothing.
+    pub dns_answers_skipped: u64,
+    /// Questions about the cluster that no hub answered. Each is asked again.
+    pub cluster_lookups_failed: u64,
 }

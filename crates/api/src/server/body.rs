@@ -20,28 +20,36 @@ const QUEUED_CHUNKS: usize = 4;
 /// Long enough for someone to read a page in a pager; after it, their query gives up its thread.
 const STALL_TIME: Duration = Duration::from_secs(5 * 60);
 
-pub(super) fn channel() -> (Writer, Lines) {
+/// A body that has heartbeats, and its writer.
+pub fn channel() -> (Writer, Lines) {
     let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
-    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Box::pin(sleep(HEARTBEAT)) })
+    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Some(Box::pin(sleep(HEARTBEAT))) })
+}
+
+/// A body that holds only what is sent to it.
+pub(crate) fn quiet_channel() -> (mpsc::Sender<Bytes>, Lines) {
+    let (sender, chunks) = mpsc::channel(1);
+    (sender, Lines { chunks, silence: None })
 }
 
 /// Gathers lines into chunks. A chunk holds whole lines, so that a heartbeat can go between any two.
-pub(super) struct Writer {
+#[derive(Debug)]
+pub struct Writer {
     sender: mpsc::Sender<Bytes>,
     chunk: Vec<u8>,
 }
 
 impl Writer {
-    pub(super) fn push(&mut self, event: &Event) {
+    pub fn push(&mut self, event: &Event) {
         self.chunk.append(&mut line(event));
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.chunk.len() >= CHUNK_BYTES
     }
 
     /// Breaks if the client has left, or has stopped reading.
-    pub(super) async fn flush(&mut self) -> ControlFlow<()> {
+    pub async fn flush(&mut self) -> ControlFlow<()> {
         let chunk = mem::take(&mut self.chunk);
         if chunk.is_empty() || self.sender.send_timeout(chunk.into(), STALL_TIME).await.is_ok() {
             ControlFlow::Continue(())
@@ -50,19 +58,20 @@ impl Writer {
         }
     }
 
-    pub(super) fn is_abandoned(&self) -> bool {
+    pub fn is_abandoned(&self) -> bool {
         self.sender.is_closed()
     }
 
-    pub(super) async fn abandoned(&self) {
+    pub async fn abandoned(&self) {
         self.sender.closed().await;
     }
 }
 
 /// The reading side, which hyper drops when the client leaves.
-pub(super) struct Lines {
+#[derive(Debug)]
+pub struct Lines {
     chunks: mpsc::Receiver<Bytes>,
-    silence: Pin<Box<Sleep>>,
+    silence: Option<Pin<Box<Sleep>>>,
 }
 
 impl Body for Lines {
@@ -75,17 +84,19 @@ impl Body for Lines {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let chunk = match self.chunks.poll_recv(context) {
             Poll::Ready(chunk) => chunk,
-            Poll::Pending if self.silence.as_mut().poll(context).is_ready() => {
+            Poll::Pending if self.silence.as_mut().is_some_and(|it| it.as_mut().poll(context).is_ready()) => {
                 Some(line(&Event::Alive {}).into())
             }
             Poll::Pending => return Poll::Pending,
         };
-        self.silence.as_mut().reset(Instant::now() + HEARTBEAT);
+        if let Some(silence) = &mut self.silence {
+            silence.as_mut().reset(Instant::now() + HEARTBEAT);
+        }
         Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }
 }
 
-pub(super) fn line(value: &impl serde::Serialize) -> Vec<u8> {
+pub(crate) fn line(value: &impl serde::Serialize) -> Vec<u8> {
     let mut line =
         serde_json::to_vec(value).unwrap_or_else(|_| br#"{"error":"the answer has no JSON form"}"#.to_vec());
     line.push(b'\n');

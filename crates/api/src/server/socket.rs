@@ -11,22 +11,9 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-const BACKLOG: i32 = 128;
+use crate::Error;
 
-/// Why the server cannot listen.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("another agent is listening at {0}: stop it, or choose another --socket")]
-    InUse(PathBuf),
-    #[error("{0} exists and is not a socket: move it, or choose another --socket")]
-    NotASocket(PathBuf),
-    #[error("the path {0} is longer than the 107 bytes that a socket's may be: choose a shorter --socket")]
-    TooLong(PathBuf),
-    #[error(
-        "cannot listen at {path}: {cause}; run as root, or choose a --socket in a folder that you can write"
-    )]
-    Io { path: PathBuf, cause: io::Error },
-}
+const BACKLOG: i32 = 128;
 
 /// Removes the file when dropped, unless another has taken its place.
 #[derive(Debug)]

@@ -1,0 +1,120 @@
+//! How an agent or a user knows a hub, and proves itself to it.
+
+mod kubeconfig;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use podwire_tls::{ClientConfig, Pem};
+
+use self::kubeconfig::Kubeconfig;
+use crate::Error;
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// Enough for a kubeconfig of hundreds of clusters.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// The files that the flags name. The hub's authority and our own proof each come from their flags, or
+/// else from the kubeconfig, or else from the pod's service account.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Credentials {
+    /// `--hub-ca`
+    pub ca: Option<PathBuf>,
+    /// `--hub-token-file`
+    pub token_file: Option<PathBuf>,
+    /// `--hub-cert`
+    pub cert: Option<PathBuf>,
+    /// `--hub-key`
+    pub key: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// What the files held at one time.
+pub(crate) struct Access {
+    pub(crate) tls: Arc<ClientConfig>,
+    pub(crate) token: Option<String>,
+}
+
+#[derive(Default)]
+struct Proof {
+    token: Option<String>,
+    certificate: Option<(Pem, Pem)>,
+}
+
+impl Credentials {
+    /// Blocks.
+    pub(crate) fn load(&self) -> Result<Access, Error> {
+        let has_proof = self.token_file.is_some() || self.cert.is_some() || self.key.is_some();
+        let kubeconfig = self.kubeconfig.as_deref().filter(|_| !has_proof || self.ca.is_none());
+        let kubeconfig = kubeconfig.map(Kubeconfig::read).transpose()?;
+        let of_pod = |name| Some(Path::new(SERVICE_ACCOUNT).join(name)).filter(|path| path.exists());
+        let ca = match (&self.ca, &kubeconfig) {
+            (Some(path), _) => Pem::read(path)?,
+            (None, Some(kubeconfig)) => kubeconfig.ca()?,
+            (None, None) => Pem::read(&of_pod("ca.crt").ok_or_else(|| {
+                problem("nothing vouches for the hub's certificate: give --hub-ca or --kubeconfig")
+            })?)?,
+        };
+        let proof = match &kubeconfig {
+            _ if has_proof => self.proof()?,
+            Some(kubeconfig) => kubeconfig.proof()?,
+            None => {
+                Proof { token: of_pod("token").as_deref().map(read_token).transpose()?, certificate: None }
+            }
+        };
+        Ok(Access { tls: podwire_tls::client_config(&ca, proof.certificate.as_ref())?, token: proof.token })
+    }
+
+    pub(crate) async fn reload(&self) -> Result<Access, String> {
+        let credentials = self.clone();
+        let loaded = tokio::task::spawn_blocking(move || credentials.load()).await;
+        loaded.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    }
+
+    fn proof(&self) -> Result<Proof, Error> {
+        let certificate = match (&self.cert, &self.key) {
+            // A kubelet keeps both in one file.
+            (Some(cert), key) => Some((Pem::read(cert)?, Pem::read(key.as_ref().unwrap_or(cert))?)),
+            (None, Some(_)) => return Err(problem("--hub-key needs --hub-cert")),
+            (None, None) => None,
+        };
+        Ok(Proof { token: self.token_file.as_deref().map(read_token).transpose()?, certificate })
+    }
+}
+
+fn read_token(path: &Path) -> Result<String, Error> {
+    checked_token(&read_text(path)?, path)
+}
+
+fn checked_token(text: &str, from: &Path) -> Result<String, Error> {
+    let token = text.trim();
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(problem(format!("{} holds no token: one is a single word of ASCII", from.display())));
+    }
+    Ok(token.to_owned())
+}
+
+/// UTF-8, or the UTF-16 that PowerShell's `>` writes.
+fn read_text(path: &Path) -> Result<String, Error> {
+    let unread = |cause: &dyn std::fmt::Display| problem(format!("cannot read {}: {cause}", path.display()));
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| unread(&cause))? as u64 > MAX_FILE_BYTES {
+        return Err(unread(&"it is larger than 4MiB"));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
+        _ => str::from_utf8(&bytes).ok().map(str::to_owned),
+    };
+    Ok(text.ok_or_else(|| unread(&"it is not UTF-8 text"))?.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn problem(text: impl Into<String>) -> Error {
+    Error::Credentials(text.into())
+}

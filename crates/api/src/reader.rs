@@ -1,0 +1,63 @@
+//! Reads a body of JSON lines.
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+/// How an exchange broke, whoever the other side is.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("it does not answer")]
+    Silent,
+    #[error("the connection was lost")]
+    CutShort,
+    #[error("what it sent cannot be read: {0}")]
+    Garbled(String),
+}
+
+impl From<hyper::Error> for Fault {
+    fn from(error: hyper::Error) -> Self {
+        if error.is_parse() { Self::Garbled(error.to_string()) } else { Self::CutShort }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Reader {
+    body: Incoming,
+    buffer: BytesMut,
+    max_line_bytes: usize,
+}
+
+impl Reader {
+    pub(crate) fn new(body: Incoming, max_line_bytes: usize) -> Self {
+        Self { body, buffer: BytesMut::new(), max_line_bytes }
+    }
+
+    /// `patience` is for each silence. Safe to cancel.
+    pub(crate) async fn next<T: DeserializeOwned>(&mut self, patience: Duration) -> Result<T, Fault> {
+        let mut searched = 0;
+        loop {
+            if let Some(at) = self.buffer[searched..].iter().position(|byte| *byte == b'\n') {
+                let line = self.buffer.split_to(searched + at + 1);
+                if self.buffer.is_empty() {
+                    // A hub has thousands of these, and each would keep the room of its longest line.
+                    self.buffer = BytesMut::new();
+                }
+                return serde_json::from_slice(&line).map_err(|error| Fault::Garbled(error.to_string()));
+            }
+            searched = self.buffer.len();
+            if searched > self.max_line_bytes {
+                return Err(Fault::Garbled("a line has no end".to_owned()));
+            }
+            match timeout(patience, self.body.frame()).await {
+                Ok(Some(Ok(frame))) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
+                Ok(_) => return Err(Fault::CutShort),
+                Err(_) => return Err(Fault::Silent),
+            }
+        }
+    }
+}

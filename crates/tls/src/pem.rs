@@ -1,0 +1,71 @@
+//! Certificates and keys as text.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use rustls::RootCertStore;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use crate::{Error, provider};
+
+/// Several times a system's whole bundle of roots.
+const MAX_BYTES: u64 = 1 << 20;
+
+/// PEM text, and what errors call it. It may be a key, so it has no `Debug`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Pem {
+    name: String,
+    text: Vec<u8>,
+}
+
+impl Pem {
+    pub fn new(name: impl Display, text: &[u8]) -> Self {
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        // Text that was pasted from YAML keeps its indentation.
+        let lines: Vec<_> = text.split(|byte| b"\r\n".contains(byte)).map(<[u8]>::trim_ascii).collect();
+        Self { name: name.to_string(), text: lines.join(&b'\n') }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let (name, mut text) = (path.display().to_string(), Vec::new());
+        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut text)) {
+            Ok(length) if length as u64 <= MAX_BYTES => Ok(Self::new(name, &text)),
+            Ok(_) => Err(Error { name, problem: "it is larger than 1MiB; give a PEM file".to_owned() }),
+            Err(cause) => Err(Error { name, problem: cause.to_string() }),
+        }
+    }
+
+    pub(crate) fn roots(&self) -> Result<RootCertStore, Error> {
+        let mut roots = RootCertStore::empty();
+        self.certificates()?.into_iter().try_for_each(|root| roots.add(root)).map_err(|e| self.error(e))?;
+        Ok(roots)
+    }
+
+    pub(crate) fn with_key(&self, key: &Self) -> Result<CertifiedKey, Error> {
+        let chain = self.certificates()?;
+        let secret = PrivateKeyDer::from_pem_slice(&key.text)
+            .map_err(|_| key.error("it holds no private key; give one as PEM, with no passphrase"))?;
+        CertifiedKey::from_der(chain, secret, &provider()).map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => key.error(format!("it is not the key of {}", self.name)),
+            rustls::Error::InvalidCertificate(cause) => {
+                self.error(format!("{cause}; give an X.509 v3 certificate"))
+            }
+            other => key.error(other),
+        })
+    }
+
+    pub(crate) fn error(&self, problem: impl Display) -> Error {
+        Error { name: self.name.clone(), problem: problem.to_string() }
+    }
+
+    fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.text).collect();
+        found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
+            self.error("it holds no whole certificate; give PEM, from BEGIN CERTIFICATE to END CERTIFICATE")
+        })
+    }
+}
