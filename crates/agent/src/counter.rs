@@ -5,6 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use podwire_directory::CgroupTree;
+use podwire_flows::Tracker;
 use podwire_kernel::{Clock, Process, Survey};
 use podwire_model::SourceStatus;
 use podwire_probe::{Probe, Readout};
@@ -106,6 +107,13 @@ impl Counter {
             name_processes_not_threads(&mut readout);
         }
         Ok(readout)
+    }
+
+    /// Passes on the DNS answers that are waiting.
+    pub(crate) fn read_dns(&mut self, tracker: &mut Tracker) {
+        if let Self::Attached(attached) = self {
+            attached.probe.read_dns(|piece| tracker.on_dns(piece));
+        }
     }
 
     /// A finished survey and when it began. One is started in the background when it is due.

@@ -21,7 +21,7 @@ use crate::translator::Translator;
 
 /// Traffic must be on disk within 3 s, and a forwarded connection takes up to four rounds.
 const ROUND: Duration = Duration::from_millis(500);
-/// Conntrack's events are fetched this often, which is also how well their times are known.
+/// Conntrack's events and DNS answers are fetched this often. It is also how well an event's time is known.
 const EVENT_INTERVAL: Duration = Duration::from_millis(100);
 /// Questions bring rounds forward, but no closer together than this.
 const MIN_PAUSE: Duration = Duration::from_millis(20);
@@ -105,7 +105,7 @@ impl Engine {
         self.recorder.finish()
     }
 
-    fn pause(&self, wishes: &Wishes, last_round_took: Duration) {
+    fn pause(&mut self, wishes: &Wishes, last_round_took: Duration) {
         let began = Instant::now();
         while !wishes.stop.load(Ordering::Acquire) {
             let usual = ROUND.saturating_sub(last_round_took).max(MIN_PAUSE);
@@ -115,6 +115,7 @@ impl Engine {
             thread::park_timeout(left.min(EVENT_INTERVAL));
             let Core { tracker, translator, .. } = &mut *self.core.lock();
             translator.catch_up(tracker);
+            self.counter.read_dns(tracker);
         }
     }
 
@@ -146,6 +147,7 @@ impl Engine {
             Default::default()
         });
         translator.catch_up(tracker);
+        self.counter.read_dns(tracker);
         translator.resync_if_behind(tracker, now);
         let unmatched = tracker.unmatched(&readout);
         if !unmatched.is_empty() || wish.is_some() {

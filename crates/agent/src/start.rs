@@ -56,7 +56,10 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let (directory, _watchers) = watch_directory(tree, &config.cri).await;
 
     let settings = Settings {
+        cluster_name: None,
         node: node.clone(),
+        has_cluster: false,
+        ranges: podwire_model::Ranges::new(Vec::new()),
         idle_timeout: config.idle_timeout,
         report_interval: config.report_interval,
         max_connections: config.max_connections,

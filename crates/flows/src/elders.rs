@@ -198,7 +198,8 @@ impl Tracker {
             return;
         };
         let record = &mut flow.record;
-        (record.id, record.start, record.counts) = (stored.id, stored.start, stored.counts);
+        (record.id, record.start, record.counts, record.dns) =
+            (stored.id, stored.start, stored.counts, stored.dns);
         if stored.outcome == Outcome::Established {
             record.outcome = stored.outcome;
         }

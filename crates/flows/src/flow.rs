@@ -112,7 +112,7 @@ pub(crate) struct Told {
 impl Flow {
     pub(crate) fn new(record: Record, witness: Witness, first: Duration, opened_at: Duration) -> Self {
         Self {
-            names: NameState::new(record.start),
+            names: NameState::new(&record),
             record,
             witness,
             first,

@@ -16,6 +16,7 @@
 #![forbid(unsafe_code)]
 
 mod claims;
+mod dns;
 mod elders;
 mod flow;
 mod lookup;

@@ -73,6 +73,7 @@ impl Tracker {
             self.flows.wake(|flow| {
                 flow.closing.gone |= matches!(flow.witness, Witness::Datagram { .. }) && has_lapsed(flow);
                 has_ended(flow, idle_timeout, read_at)
+                    || flow.names.is_a_nameless_pods() && directory.pods() > 0
             });
         }
 
@@ -111,8 +112,8 @@ impl Tracker {
         }
         report.changes.extend(take_change(flow, anchor, now));
 
-        let is_incomplete =
-            flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
+        let awaits_names = flow.names.awaits_runtime() || flow.names.awaits_cluster;
+        let is_incomplete = awaits_names || flow.witness == Witness::Conntrack { polled: false };
         let is_held = is_incomplete && age < NAME_WAIT && !is_last && !flow.closing.cut;
         let is_due = is_interval_due(flow, &self.settings, self.read_at, is_last);
         if is_due && !is_held {
@@ -121,7 +122,7 @@ impl Tracker {
         }
 
         // A flow that was cut short is over the limit, and cannot wait for its name.
-        if flow.told.final_emitted && (!flow.names.awaits_runtime() || flow.closing.cut) {
+        if flow.told.final_emitted && (!awaits_names || flow.closing.cut) {
             let Some(flow) = self.flows.remove(key) else { return };
             if let Some(tracked) = flow.claim.and_then(|claim| self.nat.get_mut(claim.id)) {
                 let Closing { cut, released, reset, .. } = flow.closing;

@@ -37,6 +37,7 @@ impl Tracker {
 
     /// `now` is from just before the probe was read.
     pub fn on_readout(&mut self, readout: Readout, directory: &Directory, now: Clock) {
+        self.dns.skipped += readout.dns_dropped;
         if readout.overflow_packets > 0 {
             self.losses.overflow_bytes += readout.overflow_bytes;
             self.losses.overflow_packets += readout.overflow_packets;
@@ -177,6 +178,7 @@ impl Tracker {
 
     fn on_release(&mut self, release: Release) {
         self.elders.forget(release.cookie);
+        self.dns.forget_socket(release.cookie);
         let keys: Vec<_> = self.flows.with_cookie(release.cookie).map(|(key, _)| key).collect();
         for key in keys {
             if let Some(flow) = self.flows.touch(key) {

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use podwire_kernel::Clock;
 use podwire_kernel::conntrack::{Entry, Event, Timeouts};
-use podwire_model::{Direction, FlowId, Gap, Losses, Tuple};
+use podwire_model::{Direction, FlowId, Gap, Losses, Ranges, Tuple};
 
+use crate::dns::Dns;
 use crate::elders::Elders;
 use crate::flow::{Flow, Witness};
-use crate::naming::Names;
+use crate::naming::{ClusterView, Names};
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::table::{FlowKey, FlowTable};
@@ -22,7 +23,11 @@ const ID_BITS_PER_MILLISECOND: u32 = 22;
 /// What stays the same while a tracker runs.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub cluster_name: Option<Arc<str>>,
     pub node: Arc<str>,
+    /// Whether anything answers [`Tracker::take_lookups`].
+    pub has_cluster: bool,
+    pub ranges: Ranges,
     /// A flow that no socket or reset ends is over after this long without a packet.
     pub idle_timeout: Duration,
     /// How often a busy connection gets an interval.
@@ -42,6 +47,8 @@ pub struct Tracker {
     pub(crate) nat: NatTable,
     pub(crate) elders: Elders,
     pub(crate) names: Names,
+    pub(crate) cluster: ClusterView,
+    pub(crate) dns: Dns,
     pub(crate) unjoined: Unjoined,
     pub(crate) losses: Losses,
     pub(crate) gaps: Vec<Gap>,
@@ -62,8 +69,10 @@ impl Tracker {
             flows: FlowTable::default(),
             nat: NatTable::new(settings.max_connections, settings.timeouts, now),
             elders: Elders::default(),
-            names: Names::new(&settings.node),
+            names: Names::new(settings.cluster_name.clone(), &settings.node),
             unjoined: Unjoined::default(),
+            cluster: ClusterView::default(),
+            dns: Dns::default(),
             losses: Losses::default(),
             gaps: Vec::new(),
             read_at: now.monotonic,
@@ -109,7 +118,7 @@ impl Tracker {
     }
 
     pub fn losses(&self) -> Losses {
-        self.losses
+        Losses { dns_answers_skipped: self.dns.skipped, ..self.losses }
     }
 
     /// Records that something is missing between the previous round and `now`.

@@ -2,13 +2,16 @@
 //! kernels under QEMU.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers fail by panicking")]
 
+#[path = "support/dns.rs"]
+mod dns;
 mod support;
 
+use dns::{look_up, resolver};
 use podwire_lab::{Host, Lab, Listen, Serve, full, has_programs, in_throwaway_vm, wait_until};
 use serde_json::{Value, json};
 use support::{Agent, Counters, assert_has, tally};
 
-podwire_lab::helpers!();
+podwire_lab::helpers!(resolver, look_up);
 
 /// Makes the kernel cut offloaded buffers into real packets before they leave by `link`.
 fn force_segmentation(host: &Host, link: &str) {
@@ -255,4 +258,35 @@ fn what_the_kernel_answers_by_itself_is_no_processs_traffic() {
     }
     let from_node = agent.flows(&["--direction", "out", "--not", "--process", "prober", "--port", "81"]);
     assert_eq!(from_node, [] as [Value; 0]);
+}
+
+#[test]
+fn a_connection_has_the_name_that_its_own_workload_asked_for() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let agent = Agent::start(&node, &[]);
+    let (server, mut resolver) =
+        (lab.outside().traffic("server"), lab.outside().helper("resolver", "resolver", &[]));
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::Sink));
+    resolver.hear();
+
+    // Every name has the same address, and all are asked for before anyone connects.
+    let askers = [
+        ("udp", lab.outside().v6(53), "one.example"),
+        ("tcp", lab.outside().v4(53), "two.example"),
+        ("udp", lab.outside().v4(53), "broken.example"),
+    ];
+    let units = askers.map(|(proto, resolver, name)| {
+        let unit = node.in_cgroup(&format!("system.slice/{name}.service"));
+        unit.helper("client", "look_up", &[proto, &resolver.to_string(), name]).close();
+        (unit, name)
+    });
+    for (unit, name) in &units {
+        let connection = unit.traffic("client").connect(to);
+        assert_has(
+            &agent.who_is(connection.local(), to),
+            json!({"dns": (*name != "broken.example").then_some(name)}),
+        );
+    }
+    assert_eq!(agent.status()["losses"]["dns_answers_skipped"], 1);
 }

@@ -35,6 +35,10 @@ static __u64 (*const get_netns_cookie)(void *context) = (void *)BPF_FUNC_get_net
 static __u64 (*const skb_cgroup_id)(struct __sk_buff *skb) = (void *)BPF_FUNC_skb_cgroup_id;
 static __u64 (*const get_current_pid_tgid)(void) = (void *)BPF_FUNC_get_current_pid_tgid;
 static long (*const get_current_comm)(void *name, __u32 size) = (void *)BPF_FUNC_get_current_comm;
+static long (*const skb_load_bytes)(const void *skb, __u32 offset, void *to,
+				    __u64 length) = (void *)BPF_FUNC_skb_load_bytes;
+static void *(*const ringbuf_reserve)(void *ring, __u64 size, __u64 flags) = (void *)BPF_FUNC_ringbuf_reserve;
+static void (*const ringbuf_submit)(void *item, __u64 flags) = (void *)BPF_FUNC_ringbuf_submit;
 static __u64 (*const ktime_get_ns)(void) = (void *)BPF_FUNC_ktime_get_ns;
 static long (*const spin_lock)(struct bpf_spin_lock *lock) = (void *)BPF_FUNC_spin_lock;
 static long (*const spin_unlock)(struct bpf_spin_lock *lock) = (void *)BPF_FUNC_spin_unlock;

@@ -12,6 +12,7 @@ enum { IPV6_HOP_BY_HOP = 0, IPV6_ROUTING = 43, IPV6_DESTINATION = 60 };
 struct packet {
 	__u64 bytes; // as they would be on the wire
 	__u32 packets;
+	__u32 payload_offset;
 	__u32 seq, ack;
 	__u16 src_port, dst_port;
 	__u8 proto, tcp_flags;
@@ -92,6 +93,7 @@ INLINE void read_packet(struct __sk_buff *skb, struct packet *packet)
 		segments = 1;
 	else if (!segments)
 		segments = (length - headers + segment_size - 1) / segment_size;
+	packet->payload_offset = headers;
 	packet->packets = segments;
 	packet->bytes = length + (__u64)(segments - 1) * headers;
 }

@@ -1,7 +1,7 @@
 // Counts every packet that a socket of the watched cgroups sends or receives, and notes who owns
 // the socket. Every program allows what it sees.
 
-#include "packet.h"
+#include "dns.h"
 
 #define ALLOW 1
 
@@ -168,6 +168,8 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 		add(row, &packet, outbound, now);
 	else
 		count_overflow(epoch, packet.bytes, packet.packets);
+	if (!outbound && (kind == KIND_STREAM || kind == KIND_DATAGRAM))
+		capture_dns(skb, socket, stamp, &packet, epoch, now);
 	return ALLOW;
 }
 
@@ -225,6 +227,7 @@ INLINE int on_connect(struct bpf_sock_addr *call)
 	if (!stamp)
 		return ALLOW;
 	sign(stamp, call);
+	stamp->asked_dns = call->user_port == swap16(DNS_PORT);
 	if (call->type == SOCK_STREAM) {
 		stamp->role = MARK_CONNECTED;
 		stamp->connect_ns = ktime_get_ns();
@@ -234,13 +237,24 @@ INLINE int on_connect(struct bpf_sock_addr *call)
 	return ALLOW;
 }
 
-// Moves a socket to the process that uses it: accept() asks for the peer's name, and so tells us of
-// a pre-forked worker; sendto() tells us which of several processes speaks to which peer.
-INLINE int on_use(struct bpf_sock_addr *call)
+// accept() asks for the peer's name, and so moves a connection to the pre-forked worker that took it.
+INLINE int on_getpeername(struct bpf_sock_addr *call)
 {
 	struct stamp *stamp = stamp_of(call->sk);
 	if (stamp)
 		sign(stamp, call);
+	return ALLOW;
+}
+
+// Tells which of the processes that share a socket speaks to which peer.
+INLINE int on_sendto(struct bpf_sock_addr *call)
+{
+	struct stamp *stamp = stamp_of(call->sk);
+	if (!stamp)
+		return ALLOW;
+	sign(stamp, call);
+	if (call->user_port == swap16(DNS_PORT))
+		stamp->asked_dns = 1;
 	return ALLOW;
 }
 
@@ -252,7 +266,7 @@ INLINE int on_use(struct bpf_sock_addr *call)
 
 HOOK(connect4, on_connect)
 HOOK(connect6, on_connect)
-HOOK(getpeername4, on_use)
-HOOK(getpeername6, on_use)
-HOOK(sendmsg4, on_use)
-HOOK(sendmsg6, on_use)
+HOOK(getpeername4, on_getpeername)
+HOOK(getpeername6, on_getpeername)
+HOOK(sendmsg4, on_sendto)
+HOOK(sendmsg6, on_sendto)

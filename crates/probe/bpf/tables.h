@@ -65,7 +65,7 @@ struct stamp {
 	__u64 connect_ns;
 	__u64 netns;
 	__u32 pid;
-	__u8 role, released, thread, used;
+	__u8 role, released, thread, used, asked_dns;
 	char comm[16];
 };
 
@@ -73,6 +73,7 @@ struct ledger {
 	struct bpf_spin_lock lock;
 	__u32 rows_used;
 	__u64 overflow_bytes, overflow_packets;
+	__u64 dns_dropped;
 	__u64 shared_used; // lets the agent skip an empty hash without walking it
 };
 

@@ -1,4 +1,4 @@
-//! The structs of `bpf/tables.h`, byte for byte.
+//! The structs of `bpf/tables.h` and `bpf/dns.h`, byte for byte.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -72,5 +72,17 @@ pub(crate) struct Ledger {
     pub rows_used: u32,
     pub overflow_bytes: u64,
     pub overflow_packets: u64,
+    pub dns_dropped: u64,
     pub shared_used: u64,
+}
+
+#[derive(Clone, Copy, FromBytes)]
+#[repr(C)]
+pub(crate) struct RawDnsPiece {
+    pub cookie: u64,
+    pub cgroup: u64,
+    pub at_ns: u64,
+    pub seq: u32,
+    pub length: u16,
+    pub is_stream: u16,
 }

@@ -6,6 +6,7 @@
 //! Internal to podwire: its items may change in any release.
 
 mod batch;
+mod dns;
 mod error;
 mod layout;
 mod load;
@@ -14,12 +15,14 @@ mod tables;
 
 use std::path::Path;
 
+pub use dns::DnsPiece;
 pub use error::Error;
 pub use row::{Flags, ProcessName, Release, Role, Row, RowKind, SocketState};
 
 /// The programs, attached to a cgroup.
 pub struct Probe {
     tables: tables::Tables,
+    dns: dns::DnsRing,
     _programs: aya::Ebpf,
 }
 
@@ -34,6 +37,8 @@ pub struct Readout {
     pub overflow_packets: u64,
     /// The tables filled up, so releases may be missing even if no packet is.
     pub was_full: bool,
+    /// DNS answers that found their ring buffer full.
+    pub dns_dropped: u64,
 }
 
 impl Probe {
@@ -41,12 +46,19 @@ impl Probe {
     pub fn attach(cgroup: &Path, table_rows: u32) -> Result<Self, Error> {
         let mut programs = load::load(table_rows)?;
         let tables = tables::Tables::start(&mut programs, table_rows)?;
+        let dns = dns::DnsRing::take(&mut programs)?;
         load::attach(&mut programs, cgroup)?;
-        Ok(Self { tables, _programs: programs })
+        Ok(Self { tables, dns, _programs: programs })
     }
 
     /// Takes everything counted since the last call. No packet is missed or returned twice.
     pub fn read(&mut self) -> Result<Readout, Error> {
         self.tables.swap_and_drain()
+    }
+
+    /// Takes the DNS answers received since the last call. After [`Probe::read`], this has every answer
+    /// that led to one of its rows.
+    pub fn read_dns(&mut self, each: impl FnMut(DnsPiece<'_>)) {
+        self.dns.drain(each);
     }
 }

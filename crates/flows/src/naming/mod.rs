@@ -1,5 +1,7 @@
 //! Names a flow's owner and its peer.
 
+mod cluster;
+mod facts;
 mod peer;
 
 use std::collections::HashMap;
@@ -10,6 +12,8 @@ use podwire_directory::{Directory, Naming};
 use podwire_kernel::Clock;
 use podwire_model::{Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple};
 
+pub(crate) use self::cluster::ClusterView;
+use self::facts::Facts;
 use crate::Tracker;
 use crate::flow::Flow;
 use crate::table::FlowKey;
@@ -22,30 +26,59 @@ const MAX_CACHED_NAMES: usize = 4096;
 pub(crate) struct NameState {
     /// The time for which addresses are looked up.
     pub at: Timestamp,
+    /// The owner as this node alone knows it.
+    own: Arc<Identity>,
     owner_settled: bool,
     peer_settled: bool,
     /// The peer is taken for a pod that the runtime has not confirmed.
     peer_in_doubt: bool,
     /// The record of the connection's other end, where that is on this node too.
     mate: Option<FlowKey>,
+    /// An earlier run named the peer.
+    peer_is_kept: bool,
+    facts: Option<Box<Facts>>,
+    facts_settled: bool,
+    /// The cluster's answer is still worth waiting for.
+    pub awaits_cluster: bool,
 }
 
 impl NameState {
-    pub(crate) fn new(at: Timestamp) -> Self {
-        Self { at, owner_settled: false, peer_settled: false, peer_in_doubt: false, mate: None }
+    pub(crate) fn new(record: &Record) -> Self {
+        Self {
+            at: record.start,
+            own: record.owner.identity.clone(),
+            owner_settled: false,
+            peer_settled: false,
+            peer_in_doubt: false,
+            mate: None,
+            peer_is_kept: false,
+            facts: None,
+            facts_settled: false,
+            awaits_cluster: false,
+        }
     }
 
     /// NAT has shown who the peer really is.
     pub(crate) fn look_again(&mut self) {
         self.peer_settled &= self.mate.is_some();
+        self.facts_settled = false;
     }
 
     pub(crate) fn keep_peer(&mut self) {
-        self.peer_settled = true;
+        (self.peer_settled, self.peer_is_kept) = (true, true);
+    }
+
+    /// A runtime that was down or absent may yet name it.
+    pub(crate) fn is_a_nameless_pods(&self) -> bool {
+        self.own.kind == Kind::Pod && self.own.name.is_none()
+    }
+
+    pub(crate) fn has_mate(&self) -> bool {
+        self.mate.is_some()
     }
 
     pub(crate) fn is_settled(&self) -> bool {
-        self.owner_settled && self.peer_settled
+        self.owner_settled && self.peer_settled && !self.awaits_cluster
     }
 
     /// Whether a refresh of the directory could change a name that matters.
@@ -56,23 +89,28 @@ impl NameState {
 
 /// The names that many records share.
 pub(crate) struct Names {
+    cluster: Option<Arc<str>>,
     node: Arc<str>,
     unknown: Arc<Identity>,
     external: Arc<Identity>,
     this_node: Arc<Identity>,
     comms: HashMap<[u8; 16], Arc<str>>,
     processes: HashMap<Arc<str>, Arc<Identity>>,
+    /// By the identities that each was made of.
+    merged: HashMap<[Option<Arc<Identity>>; 3], Arc<Identity>>,
 }
 
 impl Names {
-    pub(crate) fn new(node: &Arc<str>) -> Self {
+    pub(crate) fn new(cluster: Option<Arc<str>>, node: &Arc<str>) -> Self {
         Self {
+            cluster,
             node: node.clone(),
             unknown: Arc::new(Identity::of_kind(Kind::Unknown)),
             external: Arc::new(Identity::of_kind(Kind::External)),
             this_node: Arc::new(Identity::named(Kind::Node, node)),
             comms: HashMap::new(),
             processes: HashMap::new(),
+            merged: HashMap::new(),
         }
     }
 
@@ -101,7 +139,7 @@ impl Names {
             counts: Some(Counts::default()),
             unresolved: false,
             tunnel: false,
-            cluster: None,
+            cluster: self.cluster.clone(),
             dns: None,
         }
     }
@@ -130,15 +168,35 @@ fn bounded<K, V>(cache: &mut HashMap<K, V>) -> &mut HashMap<K, V> {
 
 impl Tracker {
     pub(crate) fn name_owner(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
-        let Some(flow) = self.flows.get(key) else { return };
+        let is_renamed = self.name_owner_locally(key, directory, now);
+        let has_new_facts = self.gather_facts(key, now);
+        let Some(flow) = self.flows.get_mut(key).filter(|_| is_renamed || has_new_facts) else { return };
+        let facts = flow.names.facts.as_deref();
+        let (home, near) =
+            (facts.and_then(|facts| facts.home.as_ref()), facts.and_then(|facts| facts.near.as_ref()));
+        if flow.record.direction == Direction::Forward {
+            flow.record.owner.node = near.and_then(|origin| origin.node.clone());
+        } else {
+            flow.record.owner.identity = self.names.with_facts(&flow.names.own, home, near);
+        }
+        flow.told.stale = true;
+
+        let name = self.flows.get(key).and_then(|flow| self.dns_name_of(flow, directory));
+        if let Some(flow) = self.flows.get_mut(key) {
+            flow.record.dns = flow.record.dns.take().or(name);
+        }
+    }
+
+    /// Returns whether the name has changed.
+    fn name_owner_locally(&mut self, key: FlowKey, directory: &Directory, now: Clock) -> bool {
+        let Some(flow) = self.flows.get(key) else { return false };
         // A bare process is named after itself, and a socket can pass to another.
-        let follows_process =
-            matches!(flow.record.owner.identity.kind, Kind::Process | Kind::Unknown) && flow.told.stale;
-        if flow.names.owner_settled && !follows_process {
-            return;
+        let follows_process = matches!(flow.names.own.kind, Kind::Process | Kind::Unknown) && flow.told.stale;
+        if flow.names.owner_settled && !follows_process && !flow.names.is_a_nameless_pods() {
+            return false;
         }
         let naming = self.owner_of(flow, directory, now);
-        let Some(flow) = self.flows.get_mut(key) else { return };
+        let Some(flow) = self.flows.get_mut(key) else { return false };
         let unresolved = !naming.is_settled();
         let identity = naming
             .into_inner()
@@ -149,9 +207,10 @@ impl Tracker {
             && identity.kind == Kind::Pod
             && identity.container.is_none();
         let identity = if is_guess { self.names.unknown.clone() } else { identity };
-        flow.told.stale |= (unresolved, &identity) != (flow.record.unresolved, &flow.record.owner.identity);
-        (flow.record.unresolved, flow.record.owner.identity) = (unresolved, identity);
+        let is_renamed = (unresolved, &identity) != (flow.record.unresolved, &flow.names.own);
+        (flow.record.unresolved, flow.names.own) = (unresolved, identity);
         flow.names.owner_settled = !unresolved || now.monotonic > flow.opened_at + OWNER_PATIENCE;
+        is_renamed
     }
 
     /// `None` is an ordinary process, or nobody.

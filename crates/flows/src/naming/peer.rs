@@ -18,35 +18,81 @@ const SKEW: Duration = Duration::from_secs(2);
 impl Tracker {
     /// The owners of both ends come first.
     pub(crate) fn name_peer(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
+        self.confirm_far_end(key, now);
         let Some(flow) = self.flows.get(key) else { return };
-        if let Some(mate) = flow.names.mate.or_else(|| self.find_mate(key, flow)) {
+        if let Some(mate) =
+            flow.names.mate.or_else(|| self.find_mate(key, flow)).or_else(|| self.find_redirected_client(key))
+        {
             self.introduce(key, mate);
             self.introduce(mate, key);
-            return;
+        } else if self.flows.get(key).is_some_and(|flow| !flow.names.peer_settled) {
+            self.name_peer_by_address(key, directory, now);
         }
-        if flow.names.peer_settled {
-            return;
-        }
-        let ip = flow.record.true_remote().ip;
-        let naming = if self.is_node_address(ip) {
+    }
+
+    fn name_peer_by_address(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
+        let Some(ip) = self.flows.get(key).map(|flow| flow.record.true_remote().ip) else { return };
+        let is_this_node = self.is_node_address(ip);
+        let Some(flow) = self.flows.get_mut(key) else { return };
+        let naming = if is_this_node {
             Naming::Settled(Some(self.names.this_node.clone()))
         } else {
             directory.holder(ip, flow.names.at)
         };
-        let Some(flow) = self.flows.get_mut(key) else { return };
         let in_doubt = matches!(naming, Naming::Pending(Some(_)));
         flow.names.peer_settled = naming.is_settled() || now.monotonic > flow.opened_at + PEER_PATIENCE;
         flow.names.peer_in_doubt = in_doubt && !flow.names.peer_settled;
-        let peer = match naming.into_inner() {
-            None => Party::new(self.names.external.clone()),
+
+        let far = flow.names.facts.as_ref().and_then(|facts| facts.far.as_ref());
+        let peer = match (naming.into_inner(), far) {
             // Each pod has a loopback of its own.
-            Some(_) if in_doubt || ip.is_loopback() && flow.record.owner.identity.kind == Kind::Pod => {
+            (Some(_), _) if in_doubt || ip.is_loopback() && flow.names.own.kind == Kind::Pod => {
                 Party::new(self.names.unknown.clone())
             }
-            Some(identity) => Party { node: Some(self.names.node.clone()), ..Party::new(identity) },
+            // Of its own node, this agent knows more recently than the cluster does.
+            (Some(local), _) => {
+                let same =
+                    far.map(|far| &far.identity).filter(|far| far.kind == local.kind && far.uid == local.uid);
+                Party {
+                    node: Some(self.names.node.clone()),
+                    ..Party::new(self.names.with_facts(&local, same, far))
+                }
+            }
+            (None, Some(far)) => far.clone(),
+            (None, None) => match self.settings.ranges.find(ip) {
+                Some(range) => Party::new(range.clone()),
+                None if self.settings.has_cluster => Party::new(self.names.unknown.clone()),
+                None => Party::new(self.names.external.clone()),
+            },
         };
+        let range = self.settings.ranges.find(ip).filter(|_| peer.identity.kind == Kind::External);
+        let peer =
+            range.map_or(peer.clone(), |range| Party::new(self.names.with_facts(range, None, Some(&peer))));
         flow.told.stale |= peer != flow.record.peer;
         flow.record.peer = peer;
+    }
+
+    /// A sidecar's firewall rule sends what its pod dials to the sidecar, where no conntrack of ours sees it.
+    fn find_redirected_client(&mut self, key: FlowKey) -> Option<FlowKey> {
+        let is_accepted =
+            |flow: &&Flow| flow.record.direction == Direction::In && flow.record.proto == Proto::TCP;
+        let proxy = self
+            .flows
+            .get(key)
+            .filter(is_accepted)
+            .filter(|flow| flow.claim.is_none() && flow.netns.is_some())?;
+        let is_its_client = |other: &Flow| {
+            let is_free = other.names.mate.is_none()
+                && other.claim.is_none()
+                && other.record.direction == Direction::Out;
+            let is_alike = (other.record.proto, other.record.local, other.netns)
+                == (Proto::TCP, proxy.record.remote, proxy.netns);
+            is_free && is_alike && other.first.abs_diff(proxy.first) <= SKEW
+        };
+        let client = self.flows.around(proxy.record.remote, None).find(|(_, other)| is_its_client(other))?.0;
+        let backend = proxy.record.local;
+        self.flows.readdress(client, |flow| (flow.record.backend, flow.told.stale) = (Some(backend), true));
+        Some(client)
     }
 
     /// A datagram socket can go on sending to an address while that passes from one pod to another.
@@ -85,7 +131,14 @@ impl Tracker {
     /// Makes the owner of `mate` the peer of `key`, unless that has another. A UDP server's flow can
     /// have several, one for each socket that a client made on the same port.
     fn introduce(&mut self, key: FlowKey, mate: FlowKey) {
-        let (Some(flow), Some(other)) = (self.flows.get(key), self.flows.get(mate)) else { return };
+        let Some(other) = self.flows.get(mate) else {
+            // What it last said of itself stands.
+            if let Some(flow) = self.flows.get_mut(key) {
+                (flow.names.peer_settled, flow.names.peer_in_doubt) = (true, false);
+            }
+            return;
+        };
+        let Some(flow) = self.flows.get(key) else { return };
         if flow.names.mate.is_some_and(|known| known != mate) {
             // Another workload has taken the address and port, and gets a record of its own.
             let (before, after) = (&flow.record.peer.identity, &other.record.owner.identity);
@@ -99,7 +152,14 @@ impl Tracker {
             }
             return;
         }
-        let peer = Party { node: Some(self.names.node.clone()), watched: true, ..other.record.owner.clone() };
+        let via = flow.names.facts.as_ref().and_then(|facts| facts.far.as_ref());
+        let identity = self.names.with_facts(&other.record.owner.identity, None, via);
+        let peer = Party {
+            identity,
+            node: Some(self.names.node.clone()),
+            watched: true,
+            ..other.record.owner.clone()
+        };
         let is_settled = other.names.owner_settled;
         if peer != flow.record.peer || flow.names.mate.is_none() || is_settled != flow.names.peer_settled {
             let Some(flow) = self.flows.touch(key) else { return };

@@ -118,7 +118,7 @@ impl Tracked {
         }
     }
 
-    /// `quiet` is the longest that it can have gone without a packet.
+    /// `quiet` is the longest that it can have gone without a packet, to within a second.
     pub(super) fn elder(entry: Entry, quiet: Duration, now: Clock) -> Self {
         Self {
             is_elder: true,

@@ -68,8 +68,6 @@ impl Tracker {
             self.hand_to_socket(claim);
             return true;
         }
-        claim.side == Side::Initiator
-            && !self.is_node_address(tuple.src.ip)
-            && self.join_through_nested_nat(claim.id, directory, now)
+        !self.is_node_address(tuple.src.ip) && self.join_through_nested_nat(claim, directory, now)
     }
 }

@@ -1,6 +1,7 @@
 //! The tracker on a virtual clock, fed what the kernel would report.
 
 mod clock;
+mod cluster;
 mod reuse;
 mod rules;
 
@@ -10,7 +11,7 @@ use std::time::Duration;
 use podwire_directory::Directory;
 use podwire_kernel::Clock;
 use podwire_kernel::conntrack::{Entry, Event, Progress, Timeouts};
-use podwire_model::{Counts, FlowId, Interval, Proto, Record, Timestamp, Tuple};
+use podwire_model::{Counts, FlowId, Interval, Proto, Ranges, Record, Timestamp, Tuple};
 use podwire_probe::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
 
 use crate::{Haste, Settings, Tracker};
@@ -37,9 +38,16 @@ struct Node {
 
 impl Node {
     fn new() -> Self {
+        Self::with(false)
+    }
+
+    fn with(has_cluster: bool) -> Self {
         let now = Clock { monotonic: START, wall: BOOT + START };
         let settings = Settings {
+            cluster_name: None,
             node: "n1".into(),
+            has_cluster,
+            ranges: Ranges::new(Vec::new()),
             idle_timeout: IDLE_TIMEOUT,
             report_interval: Duration::from_secs(2),
             max_connections: 10_000,

@@ -66,7 +66,8 @@ impl Timeouts {
         }
     }
 
-    /// The longest that `entry` can have gone without a packet, judging by the time that it has left.
+    /// The longest that `entry` can have gone without a packet, in whole seconds rounded down, judging by the
+    /// time that it has left.
     pub fn quiet_for(&self, entry: &Entry) -> Duration {
         let full = match (entry.key.original.proto, entry.progress.assured) {
             (Proto::TCP, true) => self.tcp_established,

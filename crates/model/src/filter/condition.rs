@@ -15,6 +15,9 @@ named_enum! {
     Attribute, "a filter such as namespace, pod, label, ip, port or proto" {
         Namespace = "namespace",
         Pod = "pod",
+        Workload = "workload",
+        Service = "service",
+        Fqdn = "fqdn",
         Label = "label",
         Ip = "ip",
         Port = "port",
@@ -34,9 +37,10 @@ impl Attribute {
     /// The forms that its flag takes.
     pub fn sides(self) -> &'static [Side] {
         match self {
-            Self::Namespace | Self::Pod | Self::Label | Self::Ip | Self::Port => {
+            Self::Namespace | Self::Pod | Self::Workload | Self::Label | Self::Ip | Self::Port => {
                 &[Side::Either, Side::From, Side::To]
             }
+            Self::Service | Self::Fqdn => &[Side::Either, Side::To],
             _ => &[Side::Either],
         }
     }
@@ -74,6 +78,9 @@ pub struct Condition {
 enum Test {
     Namespace,
     Pod { namespace: Option<String>, prefix: String },
+    Workload { qualifier: Option<String>, name: String },
+    Service { namespace: Option<String>, name: String },
+    Fqdn(String),
     Label(Selector),
     Ip(IpNet),
     Port(u16),
@@ -99,12 +106,19 @@ impl Condition {
         let not = |expected| ParseError::new(value, expected);
         let name = |test| if text.is_empty() { Err(not("a name")) } else { Ok(test) };
         if !attribute.sides().contains(&side) {
-            return Err(ParseError::new(&attribute.flag(side), "a filter: it has no from- or to- form"));
+            return Err(ParseError::new(&attribute.flag(side), "a filter: it has no such form"));
         }
         let test =
             match attribute {
                 Attribute::Namespace => name(Test::Namespace)?,
                 Attribute::Pod => pod(text).ok_or_else(|| not("a pod such as cart, shop/cart or shop/"))?,
+                Attribute::Workload => qualified(text)
+                    .map(|(qualifier, name)| Test::Workload { qualifier, name })
+                    .ok_or_else(|| not("a workload such as cart, shop/cart or deployment/cart"))?,
+                Attribute::Service => qualified(text)
+                    .map(|(namespace, name)| Test::Service { namespace, name })
+                    .ok_or_else(|| not("a Service such as web or shop/web"))?,
+                Attribute::Fqdn => name(Test::Fqdn(text.trim_end_matches('.').to_ascii_lowercase()))?,
                 Attribute::Label => Test::Label(text.parse()?),
                 Attribute::Ip => Test::Ip(network(text).ok_or_else(|| {
                     not("an address or range such as 192.0.2.11, 10.244.0.0/16 or fd00::/8")
@@ -159,7 +173,10 @@ impl Condition {
     /// Whether it is one of the plain flags that together name a workload, at one end.
     pub(super) fn names_workload(&self) -> bool {
         self.side == Side::Either
-            && matches!(self.test, Test::Namespace | Test::Pod { .. } | Test::Label(_) | Test::Container)
+            && matches!(
+                self.test,
+                Test::Namespace | Test::Pod { .. } | Test::Workload { .. } | Test::Label(_) | Test::Container
+            )
     }
 
     /// Takes no account of negation.
@@ -176,6 +193,20 @@ impl Condition {
                 name_of(Kind::Pod).is_some_and(|name| name.starts_with(prefix))
                     && (namespace.is_none() || *namespace == who.namespace)
             }
+            Test::Workload { qualifier, name } => {
+                let is_its_kind = |asked: &String| {
+                    who.workload_kind.as_ref().is_some_and(|kind| kind.eq_ignore_ascii_case(asked))
+                };
+                who.workload.as_ref() == Some(name)
+                    && qualifier
+                        .as_ref()
+                        .is_none_or(|asked| who.namespace.as_ref() == Some(asked) || is_its_kind(asked))
+            }
+            Test::Service { namespace, name } => {
+                who.service.as_ref() == Some(name)
+                    && (namespace.is_none() || *namespace == who.service_namespace)
+            }
+            Test::Fqdn(pattern) => record.dns.as_deref().is_some_and(|name| fits_pattern(name, pattern)),
             // Otherwise `app!=web` would match every connection to the outside, web's too.
             Test::Label(selector) => {
                 matches!(who.kind, Kind::Pod | Kind::Container) && selector.matches(&who.labels)
@@ -200,6 +231,24 @@ impl Condition {
             Test::Node => *record.node == *text || end.party.node.as_deref() == Some(text),
         }
     }
+}
+
+/// `name` or `qualifier/name`.
+fn qualified(text: &str) -> Option<(Option<String>, String)> {
+    let (qualifier, name) =
+        text.split_once('/').map_or((None, text), |(qualifier, name)| (Some(qualifier), name));
+    (!name.is_empty() && !name.contains('/') && qualifier != Some(""))
+        .then(|| (qualifier.map(str::to_owned), name.to_owned()))
+}
+
+/// A `*` stands for any run of characters, dots included.
+fn fits_pattern(name: &str, pattern: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return name == pattern };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
+    inner
+        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
+        .is_some()
 }
 
 fn pod(text: &str) -> Option<Test> {

@@ -127,3 +127,38 @@ fn malformed_conditions_are_refused() {
         assert!(text.parse::<Condition>().is_err(), "{text}");
     }
 }
+
+#[test]
+fn workloads_services_and_names_match_as_people_write_them() {
+    let mut record = crate::record::tests::example();
+    let (workload, workload_kind) = (Some("cart".into()), Some("Deployment".into()));
+    record.owner.identity = Identity { workload, workload_kind, ..(*record.owner.identity).clone() }.into();
+    let (service, service_namespace) = (Some("web".into()), Some("shop".into()));
+    record.peer.identity = Identity { service, service_namespace, ..Identity::of_kind(Kind::Pod) }.into();
+    record.dns = Some("web.shop.svc.cluster.local".into());
+    let matches = |text: &str| Filter::from(vec![text.parse::<Condition>().unwrap()]).matches(&record);
+
+    let fitting = [
+        "workload=cart",
+        "from-workload=shop/cart",
+        "workload=deployment/cart",
+        "service=web",
+        "to-service=shop/web",
+    ];
+    assert!(
+        fitting
+            .into_iter()
+            .chain(["fqdn=WEB.shop.svc.cluster.local.", "to-fqdn=*.local", "fqdn=web.*.svc.*"])
+            .all(matches)
+    );
+    let others = [
+        "workload=car",
+        "to-workload=cart",
+        "workload=ops/cart",
+        "service=ops/web",
+        "fqdn=web",
+        "fqdn=*.svc",
+        "fqdn=*ops*",
+    ];
+    assert!(!others.into_iter().any(matches));
+}

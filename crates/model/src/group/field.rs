@@ -31,9 +31,11 @@ enum Part {
 
 named_enum! {
     /// What records can be grouped by, beside their owner's labels.
-    Field, "a field: use namespace, pod, container, unit, owner, kind, process, pid, node, proto, direction, \
-            outcome, port, local-ip, remote-ip, peer, peer-kind, peer-namespace, peer-pod or label:KEY" {
+    Field, "a field: use namespace, workload, pod, container, unit, owner, kind, process, pid, node, zone, \
+            region, service, dns, proto, direction, outcome, port, local-ip, remote-ip, peer, peer-kind, \
+            peer-namespace, peer-workload, peer-pod, peer-node, peer-zone, peer-region, origin-node or label:KEY" {
         Namespace = "namespace",
+        Workload = "workload",
         Pod = "pod",
         Container = "container",
         Unit = "unit",
@@ -42,6 +44,10 @@ named_enum! {
         Process = "process",
         Pid = "pid",
         Node = "node",
+        Zone = "zone",
+        Region = "region",
+        Service = "service",
+        Dns = "dns",
         Proto = "proto",
         Direction = "direction",
         Outcome = "outcome",
@@ -51,7 +57,13 @@ named_enum! {
         Peer = "peer",
         PeerKind = "peer-kind",
         PeerNamespace = "peer-namespace",
+        PeerWorkload = "peer-workload",
         PeerPod = "peer-pod",
+        PeerNode = "peer-node",
+        PeerZone = "peer-zone",
+        PeerRegion = "peer-region",
+        /// The node from which a forwarded connection came.
+        OriginNode = "origin-node",
     }
 }
 
@@ -86,8 +98,8 @@ impl Part {
     /// Pods of two namespaces may share a name, and must not share a total.
     fn needs(&self) -> Option<Self> {
         match self {
-            Self::Field(Field::Pod) => Some(Self::Field(Field::Namespace)),
-            Self::Field(Field::PeerPod) => Some(Self::Field(Field::PeerNamespace)),
+            Self::Field(Field::Pod | Field::Workload) => Some(Self::Field(Field::Namespace)),
+            Self::Field(Field::PeerPod | Field::PeerWorkload) => Some(Self::Field(Field::PeerNamespace)),
             _ => None,
         }
     }
@@ -120,6 +132,16 @@ impl Field {
             Self::PeerKind => peer.identity.kind.to_string(),
             Self::PeerNamespace => peer.identity.namespace.clone()?,
             Self::PeerPod => name_of(peer, Kind::Pod)?,
+            Self::Workload => owner.identity.workload.clone()?,
+            Self::Zone => owner.identity.zone.clone()?,
+            Self::Region => owner.identity.region.clone()?,
+            Self::Service => peer.service_name().or_else(|| owner.service_name())?,
+            Self::Dns => record.dns.as_deref()?.to_owned(),
+            Self::PeerWorkload => peer.identity.workload.clone()?,
+            Self::PeerNode => peer.node.as_deref()?.to_owned(),
+            Self::PeerZone => peer.identity.zone.clone()?,
+            Self::PeerRegion => peer.identity.region.clone()?,
+            Self::OriginNode => owner.node.as_deref()?.to_owned(),
         };
         Some(FieldValue::Text(text))
     }
@@ -135,6 +157,11 @@ fn server_port(record: &Record) -> Option<u16> {
 }
 
 impl Party {
+    /// `namespace/name` of the Service through which it is reached.
+    pub fn service_name(&self) -> Option<String> {
+        Some(format!("{}/{}", self.identity.service_namespace.as_ref()?, self.identity.service.as_ref()?))
+    }
+
     /// `namespace/name`, a name alone, or the name of a process that belongs to no workload.
     pub fn full_name(&self) -> Option<String> {
         match (&self.identity.namespace, &self.identity.name) {

@@ -83,6 +83,9 @@ fn describe(attribute: Attribute) -> (&'static str, &'static str) {
     match attribute {
         Attribute::Namespace => ("NAME", "A namespace"),
         Attribute::Pod => ("[NS/]PREFIX", "Pods whose names begin this way"),
+        Attribute::Workload => ("[NS/]NAME", "A Deployment, StatefulSet, CronJob or other top controller"),
+        Attribute::Service => ("[NS/]NAME", "A Service"),
+        Attribute::Fqdn => ("PATTERN", "The DNS name that was asked for, such as *.example.com"),
         Attribute::Label => ("SELECTOR", "A Kubernetes label selector"),
         Attribute::Ip => ("ADDR[/LEN]", "An address or range, before or after NAT"),
         Attribute::Port => ("PORT", "A port, before or after NAT"),
@@ -93,7 +96,9 @@ fn describe(attribute: Attribute) -> (&'static str, &'static str) {
         Attribute::Pid => ("PID", "A process's ID, as the node sees it"),
         Attribute::Container => ("NAME", "A container's name, or a Docker or Podman ID"),
         Attribute::Unit => ("NAME", "A systemd unit"),
-        Attribute::Kind => ("KIND", "pod, container, unit, process, node, external or unknown"),
+        Attribute::Kind => {
+            ("KIND", "pod, container, unit, process, service, node, range, external or unknown")
+        }
         Attribute::Node => ("NAME", "A node"),
     }
 }

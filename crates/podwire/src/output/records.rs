@@ -41,6 +41,17 @@ pub(crate) const RECORD_CSV: &[CsvColumn<Record>] = &[
     ("rx_packets", |record| or_empty(record.counts.map(|counts| counts.rx_packets))),
     ("unresolved", |record| record.unresolved.to_string()),
     ("tunnel", |record| record.tunnel.to_string()),
+    ("cluster", |record| or_empty(record.cluster.as_ref())),
+    ("dns", |record| or_empty(record.dns.as_ref())),
+    ("owner_workload", |record| or_empty(record.owner.identity.workload.as_ref())),
+    ("owner_workload_kind", |record| or_empty(record.owner.identity.workload_kind.as_ref())),
+    ("owner_zone", |record| or_empty(record.owner.identity.zone.as_ref())),
+    ("peer_workload", |record| or_empty(record.peer.identity.workload.as_ref())),
+    ("peer_workload_kind", |record| or_empty(record.peer.identity.workload_kind.as_ref())),
+    ("peer_service", |record| or_empty(record.peer.identity.service.as_ref())),
+    ("peer_service_namespace", |record| or_empty(record.peer.identity.service_namespace.as_ref())),
+    ("peer_zone", |record| or_empty(record.peer.identity.zone.as_ref())),
+    ("peer_node", |record| or_empty(record.peer.node.as_ref())),
 ];
 
 /// These come before a record's.
@@ -120,7 +131,7 @@ pub(crate) fn record_cells(record: &Record, time: String) -> Vec<Cell> {
         Cell::whole(record.local),
         Cell::whole(or_empty(record.outside)),
         Cell::whole(record.remote),
-        Cell::name(or_empty(record.peer.full_name())),
+        Cell::name(or_empty(record.peer.full_name().or_else(|| record.dns.as_deref().map(str::to_owned)))),
         size(|counts| counts.tx_bytes),
         size(|counts| counts.rx_bytes),
         state,

@@ -1,9 +1,9 @@
 //! The far end of a connection is named as carefully as the near one.
 
-use podwire_lab::{Lab, Listen, Serve, wait_until};
+use podwire_lab::{Lab, Listen, Proto, Serve, wait_until};
 use serde_json::json;
 
-use crate::support::{Agent, assert_has, tally};
+use crate::support::{Agent, Counters, assert_has, tally};
 
 #[test]
 fn a_udp_flow_follows_its_peers_address_to_the_next_pod() {
@@ -53,4 +53,41 @@ fn each_pod_has_a_loopback_of_its_own() {
     on_node.traffic("app").udp(Listen::V4(0)).ask(to);
     let flows = agent.flows_when(&["--pod", "on-node", "--direction", "out"], |flows| flows.len() == 1);
     assert_has(&flows[0], json!({"peer": {"name": "chrony.service"}}));
+}
+
+#[test]
+fn a_sidecar_makes_one_edge_each_way_and_the_legs_inside_its_pod_are_not_billed() {
+    let Some(lab) = Lab::start_with_containerd() else { return };
+    let node = lab.node().with_containerd().start();
+    let agent = Agent::start(&node, &[]);
+    let outside = lab.outside().traffic("outside");
+    let to = lab.outside().v4(outside.serve_tcp(Listen::V4(80), Serve::Echo));
+    let pod = node.pod("mesh", "cart").port(8080, 80, Proto::Tcp).start();
+    // The proxy's own connections are told by their source port.
+    pod.nft(
+        "table ip mesh {
+             chain out { type nat hook output priority -100; tcp sport != 15002 tcp dport 80 redirect to 15001; }
+             chain in { type nat hook prerouting priority -100; tcp dport 80 redirect to 15006; }
+         }",
+    );
+    let truth = Counters::of_port(lab.outside(), 80);
+    let (app, proxy) = (pod.traffic("app"), pod.traffic("envoy"));
+    proxy.serve_tcp(Listen::V4(15001), Serve::Echo);
+    proxy.serve_tcp(Listen::V4(15006), Serve::Echo);
+
+    for connection in [app.connect(to), proxy.connect_from(15002, to)] {
+        connection.round_trips(10, 1000);
+        connection.finish();
+    }
+    agent.ended(&["--pod", "cart", "--proto", "tcp"], 3);
+    let total = &agent.flows(&["--pod", "cart", "--proto", "tcp", "--group-by", "pod"])[0];
+    assert_has(total, json!({"bytes": truth.read("rx").0 + truth.read("tx").0, "connections": 1}));
+
+    let inbound = outside.connect(node.v4(8080));
+    assert_has(
+        &agent.who_is(node.v4(8080), inbound.local()),
+        json!({"local": pod.v4(15006), "owner": {"process": "envoy"}}),
+    );
+    inbound.finish();
+    agent.ended(&["--pod", "cart", "--proto", "tcp"], 4);
 }

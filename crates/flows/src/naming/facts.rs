@@ -1,0 +1,168 @@
+//! What only the cluster knows of a flow: its workload, its zone, its Service and a peer on another node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use podwire_directory::Naming;
+use podwire_kernel::Clock;
+use podwire_model::{
+    Direction, Endpoint, FarEnd, Findings, Identity, Kind, Lookups, Party, Proto, Record, Timestamp,
+};
+
+use super::bounded;
+use crate::Tracker;
+use crate::flow::Flow;
+use crate::table::FlowKey;
+
+/// How long a flow is kept waiting for the cluster. An open one goes on asking whenever it has traffic.
+const PATIENCE: Duration = Duration::from_secs(60);
+const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) struct Facts {
+    /// The owner, if it is a pod; else the node, for its zone.
+    pub home: Option<Arc<Identity>>,
+    /// The near end as others find it: a server as its Service's endpoint, or where a forwarded
+    /// connection came from.
+    pub near: Option<Party>,
+    pub far: Option<Party>,
+    /// Up to when `far` is known to have been the peer, and the time that is being asked about.
+    confirmed: Timestamp,
+    confirming: Option<Timestamp>,
+}
+
+impl Tracker {
+    /// The questions for the cluster that flows have noted since the last call.
+    pub fn take_lookups(&mut self) -> Lookups {
+        self.cluster.take_lookups()
+    }
+
+    pub fn on_findings(&mut self, lookups: Lookups, findings: Findings, now: Clock) {
+        self.cluster.learn(lookups, findings, now.monotonic);
+    }
+
+    /// A look-up failed. Its flows will ask again.
+    pub fn on_lookup_failed(&mut self, lookups: &Lookups) {
+        self.losses.cluster_lookups_failed += (lookups.far_ends.len() + lookups.pods.len()) as u64;
+    }
+
+    /// The owner's own name comes first, since a pod is asked about by its UID. Returns whether there is news.
+    pub(super) fn gather_facts(&mut self, key: FlowKey, now: Clock) -> bool {
+        let is_crowded = self.flows.len() > self.settings.max_connections / 2;
+        let Some(flow) =
+            self.flows.get_mut(key).filter(|flow| self.settings.has_cluster && !flow.names.facts_settled)
+        else {
+            return false;
+        };
+        let (record, cluster, mut is_whole) = (&flow.record, &mut self.cluster, flow.names.owner_settled);
+
+        let uid = flow.names.own.uid.as_deref().filter(|_| flow.names.own.kind == Kind::Pod);
+        let pod = uid.map(|uid| cluster.pod(uid, now.monotonic));
+        is_whole &= pod.as_ref().map_or(cluster.node.is_some(), Option::is_some);
+        let home = pod.flatten().or_else(|| cluster.node.clone());
+
+        let mut find = |end: FarEnd| {
+            if end.address.ip.is_loopback() {
+                return None;
+            }
+            let naming = cluster.far_end(end, flow.names.at, now.monotonic);
+            is_whole &= naming.is_settled();
+            match naming {
+                // Its address may be changing hands.
+                Naming::Pending(party) => party.filter(|party| party.identity.kind != Kind::Pod),
+                Naming::Settled(party) => party,
+            }
+        };
+        let near = match record.direction {
+            Direction::Forward => Some((any_port(record.local), None)),
+            Direction::In if uid.is_some() => {
+                Some((record.seen_as(), record.outside.and(Some(record.local))))
+            }
+            _ => None,
+        };
+        let near = near.and_then(|(address, backend)| find(FarEnd { proto: record.proto, address, backend }));
+        let far = find(far_end_of(record));
+
+        let names = &mut flow.names;
+        // Flows that wait for names must not crowd out those that are open.
+        let is_patient = now.monotonic <= flow.opened_at + PATIENCE && !is_crowded;
+        (names.facts_settled, names.awaits_cluster) = (is_whole, !is_whole && is_patient);
+        let facts = Facts { home, near, far, confirmed: names.at, confirming: None };
+        let has_news = names.facts.as_deref() != Some(&facts);
+        if has_news {
+            names.facts = Some(Box::new(facts));
+            names.peer_settled &= names.peer_is_kept;
+        }
+        has_news
+    }
+
+    /// A datagram socket can go on sending to an address while that passes to another pod, on any node.
+    pub(super) fn confirm_far_end(&mut self, key: FlowKey, now: Clock) {
+        let is_datagram = |flow: &&mut Flow| flow.record.proto != Proto::TCP && flow.names.facts_settled;
+        let Some(flow) = self.flows.get_mut(key).filter(is_datagram) else { return };
+        let Some(facts) = flow.names.facts.as_deref_mut() else { return };
+        let Some(before) =
+            facts.far.as_ref().filter(|far| matches!(far.identity.kind, Kind::Pod | Kind::Unknown))
+        else {
+            return;
+        };
+        let last = now.timestamp_of(flow.last);
+        facts.confirming =
+            facts.confirming.or((last.since(facts.confirmed) >= CONFIRM_INTERVAL).then_some(last));
+        let Some(at) = facts.confirming else { return };
+        if let Naming::Settled(Some(after)) =
+            self.cluster.far_end(far_end_of(&flow.record), at, now.monotonic)
+        {
+            (facts.confirmed, facts.confirming) = (at, None);
+            // The next packet begins a new record.
+            flow.closing.gone |= after.identity.kind == Kind::Pod && !after.same_owner(before);
+        }
+    }
+}
+
+fn far_end_of(record: &Record) -> FarEnd {
+    let (address, backend) = match record.direction {
+        Direction::Out | Direction::Forward => (record.remote, record.backend),
+        Direction::In | Direction::Unknown => (any_port(record.true_remote()), None),
+    };
+    FarEnd { proto: record.proto, address, backend }
+}
+
+fn any_port(end: Endpoint) -> Endpoint {
+    Endpoint { port: None, ..end }
+}
+
+impl super::Names {
+    /// `own`, as the runtime or the cgroup names it, with what the cluster adds.
+    pub(super) fn with_facts(
+        &mut self,
+        own: &Arc<Identity>,
+        home: Option<&Arc<Identity>>,
+        via: Option<&Party>,
+    ) -> Arc<Identity> {
+        let via = via.map(|party| &party.identity).filter(|identity| identity.service.is_some());
+        if home.is_none() && via.is_none() {
+            return own.clone();
+        }
+        let merge = || {
+            let mut merged = match home {
+                Some(pod) if pod.kind == Kind::Pod => {
+                    Identity { container: own.container.clone(), ..(**pod).clone() }
+                }
+                Some(node) => {
+                    Identity { zone: node.zone.clone(), region: node.region.clone(), ..(**own).clone() }
+                }
+                None => (**own).clone(),
+            };
+            if let Some(via) = via {
+                (merged.service, merged.service_namespace) =
+                    (via.service.clone(), via.service_namespace.clone());
+            }
+            Arc::new(merged)
+        };
+        bounded(&mut self.merged)
+            .entry([Some(own.clone()), home.cloned(), via.cloned()])
+            .or_insert_with(merge)
+            .clone()
+    }
+}

@@ -1,0 +1,89 @@
+//! The cluster's answers come late, or not at all.
+
+use podwire_model::{Finding, Findings, Identity, Kind, Party};
+
+use super::*;
+
+fn pod(name: &str) -> Party {
+    Party::new(Identity { uid: Some(name.into()), ..Identity::named(Kind::Pod, name) }.into())
+}
+
+impl Node {
+    /// Answers every question so far. Returns how many there were.
+    fn answer(&mut self, peer: &Party, is_final: bool) -> usize {
+        let lookups = self.tracker.take_lookups();
+        let finding = Finding { peer: peer.clone(), is_final, since: Timestamp::MIN };
+        let node = Identity { zone: Some("a".into()), ..Identity::named(Kind::Node, "n1") };
+        let findings = Findings {
+            far_ends: vec![finding; lookups.far_ends.len()],
+            node: Some(node.into()),
+            ..Findings::default()
+        };
+        let count = lookups.far_ends.len();
+        self.tracker.on_findings(lookups, findings, self.now);
+        count
+    }
+
+    fn peers(&self) -> Vec<Option<&str>> {
+        self.stored.values().map(|record| record.peer.identity.name.as_deref()).collect()
+    }
+}
+
+fn brief(node: &Node, port: u64) -> Row {
+    with_fins(connecting(
+        port,
+        tuple(Proto::TCP, &format!("192.0.2.11:{port}"), "10.244.2.2:80"),
+        node.soon(port),
+        node.soon(port + 1),
+    ))
+}
+
+#[test]
+fn counts_are_stored_while_the_cluster_is_silent_and_names_are_filled_in_later() {
+    let mut node = Node::with(true);
+    node.rows([1, 2, 3].map(|port| brief(&node, port)));
+    node.wait(ms(20_000));
+    assert_eq!((node.peers(), node.intervals.len()), (vec![None; 3], 3));
+
+    assert_eq!(node.answer(&pod("web"), true), 1, "one question serves all three");
+    node.rows([]);
+    assert_eq!(node.peers(), [Some("web"); 3]);
+    assert_eq!(node.records()[0].owner.identity.zone.as_deref(), Some("a"));
+    assert_eq!((node.records()[0].counts.unwrap().tx_bytes, node.tracker.open_connections()), (100, 0));
+}
+
+#[test]
+fn a_flow_stops_waiting_for_a_cluster_that_never_answers() {
+    let mut node = Node::with(true);
+    node.rows([brief(&node, 1)]);
+    node.wait(ms(62_000));
+    assert_eq!((node.records()[0].peer.identity.kind, node.tracker.open_connections()), (Kind::Unknown, 0));
+}
+
+#[test]
+fn neither_a_doubtful_answer_nor_an_old_one_names_a_peer() {
+    let mut node = Node::with(true);
+    node.rows([brief(&node, 1)]);
+    node.answer(&pod("leaving"), false);
+    node.wait(ms(2000));
+    assert_eq!(node.peers(), [None]);
+    node.answer(&pod("old"), true);
+
+    node.rows([brief(&node, 2)]);
+    node.wait(ms(2000));
+    assert_eq!(node.peers(), [Some("old"), None]);
+    node.answer(&pod("new"), true);
+    node.rows([]);
+    assert_eq!(node.peers(), [Some("old"), Some("new")]);
+}
+
+#[test]
+fn a_udp_flow_gets_a_new_record_when_its_far_peers_address_changes_hands() {
+    let mut node = Node::with(true);
+    let to_statsd = tuple(Proto::UDP, "192.0.2.11:4000", "10.244.2.2:8125");
+    for holder in [["old"; 8], ["new"; 8]].concat() {
+        node.rows([row(RowKind::Datagram { port: Some(4000) }, 1, to_statsd, node.soon(1), node.soon(2))]);
+        node.answer(&pod(holder), true);
+    }
+    assert_eq!(node.peers(), [Some("old"), Some("new")]);
+}
