@@ -1,0 +1,156 @@
+//! The watched cluster, as its users see it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::{Mutex, RwLock};
+use podwire_model::{Findings, Kind, Lookups, NamedRange, Ranges, SourceStatus, Timestamp, Window};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use crate::api::{Api, Error};
+use crate::objects::{EndpointSlice, Job, Namespace, Node, Pod, ReplicaSet, Service, ServiceCidr};
+use crate::view::{Nodes, View};
+use crate::{fetch, watch};
+
+const SOURCE: &str = "kubernetes";
+const TIDY_EVERY: Duration = Duration::from_secs(10);
+
+/// How much of a cluster is watched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Cluster,
+    /// One node and its pods.
+    Node(String),
+}
+
+/// Who holds and held each address in a cluster.
+#[derive(Clone)]
+pub struct Cluster(Arc<Shared>);
+
+/// The tasks that keep a [`Cluster`] current. They stop when this is dropped.
+#[must_use = "the watches stop when this is dropped"]
+pub struct Watchers {
+    _tasks: JoinSet<()>,
+}
+
+pub(crate) struct Shared {
+    pub view: RwLock<View>,
+    /// Told of every change to the view.
+    pub changed: Notify,
+    scope: Scope,
+    /// The latest failure for each resource that is failing.
+    problems: Mutex<BTreeMap<&'static str, Error>>,
+    failed_requests: AtomicU64,
+    unknown_answers: AtomicU64,
+}
+
+impl Cluster {
+    /// Returns at once. Must be called within a Tokio runtime.
+    pub fn watch(api: Api, scope: Scope, ranges: Vec<NamedRange>) -> (Self, Watchers) {
+        let shared = Arc::new(Shared {
+            view: RwLock::new(View::new(scope == Scope::Cluster, Ranges::new(ranges))),
+            changed: Notify::new(),
+            scope: scope.clone(),
+            problems: Mutex::default(),
+            failed_requests: AtomicU64::new(0),
+            unknown_answers: AtomicU64::new(0),
+        });
+        let mut tasks = JoinSet::new();
+        macro_rules! follow {
+            ($selector:expr => $($object:ty),+) => {
+                $(tasks.spawn(watch::follow::<$object>(api.clone(), shared.clone(), $selector));)+
+            };
+        }
+        match scope {
+            Scope::Cluster => {
+                follow!(None => Pod, Node, Namespace, ReplicaSet, Job, Service, EndpointSlice, ServiceCidr);
+            }
+            Scope::Node(name) => {
+                follow!(Some(format!("spec.nodeName={name}")) => Pod);
+                follow!(Some(format!("metadata.name={name}")) => Node);
+                tasks.spawn(fetch::keep_fetching(api, shared.clone()));
+            }
+        }
+        let tidied = shared.clone();
+        tasks.spawn(async move {
+            loop {
+                tokio::time::sleep(TIDY_EVERY).await;
+                tidied.view.write().tidy(now());
+            }
+        });
+        (Self(shared), Watchers { _tasks: tasks })
+    }
+
+    /// Never waits on the API server. `asker` is the node that asks: `pods` gives only its own.
+    ///
+    /// No answer is final until two seconds after the time that it is about.
+    pub fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings {
+        let findings = self.0.view.read().look_up(asker, lookups, now());
+        let unknown = findings.far_ends.iter().filter(|found| found.peer.identity.kind == Kind::Unknown);
+        self.0.unknown_answers.fetch_add(unknown.count() as u64, Ordering::Relaxed);
+        findings
+    }
+
+    /// Healthy once everything has been listed, and for as long as no request fails.
+    pub fn status(&self) -> SourceStatus {
+        let (counts, awaited, has_pods) = {
+            let view = self.0.view.read();
+            (view.counts(), view.awaited(), view.pods.coverage.known_since().is_some())
+        };
+        let watched = match &self.0.scope {
+            Scope::Cluster => "the cluster".to_owned(),
+            Scope::Node(name) => format!("node {name}"),
+        };
+        let detail = format!(
+            "watching {watched}: {counts}; {} requests failed, {} look-ups found no name",
+            self.0.failed_requests.load(Ordering::Relaxed),
+            self.0.unknown_answers.load(Ordering::Relaxed),
+        );
+        let problems = self.0.problems.lock();
+        let (trouble, fix) = if let Some(first) = problems.values().next() {
+            let mut fixes: Vec<String> = problems.values().map(Error::fix).collect();
+            fixes.sort();
+            fixes.dedup();
+            let others: Vec<&str> = problems.keys().skip(1).copied().collect();
+            let others =
+                if others.is_empty() { String::new() } else { format!(" (also {})", others.join(", ")) };
+            (format!("{first}{others}"), fixes.join("; "))
+        } else if !awaited.is_empty() {
+            (
+                format!("still listing {}", awaited.join(", ")),
+                "wait, or check the API server's load".to_owned(),
+            )
+        } else {
+            return SourceStatus::ok(SOURCE, detail);
+        };
+        let status = if has_pods { SourceStatus::degraded } else { SourceStatus::unavailable };
+        status(SOURCE, format!("{trouble}; {detail}"), fix)
+    }
+
+    /// Every node that existed at some time in the window.
+    pub fn nodes(&self, window: Window) -> Nodes {
+        self.0.view.read().nodes_during(window)
+    }
+}
+
+impl Shared {
+    pub(crate) fn failed(&self, resource: &'static str, error: Error) {
+        self.failed_requests.fetch_add(1, Ordering::Relaxed);
+        if self.problems.lock().insert(resource, error.clone()).is_none() {
+            tracing::warn!(%error, fix = error.fix(), "Kubernetes is not answering");
+        }
+    }
+
+    pub(crate) fn recovered(&self, resource: &'static str) {
+        if self.problems.lock().remove(resource).is_some() {
+            tracing::info!(resource, "Kubernetes is answering again");
+        }
+    }
+}
+
+pub(crate) fn now() -> Timestamp {
+    SystemTime::now().into()
+}

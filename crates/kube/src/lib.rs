@@ -1,0 +1,19 @@
+//! Kubernetes as a source of names, and as the judge of who may read them.
+//!
+//! `view` is the core: it takes objects and the time, and does no I/O. `watch` and `fetch` feed it.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod api;
+mod cluster;
+mod fetch;
+mod objects;
+mod review;
+mod view;
+mod watch;
+
+pub use api::{Api, Error};
+pub use cluster::{Cluster, Scope, Watchers};
+pub use podwire_model::NamedRange;
+pub use review::{Reviewer, User};
+pub use view::{NodeLife, Nodes};

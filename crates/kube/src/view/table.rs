@@ -1,0 +1,193 @@
+//! The facts of one resource, each with its lifetime.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::hash::BuildHasher;
+
+use podwire_model::Timestamp;
+use smallvec::SmallVec;
+
+use super::coverage::{Coverage, LAG, LATE};
+use super::facts::{Indexed, Key};
+use super::names::Uid;
+
+type Slots = SmallVec<[u32; 2]>;
+
+pub(crate) struct Fact<T> {
+    pub value: T,
+    pub object: Uid,
+    /// It may have been true from here, before the watch showed it.
+    pub earliest: Timestamp,
+    pub from: Timestamp,
+    /// `Timestamp::MAX` while it lasts.
+    pub until: Timestamp,
+}
+
+pub(crate) struct Table<T> {
+    pub coverage: Coverage,
+    /// Facts that ended before this may have been dropped.
+    pub horizon: Timestamp,
+    slots: Vec<Option<Fact<T>>>,
+    free: Vec<u32>,
+    live: HashMap<Uid, Slots>,
+    /// Oldest first.
+    ended: VecDeque<u32>,
+    /// By the hash of a key, which is a third of its size. `find` checks the key itself.
+    index: HashMap<u64, Slots>,
+}
+
+/// A list being gathered beside the table. It holds only what differs, so that memory does not double.
+pub(crate) struct Relist<T> {
+    unchanged: Vec<Uid>,
+    changed: Vec<(Uid, Vec<T>)>,
+}
+
+impl<T> Default for Relist<T> {
+    fn default() -> Self {
+        Self { unchanged: Vec::new(), changed: Vec::new() }
+    }
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self {
+            coverage: Coverage::default(),
+            horizon: Timestamp::MIN,
+            slots: Vec::new(),
+            free: Vec::new(),
+            live: HashMap::new(),
+            ended: VecDeque::new(),
+            index: HashMap::new(),
+        }
+    }
+}
+
+impl<T: Indexed> Table<T> {
+    /// How many objects state a fact now.
+    pub(crate) fn objects(&self) -> usize {
+        self.live.len()
+    }
+
+    pub(crate) fn is_live(&self, object: Uid) -> bool {
+        self.live.contains_key(&object)
+    }
+
+    /// Every fact, ended ones too.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Fact<T>> {
+        self.slots.iter().flatten()
+    }
+
+    /// Every fact with this key, ended ones too, in the order in which they were learnt.
+    pub(crate) fn find(&self, key: Key<'_>) -> SmallVec<[&Fact<T>; 4]> {
+        let slots = self.index.get(&self.index.hasher().hash_one(key)).into_iter().flatten();
+        let has_key = |fact: &&Fact<T>| {
+            let mut found = false;
+            fact.value.keys(fact.object, |own| found |= own == key);
+            found
+        };
+        slots.filter_map(|slot| self.get(*slot)).filter(has_key).collect()
+    }
+
+    /// These are now all that the object states. Those that it stated before keep their start.
+    pub(crate) fn set(&mut self, object: Uid, values: Vec<T>, now: Timestamp) {
+        let mut old: VecDeque<u32> = self.live.remove(&object).into_iter().flatten().collect();
+        let earliest = match old.front().and_then(|slot| self.get(*slot)) {
+            Some(before) if before.value.is_starting() => {
+                before.earliest.max(self.coverage.heard(now) - LATE * 2)
+            }
+            _ => now - LAG,
+        };
+        let mut kept = Slots::new();
+        for value in values {
+            let same = old.iter().position(|slot| self.get(*slot).is_some_and(|fact| fact.value == value));
+            kept.push(match same.and_then(|position| old.remove(position)) {
+                Some(slot) => slot,
+                None => self.insert(Fact { value, object, earliest, from: now, until: Timestamp::MAX }),
+            });
+        }
+        if !kept.is_empty() {
+            self.live.insert(object, kept);
+        }
+        for slot in old {
+            if let Some(Some(fact)) = self.slots.get_mut(slot as usize) {
+                fact.until = now.max(fact.from);
+                self.ended.push_back(slot);
+            }
+        }
+        self.forget(now);
+    }
+
+    pub(crate) fn stage(&self, relist: &mut Relist<T>, object: Uid, values: Vec<T>) {
+        let known = self.live.get(&object).into_iter().flatten().filter_map(|slot| self.get(*slot));
+        if known.map(|fact| &fact.value).eq(&values) {
+            relist.unchanged.push(object);
+        } else {
+            relist.changed.push((object, values));
+        }
+    }
+
+    /// Makes the table what the list showed at `taken`.
+    pub(crate) fn swap_in(&mut self, relist: Relist<T>, taken: Timestamp) {
+        let Relist { unchanged: mut listed, changed } = relist;
+        self.coverage.listed(taken);
+        listed.extend(changed.iter().map(|(object, _)| object));
+        listed.sort_unstable();
+        let gone: Vec<Uid> =
+            self.live.keys().filter(|it| listed.binary_search(it).is_err()).copied().collect();
+        for (object, values) in gone.into_iter().map(|object| (object, Vec::new())).chain(changed) {
+            self.set(object, values, taken);
+        }
+    }
+
+    /// Drops the ended facts that are too old, or too many.
+    pub(crate) fn forget(&mut self, now: Timestamp) {
+        while let Some(&slot) = self.ended.front() {
+            let is_recent = self.get(slot).is_some_and(|fact| now.since(fact.until) < T::KEEP);
+            if is_recent && self.ended.len() <= T::MAX_ENDED {
+                return;
+            }
+            self.ended.pop_front();
+            self.remove(slot);
+        }
+    }
+
+    fn get(&self, slot: u32) -> Option<&Fact<T>> {
+        self.slots.get(slot as usize)?.as_ref()
+    }
+
+    fn insert(&mut self, fact: Fact<T>) -> u32 {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            (self.slots.len() - 1) as u32
+        });
+        fact.value.keys(fact.object, |key| {
+            let slots = self.index.entry(self.index.hasher().hash_one(key)).or_default();
+            if slots.last() != Some(&slot) {
+                slots.push(slot);
+            }
+        });
+        self.slots[slot as usize] = Some(fact);
+        slot
+    }
+
+    fn remove(&mut self, slot: u32) {
+        let Some(fact) = self.slots.get_mut(slot as usize).and_then(Option::take) else { return };
+        fact.value.keys(fact.object, |key| {
+            if let Entry::Occupied(mut slots) = self.index.entry(self.index.hasher().hash_one(key)) {
+                slots.get_mut().retain(|other| *other != slot);
+                if slots.get().is_empty() {
+                    slots.remove();
+                }
+            }
+        });
+        self.horizon = self.horizon.max(fact.until);
+        self.free.push(slot);
+    }
+
+    /// The entries of every collection, for tests of growth.
+    #[cfg(test)]
+    pub(crate) fn entries(&self) -> usize {
+        let indexed: usize = self.index.values().map(|slots| 1 + slots.len()).sum();
+        self.slots.len() + self.live.len() + self.ended.len() + indexed
+    }
+}

@@ -1,0 +1,223 @@
+//! Lists one resource in pages, then follows its changes, and starts again when it must.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http_body_util::BodyExt;
+use serde::Deserialize;
+
+use crate::api::{Api, Call, Error, Refusal, within};
+use crate::cluster::{Shared, now};
+use crate::objects::Object;
+use crate::view::Relist;
+
+/// Small, since a page is held whole before it is trimmed.
+const PAGE_SIZE: &str = "250";
+/// Bookmarks come about once a minute, so a longer silence may be a dead connection.
+const MAX_SILENCE: Duration = Duration::from_secs(90);
+/// Well above what etcd stores as one object.
+const MAX_EVENT_BYTES: usize = 16 << 20;
+/// A watch that lasted this long was not part of a loop of failures.
+const STEADY: Duration = Duration::from_secs(10);
+/// How often to see whether an upgrade has brought a resource that was absent.
+const ABSENT_RETRY: Duration = Duration::from_secs(600);
+
+/// Waits that double, spread so that a fleet does not return all at once.
+#[derive(Default)]
+pub(crate) struct Backoff(u32);
+
+impl Backoff {
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.0 > 0
+    }
+
+    pub(crate) fn next(&mut self) -> Duration {
+        let longest = Duration::from_millis(200 << self.0.min(7)).min(Duration::from_secs(20));
+        self.0 = self.0.saturating_add(1);
+        longest.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+}
+
+pub(crate) async fn follow<O: Object>(api: Api, shared: Arc<Shared>, selector: Option<String>) {
+    let mut watch = Watch::<O> { api, shared, selector, version: None, object: PhantomData };
+    let mut backoff = Backoff::default();
+    loop {
+        let began = Instant::now();
+        let ended = watch.list_and_watch().await;
+        watch.interrupted();
+        if began.elapsed() >= STEADY {
+            backoff = Backoff::default();
+        }
+        match ended {
+            Ok(()) => {}
+            Err(error) if O::OPTIONAL && error.code() == Some(404) => {
+                watch.version = None;
+                O::table(&mut watch.shared.view.write()).0.swap_in(Relist::default(), now());
+                watch.shared.recovered(O::RESOURCE);
+                tokio::time::sleep(ABSENT_RETRY).await;
+            }
+            Err(error) if error.code() == Some(410) => watch.version = None,
+            Err(error) => {
+                // The first is a version from the future, as after etcd is restored. The second would recur.
+                if error.to_string().contains("Too large resource version")
+                    || matches!(error, Error::Malformed { .. })
+                {
+                    watch.version = None;
+                }
+                watch.shared.failed(O::RESOURCE, error);
+            }
+        }
+        tokio::time::sleep(backoff.next()).await;
+    }
+}
+
+struct Watch<O: Object> {
+    api: Api,
+    shared: Arc<Shared>,
+    selector: Option<String>,
+    /// Where to go on from. Without one, everything must be listed.
+    version: Option<String>,
+    object: PhantomData<fn() -> O>,
+}
+
+#[derive(Deserialize)]
+struct Page<O> {
+    metadata: PageMeta,
+    items: Option<Vec<O>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PageMeta {
+    resource_version: String,
+    r#continue: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Event<O> {
+    r#type: EventType,
+    object: O,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl<O: Object> Watch<O> {
+    async fn list_and_watch(&mut self) -> Result<(), Error> {
+        let version = match self.version.clone() {
+            Some(version) => version,
+            None => self.list().await?,
+        };
+        self.version = Some(version.clone());
+        self.watch(&version).await
+    }
+
+    async fn list(&self) -> Result<String, Error> {
+        let action = &format!("list {}", O::RESOURCE);
+        let mut relist = Relist::default();
+        let (mut next, mut taken) = (None::<String>, None);
+        loop {
+            let mut query = vec![("limit", PAGE_SIZE)];
+            query.extend(next.as_deref().map(|token| ("continue", token)));
+            let path = &self.path(&query);
+            let page: Page<O> =
+                self.api.json(Call { action, path, accept: O::ACCEPT_LIST, body: None }).await?;
+            // Every page shows the moment of the first.
+            let taken = *taken.get_or_insert_with(now);
+            let mut view = self.shared.view.write();
+            for object in page.items.into_iter().flatten() {
+                view.stage(&mut relist, object);
+            }
+            next = page.metadata.r#continue.filter(|token| !token.is_empty());
+            if next.is_none() {
+                O::table(&mut view).0.swap_in(relist, taken);
+                view.tidy(now());
+                self.shared.changed.notify_one();
+                return Ok(page.metadata.resource_version);
+            }
+        }
+    }
+
+    async fn watch(&mut self, version: &str) -> Result<(), Error> {
+        let action = &format!("watch {}", O::RESOURCE);
+        let path = &self.path(&[
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", version),
+            ("timeoutSeconds", &fastrand::u32(300..600).to_string()),
+        ]);
+        let mut body = self.api.open(Call { action, path, accept: O::ACCEPT, body: None }).await?;
+        let mut heard = now();
+        O::table(&mut self.shared.view.write()).0.coverage.resumed(heard);
+        self.shared.recovered(O::RESOURCE);
+        let mut line = Vec::new();
+        loop {
+            let Ok(frame) = within(MAX_SILENCE, action, async { Ok(body.frame().await) }).await else {
+                O::table(&mut self.shared.view.write()).0.coverage.broke(heard);
+                return Ok(());
+            };
+            let Some(frame) = frame else { return Ok(()) };
+            let data =
+                frame.map_err(|error| Error::unreachable(action, &error))?.into_data().unwrap_or_default();
+            heard = now();
+            for piece in data.split_inclusive(|byte| *byte == b'\n') {
+                line.extend_from_slice(piece);
+                if line.len() > MAX_EVENT_BYTES {
+                    return Err(Error::malformed(action, &"an event is larger than 16 MiB"));
+                }
+                if piece.ends_with(b"\n") {
+                    self.take(action, std::mem::take(&mut line).trim_ascii())?;
+                }
+            }
+        }
+    }
+
+    fn take(&mut self, action: &str, line: &[u8]) -> Result<(), Error> {
+        if line.is_empty() {
+            return Ok(());
+        }
+        let event = match serde_json::from_slice::<Event<O>>(line) {
+            Ok(event) if event.r#type != EventType::Error => event,
+            other => {
+                return Err(match (serde_json::from_slice::<Event<Refusal>>(line), other) {
+                    (Ok(Event { r#type: EventType::Error, object: Refusal { code, message } }), _) => {
+                        Error::Refused { action: action.to_owned(), code, message }
+                    }
+                    (_, Err(error)) | (Err(error), _) => Error::malformed(action, &error),
+                    _ => Error::malformed(action, &"an error without a status"),
+                });
+            }
+        };
+        self.version.clone_from(&event.object.meta().resource_version);
+        if event.r#type != EventType::Bookmark {
+            self.shared.view.write().apply(event.object, event.r#type == EventType::Deleted, now());
+            self.shared.changed.notify_one();
+        }
+        Ok(())
+    }
+
+    fn path(&self, query: &[(&str, &str)]) -> String {
+        let mut encoded = form_urlencoded::Serializer::new(String::new());
+        encoded.extend_pairs(query).extend_pairs(self.selector.iter().map(|it| ("fieldSelector", it)));
+        format!("{}/{}?{}", O::GROUP_PATH, O::plural(), encoded.finish())
+    }
+
+    fn interrupted(&self) {
+        O::table(&mut self.shared.view.write()).0.coverage.broke(now());
+    }
+}
+
+/// A view that nobody feeds must not pass for current.
+impl<O: Object> Drop for Watch<O> {
+    fn drop(&mut self) {
+        self.interrupted();
+    }
+}
