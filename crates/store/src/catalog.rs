@@ -24,7 +24,7 @@ pub(crate) struct Card {
 impl Card {
     pub(crate) fn of(view: &mut View) -> Result<Self, Error> {
         let (number, meta, is_packed) = (view.number, view.meta, view.is_packed());
-        let evictions = Vec::new(); //EVICTIONS
+        let evictions = if is_packed { view.evictions()?.into_values().collect() } else { Vec::new() };
         view.read(|db, _| {
             let superseded = if is_packed { HashSet::new() } else { snapshot::superseded(db)? };
             Ok(Self { number, meta, gaps: gaps::load(db)?, evictions, superseded })

@@ -34,6 +34,16 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, cause: String, cure: &'static str },
 }
 
+impl Error {
+    /// For a file that was being made: it cannot be damaged, so the failure is the system's.
+    pub(crate) fn not_damage(self) -> Self {
+        match self {
+            Self::Damaged { path, cause } => Self::Io { action: "write", path, cause, cure: CHECK_DISK },
+            other => other,
+        }
+    }
+}
+
 const FREE_SPACE: &str = "free some space on its disk, or lower --max-disk";
 const GET_ACCESS: &str = "run as the folder's owner on a writable disk, or choose another --data-dir";
 const CHECK_DISK: &str = "check the folder, its disk and the disk's free space";

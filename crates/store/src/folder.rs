@@ -30,6 +30,10 @@ impl Folder {
         let has_format = self.check_format()?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0).during("make", &self.0)?;
         let lock = self.lock()?;
+        for draft in [self.draft(), self.packed_draft()] {
+            // Left by a crash. One that stays is overwritten later.
+            let _ = fs::remove_file(draft);
+        }
         if !has_format {
             let (draft, path) = (self.draft(), self.0.join("format"));
             let mut file = private_file(&draft)?;
@@ -100,6 +104,12 @@ impl Folder {
         self.files(number).try_for_each(|path| if_present(fs::remove_file(&path)).during("delete", &path))
     }
 
+    /// Deletes what a packed slice was made from.
+    pub(crate) fn delete_rows(&self, number: u32) -> Result<(), Error> {
+        let mut files = SLICE_FILES.into_iter().map(|extension| self.file(number, extension));
+        files.try_for_each(|path| if_present(fs::remove_file(&path)).during("delete", &path))
+    }
+
     /// Keeps a damaged slice for whoever wants to salvage it, under a name that is never read.
     pub(crate) fn set_aside(&self, number: u32) -> Result<(), Error> {
         SLICE_FILES.into_iter().zip(SET_ASIDE_FILES).chain([(PACKED_FILE, "damaged")]).try_for_each(
@@ -123,11 +133,20 @@ impl Folder {
         let draft = self.draft();
         File::open(&draft).and_then(|file| file.sync_all()).during("write", path)?;
         fs::rename(&draft, path).during("write", path)?;
-        // The file is in place, so failing now would only have it made twice.
+        self.sync();
+        Ok(())
+    }
+
+    /// The compactor's own, since it works beside the writer.
+    pub(crate) fn packed_draft(&self) -> PathBuf {
+        self.0.join("draft.pack")
+    }
+
+    /// Follows a rename. The file is in place, so failing now would only have it made twice.
+    pub(crate) fn sync(&self) {
         if let Err(error) = File::open(&self.0).and_then(|dir| dir.sync_all()) {
             tracing::warn!(%error, dir = %self.0.display(), "cannot sync the history's folder");
         }
-        Ok(())
     }
 
     fn lock(&self) -> Result<File, Error> {

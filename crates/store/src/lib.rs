@@ -1,12 +1,13 @@
 //! The history: flow records in sliced SQLite files, and the queries over them.
 //!
-//! One [`Writer`] owns a folder, and any number of [`Reader`]s work beside it. Nothing here reads a
-//! clock or starts a thread. `docs/history.md` describes the files and the rules.
+//! One [`Writer`] owns a folder. Its [`Compactor`] and any number of [`Reader`]s work beside it.
+//! Nothing here reads a clock or starts a thread. `docs/history.md` has the files and the rules.
 //!
 //! Internal to podwire: its items may change in any release.
 
 mod bucket;
 mod catalog;
+mod columns;
 mod compactor;
 mod connection;
 mod coverage;
@@ -17,8 +18,10 @@ mod gaps;
 mod holdings;
 mod ledger;
 mod names;
+mod packed;
 mod query;
 mod reader;
+mod recovery;
 mod row;
 mod schema;
 mod shelf;

@@ -1,4 +1,4 @@
-//! Texts, parties and addresses: stored once in each slice, and named by number in its rows.
+//! Texts, parties, addresses and host names: stored once in each slice, and named by number in its rows.
 //!
 //! Their tables have no index by value, which a port scan would turn into random writes. A cache
 //! that fills up starts afresh instead, and what it forgot is stored again under a new number.
@@ -8,7 +8,7 @@ use std::hash::Hash;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use podwire_model::{Identity, Party};
+use podwire_model::{Identity, Party, Record};
 use rusqlite::{Connection as Db, Params, Result, Row};
 
 use crate::error::malformed;
@@ -19,6 +19,15 @@ const MAX_ADDRESSES: usize = 114_000;
 /// A party's identity, process and node, and whether it is watched.
 type PartyKey = (i64, Option<i64>, Option<i64>, bool);
 
+/// The numbers of a record's names.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Numbers {
+    pub(crate) cluster: Option<i64>,
+    pub(crate) node: i64,
+    pub(crate) owner: i64,
+    pub(crate) peer: i64,
+}
+
 /// Gives values their numbers.
 #[derive(Default)]
 pub(crate) struct Interner {
@@ -27,17 +36,40 @@ pub(crate) struct Interner {
     texts: HashMap<String, i64>,
     parties: HashMap<PartyKey, i64>,
     addresses: HashMap<IpAddr, i64>,
+    /// Apart from the texts, since a tenant can make any number, and they must go with its rows.
+    hostnames: HashMap<Arc<str>, i64>,
 }
 
 impl Interner {
     /// Knows the latest values that the slice holds.
     pub(crate) fn load(db: &Db) -> Result<Self> {
         Ok(Self {
-            identities: HashMap::new(),
+            addresses: latest(db, "addresses", MAX_ADDRESSES, address)?,
+            hostnames: latest(db, "hostnames", MAX_NAMES, |row| row.get(1))?,
+            ..Self::load_names(db)?
+        })
+    }
+
+    /// The same for a packed slice, which has no tables of addresses and host names.
+    pub(crate) fn load_names(db: &Db) -> Result<Self> {
+        Ok(Self {
             texts: latest(db, "texts", MAX_NAMES, |row| row.get(1))?,
             parties: latest(db, "parties", MAX_NAMES, party_key)?,
-            addresses: latest(db, "addresses", MAX_ADDRESSES, address)?,
+            ..Self::default()
         })
+    }
+
+    pub(crate) fn numbers(&mut self, db: &Db, record: &Record) -> Result<Numbers> {
+        Ok(Numbers {
+            cluster: record.cluster.as_deref().map(|name| self.text(db, name)).transpose()?,
+            node: self.text(db, &record.node)?,
+            owner: self.party(db, &record.owner)?,
+            peer: self.party(db, &record.peer)?,
+        })
+    }
+
+    pub(crate) fn known_text(&self, text: &str) -> Option<i64> {
+        self.texts.get(text).copied()
     }
 
     pub(crate) fn text(&mut self, db: &Db, text: &str) -> Result<i64> {
@@ -49,7 +81,7 @@ impl Interner {
     }
 
     /// Leaves out the pid, which would make too many.
-    pub(crate) fn party(&mut self, db: &Db, party: &Party) -> Result<i64> {
+    fn party(&mut self, db: &Db, party: &Party) -> Result<i64> {
         let identity = self.identity(db, &party.identity)?;
         let mut text = |text: &Option<Arc<str>>| text.as_deref().map(|text| self.text(db, text)).transpose();
         let key = (identity, text(&party.process)?, text(&party.node)?, party.watched);
@@ -68,6 +100,14 @@ impl Interner {
         Ok(remember(&mut self.addresses, MAX_ADDRESSES, ip, id))
     }
 
+    pub(crate) fn hostname(&mut self, db: &Db, name: &Arc<str>) -> Result<i64> {
+        if let Some(id) = self.hostnames.get(name) {
+            return Ok(*id);
+        }
+        let id = insert(db, "INSERT INTO hostnames VALUES (NULL, ?)", [name])?;
+        Ok(remember(&mut self.hostnames, MAX_NAMES, name.clone(), id))
+    }
+
     fn identity(&mut self, db: &Db, identity: &Arc<Identity>) -> Result<i64> {
         let place = Arc::as_ptr(identity).addr();
         if let Some((id, _)) = self.identities.get(&place) {
@@ -84,16 +124,16 @@ pub(crate) struct Lookup {
     texts: HashMap<i64, Arc<str>>,
     parties: HashMap<i64, Party>,
     addresses: HashMap<i64, IpAddr>,
+    hostnames: HashMap<i64, Arc<str>>,
 }
 
 impl Lookup {
     pub(crate) fn text(&mut self, db: &Db, id: i64) -> Result<Arc<str>> {
-        if let Some(text) = self.texts.get(&id) {
-            return Ok(text.clone());
-        }
-        let text =
-            db.prepare_cached("SELECT text FROM texts WHERE id = ?")?.query_row([id], |row| row.get(0))?;
-        Ok(remember(&mut self.texts, MAX_NAMES, id, text))
+        cached_text(&mut self.texts, db, "SELECT text FROM texts WHERE id = ?", id)
+    }
+
+    pub(crate) fn hostname(&mut self, db: &Db, id: i64) -> Result<Arc<str>> {
+        cached_text(&mut self.hostnames, db, "SELECT name FROM hostnames WHERE id = ?", id)
     }
 
     pub(crate) fn party(&mut self, db: &Db, id: i64) -> Result<Party> {
@@ -119,6 +159,14 @@ impl Lookup {
         let ip = db.prepare_cached("SELECT * FROM addresses WHERE id = ?")?.query_row([id], address)?;
         Ok(remember(&mut self.addresses, MAX_ADDRESSES, id, ip))
     }
+}
+
+fn cached_text(cache: &mut HashMap<i64, Arc<str>>, db: &Db, select: &str, id: i64) -> Result<Arc<str>> {
+    if let Some(text) = cache.get(&id) {
+        return Ok(text.clone());
+    }
+    let text = db.prepare_cached(select)?.query_row([id], |row| row.get(0))?;
+    Ok(remember(cache, MAX_NAMES, id, text))
 }
 
 /// Every number that the slice has for `ip`.

@@ -9,11 +9,11 @@ use crate::error::malformed;
 /// The version of the folder and of each slice.
 pub(crate) const FORMAT: u32 = 1;
 
-/// The columns that `sealed` and `live` share, in order. `row.rs` gives their meaning.
+/// The columns that `sealed` and `live` share, in order. `columns.rs` gives their meaning.
 macro_rules! record_columns {
     () => {
         "start, seen, ended, flags, node, owner, owner_pid, peer, peer_pid, \
-         local, remote, outside, backend, origin, tx_bytes, rx_bytes, tx_packets, rx_packets"
+         local, remote, outside, backend, origin, tx_bytes, rx_bytes, tx_packets, rx_packets, cluster, dns"
     };
 }
 
@@ -37,7 +37,8 @@ pub(crate) const ROW_TABLES: &str = concat!(
      CREATE TABLE buckets (bucket INTEGER PRIMARY KEY, first_seq, last_seq);
      CREATE TABLE spans (earliest, seq, latest, PRIMARY KEY (earliest, seq)) WITHOUT ROWID;
      CREATE TABLE superseded (seq INTEGER PRIMARY KEY);
-     CREATE TABLE addresses (id INTEGER PRIMARY KEY, octets);"
+     CREATE TABLE addresses (id INTEGER PRIMARY KEY, octets);
+     CREATE TABLE hostnames (id INTEGER PRIMARY KEY, name);"
 );
 
 /// The stages of a slice's life. Their numbers are stored.

@@ -1,21 +1,27 @@
 //! The slices that are no longer written, and the limits that delete them.
 
 use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::error::Error;
 use crate::folder::Folder;
+use crate::schema::Form;
 
 /// A slice holds at most this part of either limit, so deleting one keeps most of the history.
 const SHARES: u32 = 8;
 const SHORTEST_SLICE: Duration = Duration::from_secs(1);
 const LONGEST_SLICE: Duration = Duration::from_secs(3600);
-/// An empty slice takes 44 KiB, which a smaller one would not be worth.
+/// An empty slice takes 52 KiB, which a smaller one would not be worth.
 const SMALLEST_SLICE: u64 = 64 << 10;
+/// Totals read the newest slices row by row, and the compactor holds a packed one in memory.
+const USUAL_SLICE: u64 = 12 << 20;
+/// A slice grows to this many times its copy of the open connections, so that copying stays cheap.
+const TIMES_CARRIED: u64 = 4;
 const LARGEST_SLICE: u64 = 256 << 20;
 const LARGEST_WAL: u64 = 4 << 20;
 
-/// How much history is kept. The oldest slices go first, and the newest never does.
+/// How much history is kept. The newest slice always is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub retention: Duration,
@@ -28,52 +34,153 @@ impl Limits {
         (self.retention / SHARES).clamp(SHORTEST_SLICE, LONGEST_SLICE).as_millis() as i64
     }
 
-    pub(crate) fn slice_bytes(self) -> u64 {
-        (self.max_disk / u64::from(SHARES)).clamp(SMALLEST_SLICE, LARGEST_SLICE)
+    /// Beside the `carried` bytes that it began with.
+    pub(crate) fn slice_bytes(self, carried: u64) -> u64 {
+        let wanted = carried.saturating_mul(TIMES_CARRIED).clamp(USUAL_SLICE, LARGEST_SLICE);
+        (self.max_disk / u64::from(SHARES)).clamp(SMALLEST_SLICE, wanted)
     }
 
     pub(crate) fn wal_bytes(self) -> u64 {
-        (self.slice_bytes() / 4).min(LARGEST_WAL)
+        (self.slice_bytes(0) / 4).min(LARGEST_WAL)
+    }
+
+    /// Above this the compactor makes room fairly, before the writer has to delete whole slices.
+    pub(crate) fn comfortable_bytes(self) -> u64 {
+        self.max_disk.saturating_sub((2 * self.slice_bytes(0)).max(self.max_disk / 16))
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Shelf {
-    slices: VecDeque<Shelved>,
-    bytes: u64,
+/// The shelf, between the writer and the compactor. Neither holds it while it writes a file.
+pub(crate) struct SharedShelf {
+    shelf: Mutex<Shelf>,
+    turn: Mutex<()>,
 }
 
-struct Shelved {
-    number: u32,
-    bytes: u64,
+impl SharedShelf {
+    pub(crate) fn new(shelf: Shelf) -> Self {
+        Self { shelf: Mutex::new(shelf), turn: Mutex::new(()) }
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Shelf> {
+        self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` while another compactor is at work.
+    pub(crate) fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.turn.try_lock().ok()
+    }
+}
+
+pub(crate) struct Shelf {
+    folder: Folder,
+    pub(crate) limits: Limits,
+    /// Oldest first.
+    pub(crate) slices: VecDeque<Shelved>,
+    pub(crate) newest_bytes: u64,
+    /// Room for the file that the compactor is writing.
+    reserved: u64,
+    age: i64,
+    /// No row of a slice before this one can still be corrected.
+    pub(crate) settled_before: u32,
+    /// The writer is gone, and the folder may be another's.
+    pub(crate) is_closed: bool,
+}
+
+pub(crate) struct Shelved {
+    pub(crate) number: u32,
+    /// `None` if it cannot be read.
+    pub(crate) form: Option<Form>,
+    pub(crate) bytes: u64,
     /// The store's age when the slice was last written.
     age: i64,
 }
 
 impl Shelf {
-    pub(crate) fn add(&mut self, folder: &Folder, number: u32, age: i64) {
-        let bytes = folder.bytes(number);
-        self.slices.push_back(Shelved { number, bytes, age });
-        self.bytes += bytes;
+    pub(crate) fn new(folder: Folder, limits: Limits, age: i64) -> Self {
+        let slices = VecDeque::new();
+        Self {
+            folder,
+            limits,
+            slices,
+            newest_bytes: 0,
+            reserved: 0,
+            age,
+            settled_before: 0,
+            is_closed: false,
+        }
+    }
+
+    pub(crate) fn add(&mut self, number: u32, form: Option<Form>, age: i64) {
+        self.slices.push_back(Shelved { number, form, bytes: self.folder.bytes(number), age });
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.slices.iter().map(|slice| slice.bytes).sum::<u64>() + self.newest_bytes + self.reserved
+    }
+
+    pub(crate) fn has_kept(&self, slice: &Shelved, time: Duration) -> bool {
+        u128::try_from(self.age.saturating_sub(slice.age)).unwrap_or(0) > time.as_millis()
     }
 
     /// Deletes the oldest slices until both limits hold, with `newest_bytes` left for the newest.
-    pub(crate) fn trim(
-        &mut self,
-        folder: &Folder,
-        limits: Limits,
-        age: i64,
-        newest_bytes: u64,
-    ) -> Result<(), Error> {
-        while let Some(oldest) = self.slices.front() {
-            let kept_for = u128::try_from(age.saturating_sub(oldest.age)).unwrap_or(0);
-            if kept_for <= limits.retention.as_millis() && self.bytes + newest_bytes <= limits.max_disk {
-                break;
-            }
-            folder.delete(oldest.number)?;
-            self.bytes -= oldest.bytes;
+    pub(crate) fn trim(&mut self, age: i64, newest_bytes: u64) -> Result<(), Error> {
+        (self.age, self.newest_bytes) = (age, newest_bytes);
+        while let Some(oldest) = self.slices.front()
+            && (self.has_kept(oldest, self.limits.retention) || self.bytes() > self.limits.max_disk)
+        {
+            self.delete_through(oldest.number)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn delete_through(&mut self, number: u32) -> Result<(), Error> {
+        while let Some(oldest) =
+            self.slices.front().filter(|oldest| oldest.number <= number && !self.is_closed)
+        {
+            self.folder.delete(oldest.number)?;
             self.slices.pop_front();
         }
         Ok(())
+    }
+
+    /// Makes room for a new file of a slice. False if the slice itself is gone.
+    pub(crate) fn reserve(&mut self, number: u32, bytes: u64) -> Result<bool, Error> {
+        if self.get(number).is_some() {
+            self.reserved = bytes;
+            self.trim(self.age, self.newest_bytes)?;
+        }
+        Ok(self.get(number).is_some())
+    }
+
+    /// Puts a slice's new file in place by `rename`, unless the slice is gone.
+    pub(crate) fn replace(
+        &mut self,
+        number: u32,
+        form: Form,
+        rename: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<bool, Error> {
+        if self.folder.is_set_aside(number) {
+            return Ok(false);
+        }
+        let Some(slice) = self.get(number) else { return Ok(false) };
+        rename()?;
+        slice.form = Some(form);
+        Ok(true)
+    }
+
+    /// Ends a reservation, whatever became of it.
+    pub(crate) fn release(&mut self, number: u32) {
+        let bytes = self.folder.bytes(number);
+        self.reserved = 0;
+        self.get(number).into_iter().for_each(|slice| slice.bytes = bytes);
+    }
+
+    pub(crate) fn note_lost(&mut self, number: u32) {
+        self.release(number);
+        self.get(number).into_iter().for_each(|slice| slice.form = None);
+    }
+
+    fn get(&mut self, number: u32) -> Option<&mut Shelved> {
+        self.slices.iter_mut().find(|slice| slice.number == number && !self.is_closed)
     }
 }

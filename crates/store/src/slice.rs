@@ -8,13 +8,13 @@ use std::time::Duration;
 use podwire_model::{Counts, Timestamp};
 use rusqlite::{Connection as Db, OpenFlags};
 
+use crate::columns::Encoder;
 use crate::connection::{Connection, Span};
 use crate::error::{Context, Error};
 use crate::folder::{Folder, private_file};
 use crate::holdings::Holdings;
 use crate::ledger::{Batch, Step};
 use crate::names::Interner;
-use crate::row::Encoder;
 use crate::schema::{self, COMMON_TABLES, FORMAT, Meta, ROW_TABLES};
 use crate::{bucket, gaps};
 
@@ -22,8 +22,8 @@ const PAGE_BYTES: u64 = 4096;
 /// Readers delay only the switch into WAL mode, and only for one of their short reads.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
-const SEAL: &str = "INSERT INTO sealed VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?)";
-const FOLLOW: &str = "REPLACE INTO live VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?,?)";
+const SEAL: &str = "INSERT INTO sealed VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?, ?)";
+const FOLLOW: &str = "REPLACE INTO live VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?, ?,?,?)";
 const WIDEN_BUCKET: &str =
     "INSERT INTO buckets VALUES (?1, ?2, ?3) ON CONFLICT (bucket) DO UPDATE SET last_seq = ?3";
 

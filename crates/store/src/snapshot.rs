@@ -10,13 +10,17 @@ use podwire_model::{Endpoint, Window};
 use rusqlite::{Connection as Db, Result};
 
 use crate::bucket;
+use crate::columns::{self, Decoder};
 use crate::connection::Connection;
 use crate::error::{Context, Error};
-use crate::row::{self, Decoder, Row};
+use crate::row::Row;
 use crate::schema::{self, Meta};
 use crate::view::View;
 
 const ROWS_AT_ONCE: i64 = 1024;
+
+/// Called between short pieces of work. Its error ends the work.
+pub(crate) type Pulse<'a> = &'a dyn Fn() -> Result<(), Error>;
 
 /// What a query looks for. It may be given more.
 #[derive(Clone, Copy)]
@@ -26,12 +30,11 @@ pub(crate) struct Search<'a> {
     pub(crate) ends: &'a [Vec<Endpoint>],
     /// An SQL condition on the columns of a record.
     pub(crate) condition: &'a str,
-    /// Called between short pieces of work. Its error ends the query.
-    pub(crate) pulse: &'a dyn Fn() -> Result<(), Error>,
+    pub(crate) pulse: Pulse<'a>,
 }
 
 impl<'a> Search<'a> {
-    pub(crate) fn new(window: Window, pulse: &'a dyn Fn() -> Result<(), Error>) -> Self {
+    pub(crate) fn new(window: Window, pulse: Pulse<'a>) -> Self {
         Self { window, ends: &[], condition: "true", pulse }
     }
 }
@@ -106,7 +109,7 @@ fn condition(db: &Db, search: Search) -> Result<String> {
     for ends in search.ends {
         let mut any = vec!["false".to_owned()];
         for end in ends {
-            any.extend(row::tests_for(db, *end)?);
+            any.extend(columns::tests_for(db, *end)?);
         }
         all.push(format!("({})", any.join(" OR ")));
     }
@@ -121,6 +124,11 @@ fn runs(db: &Db, window: Window) -> Result<Vec<RangeInclusive<i64>>> {
         [bucket::of(buckets.since), bucket::of(buckets.until)],
         |row| Ok((row.get(0)?, row.get(1)?)),
     )?;
+    // No bucket lists a row that has nothing to count, and packing must keep those too.
+    let all = || {
+        db.query_row("SELECT 1, ifnull(max(seq), 0) FROM sealed", [], |row| Ok((row.get(0)?, row.get(1)?)))
+    };
+    let (first, last) = if window == bucket::ALL_TIME { all()? } else { (first, last) };
     let (first, last) = (i64::from(first), i64::from(last));
     let mut select =
         db.prepare("SELECT seq FROM spans WHERE earliest < ? AND latest >= ? AND seq NOT BETWEEN ? AND ?")?;

@@ -55,6 +55,14 @@ impl Bytes {
         Ok(array)
     }
 
+    /// Follows its length.
+    pub(crate) fn text(&mut self) -> Result<&str> {
+        let length = self.number()? as usize;
+        let text = self.bytes[self.read..].get(..length).and_then(|bytes| str::from_utf8(bytes).ok());
+        self.read += text.map_or(0, str::len);
+        text.ok_or_else(|| malformed("packed text"))
+    }
+
     pub(crate) fn number(&mut self) -> Result<u64> {
         let mut number = 0;
         for shift in (0..64).step_by(7) {

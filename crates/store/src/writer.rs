@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_model::{Change, Gap, PublicAddress, Timestamp, Unfinished};
 
-use crate::bucket::ALL_TIME;
 use crate::compactor::Compactor;
 use crate::coverage::{Coverage, CoverageFile, State};
 use crate::error::Error;
@@ -16,14 +16,15 @@ use crate::folder::Folder;
 use crate::gaps;
 use crate::holdings::{self, Holding, Holdings};
 use crate::ledger::{Batch, Ledger};
-use crate::schema::{self, Meta};
-use crate::shelf::{Limits, Shelf};
+use crate::recovery::{Recovered, recover};
+use crate::schema::{self, Form, Meta};
+use crate::shelf::{Limits, SharedShelf, Shelf};
 use crate::slice::Slice;
-use crate::snapshot::Search;
-use crate::view::View;
 
 /// A longer jump between two writes is a step of the clock, and makes no slice older.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// This long into a slice, the one before it takes no more corrections, and can be packed.
+const SETTLING: Duration = Duration::from_secs(300);
 
 /// The one writer of a history folder. Dropping it without [`close`](Self::close) is like a kill.
 pub struct Writer {
@@ -33,7 +34,8 @@ pub struct Writer {
     holdings: Holdings,
     /// What they are to become with the next write.
     addresses: Option<BTreeSet<Holding>>,
-    shelf: Shelf,
+    shelf: Arc<SharedShelf>,
+    previous_is_settled: bool,
     slice: Slice,
     /// The slice's size on disk, now and when it held only the connections carried into it.
     bytes: u64,
@@ -63,23 +65,29 @@ impl Writer {
         let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
         let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(now.since(meta.clock_high))));
         let (number, meta, downtime) = match (readable.last(), last_run) {
-            (Some((number, _)), Some((meta, coverage))) if numbers.last() == Some(number) => {
+            (Some((number, _)), Some((meta, coverage)))
+                if numbers.last() == Some(number) && meta.form == Form::Rows =>
+            {
                 (*number, meta, Some(gaps::between(coverage.sure_until(), now, gaps::STOPPED)))
             }
             // Readers show the hole in the slices' numbers as a gap, which spans the downtime too.
             _ => {
-                let (number, meta) = (numbers.last().map_or(1, |last| last + 1), Meta::new(now, age));
+                // A packed slice once had a successor, whose number is not used again.
+                let packed = readable.last().filter(|(_, meta)| meta.form != Form::Rows);
+                let used = numbers.last().copied().max(packed.map(|(number, _)| number + 1));
+                let (number, meta) = (used.map_or(1, |last| last + 1), Meta::new(now, age));
                 ledger.drop_unsealed();
                 Slice::create(&folder, number, meta, &ledger.connections(), &holdings)?;
                 (number, meta, None)
             }
         };
 
-        let mut shelf = Shelf::default();
+        let mut shelf = Shelf::new(folder.clone(), limits, age);
         for &old in numbers.iter().filter(|old| **old != number) {
             // A damaged slice is kept as long as the next readable one.
             let next_readable = readable.get(readable.partition_point(|(number, _)| *number < old));
-            shelf.add(&folder, old, next_readable.map_or(age, |(_, meta)| meta.age));
+            let form = next_readable.filter(|(number, _)| *number == old).map(|(_, meta)| meta.form);
+            shelf.add(old, form, next_readable.map_or(age, |(_, meta)| meta.age));
         }
         let mut writer = Self {
             slice: Slice::existing(&folder, number, meta, limits.wal_bytes()),
@@ -96,7 +104,8 @@ impl Writer {
             ledger,
             holdings,
             addresses: None,
-            shelf,
+            shelf: Arc::new(SharedShelf::new(shelf)),
+            previous_is_settled: false,
             age,
             downtime,
         };
@@ -127,7 +136,7 @@ impl Writer {
 
     /// To be run on a thread of its own, so that it never holds up a write.
     pub fn compactor(&self) -> Compactor {
-        Compactor(())
+        Compactor::new(self.folder.clone(), self.shelf.clone())
     }
 
     /// Stores `changes` and `gaps`, and notes that the time up to `now` is covered.
@@ -151,10 +160,11 @@ impl Writer {
         } else {
             self.covered = now;
             self.note(State::Running);
+            self.settle();
         }
         // Also after a failure, for which this may be the cure. Its own failure is not returned,
         // since the caller would then send the stored changes again.
-        if let Err(error) = self.shelf.trim(&self.folder, self.limits, self.age, self.bytes) {
+        if let Err(error) = self.shelf.lock().trim(self.age, self.bytes) {
             tracing::warn!(%error, "the history is past its limits");
         }
         written
@@ -207,20 +217,35 @@ impl Writer {
 
     fn slice_is_full(&self) -> bool {
         self.age.saturating_sub(self.slice.meta.age_began) >= self.limits.slice_millis()
-            || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes()
+            || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes(self.carried_bytes)
     }
 
     fn start_slice(&mut self, now: Timestamp, age_of_old: i64) -> Result<(), Error> {
         let (old, meta) = (self.slice.number, Meta { covered: self.covered, ..Meta::new(now, self.age) });
         Slice::create(&self.folder, old + 1, meta, &self.ledger.connections(), &self.holdings)?;
         self.slice = Slice::existing(&self.folder, old + 1, meta, self.limits.wal_bytes());
-        self.slice_is_damaged = false;
+        let form = (!self.slice_is_damaged).then_some(Form::Rows);
+        (self.slice_is_damaged, self.previous_is_settled) = (false, false);
         self.bytes = self.folder.bytes(old + 1);
         self.carried_bytes = self.bytes;
-        self.shelf.add(&self.folder, old, age_of_old);
+        let mut shelf = self.shelf.lock();
+        shelf.add(old, form, age_of_old);
+        shelf.newest_bytes = self.bytes;
         // Readers look for a row's correction no further than the next slice.
         self.ledger.forget_before(schema::store_wide(old, 0));
         Ok(())
+    }
+
+    /// Tells the compactor which slices can no longer change.
+    fn settle(&mut self) {
+        let number = self.slice.number;
+        if !self.previous_is_settled && self.age.saturating_sub(self.slice.meta.age_began) >= millis(SETTLING)
+        {
+            self.ledger.forget_before(schema::store_wide(number, 0));
+            self.previous_is_settled = true;
+        }
+        self.shelf.lock().settled_before =
+            if self.previous_is_settled { number } else { number.saturating_sub(1) };
     }
 
     fn note(&self, state: State) {
@@ -228,41 +253,10 @@ impl Writer {
     }
 }
 
-/// What the last run left.
-struct Recovered {
-    readable: Vec<(u32, Meta)>,
-    /// Both as the newest readable slice has them.
-    ledger: Ledger,
-    holdings: Holdings,
-}
-
-/// Sets damaged slices aside.
-fn recover(folder: &Folder, numbers: &[u32]) -> Result<Recovered, Error> {
-    let (mut readable, mut damaged, mut newest) = (Vec::new(), Vec::new(), None);
-    for &number in numbers.iter().rev() {
-        let read = View::open(folder, number).and_then(|view| {
-            let Some(mut view) = view else { return Ok(()) };
-            if newest.is_none() {
-                let everything = Search::new(ALL_TIME, &|| Ok(()));
-                let live = if view.is_packed() { Vec::new() } else { view.snapshot(everything, true)?.live };
-                newest = Some((Ledger::of(live), view.read(|db, _| Holdings::load(db))?));
-            }
-            readable.push((number, view.meta));
-            Ok(())
-        });
-        match read {
-            Err(error @ Error::Damaged { .. }) => damaged.push((number, error)),
-            read => read?,
-        }
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.shelf.lock().is_closed = true;
     }
-    // Only now that no slice has turned out to be of a newer format.
-    for (number, error) in damaged {
-        tracing::warn!(%error, "setting a damaged slice aside");
-        folder.set_aside(number)?;
-    }
-    readable.reverse();
-    let (ledger, holdings) = newest.unwrap_or_default();
-    Ok(Recovered { readable, ledger, holdings })
 }
 
 fn millis(duration: Duration) -> i64 {

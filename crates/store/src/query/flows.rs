@@ -48,8 +48,7 @@ impl<F: FnMut(Record) -> ControlFlow<()>> Visitor for Listing<F> {
     }
 
     fn packed(&mut self, view: &mut View, search: Search, _: bool) -> Result<(), Error> {
-        let _ = (view, search);
-        Ok(()) //PACKED
+        view.in_order(search, &mut |row| self.row(row))
     }
 }
 

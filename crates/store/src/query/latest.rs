@@ -1,6 +1,6 @@
 //! The latest record of an owner.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use podwire_model::{Identity, Record, Timestamp};
@@ -9,7 +9,8 @@ use rusqlite::Connection as Db;
 use crate::bucket::ALL_TIME;
 use crate::error::{Error, malformed};
 use crate::names::Lookup;
-use crate::snapshot::Search;
+use crate::packed::{self, read::Pick};
+use crate::snapshot::{Pulse, Search};
 use crate::survey::Survey;
 use crate::view::View;
 
@@ -19,7 +20,7 @@ const MAX_JUDGED: usize = 14_000;
 pub(crate) fn find(
     survey: &mut Survey,
     wanted: &mut dyn FnMut(&Identity) -> bool,
-    pulse: &dyn Fn() -> Result<(), Error>,
+    pulse: Pulse,
 ) -> Result<Option<Record>, Error> {
     let mut judge = Judge { wanted, judged: HashMap::new() };
     for number in survey.cards.clone().into_keys().rev() {
@@ -67,25 +68,39 @@ fn latest_in(
     view: &mut View,
     parties: &[i64],
     with_live: bool,
-    pulse: &dyn Fn() -> Result<(), Error>,
+    pulse: Pulse,
 ) -> Result<Option<Record>, Error> {
     let mut latest: Option<Record> = None;
     let mut offer = |record: &Record| {
         let rank = |record: &Record| (record.end.unwrap_or(Timestamp::MAX), record.start);
-        // A later row of the same connection is a correction.
-        if latest.as_ref().is_none_or(|latest| latest.id == record.id || rank(latest) <= rank(record)) {
+        if latest.as_ref().is_none_or(|latest| rank(latest) <= rank(record)) {
             latest = Some(record.clone());
         }
     };
     let search = Search::new(ALL_TIME, pulse);
     if view.is_packed() {
-        //PACKED
+        let owners = view.read(|db, names| {
+            parties
+                .iter()
+                .map(|party| Ok(names.party(db, *party)?.identity))
+                .collect::<rusqlite::Result<Vec<_>>>()
+        })?;
+        for tenant in owners.iter().map(|owner| packed::tenant(owner)).collect::<BTreeSet<_>>() {
+            view.blocks(search, Pick { tenant: Some(&tenant), ..Pick::FINAL }, &mut |row| {
+                if owners.contains(&row.record.owner.identity) {
+                    offer(&row.record);
+                }
+                Ok(())
+            })?;
+        }
     } else {
         let numbers: Vec<String> = parties.iter().map(i64::to_string).collect();
         let search = Search { condition: &format!("owner IN ({})", numbers.join(",")), ..search };
         let snapshot = view.snapshot(search, with_live)?;
         view.sealed(&snapshot, search, &mut |row| {
-            row.is_final.then(|| offer(&row.record));
+            if row.is_final {
+                offer(&row.record);
+            }
             Ok(())
         })?;
         snapshot.live.iter().for_each(|connection| offer(&connection.record));

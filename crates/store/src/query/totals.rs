@@ -1,10 +1,13 @@
-//! Totals over a window.
+//! Totals over a window: for each tenant of each slice, from a rollup if one will do, or else from rows.
 
 use podwire_model::{Counts, Filter, GroupBy, Record, Sum, Timestamp, Totals};
 
 use super::flows::Join;
+use crate::bucket;
 use crate::connection::Connection;
 use crate::error::Error;
+use crate::packed::read::{Pick, Rollup};
+use crate::packed::rollup::{self, Needs};
 use crate::row::{self, Row};
 use crate::snapshot::Search;
 use crate::survey::{Survey, Visitor};
@@ -17,7 +20,8 @@ pub(crate) fn add_up(
     by: &GroupBy,
 ) -> Result<Totals, Error> {
     let totals = Totals::new(by.clone(), Totals::MAX_GROUPS);
-    let mut adder = Adder { join: Join::new(search.window), filter, totals };
+    let (to_filter, to_group) = (Needs::of_filter(filter), Needs::of_grouping(by));
+    let mut adder = Adder { join: Join::new(search.window), filter, to_filter, to_group, totals };
     if search.window.since < search.window.until {
         survey.walk(search, &mut adder)?;
     }
@@ -30,6 +34,8 @@ struct Adder<'a> {
     /// For the slices that are not packed, which are the newest.
     join: Join,
     filter: &'a Filter,
+    to_filter: Needs,
+    to_group: Needs,
     totals: Totals,
 }
 
@@ -56,7 +62,38 @@ impl Visitor for Adder<'_> {
     }
 
     fn packed(&mut self, view: &mut View, search: Search, _: bool) -> Result<(), Error> {
-        let _ = (view, search);
-        Ok(()) //PACKED
+        let (window, meta, hours) = (search.window, view.meta, bucket::align_to_hours(search.window));
+        if !meta.span.touches(window) {
+            return Ok(());
+        }
+        let hours_will_do = (window.since == hours.since || window.since <= meta.counted_from)
+            && (window.until == hours.until || window.until > meta.span.latest);
+        let (to_filter, to_group, evicted) = (self.to_filter, self.to_group, view.evictions()?);
+        let meets = |needs: Needs, rollup: &Rollup| needs.are_met(rollup.detail, rollup.lowest_port);
+        for (tenant, rollups) in view.rollups()? {
+            (search.pulse)()?;
+            let mut filterable = rollups.iter().filter(|rollup| meets(to_filter, rollup));
+            let enough = filterable.clone().find(|rollup| meets(to_group, rollup));
+            let is_evicted = evicted.contains_key(&tenant);
+            if !is_evicted && (enough.is_none() || !hours_will_do) {
+                // Packing gave each row its connection's names, so each adds up alone.
+                view.blocks(search, Pick { tenant: Some(&tenant), only_final: false }, &mut |row| {
+                    if row.span.touches(window) {
+                        self.add(&row.record, row.counts_in(window), row.is_final);
+                    }
+                    Ok(())
+                })?;
+            } else if let Some(rollup) = enough.or_else(|| filterable.next()) {
+                view.cells(rollup, &mut |cell| {
+                    match enough {
+                        _ if !cell.span.touches(hours) || !self.filter.matches(&cell.record) => {}
+                        Some(_) => self.totals.add_sum(&cell.record, rollup::sum_of(cell)),
+                        None => self.totals.add_to_overflow(rollup::sum_of(cell)),
+                    }
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(())
     }
 }

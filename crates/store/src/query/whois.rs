@@ -18,8 +18,9 @@ use crate::coverage::IN_FLIGHT;
 use crate::error::Error;
 use crate::extent::Extent;
 use crate::gaps;
+use crate::packed::read::Pick;
 use crate::row::Row;
-use crate::snapshot::Search;
+use crate::snapshot::{Pulse, Search};
 use crate::survey::{Survey, Visitor};
 use crate::view::View;
 
@@ -32,7 +33,7 @@ pub(crate) fn answer(
     survey: &mut Survey,
     question: &Question,
     public: &[PublicAddress],
-    pulse: &dyn Fn() -> Result<(), Error>,
+    pulse: Pulse,
 ) -> Result<Answer, Error> {
     let extent = survey.extent();
     let when = question.when.unwrap_or(When { at: extent.until, within: Duration::ZERO });
@@ -148,8 +149,10 @@ impl Visitor for Finder<'_> {
     }
 
     fn packed(&mut self, view: &mut View, search: Search, successor_is_lost: bool) -> Result<(), Error> {
-        let _ = (view, search, successor_is_lost);
-        Ok(()) //PACKED
+        for Reading { question, window, is_the_nodes, .. } in self.readings {
+            self.gaps.extend(view.missing(question, *window, !is_the_nodes, successor_is_lost)?);
+        }
+        view.blocks(search, Pick::FINAL, &mut |row| self.row(row))
     }
 }
 
@@ -188,7 +191,6 @@ impl Visitor for Witness {
     }
 
     fn packed(&mut self, view: &mut View, search: Search, _: bool) -> Result<(), Error> {
-        let _ = (view, search);
-        Ok(()) //PACKED
+        view.blocks(search, Pick::default(), &mut |row| self.row(row))
     }
 }

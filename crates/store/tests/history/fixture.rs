@@ -3,10 +3,15 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use podwire_model::{Change, Counts, FlowId, Record, Timestamp, Window};
-use podwire_store::{Limits, Reader, Writer};
+use podwire_model::{
+    Answer, Change, Counts, Filter, FlowId, Identity, Question, Record, Timestamp, Total, Totals, When,
+    Window,
+};
+use podwire_store::{Compactor, Limits, Reader, Writer};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -47,6 +52,53 @@ pub(crate) fn ended(id: u64, start: i64, end: i64, tx_bytes: u64) -> Change {
     change
 }
 
+/// The same connection, of a pod in another namespace and from another port.
+pub(crate) fn of(namespace: &str, port: u16, mut change: Change) -> Change {
+    let record = &mut change.record;
+    record.owner.identity =
+        Arc::new(Identity { namespace: Some(namespace.into()), ..(*record.owner.identity).clone() });
+    record.outside.as_mut().unwrap().port = Some(port);
+    change
+}
+
+/// An empty text leaves an end out.
+pub(crate) fn question(address: &str, peer: &str, time: i64, within: u64) -> Question {
+    let end = |text: &str| (!text.is_empty()).then(|| text.parse().unwrap());
+    let when = Some(When { at: at(time), within: Duration::from_secs(within) });
+    Question { address: end(address), peer: end(peer), proto: None, when }
+}
+
+/// The verdict, and the matches' ids.
+pub(crate) fn told(answer: &Answer) -> String {
+    answer.matches.iter().fold(answer.answer.to_string(), |text, record| format!("{text} {}", record.id.0))
+}
+
+pub(crate) fn filter(conditions: &str) -> Filter {
+    conditions.split_whitespace().map(|condition| condition.parse().unwrap()).collect::<Vec<_>>().into()
+}
+
+/// What `totals` must equal.
+pub(crate) fn added_up(records: &[Record], conditions: &str, by: &str) -> Vec<Total> {
+    let (filter, mut totals) = (filter(conditions), Totals::new(by.parse().unwrap(), Totals::MAX_GROUPS));
+    records.iter().filter(|record| filter.matches(record)).for_each(|record| totals.add(record));
+    totals.finish().collect()
+}
+
+pub(crate) fn go_on() -> ControlFlow<()> {
+    ControlFlow::Continue(())
+}
+
+pub(crate) fn catch_up(compactor: &mut Compactor) {
+    assert!((0..10_000).any(|_| !compactor.step(&AtomicBool::new(false)).unwrap()), "it never rests");
+}
+
+/// Lets `hours` go by from `now`, and the compactor do its work. Returns the new time.
+pub(crate) fn idle(writer: &mut Writer, now: i64, hours: i64) -> i64 {
+    (1..=hours).for_each(|hour| writer.write(&[], &[], at(now + hour * HOUR)).unwrap());
+    catch_up(&mut writer.compactor());
+    now + hours * HOUR
+}
+
 pub(crate) fn flows(reader: &Reader, window: Window) -> Vec<Record> {
     let mut records = Vec::new();
     let read = reader.flows(window, |record| {
@@ -85,6 +137,37 @@ impl History {
         flows(&self.reader, window)
     }
 
+    pub(crate) fn ask(&self, question: &Question) -> Answer {
+        self.reader.whois(question, &[], &mut go_on).unwrap()
+    }
+
+    pub(crate) fn whois(&self, address: &str, peer: &str, time: i64) -> String {
+        told(&self.ask(&question(address, peer, time, 30)))
+    }
+
+    pub(crate) fn totals(&self, window: Window, conditions: &str, by: &str) -> Vec<Total> {
+        self.reader
+            .totals(window, &filter(conditions), by.parse().unwrap(), &mut go_on)
+            .unwrap()
+            .finish()
+            .collect()
+    }
+
+    /// Runs `check` on what has been written by `now`: as it is, packed, and compacted.
+    pub(crate) fn in_each_form(&self, writer: &mut Writer, mut now: i64, check: impl Fn()) {
+        let newest = self.slices().pop().unwrap();
+        check();
+        for (hours, form) in [(2, 1), (24, 2)] {
+            now = idle(writer, now, hours);
+            assert_eq!(number(&newest.with_extension("pack"), "SELECT form FROM meta"), form);
+            check();
+        }
+    }
+
+    pub(crate) fn bytes_on_disk(&self) -> u64 {
+        self.files().iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
+    }
+
     /// Each connection's id and bytes sent, by id.
     pub(crate) fn bytes(&self, window: Window) -> Vec<(u64, u64)> {
         let pair = |record: &Record| (record.id.0, record.counts.unwrap().tx_bytes);
@@ -106,16 +189,25 @@ impl History {
         files
     }
 
+    /// Those that are not packed.
     pub(crate) fn slices(&self) -> Vec<PathBuf> {
-        self.files().into_iter().filter(|path| path.extension().is_some_and(|end| end == "db")).collect()
+        self.with_extension("db")
+    }
+
+    pub(crate) fn with_extension(&self, extension: &str) -> Vec<PathBuf> {
+        self.files().into_iter().filter(|path| path.extension().is_some_and(|end| end == extension)).collect()
     }
 
     /// The folder as a kill would leave it.
     pub(crate) fn copy(&self) -> Self {
+        Self::copy_of(&self.dir)
+    }
+
+    pub(crate) fn copy_of(dir: &Path) -> Self {
         let copy = Self::new();
         fs::create_dir(&copy.dir).unwrap();
-        for file in self.files() {
-            fs::copy(&file, copy.dir.join(file.file_name().unwrap())).unwrap();
+        for file in fs::read_dir(dir).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), copy.dir.join(file.file_name())).unwrap();
         }
         copy
     }
@@ -130,12 +222,12 @@ impl History {
     }
 
     pub(crate) fn count(&self, table: &str) -> i64 {
-        let count = |slice: &PathBuf| -> i64 {
-            let db = rusqlite::Connection::open(slice).unwrap();
-            db.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
-        };
-        self.slices().iter().map(count).sum()
+        self.slices().iter().map(|slice| number(slice, &format!("SELECT count(*) FROM {table}"))).sum()
     }
+}
+
+pub(crate) fn number(slice: &Path, select: &str) -> i64 {
+    rusqlite::Connection::open(slice).unwrap().query_row(select, [], |row| row.get(0)).unwrap()
 }
 
 pub(crate) fn sql(slice: &Path, statement: &str) {

@@ -56,7 +56,7 @@ fn max_disk_holds_and_what_is_left_is_whole() {
             change.clone()
         };
         writer.write(&(0..300).map(next).collect::<Vec<_>>(), &[], at(now)).unwrap();
-        let on_disk: u64 = history.files().iter().map(|file| file.metadata().unwrap().len()).sum();
+        let on_disk = history.bytes_on_disk();
         assert!(on_disk <= max_disk + 100, "{on_disk} bytes at {now}");
     }
     let summary = history.reader.summary().unwrap();

@@ -1,9 +1,14 @@
 //! The history, through its public API and its files.
 #![cfg(test)]
 
+mod compaction;
 mod coverage;
 mod faults;
 mod fixture;
 mod limits;
 mod model;
 mod records;
+mod shares;
+mod stored;
+mod totals;
+mod whois;

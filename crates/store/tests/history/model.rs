@@ -1,8 +1,9 @@
 //! Random histories, against a model that keeps every change in a list.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use podwire_model::{Change, Counts, Record, Timestamp, Window};
+use podwire_model::{Change, Counts, Direction, Question, Record, Timestamp, Window};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -19,6 +20,8 @@ enum Event {
     Restart {
         killed: bool,
     },
+    /// Lets this many hours go by, and the compactor do its work.
+    Idle(i64),
     /// Seconds back from the time of an earlier write, and a length.
     Ask(prop::sample::Index, i64, i64),
 }
@@ -61,13 +64,25 @@ fn event() -> impl Strategy<Value = Event> {
         2 => (HOUR / 2..HOUR).prop_map(Event::Pass),
         1 => prop_oneof![-200..0i64, -5 * HOUR..5 * HOUR].prop_map(Event::Pass),
         1 => any::<bool>().prop_map(|killed| Event::Restart { killed }),
+        2 => prop_oneof![8 => Just(0), 1 => Just(25)].prop_map(Event::Idle),
         3 => (any::<prop::sample::Index>(), -100..200i64, prop_oneof![1..200i64, 1..3 * HOUR])
             .prop_map(|(write, back, length)| Event::Ask(write, back, length)),
     ]
 }
 
 /// A run of the writer, and a slice.
-type Epoch = (u32, usize);
+type Epoch = (u32, PathBuf);
+
+/// A filter and a grouping for each level of rollup, and some that only rows can answer.
+const TOTALS: [(&str, &str); 7] = [
+    ("", "pod,direction"),
+    ("namespace=n1", "owner,peer-pod"),
+    ("not-direction=in to-port=80", "port"),
+    ("port=80", "namespace"),
+    ("port=1001", "namespace"),
+    ("ip=10.0.0.0/31", "remote-ip,peer"),
+    ("pid=4121", "pid"),
+];
 
 #[derive(Default)]
 struct Model {
@@ -77,20 +92,23 @@ struct Model {
 }
 
 impl Model {
-    fn change(&mut self, touch: &Touch, now: i64, epoch: Epoch) -> Change {
+    fn change(&mut self, touch: &Touch, now: i64, epoch: &Epoch) -> Change {
         let seen = now - touch.seconds_ago;
         let (id, start) = match self.places.get(&touch.place) {
             Some(&(id, start, None)) => (id, start),
             // Corrections after the end are promised only within a run, up to the next slice.
-            Some(&(id, start, Some(ended))) if ended == epoch && touch.new_id.is_none() => (id, start),
+            Some(&(id, start, Some(ref ended))) if ended == epoch && touch.new_id.is_none() => (id, start),
             _ => (touch.new_id.unwrap_or(self.changes.len() as u64), seen - i64::from(touch.name)),
         };
-        self.places.insert(touch.place, (id, start, touch.ends.then_some(epoch)));
-        let mut change = if touch.ends { ended(id, start, seen, 0) } else { open(id, start, seen, 0) };
+        self.places.insert(touch.place, (id, start, touch.ends.then(|| epoch.clone())));
+        let change = if touch.ends { ended(id, start, seen, 0) } else { open(id, start, seen, 0) };
+        let mut change = of(&format!("n{}", id % 3), 1000 + touch.place as u16, change);
+        change.record.direction = Direction::ALL[(id >> 8) as usize % 4];
+        change.record.peer.watched = touch.place.is_multiple_of(2);
         change.record.counts = touch.bytes.and_then(sent);
         change.record.unresolved = touch.unresolved;
         change.record.owner.process = Some(format!("p{}", touch.name).into());
-        change.record.backend = format!("10.0.0.{}:80", touch.name).parse().ok();
+        change.record.backend = format!("10.0.0.{}:80", id % 4).parse().ok();
         self.changes.entry(id).or_default().push(change.clone());
         change
     }
@@ -109,6 +127,19 @@ impl Model {
                 .then_some(record)
         };
         self.changes.values().filter_map(flow).collect()
+    }
+
+    /// Whole connections, with no regard for buckets.
+    fn whois(&self, question: &Question) -> Vec<Record> {
+        let (window, timeless) = (question.when.unwrap().window(), Question { when: None, ..*question });
+        let lived_then = |record: &Record| {
+            let (earliest, latest) = span(&self.changes[&record.id.0]);
+            earliest < window.until && latest >= window.since
+        };
+        self.flows(ALL_TIME)
+            .into_iter()
+            .filter(|record| timeless.matches(record) && lived_then(record))
+            .collect()
     }
 
     fn unfinished(&self) -> Vec<Change> {
@@ -140,13 +171,26 @@ fn counts(changes: &[Change], bytes: u64) -> Option<Counts> {
 fn check(history: &History, model: &Model, window: Window) {
     let mut stored = history.flows(window);
     stored.sort_by_key(|record| record.id);
-    assert_eq!(stored, model.flows(window), "{window:?}");
+    let expected = model.flows(history.reader.align(window).unwrap());
+    assert_eq!(stored, expected, "{window:?}");
+    for (conditions, by) in TOTALS {
+        let totals = history.totals(window, conditions, by);
+        assert_eq!(totals, added_up(&expected, conditions, by), "{conditions} by {by} in {window:?}");
+    }
+}
+
+fn check_whois(history: &History, model: &Model, time: i64, within: u64) {
+    for (address, peer) in [("192.0.2.11:1001", ""), ("192.0.2.11", "192.0.2.1:80"), ("", "10.0.0.2")] {
+        let question = question(address, peer, time, within);
+        let mut matches = history.ask(&question).matches;
+        matches.sort_by_key(|record| record.id);
+        assert_eq!(matches, model.whois(&question), "{question:?}");
+    }
 }
 
 proptest! {
-    // `PROPTEST_CASES` asks for more.
     #![proptest_config(Config {
-        cases: 48,
+        cases: if std::env::var_os("PODWIRE_FULL").is_some() { 1000 } else { 32 },
         rng_seed: RngSeed::Fixed(2),
         failure_persistence: None,
         ..Config::default()
@@ -159,13 +203,18 @@ proptest! {
         for event in events {
             match event {
                 Event::Write { touches, fails_first } => {
-                    let epoch = (run, history.slices().len());
-                    let changes: Vec<_> = touches.iter().map(|touch| model.change(touch, now, epoch)).collect();
+                    let epoch = (run, history.slices().pop().unwrap());
+                    let changes: Vec<_> = touches.iter().map(|touch| model.change(touch, now, &epoch)).collect();
                     if fails_first && !changes.is_empty() {
                         history.refusing(|| writer.write(&changes, &[], at(now))).unwrap_err();
                     }
                     writer.write(&changes, &[], at(now)).unwrap();
                     times.push(now);
+                }
+                Event::Idle(hours) => {
+                    now = idle(&mut writer, now, hours);
+                    // A new slice may have begun, in which the one before takes no corrections for long.
+                    run += 1;
                 }
                 Event::Pass(seconds) => now += seconds,
                 Event::Restart { killed } => {
@@ -176,9 +225,14 @@ proptest! {
                 Event::Ask(write, back, length) => {
                     let since = write.get(&times) - back;
                     check(&history, &model, window(since, since + length));
+                    // Open connections are known only up to the present.
+                    writer.write(&[], &[], at(now)).unwrap();
+                    check_whois(&history, &model, since.min(now), length as u64 / 4);
                 }
             }
         }
         check(&history.copy(), &model, ALL_TIME);
+        idle(&mut writer, now, 2);
+        check(&history, &model, ALL_TIME);
     }
 }

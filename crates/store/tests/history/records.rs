@@ -31,14 +31,15 @@ fn every_field_reads_back() {
             origin: Some("192.0.2.9:65535".parse().unwrap()),
             counts: Some(Counts { tx_bytes: u64::MAX, rx_bytes: 2, tx_packets: 3, rx_packets: 4 }),
             tunnel: true,
-            cluster: None,
-            dns: None,
+            cluster: Some("east".into()),
+            dns: Some("wéb.example".into()),
             ..change.record
         };
         changes.push(change);
     }
     writer.write(&changes, &[], at(3)).unwrap();
-    assert_eq!(history.flows(ALL_TIME), changes.into_iter().map(|change| change.record).collect::<Vec<_>>());
+    let records: Vec<_> = changes.into_iter().map(|change| change.record).collect();
+    history.in_each_form(&mut writer, 3, || assert_eq!(history.flows(ALL_TIME), records));
 }
 
 #[test]

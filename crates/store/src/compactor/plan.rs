@@ -1,0 +1,74 @@
+//! Decides what the compactor does next. No I/O.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::packed::read::Share;
+use crate::schema::Form;
+use crate::shelf::Shelf;
+
+/// How long counts are kept by the minute, unless the disk runs short.
+const FULL_DETAIL: Duration = Duration::from_secs(86_400);
+/// The newest history keeps its full detail in this part of `--max-disk`, whatever else must go.
+const FULL_DETAIL_PARTS: u64 = 8;
+/// The traces of a tenant's evicted rows may take this part of its share.
+const TRACE_PARTS: u64 = 4;
+
+pub(super) enum Job {
+    Pack,
+    Compact,
+    Evict(String),
+    Fade(String),
+    /// Reads the slice's shares, which are needed only once the disk runs short.
+    Weigh,
+    Delete,
+}
+
+/// The shares of compacted slices, as far as they have been read.
+pub(super) type Shares = BTreeMap<u32, Vec<Share>>;
+
+/// What loses nothing comes first, and then what loses least.
+pub(super) fn next(shelf: &Shelf, shares: &Shares) -> Option<(u32, Job)> {
+    let of_form = |form| shelf.slices.iter().filter(move |slice| slice.form == Some(form));
+    if let Some(slice) = of_form(Form::Rows).next().filter(|slice| slice.number < shelf.settled_before) {
+        return Some((slice.number, Job::Pack));
+    }
+    let is_short = shelf.bytes() > shelf.limits.comfortable_bytes();
+    if let Some(slice) = of_form(Form::Packed).next() {
+        let detailed = of_form(Form::Rows).chain(of_form(Form::Packed)).map(|slice| slice.bytes).sum::<u64>();
+        let is_too_much = detailed + shelf.newest_bytes > shelf.limits.max_disk / FULL_DETAIL_PARTS;
+        if shelf.has_kept(slice, FULL_DETAIL) || (is_short && is_too_much) {
+            return Some((slice.number, Job::Compact));
+        }
+    }
+    if !is_short {
+        return None;
+    }
+    if let Some(slice) = of_form(Form::Compacted).find(|slice| !shares.contains_key(&slice.number)) {
+        return Some((slice.number, Job::Weigh));
+    }
+    let compacted =
+        of_form(Form::Compacted).filter_map(|slice| Some((slice.number, &shares.get(&slice.number)?[..])));
+    make_room(shelf, &compacted.collect::<Vec<_>>(), of_form(Form::Compacted).map(|slice| slice.bytes).sum())
+}
+
+/// Always taking from the tenant that has most gives each its max-min fair share.
+fn make_room(shelf: &Shelf, slices: &[(u32, &[Share])], all_bytes: u64) -> Option<(u32, Job)> {
+    let mut tenants = BTreeMap::<&str, (u64, u64)>::new();
+    for share in slices.iter().flat_map(|(_, shares)| *shares) {
+        let (bytes, traces) = tenants.entry(&share.tenant).or_default();
+        (*bytes, *traces) = (*bytes + share.rows + share.traces, *traces + share.traces);
+    }
+    // Names, rollups and pages are freed only with their slice, and must not crowd out the rows.
+    let fixed = all_bytes.saturating_sub(tenants.values().map(|(bytes, _)| bytes).sum());
+    let oldest_has_rows = slices.first()?.1.iter().any(|share| share.rows > 0);
+    if fixed > all_bytes / 4 * if oldest_has_rows { 3 } else { 1 } {
+        return Some((shelf.slices.front()?.number, Job::Delete));
+    }
+    let (tenant, (bytes, traces)) = tenants.into_iter().max_by_key(|(_, (bytes, _))| *bytes)?;
+    let fades = traces > bytes / TRACE_PARTS;
+    let can_give =
+        |share: &Share| share.tenant == tenant && if fades { share.traces } else { share.rows } > 0;
+    let (number, _) = slices.iter().find(|(_, shares)| shares.iter().any(can_give))?;
+    Some((*number, if fades { Job::Fade } else { Job::Evict }(tenant.to_owned())))
+}

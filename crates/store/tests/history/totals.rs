@@ -1,0 +1,61 @@
+use std::net::Ipv4Addr;
+
+use podwire_model::Endpoint;
+
+use crate::fixture::*;
+
+#[test]
+fn common_totals_need_no_rows_and_count_a_long_connection_once() {
+    let (history, mut writer) = History::started();
+    for hour in 0..4 {
+        let now = hour * HOUR + 10;
+        let changes = [of("a", 40_000, ended(hour as u64, now, now, 1)), open(8, 10, now, 20)];
+        writer.write(&changes, &[], at(now)).unwrap();
+    }
+    writer.write(&[ended(8, 10, 3 * HOUR + 20, 0)], &[], at(3 * HOUR + 20)).unwrap();
+    idle(&mut writer, 3 * HOUR + 20, 2);
+    let windows = [ALL_TIME, window(HOUR, 3 * HOUR)];
+    let records = windows.map(|window| history.flows(window));
+    assert_eq!(records.each_ref().map(Vec::len), [5, 3]);
+    history.with_extension("pack").iter().for_each(|slice| sql(slice, "DELETE FROM blocks"));
+
+    for by in
+        ["namespace", "pod,container,label:app", "owner,process", "peer-pod,proto,direction", "port", "peer"]
+    {
+        for conditions in ["", "namespace=shop", "not-pod=a/ proto=tcp", "port=80", "to-ip=192.0.2.0/24"] {
+            for (window, records) in windows.iter().zip(&records) {
+                assert_eq!(history.totals(*window, conditions, by), added_up(records, conditions, by));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_scan_leaves_the_rollups_small_and_the_sums_whole() {
+    let (history, mut writer) = History::started();
+    let probe = |n: u16| {
+        let mut change = ended(n.into(), 1, 1, 60);
+        change.record.remote = Endpoint::new(Ipv4Addr::from(0xc612_0000 + u32::from(n)).into(), Some(n));
+        change
+    };
+    writer.write(&(0..20_000).map(probe).collect::<Vec<_>>(), &[], at(1)).unwrap();
+    idle(&mut writer, 1, 2);
+
+    let packed = &history.with_extension("pack")[0];
+    assert!(number(packed, "SELECT sum(length(data)) FROM rollups") < 200);
+    assert!(packed.metadata().unwrap().len() < 20_000 * 40);
+    for (by, groups) in [("pod", 1), ("port", 20_000)] {
+        let totals = history.totals(ALL_TIME, "", by);
+        assert_eq!((totals.len(), totals.iter().map(|total| total.sum.bytes).sum()), (groups, 1_200_000));
+    }
+}
+
+#[test]
+fn an_owner_named_just_after_its_slice_ends_gets_all_its_bytes() {
+    let (history, mut writer) = History::started();
+    writer.write(&[of("guess", 1, open(1, HOUR - 70, HOUR - 70, 1))], &[], at(HOUR - 1)).unwrap();
+    writer.write(&[ended(1, HOUR - 70, HOUR, 20)], &[], at(HOUR)).unwrap();
+    let expected = added_up(&[ended(1, 0, 0, 21).record], "", "namespace");
+    history
+        .in_each_form(&mut writer, HOUR, || assert_eq!(history.totals(ALL_TIME, "", "namespace"), expected));
+}

@@ -1,0 +1,168 @@
+use std::ops::ControlFlow;
+
+use podwire_model::{Direction, Identity, PublicAddress, Record};
+use podwire_store::Error;
+
+use crate::fixture::*;
+
+const NODE: &str = "192.0.2.11";
+
+fn public(pair: &str) -> [PublicAddress; 1] {
+    [pair.parse().unwrap()]
+}
+
+#[test]
+fn each_outside_port_names_its_own_pod_after_a_restart() {
+    let (history, mut writer) = History::started();
+    let changes = [of("a", 1001, ended(1, 100, 105, 1)), of("b", 1002, ended(2, 100, 101, 1))];
+    writer.write(&changes, &[], at(105)).unwrap();
+    writer.write(&[of("c", 1001, ended(3, 200, 200, 1))], &[], at(200)).unwrap();
+    writer.close(at(400)).unwrap();
+
+    history.in_each_form(&mut history.writer(500), 500, || {
+        for (address, peer, time, expected) in [
+            ("192.0.2.11:1001", "192.0.2.1:80", 100, "exact 1"),
+            ("192.0.2.11:1002", "", 131, "exact 2"),
+            ("192.0.2.11:1002", "", 132, "none"),
+            ("192.0.2.11:1001", "", 170, "exact 3"),
+            ("192.0.2.11:1001", "192.0.2.1:81", 100, "none"),
+            (NODE, "", 104, "ambiguous 1 2"),
+            ("", "192.0.2.1", 200, "exact 3"),
+            ("10.244.1.2:47244", "", 200, "exact 3"),
+            ("10.244.1.2:1", "", 200, "none"),
+            ("192.0.2.1:80", "", 100, "not-recorded"),
+            ("198.51.100.7", "", 100, "not-recorded"),
+            ("192.0.2.11:1001", "", -100, "not-recorded"),
+            ("192.0.2.11:1001", "", 450, "not-recorded"),
+        ] {
+            assert_eq!(history.whois(address, peer, time), expected, "{address} {peer} at {time}");
+        }
+    });
+}
+
+#[test]
+fn an_idle_connection_matches_once_with_its_whole_counts_and_its_real_end() {
+    let (history, mut writer) = History::started();
+    writer.write(&[open(1, 100, 100, 1)], &[], at(100)).unwrap();
+    let now = idle(&mut writer, 100, 3);
+    assert_eq!(history.ask(&question(NODE, "", HOUR, 0)).matches, [open(1, 100, 100, 1).record]);
+    writer.write(&[ended(1, 100, now, 20)], &[], at(now)).unwrap();
+
+    let whole = Record { counts: sent(21), ..ended(1, 100, now, 0).record };
+    history.in_each_form(&mut writer, now, || {
+        for time in [100, 2 * HOUR, now] {
+            assert_eq!(history.ask(&question(NODE, "", time, 0)).matches, std::slice::from_ref(&whole));
+        }
+    });
+}
+
+#[test]
+fn the_present_is_no_gap_but_the_future_and_the_time_after_a_kill_are() {
+    let (history, mut writer) = History::started();
+    writer.write(&[open(1, 100, 100, 1)], &[], at(200)).unwrap();
+    assert_eq!([201, 300].map(|time| history.whois(NODE, "", time)), ["exact 1", "not-recorded"]);
+    assert_eq!(history.whois("192.0.2.11:1", "", 200), "none");
+    assert_eq!(history.ask(&question(NODE, "", 300, 30)).gaps[0].reason, "in the future");
+
+    drop(writer);
+    let answers = [150, 200, 300].map(|time| history.whois(NODE, "", time));
+    assert_eq!(answers, ["exact 1", "ambiguous 1", "not-recorded"]);
+}
+
+#[test]
+fn an_address_is_ours_while_the_node_held_it() {
+    let (history, mut writer) = History::started();
+    let mut forwarded = ended(1, 100, 100, 1);
+    (forwarded.record.direction, forwarded.record.outside) = (Direction::Forward, None);
+    writer.write(&[forwarded], &[], at(100)).unwrap();
+    writer.set_addresses(&["192.0.2.12".parse().unwrap()], &[]);
+    history.refusing(|| writer.write(&[], &[], at(200))).unwrap_err();
+    writer.write(&[], &[], at(200)).unwrap();
+    let now = idle(&mut writer, 200, 1);
+    writer.set_addresses(&[], &[]);
+    writer.write(&[], &[], at(now + 100)).unwrap();
+    writer.write(&[], &[], at(now + 300)).unwrap();
+
+    history.in_each_form(&mut writer, now + 300, || {
+        let answers = [100, 1000, now + 50, now + 200].map(|time| history.whois("192.0.2.12:1", "", time));
+        assert_eq!(answers, ["not-recorded", "none", "none", "not-recorded"]);
+        assert_eq!(history.whois("10.244.1.2:1", "", 100), "not-recorded");
+    });
+}
+
+#[test]
+fn a_stored_public_address_wins_for_its_time_and_a_given_one_fills_the_rest() {
+    let (history, mut writer) = History::started();
+    let (stored, given) = (public("203.0.113.9=192.0.2.11"), public("203.0.113.9=192.0.2.12"));
+    let mut earlier = ended(1, 190, 190, 1);
+    earlier.record.outside = "192.0.2.12:37250".parse().ok();
+    writer.write(&[earlier], &[], at(190)).unwrap();
+    writer.set_addresses(&[], &stored);
+    writer.write(&[], &[], at(200)).unwrap();
+    writer.write(&[ended(2, 300, 300, 1)], &[], at(300)).unwrap();
+
+    history.in_each_form(&mut writer, 300, || {
+        let ask = |time, public: &[PublicAddress]| {
+            let question = question("203.0.113.9:37250", "", time, 30);
+            let answer = history.reader.whois(&question, public, &mut go_on).unwrap();
+            (told(&answer), answer.public_address)
+        };
+        assert_eq!(ask(300, &given), ("exact 2".into(), Some(stored[0])));
+        assert_eq!(ask(210, &given), ("exact 1".into(), Some(given[0])));
+        assert_eq!(ask(100, &given), ("none".into(), Some(given[0])));
+        assert_eq!(ask(100, &[]), ("not-recorded".into(), None));
+    });
+}
+
+#[test]
+fn a_clock_stepped_back_hides_nothing() {
+    let (history, mut writer) = History::started();
+    writer.write(&[], &[], at(HOUR)).unwrap();
+    writer.set_addresses(&[], &public("203.0.113.9=192.0.2.11"));
+    writer
+        .write(&[of("a", 1, ended(1, 5000, 5000, 1)), of("a", 2, open(2, 5000, 5000, 1))], &[], at(5000))
+        .unwrap();
+    writer
+        .write(&[of("a", 2, ended(2, 5000, 100, 1)), of("a", 3, ended(3, 100, 100, 1))], &[], at(100))
+        .unwrap();
+
+    history.in_each_form(&mut writer, 100, || {
+        for (port, time) in [(1, 5000), (2, 5000), (2, 100), (3, 100)] {
+            assert_eq!(history.whois(&format!("203.0.113.9:{port}"), "", time), format!("exact {port}"));
+        }
+    });
+}
+
+#[test]
+fn the_latest_record_of_an_owner_is_found_and_each_owner_judged_once() {
+    let (history, mut writer) = History::started();
+    writer.write(&[of("a", 1, ended(1, 1, 1, 1)), of("b", 1, ended(2, 1, 1, 1))], &[], at(1)).unwrap();
+    let changes =
+        [of("a", 1, ended(3, 1, HOUR, 1)), of("a", 1, ended(4, 1, 2, 1)), of("c", 1, open(5, 1, 1, 1))];
+    writer.write(&changes, &[], at(HOUR)).unwrap();
+
+    history.in_each_form(&mut writer, HOUR, || {
+        for (namespace, id) in [("a", Some(3)), ("b", Some(2)), ("c", Some(5)), ("d", None)] {
+            let mut calls = 0;
+            let mut wanted = |owner: &Identity| {
+                calls += 1;
+                owner.namespace.as_deref() == Some(namespace)
+            };
+            let latest = history.reader.latest_of(&mut wanted, &mut go_on).unwrap();
+            assert_eq!((latest.map(|record| record.id.0), calls <= 5), (id, true));
+        }
+    });
+}
+
+#[test]
+fn every_query_stops_when_its_client_leaves() {
+    let (history, mut writer) = History::started();
+    writer.write(&[ended(1, 1, 1, 1)], &[], at(1)).unwrap();
+    let (reader, leave) = (&history.reader, &mut || ControlFlow::Break(()));
+    assert!(matches!(reader.whois(&question(NODE, "", 1, 30), &[], leave), Err(Error::Cancelled)));
+    assert!(matches!(
+        reader.totals(ALL_TIME, &filter(""), "pod".parse().unwrap(), leave),
+        Err(Error::Cancelled)
+    ));
+    assert!(matches!(reader.latest_of(&mut |_| true, leave), Err(Error::Cancelled)));
+}
