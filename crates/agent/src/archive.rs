@@ -10,6 +10,7 @@ use podwire_store::KeepGoing;
 use tokio::sync::broadcast;
 
 use crate::Error;
+use crate::cluster::PublicAddresses;
 use crate::history::History;
 
 const ONLY_THE_PAST: &str =
@@ -17,7 +18,7 @@ const ONLY_THE_PAST: &str =
 
 /// A client for the history in `dir`, which may be a copy, or a running agent's own. Needs a runtime.
 pub fn open_history(dir: &Path) -> Result<Client, Error> {
-    let history = History::new(dir, &[]);
+    let history = History::new(dir, PublicAddresses::new(&[]));
     history.summary()?;
     Ok(Client::in_process(dir, Arc::new(Archive(history))))
 }

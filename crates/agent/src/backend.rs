@@ -18,6 +18,7 @@ use tokio::sync::broadcast;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
+use crate::cluster::ClusterSources;
 use crate::engine::Core;
 use crate::history::History;
 use crate::recorder::RecorderState;
@@ -32,6 +33,7 @@ pub(crate) struct Agent {
     pub core: Arc<Mutex<Core>>,
     pub rounds: Rounds,
     pub directory: SharedDirectory,
+    pub cluster: ClusterSources,
     pub history: History,
     pub recorder: Arc<RecorderState>,
     pub ident: Option<StatusHandle>,
@@ -71,6 +73,7 @@ impl Agent {
         let core = self.core();
         let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
         sources.extend(self.directory.read().sources());
+        sources.extend(self.cluster.statuses());
         sources.push(self.recorder.status());
         sources.extend(self.ident.as_ref().map(StatusHandle::get));
         sources
@@ -108,7 +111,7 @@ impl Backend for Agent {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        let mapped = question.behind(self.history.public_addresses());
+        let mapped = question.behind(&self.history.public_addresses());
         let own_question = mapped.map_or(question, |(question, _)| question);
         if let Some(when) = question.when {
             let unwritten = self.write_up(&own_question, when.window()).await;

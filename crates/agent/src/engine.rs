@@ -53,6 +53,8 @@ pub(crate) struct Engine {
     followers: broadcast::Sender<Arc<Batch>>,
     /// When the latest round that was wished for read the probe.
     progress: watch::Sender<Duration>,
+    /// Changes after each round that has questions for the cluster.
+    questions: watch::Sender<()>,
 }
 
 impl Engine {
@@ -65,7 +67,20 @@ impl Engine {
     ) -> Self {
         let (followers, progress) =
             (broadcast::Sender::new(FOLLOW_BACKLOG), watch::Sender::new(Duration::ZERO));
-        Self { core, counter, addresses, directory, recorder, followers, progress }
+        Self {
+            core,
+            counter,
+            addresses,
+            directory,
+            recorder,
+            followers,
+            progress,
+            questions: watch::Sender::new(()),
+        }
+    }
+
+    pub(crate) fn questions(&self) -> watch::Receiver<()> {
+        self.questions.subscribe()
     }
 
     /// Takes on the connections that are already there, runs the first round, and goes on by itself.
@@ -172,6 +187,7 @@ impl Engine {
                 && report.gaps.iter().all(|new| new.reason != gap.reason)
         });
         recent_gaps.extend(report.gaps.iter().cloned());
+        self.questions.send_if_modified(|()| tracker.has_lookups());
         drop(core);
 
         if report.wants_refresh {

@@ -11,24 +11,26 @@ use podwire_model::{Answer, Filter, Gap, GroupBy, PublicAddress, Question, Recor
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
 
+use crate::cluster::PublicAddresses;
+
 /// Each holds a thread. Further ones wait, for as long as the API lets them.
 const MAX_SEARCHES: usize = 4;
 
 pub(crate) struct History {
     folder: PathBuf,
     reader: Reader,
-    public: Arc<[PublicAddress]>,
+    public: PublicAddresses,
     turns: Arc<Semaphore>,
 }
 
 impl History {
-    pub(crate) fn new(folder: &Path, public: &[PublicAddress]) -> Self {
+    pub(crate) fn new(folder: &Path, public: PublicAddresses) -> Self {
         let turns = Arc::new(Semaphore::new(MAX_SEARCHES));
-        Self { folder: folder.to_owned(), reader: Reader::new(folder), public: public.into(), turns }
+        Self { folder: folder.to_owned(), reader: Reader::new(folder), public, turns }
     }
 
-    pub(crate) fn public_addresses(&self) -> &[PublicAddress] {
-        &self.public
+    pub(crate) fn public_addresses(&self) -> Vec<PublicAddress> {
+        self.public.get()
     }
 
     pub(crate) fn summary(&self) -> Result<Summary, podwire_store::Error> {
@@ -36,7 +38,7 @@ impl History {
     }
 
     pub(crate) async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        let public = self.public.clone();
+        let public = self.public.get();
         self.search(move |reader, keep_going| reader.whois(&question, &public, keep_going)).await
     }
 

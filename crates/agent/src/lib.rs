@@ -10,6 +10,7 @@
 
 mod archive;
 mod backend;
+mod cluster;
 mod compaction;
 mod counter;
 mod engine;
@@ -26,7 +27,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use archive::open_history;
-use podwire_model::PublicAddress;
+use podwire_api::{Credentials, HubUrl};
+use podwire_model::{NamedRange, PublicAddress};
 
 /// The agent's settings. `docs/commands.md` explains each.
 #[derive(Clone, Debug)]
@@ -44,6 +46,11 @@ pub struct Config {
     pub report_interval: Duration,
     pub table_rows: u32,
     pub max_connections: usize,
+    pub cluster_name: Option<String>,
+    pub hubs: Vec<HubUrl>,
+    /// Its kubeconfig also leads to the API server.
+    pub credentials: Credentials,
+    pub ranges: Vec<NamedRange>,
     pub public_addresses: Vec<PublicAddress>,
     /// With no address to listen on, there is no ident server.
     pub ident: podwire_ident::Settings,
@@ -76,6 +83,8 @@ pub enum Error {
     Store(#[from] podwire_store::Error),
     #[error(transparent)]
     Api(#[from] podwire_api::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] podwire_kube::Error),
     #[error(transparent)]
     Ident(#[from] podwire_ident::Error),
     #[error("cannot start the agent's threads: {0}; raise its limits on processes and open files")]

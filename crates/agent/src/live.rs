@@ -8,7 +8,7 @@ use std::time::Duration;
 use podwire_flows::{Candidate, Tracker};
 use podwire_kernel::Clock;
 use podwire_model::{Answer, Gap, Question, Record, Verdict};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backend::Agent;
 use crate::engine::Core;
@@ -16,6 +16,8 @@ use crate::rounds::Wish;
 
 /// Well under the 5 s after which the callers of such services give up.
 const DEADLINE: Duration = Duration::from_secs(3);
+/// The owner is known without the cluster, so its additions are worth only a short wait.
+const CLUSTER_PATIENCE: Duration = Duration::from_millis(300);
 /// Beyond this many matches, one round is cheaper than a look-up for each.
 const MAX_CONFIRMED: usize = 8;
 
@@ -47,8 +49,8 @@ impl Agent {
             return None;
         }
         let mut records = Vec::with_capacity(candidates.len());
-        for Candidate { record, entry, entry_vouches } in candidates {
-            let entry = entry.filter(|_| entry_vouches)?;
+        for Candidate { record, entry, entry_vouches, awaits_cluster } in candidates {
+            let entry = entry.filter(|_| entry_vouches && !awaits_cluster)?;
             translator
                 .get(tracker, &entry.key)?
                 .filter(|now| entry.continues_in(now) && !now.progress.closed)?;
@@ -71,7 +73,8 @@ impl Agent {
     /// Runs rounds until whatever fits the question has its record and its name, or time is up.
     pub(crate) async fn settle(&self, question: &Question, wish: Wish) -> Option<Settled> {
         let deadline = Instant::now() + DEADLINE;
-        let (mut latest, mut runtime_error) = (None, None);
+        let (mut latest, mut runtime_error, mut cluster_batch) =
+            (None, None, Some(self.cluster.next_batch()));
         while timeout_at(deadline, self.rounds.next(wish)).await == Ok(true) {
             let (matches, lost_a_record, more_to_come) = {
                 let mut core = self.core();
@@ -80,6 +83,8 @@ impl Agent {
                     matches.is_empty() && question.when.is_none() && core.tracker.look_harder(question);
                 (matches, lost_a_record, core.tracker.has_more_to_come(question))
             };
+            let awaits_cluster = matches.iter().any(|candidate| candidate.awaits_cluster);
+            let matches: Vec<_> = matches.into_iter().map(|candidate| candidate.record).collect();
             let is_whole = !more_to_come && matches.iter().all(|record| !record.unresolved);
             let doubt = match () {
                 () if more_to_come => Some("conntrack has a matching entry whose owner is not known yet"),
@@ -90,7 +95,11 @@ impl Agent {
             };
             latest = Some((matches, doubt));
             if is_whole || runtime_error.is_some() {
-                break;
+                let Some(mut batch) = cluster_batch.take().filter(|_| awaits_cluster) else { break };
+                if timeout(CLUSTER_PATIENCE, batch.changed()).await.is_err() {
+                    break;
+                }
+                continue;
             }
             // What is left of the time goes to the round that uses the refresh.
             runtime_error = self.directory.refreshed(deadline.duration_since(Instant::now()) / 2).await.err();
@@ -119,7 +128,7 @@ impl Agent {
 
 /// The candidates, less those that the kernel knows to be over: conntrack announces no close, nor the
 /// end of an entry that is older than the agent.
-fn open_matches(core: &mut Core, question: &Question) -> Vec<Record> {
+fn open_matches(core: &mut Core, question: &Question) -> Vec<Candidate> {
     let Core { tracker, translator, .. } = core;
     let mut candidates = tracker.candidates(question);
     if candidates.len() <= Answer::MAX_MATCHES {
@@ -133,5 +142,5 @@ fn open_matches(core: &mut Core, question: &Question) -> Vec<Record> {
             }
         });
     }
-    candidates.into_iter().map(|candidate| candidate.record).collect()
+    candidates
 }

@@ -12,11 +12,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use podwire_kernel::Clock;
-use podwire_model::{Change, FlowId, Gap, PublicAddress, SourceStatus, Timestamp};
+use podwire_model::{Change, FlowId, Gap, SourceStatus, Timestamp};
 use podwire_store::Writer;
 use tokio::sync::watch;
 
 use crate::Error;
+use crate::cluster::PublicAddresses;
 
 const SOURCE: &str = "store";
 
@@ -64,11 +65,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn spawn(
-        writer: Writer,
-        folder: PathBuf,
-        public: Vec<PublicAddress>,
-    ) -> std::io::Result<Self> {
+    pub(crate) fn spawn(writer: Writer, folder: PathBuf, public: PublicAddresses) -> std::io::Result<Self> {
         let state = Arc::new(RecorderState { folder, ..RecorderState::default() });
         let (queue, rounds) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
         let (result, done) = mpsc::sync_channel(1);
@@ -188,16 +185,17 @@ impl Drop for Epitaph<'_> {
 fn write_all(
     mut writer: Writer,
     rounds: &Receiver<Round>,
-    public: &[PublicAddress],
+    public: &PublicAddresses,
     state: &RecorderState,
     progress: &watch::Sender<Duration>,
 ) -> Result<(), podwire_store::Error> {
     let _epitaph = Epitaph(state);
-    let mut latest = None;
+    let (mut latest, mut addresses) = (None, (Vec::new(), Vec::new()));
     for round in rounds {
         let at = round.at.timestamp();
-        if let Some(addresses) = &round.addresses {
-            writer.set_addresses(&Vec::from_iter(addresses.iter().copied()), public);
+        if round.addresses.is_some() || public.get() != addresses.1 {
+            addresses = (round.addresses.map_or(addresses.0, Vec::from_iter), public.get());
+            writer.set_addresses(&addresses.0, &addresses.1);
         }
         persist(state, || writer.write(&round.changes, &round.gaps, at))?;
         if let Some(still_open) = &round.still_open {

@@ -1,6 +1,7 @@
 //! Start-up and shutdown, in the order that loses nothing.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use podwire_api::Server;
@@ -9,13 +10,14 @@ use podwire_flows::{Settings, Tracker};
 use podwire_ident::Tokens;
 use podwire_kernel::conntrack::Timeouts;
 use podwire_kernel::{Addresses, Clock};
-use podwire_model::Health;
+use podwire_model::{Health, Ranges};
 use podwire_store::{Limits, Writer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::block_in_place;
 
 use crate::backend::Agent;
+use crate::cluster::{ClusterSources, PublicAddresses};
 use crate::compaction::Compaction;
 use crate::counter::Counter;
 use crate::engine::{Core, Engine};
@@ -23,6 +25,9 @@ use crate::history::History;
 use crate::recorder::Recorder;
 use crate::translator::Translator;
 use crate::{Config, Cri, Error};
+
+/// How long the hubs get to hear the last of the agent.
+const LINKS_CLOSE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let stop_signal = stop_signal()?;
@@ -34,6 +39,9 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         Err(error) if config.cgroup.is_some() => return Err(Error::Cgroup(error)),
         found => found,
     };
+
+    let (cluster, links) = ClusterSources::connect(&config, &node).await?;
+    let public = PublicAddresses::new(&config.public_addresses);
 
     // The history counts as covered from when it is opened, so the kernel is watched before that.
     let translator = Translator::open(config.conntrack_file.clone()).map_err(Error::ConntrackFile)?;
@@ -56,10 +64,10 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let (directory, _watchers) = watch_directory(tree, &config.cri).await;
 
     let settings = Settings {
-        cluster_name: None,
+        cluster_name: config.cluster_name.as_deref().map(Arc::from),
         node: node.clone(),
-        has_cluster: false,
-        ranges: podwire_model::Ranges::new(Vec::new()),
+        has_cluster: cluster.exist(),
+        ranges: Ranges::new(config.ranges.clone()),
         idle_timeout: config.idle_timeout,
         report_interval: config.report_interval,
         max_connections: config.max_connections,
@@ -71,9 +79,10 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;
     let compaction = Compaction::spawn(writer.compactor())?;
-    let recorder = Recorder::spawn(writer, config.data_dir.clone(), config.public_addresses.clone())?;
+    let recorder = Recorder::spawn(writer, config.data_dir.clone(), public.clone())?;
     let recorder_state = recorder.state();
     let engine = Engine::new(core.clone(), counter, addresses, directory.clone(), recorder);
+    let questions = engine.questions();
     let mut engine = block_in_place(|| engine.start(unfinished))?;
 
     let agent = Arc::new(Agent {
@@ -82,7 +91,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         core,
         rounds: engine.rounds.clone(),
         directory,
-        history: History::new(&config.data_dir, &config.public_addresses),
+        cluster,
+        history: History::new(&config.data_dir, public.clone()),
         recorder: recorder_state,
         ident: ident.as_ref().map(podwire_ident::Server::status),
     });
@@ -92,6 +102,11 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     if let Some(ident) = ident {
         tokio::spawn(ident.serve(agent.clone(), ident_stopped));
     }
+
+    let asker = agent.clone();
+    tokio::spawn(async move { asker.cluster.keep_asking(&asker.core, questions, &public).await });
+    let (stop_links, links_stopped) = oneshot::channel::<()>();
+    let links = links.map(|links| tokio::spawn(links.serve(agent.clone(), links_stopped)));
 
     // The engine stops before the API, so that followers get its last intervals.
     let mut result = Ok(());
@@ -109,6 +124,10 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
             });
         })
         .await;
+    drop(stop_links);
+    if let Some(links) = links {
+        let _ = tokio::time::timeout(LINKS_CLOSE, links).await;
+    }
     result
 }
 

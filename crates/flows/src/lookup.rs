@@ -7,6 +7,7 @@ use podwire_model::{Endpoint, Proto, Question, Record, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
+use crate::naming::TENTATIVE;
 use crate::nat::{EntryId, Side, Tracked};
 
 /// An open connection, as of the latest round.
@@ -18,6 +19,8 @@ pub struct Candidate {
     /// While that entry is open, the record is true. Not so for UDP sockets, of which any number can
     /// follow one another through one entry.
     pub entry_vouches: bool,
+    /// It is new, and the cluster has only just been asked about it.
+    pub awaits_cluster: bool,
 }
 
 impl Tracker {
@@ -123,6 +126,7 @@ impl Tracker {
             (!is_over).then(|| Candidate {
                 record: flow.record.clone(),
                 entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
+                awaits_cluster: flow.names.awaits_first_answer() && self.read_at < flow.opened_at + TENTATIVE,
                 entry_vouches: !matches!(flow.witness, Witness::Datagram { .. }),
             })
         };

@@ -8,6 +8,7 @@ use podwire_kernel::Clock;
 use podwire_model::{Change, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
 
 use crate::flow::{Closing, Flow, Witness};
+use crate::naming::TENTATIVE;
 use crate::nat::Tracked;
 use crate::table::FlowKey;
 use crate::{Settings, Tracker};
@@ -113,8 +114,11 @@ impl Tracker {
         report.changes.extend(take_change(flow, anchor, now));
 
         let awaits_names = flow.names.awaits_runtime() || flow.names.awaits_cluster;
-        let is_incomplete = awaits_names || flow.witness == Witness::Conntrack { polled: false };
-        let is_held = is_incomplete && age < NAME_WAIT && !is_last && !flow.closing.cut;
+        let is_incomplete =
+            flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
+        let is_worth_waiting =
+            is_incomplete && age < NAME_WAIT || flow.names.awaits_cluster && age < TENTATIVE;
+        let is_held = is_worth_waiting && !is_last && !flow.closing.cut;
         let is_due = is_interval_due(flow, &self.settings, self.read_at, is_last);
         if is_due && !is_held {
             report.intervals.push(take_interval(flow, self.next_seq, self.read_at, now));

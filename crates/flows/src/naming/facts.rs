@@ -16,6 +16,8 @@ use crate::table::FlowKey;
 
 /// How long a flow is kept waiting for the cluster. An open one goes on asking whenever it has traffic.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the store may show a pod that the cluster has not confirmed. No interval does.
+pub(crate) const TENTATIVE: Duration = Duration::from_millis(3500);
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -37,8 +39,12 @@ impl Tracker {
         self.cluster.take_lookups()
     }
 
+    pub fn has_lookups(&self) -> bool {
+        self.cluster.has_questions()
+    }
+
     pub fn on_findings(&mut self, lookups: Lookups, findings: Findings, now: Clock) {
-        self.cluster.learn(lookups, findings, now.monotonic);
+        self.cluster.learn(lookups, findings, now);
     }
 
     /// A look-up failed. Its flows will ask again.
@@ -61,15 +67,16 @@ impl Tracker {
         is_whole &= pod.as_ref().map_or(cluster.node.is_some(), Option::is_some);
         let home = pod.flatten().or_else(|| cluster.node.clone());
 
+        let is_young = now.monotonic < flow.opened_at + TENTATIVE;
         let mut find = |end: FarEnd| {
             if end.address.ip.is_loopback() {
                 return None;
             }
-            let naming = cluster.far_end(end, flow.names.at, now.monotonic);
+            let naming = cluster.far_end(end, flow.names.at, now);
             is_whole &= naming.is_settled();
             match naming {
-                // Its address may be changing hands.
-                Naming::Pending(party) => party.filter(|party| party.identity.kind != Kind::Pod),
+                // If it is not confirmed soon, its address may be changing hands.
+                Naming::Pending(party) => party.filter(|party| is_young || party.identity.kind != Kind::Pod),
                 Naming::Settled(party) => party,
             }
         };
@@ -110,9 +117,7 @@ impl Tracker {
         facts.confirming =
             facts.confirming.or((last.since(facts.confirmed) >= CONFIRM_INTERVAL).then_some(last));
         let Some(at) = facts.confirming else { return };
-        if let Naming::Settled(Some(after)) =
-            self.cluster.far_end(far_end_of(&flow.record), at, now.monotonic)
-        {
+        if let Naming::Settled(Some(after)) = self.cluster.far_end(far_end_of(&flow.record), at, now) {
             (facts.confirmed, facts.confirming) = (at, None);
             // The next packet begins a new record.
             flow.closing.gone |= after.identity.kind == Kind::Pod && !after.same_owner(before);

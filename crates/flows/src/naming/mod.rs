@@ -14,6 +14,7 @@ use podwire_model::{Counts, Direction, FlowId, Identity, Kind, Outcome, Party, R
 
 pub(crate) use self::cluster::ClusterView;
 use self::facts::Facts;
+pub(crate) use self::facts::TENTATIVE;
 use crate::Tracker;
 use crate::flow::Flow;
 use crate::table::FlowKey;
@@ -71,6 +72,11 @@ impl NameState {
     /// A runtime that was down or absent may yet name it.
     pub(crate) fn is_a_nameless_pods(&self) -> bool {
         self.own.kind == Kind::Pod && self.own.name.is_none()
+    }
+
+    /// Whether the cluster has yet to say anything of the peer.
+    pub(crate) fn awaits_first_answer(&self) -> bool {
+        self.awaits_cluster && self.facts.as_ref().is_none_or(|facts| facts.far.is_none())
     }
 
     pub(crate) fn has_mate(&self) -> bool {

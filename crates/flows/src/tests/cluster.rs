@@ -45,6 +45,8 @@ fn counts_are_stored_while_the_cluster_is_silent_and_names_are_filled_in_later()
     node.wait(ms(20_000));
     assert_eq!((node.peers(), node.intervals.len()), (vec![None; 3], 3));
 
+    node.tracker.take_lookups();
+    node.rows([]);
     assert_eq!(node.answer(&pod("web"), true), 1, "one question serves all three");
     node.rows([]);
     assert_eq!(node.peers(), [Some("web"); 3]);
@@ -65,8 +67,8 @@ fn neither_a_doubtful_answer_nor_an_old_one_names_a_peer() {
     let mut node = Node::with(true);
     node.rows([brief(&node, 1)]);
     node.answer(&pod("leaving"), false);
-    node.wait(ms(2000));
-    assert_eq!(node.peers(), [None]);
+    node.wait(ms(4000));
+    assert_eq!((node.peers(), node.intervals[0].record.peer.identity.kind), (vec![None], Kind::Unknown));
     node.answer(&pod("old"), true);
 
     node.rows([brief(&node, 2)]);
@@ -86,4 +88,27 @@ fn a_udp_flow_gets_a_new_record_when_its_far_peers_address_changes_hands() {
         node.answer(&pod(holder), true);
     }
     assert_eq!(node.peers(), [Some("old"), Some("new")]);
+}
+
+#[test]
+fn under_steady_traffic_the_older_connections_get_their_final_answers() {
+    let mut node = Node::with(true);
+    for port in 1..=40 {
+        node.rows([brief(&node, port)]);
+        let lookups = node.tracker.take_lookups();
+        let finding = |(_, at): &(_, Timestamp)| Finding {
+            peer: pod("web"),
+            is_final: node.now.timestamp().since(*at) >= ms(2000),
+            since: Timestamp::MIN,
+        };
+        let home = Some(Identity::named(Kind::Node, "n1").into());
+        let findings = Findings {
+            far_ends: lookups.far_ends.iter().map(finding).collect(),
+            node: home,
+            ..Findings::default()
+        };
+        node.tracker.on_findings(lookups, findings, node.now);
+    }
+    assert!(node.intervals.len() > 30 && node.tracker.open_connections() < 10);
+    assert!(node.intervals.iter().all(|interval| interval.record.peer == pod("web")));
 }

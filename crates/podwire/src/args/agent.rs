@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
+use podwire_api::HubUrl;
 use podwire_ident::Template;
-use podwire_model::{ParseError, PublicAddress};
+use podwire_model::{NamedRange, ParseError, PublicAddress};
 use tracing::level_filters::LevelFilter;
 
 use crate::units;
@@ -61,6 +62,30 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "N", default_value = "262144", value_parser = between(1, u32::MAX))]
     #[arg(allow_hyphen_values = true)]
     pub(crate) max_connections: u32,
+    /// Watch Kubernetes with this file: the whole cluster, or with --hub this node's pods alone
+    #[arg(long, value_name = "FILE")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// A hub to ask about other nodes, and to answer; repeatable
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    pub(crate) hub: Vec<HubUrl>,
+    /// The authority of the hub's certificate [default: the cluster's]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) hub_ca: Option<PathBuf>,
+    /// A token for the hub [default: the kubeconfig's proof, or the pod's]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) hub_token_file: Option<PathBuf>,
+    /// A client certificate for the hub
+    #[arg(long, value_name = "FILE")]
+    pub(crate) hub_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE")]
+    pub(crate) hub_key: Option<PathBuf>,
+    /// The cluster's name in records
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    pub(crate) cluster_name: Option<String>,
+    /// A name for addresses outside the cluster, such as 10.20.0.0/16=orders-db; repeatable
+    #[arg(long, value_name = "CIDR=NAME[@ZONE]", value_delimiter = ',')]
+    pub(crate) range: Vec<NamedRange>,
     /// A cloud's public address and the node's own behind it; repeatable
     #[arg(long, value_name = "OUTSIDE=INSIDE", value_delimiter = ',')]
     pub(crate) public_address: Vec<PublicAddress>,

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use podwire_agent::{Config, Cri};
+use podwire_api::Credentials;
 
 use crate::config::Settings;
 use crate::output::text;
@@ -32,6 +33,16 @@ pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::
         report_interval: agent.report_interval,
         table_rows: agent.table_rows,
         max_connections: agent.max_connections.try_into()?,
+        cluster_name: agent.cluster_name,
+        hubs: agent.hub,
+        credentials: Credentials {
+            ca: agent.hub_ca,
+            token_file: agent.hub_token_file,
+            cert: agent.hub_cert,
+            key: agent.hub_key,
+            kubeconfig: agent.kubeconfig,
+        },
+        ranges: agent.range,
         public_addresses: agent.public_address,
         ident: podwire_ident::Settings {
             listen: agent.ident_listen,

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::Arg;
 use podwire_ident::Rule;
+use podwire_model::NamedRange;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
@@ -15,9 +16,11 @@ use toml::de::{DeTable, DeValue};
 
 use super::{check, key};
 use crate::args::nearest;
+use crate::encoding::{decode, line_after};
 
 const MAX_BYTES: usize = 1 << 20;
 
+const RANGE: &str = "range";
 const IDENT_RULE: &str = "ident-rule";
 
 #[derive(Default)]
@@ -35,6 +38,7 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
     ensure!(bytes.len() <= MAX_BYTES, "{name} is larger than 1MiB; --config takes a short TOML file");
     let text =
         decode(&bytes).map_err(|line| anyhow!("{name}:{line}: this is not UTF-8 text; save it as UTF-8"))?;
+    let text = quote_networks(&text);
     let line_at = |offset: usize| line_after(text.as_bytes().get(..offset).unwrap_or_default());
 
     let table = DeTable::parse(&text).map_err(|error| {
@@ -61,6 +65,15 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
                 line_at(typed.span().start)
             );
             ident_rules = rules;
+            continue;
+        }
+        if let ("range" | "ranges", Some(table), Ok(setting)) =
+            (&**typed.get_ref(), value.get_ref().as_table(), find(settings, RANGE))
+        {
+            let ranges = read_ranges(table, setting)
+                .map_err(|(offset, error)| anyhow!("{name}:{}: {error:#}", line_at(offset)))?;
+            let is_first = ranges.is_empty() || values.insert(RANGE.to_owned(), ranges.join(",")).is_none();
+            ensure!(is_first, "{name}:{}: {RANGE} is set twice", line_at(typed.span().start));
             continue;
         }
         let mut take = |typed: &str, value: &DeValue| {
@@ -95,6 +108,42 @@ fn read_rules(value: &Spanned<DeValue>) -> Result<Vec<Rule>, (usize, String)> {
             .map_err(|error| (error.span().unwrap_or(rule.span()).start, error.message().to_owned()))
     };
     rules.iter().map(read).collect()
+}
+
+/// TOML wants quotes around a key such as `10.20.0.0/16`. People leave them out, and nothing else can be meant.
+fn quote_networks(text: &str) -> String {
+    let quote = |line: &str| match line.split_once('=') {
+        Some((key, value))
+            if format!("{}=x", key.trim()).parse::<NamedRange>().is_ok() && !key.contains(['"', '\'']) =>
+        {
+            format!("\"{}\" ={value}", key.trim())
+        }
+        _ => line.to_owned(),
+    };
+    text.split_inclusive('\n').map(quote).collect()
+}
+
+/// Each entry as the flag would have it. The error has its offset in the file.
+fn read_ranges(table: &DeTable, setting: &Arg) -> Result<Vec<String>, (usize, anyhow::Error)> {
+    const FORM: &str =
+        r#"write a range as "10.20.0.0/16" = "orders-db", or = { name = "orders-db", zone = "a" }"#;
+    let read = |network: &str, value: &DeValue| {
+        let text = |key: &str| value.get(key).and_then(|part| part.get_ref().as_str());
+        let names =
+            match (value.as_str(), text("name"), text("zone"), value.as_table().map(|table| table.len())) {
+                (Some(name), ..) | (_, Some(name), None, Some(1)) => name.to_owned(),
+                (_, Some(name), Some(zone), Some(2)) => format!("{name}@{zone}"),
+                _ => bail!(FORM),
+            };
+        let range = format!("{network}={names}");
+        check(setting, range.as_ref()).map(|()| range)
+    };
+    table
+        .iter()
+        .map(|(network, value)| {
+            read(network.get_ref(), value.get_ref()).map_err(|error| (network.span().start, error))
+        })
+        .collect()
 }
 
 fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
@@ -136,23 +185,4 @@ fn form(setting: &Arg) -> String {
         (Some(bare), "N" | "BOOL") => format!("{} = {bare}", key(setting)),
         (example, name) => format!("{} = \"{}\"", key(setting), example.unwrap_or(name)),
     }
-}
-
-/// UTF-8 or UTF-16, with any line ending. The error is the number of the first line that is neither.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(1_usize)
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map_err(|error| line_after(&bytes[..error.valid_up_to()]))?.to_owned(),
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn line_after(bytes: &[u8]) -> usize {
-    1 + bytes.iter().filter(|byte| **byte == b'\n').count()
 }

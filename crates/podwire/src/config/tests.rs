@@ -119,3 +119,16 @@ fn a_bad_ident_rule_is_named_with_its_line() {
     let error = settle(&["agent"], &[], b"[ident-rule]\nhide = true").err().unwrap();
     assert!(error.contains("double brackets"), "{error}");
 }
+
+#[test]
+fn a_table_names_outside_ranges_with_or_without_quotes() {
+    let file = b"[ranges]\n10.20.0.0/16 = 'orders-db'\n'fd00:20::/32' = { name = 'cache', zone = 'a' }\n";
+    let mut ranges: Vec<_> =
+        settle(&["agent"], &[], file).unwrap().agent.range.iter().map(ToString::to_string).collect();
+    ranges.sort();
+    assert_eq!(ranges, ["10.20.0.0/16=orders-db", "fd00:20::/32=cache@a"]);
+    for bad in ["'10.20.0.0/33' = 'a'", "10.20.0.0/16 = { nmae = 'a' }", "10.20.0.0/16 = 7"] {
+        let error = settle(&["agent"], &[], format!("[ranges]\n{bad}").as_bytes()).err().unwrap();
+        assert!(error.starts_with("podwire.toml:2: ") && error.contains("orders-db"), "{error}");
+    }
+}
