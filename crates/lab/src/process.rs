@@ -12,6 +12,7 @@ use crate::{Must, wait_for, wait_until};
 
 /// How much of each stream a failing test shows.
 const SHOWN_LINES: usize = 40;
+const SHOWN_WIDTH: usize = 1000;
 
 /// A running program. Dropping this kills it, and shows the end of its output if the test is failing.
 #[must_use = "dropping this kills the process"]
@@ -180,7 +181,9 @@ impl Log {
         let text = self.read();
         let lines: Vec<_> = text.lines().collect();
         if !lines.is_empty() {
-            eprintln!("---- {title} ----\n{}", lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n"));
+            let end = lines[lines.len().saturating_sub(SHOWN_LINES)..].iter();
+            let end: String = end.map(|line| format!("\n{line:.SHOWN_WIDTH$}")).collect();
+            eprintln!("---- {title} ----{end}");
         }
     }
 }

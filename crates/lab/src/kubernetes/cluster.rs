@@ -1,15 +1,16 @@
 //! A whole cluster: the control plane with its controllers and CoreDNS, and nodes that run pods.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{ControlPlane, ControlPlaneBuilder, ProxyMode, SLOW, programs, worker};
+use super::{ControlPlane, ControlPlaneBuilder, ProxyMode, SLOW, dns, programs, worker};
+use crate::host::Anchor;
 use crate::wait::wait_longer_for;
-use crate::{Host, Lab, Node, Process};
-
-pub(super) const DNS: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 10);
+use crate::{Lab, Node, Process};
 
 #[must_use = "call start()"]
 pub struct ClusterBuilder<'lab> {
@@ -27,6 +28,8 @@ pub struct Cluster {
     nodes: Vec<Node>,
     plane: ControlPlane,
     proxy: ProxyMode,
+    /// Kept open here, since a program that is starting in a pod needs its anchor after the pod's handle has gone.
+    pub(super) pod_anchors: Mutex<Vec<Anchor>>,
 }
 
 impl<'lab> ClusterBuilder<'lab> {
@@ -54,7 +57,7 @@ impl<'lab> ClusterBuilder<'lab> {
         nodes.iter().for_each(|node| worker::route_pods(node, &nodes));
         plane.wait_until_ready();
 
-        let objects: Vec<_> = nodes.iter().map(worker::object).chain(dns_service(&plane)).collect();
+        let objects: Vec<_> = nodes.iter().map(worker::object).chain(dns::service(&plane)).collect();
         plane.apply(&json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
         let mut daemons = Vec::from(start_controllers(&plane));
         for node in &nodes {
@@ -72,10 +75,10 @@ impl<'lab> ClusterBuilder<'lab> {
         };
         for node in &nodes {
             wait(&format!("{} to be ready", node.name()), &|| is_ready(&plane.get(&["node", node.name()])));
-            wait(&format!("DNS to work on {}", node.name()), &|| resolves(node, "kubernetes.default"));
+            wait(&format!("DNS to work on {}", node.name()), &|| dns::answers(node, Cluster::DNS));
         }
         wait("the default service account", &|| plane.try_kubectl(&["get", "sa/default"]).status.success());
-        Cluster { _daemons: daemons, nodes, plane, proxy }
+        Cluster { _daemons: daemons, nodes, plane, proxy, pod_anchors: Mutex::default() }
     }
 
     pub(crate) fn new(lab: &'lab Lab) -> Self {
@@ -86,8 +89,6 @@ impl<'lab> ClusterBuilder<'lab> {
 impl Cluster {
     /// Busybox, which sleeps unless it is given a command.
     pub const IMAGE: &str = crate::containerd::IMAGE;
-    /// The address of the Service in front of CoreDNS.
-    pub const DNS: Ipv4Addr = DNS;
 
     pub fn control_plane(&self) -> &ControlPlane {
         &self.plane
@@ -107,6 +108,17 @@ impl Cluster {
     #[track_caller]
     pub fn external_ip(&self, number: u8) -> Ipv4Addr {
         worker::external_ip(self.node(number))
+    }
+
+    /// Returns once it has its default service account, without which it takes no pod.
+    #[track_caller]
+    pub fn create_namespace(&self, name: &str, labels: &[(&str, &str)]) {
+        let labels: BTreeMap<_, _> = labels.iter().copied().collect();
+        let metadata = json!({"name": name, "labels": labels});
+        self.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}).to_string());
+        wait_longer_for(SLOW, &format!("the default service account of {name}"), || {
+            self.try_kubectl(&["-n", name, "get", "sa/default"]).status.success().then_some(())
+        });
     }
 
     /// A Service's cluster addresses, in the order of its families.
@@ -153,28 +165,10 @@ fn start_controllers(plane: &ControlPlane) -> [Process; 3] {
         plane.signing_key,
         plane.authority().files().cert
     );
-    // It forwards nothing, so no question leaves the lab.
-    let corefile = format!("cluster.local {{\nerrors\nkubernetes {{\nkubeconfig {admin} lab\n}}\n}}\n");
     [
         programs::spawn(plane, "kube-controller-manager", &controllers),
         programs::spawn(plane, "kube-scheduler", &common),
-        programs::spawn(plane, "coredns", &format!("-conf {}", plane.write_file("Corefile", &corefile))),
-    ]
-}
-
-fn dns_service(plane: &ControlPlane) -> [Value; 2] {
-    let metadata = json!({
-        "namespace": "kube-system", "name": "kube-dns", "labels": {"kubernetes.io/service-name": "kube-dns"},
-    });
-    let ports = json!([
-        {"name": "dns", "port": 53, "protocol": "UDP"},
-        {"name": "dns-tcp", "port": 53, "protocol": "TCP"},
-    ]);
-    [
-        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata,
-               "spec": {"clusterIP": DNS, "ports": ports}}),
-        json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
-               "addressType": "IPv4", "ports": ports, "endpoints": [{"addresses": [plane.ipv4()]}]}),
+        dns::start_for_cluster(plane),
     ]
 }
 
@@ -182,9 +176,4 @@ fn is_ready(node: &Value) -> bool {
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
         && node["spec"]["taints"].is_null()
-}
-
-fn resolves(host: &Host, service: &str) -> bool {
-    let (name, server) = (format!("{service}.svc.cluster.local."), DNS.to_string());
-    host.output("busybox", &["nslookup", "-type=a", "-timeout=1", &name, &server]).status.success()
 }

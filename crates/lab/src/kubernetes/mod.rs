@@ -3,6 +3,7 @@
 mod cluster;
 mod control_plane;
 mod credentials;
+mod dns;
 mod pod;
 pub(crate) mod programs;
 mod worker;

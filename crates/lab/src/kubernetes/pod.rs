@@ -34,7 +34,8 @@ impl Cluster {
         };
         wait_longer_for(SLOW, &format!("{count} of {namespace}/{name_or_labels} to run"), || {
             let list = self.get(&["-n", namespace, "pods", &selector]);
-            let pods: Vec<_> = list["items"].as_array()?.iter().filter_map(|pod| self.enter(pod)).collect();
+            let pods: Vec<_> =
+                list["items"].as_array()?.iter().filter_map(|pod| self.enter(pod, 0)).collect();
             if pods.len() != count {
                 // Each kubectl costs a tenth of a second of the processor that the kubelet needs.
                 std::thread::sleep(std::time::Duration::from_millis(250));
@@ -50,13 +51,21 @@ impl Cluster {
         self.kubectl(&["-n", pod.namespace(), "delete", "pod", pod.pod_name(), "--grace-period=1"]);
     }
 
-    /// `None` unless it is running.
-    fn enter(&self, object: &Value) -> Option<ClusterPod> {
+    /// The pod, with programs running in another of its containers, counted from 0.
+    #[track_caller]
+    pub fn container(&self, pod: &ClusterPod, index: usize) -> ClusterPod {
+        wait_longer_for(SLOW, &format!("container {index} of {} to run", pod.name), || {
+            self.enter(&self.get(&["-n", pod.namespace(), "pod", pod.pod_name()]), index)
+        })
+    }
+
+    /// `None` unless that container is running.
+    fn enter(&self, object: &Value, container: usize) -> Option<ClusterPod> {
         let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
         let node = self.nodes().iter().find(|node| spec["nodeName"] == node.name())?;
-        let first = &spec["containers"][0]["name"];
+        let name = &spec["containers"][container]["name"];
         let container =
-            status["containerStatuses"].as_array()?.iter().find(|found| found["name"] == *first)?;
+            status["containerStatuses"].as_array()?.iter().find(|found| found["name"] == *name)?;
         if container["ready"] != true || !metadata["deletionTimestamp"].is_null() {
             return None;
         }
@@ -80,6 +89,7 @@ impl Cluster {
                 addresses().find_map(|ip| ip.parse().ok())?,
             ),
         };
+        self.pod_anchors.lock().push(host.anchor.clone());
         host.wait_for_link("eth0");
         Some(ClusterPod { host, object: object.clone() })
     }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use super::{ControlPlane, programs};
+use super::{Cluster, ControlPlane, programs};
 use crate::{Node, Process};
 
 const ALL_PODS: [&str; 2] = ["10.244.0.0/16", "fd00:244::/32"];
@@ -67,7 +67,7 @@ pub(super) fn start_kubelet(node: &Node, plane: &ControlPlane) -> Process {
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "authentication": {"x509": {"clientCAFile": authority.files().cert}},
         "tlsCertFile": serving.cert, "tlsPrivateKeyFile": serving.key,
-        "clusterDomain": "cluster.local", "clusterDNS": [super::cluster::DNS], "resolvConf": "",
+        "clusterDomain": "cluster.local", "clusterDNS": [Cluster::DNS], "resolvConf": "",
         "nodeStatusUpdateFrequency": "2s",
         // It must change nothing of the machine's, and fail rather than set a sysctl.
         "protectKernelDefaults": true, "oomScoreAdj": 0, "volumePluginDir": "/var/lib/kubelet/volumeplugins",
