@@ -7,6 +7,8 @@ mod holder;
 mod identity;
 mod names;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;

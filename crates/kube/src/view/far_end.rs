@@ -163,7 +163,8 @@ impl View {
     /// What to call an address that nothing is known to have held.
     fn nobody(&self, ip: IpAddr, asked: &mut Asked) -> Host<'_> {
         let is_inside = self.is_in_ranges(ip) || !self.pods.find(Key::Address(ip)).is_empty();
-        let knows_ranges = self.is_whole && self.nodes.coverage.known_since().is_some() && !self.has_own_ipam;
+        let is_listed = self.nodes.coverage.known_since().and(self.pods.coverage.known_since()).is_some();
+        let knows_ranges = self.is_whole && is_listed && !self.has_own_ipam;
         let may_be_inside = is_inside || (!knows_ranges && is_private(ip));
         let mut is_clear = true;
         if may_be_inside {

@@ -1,0 +1,190 @@
+//! The watchers and the reviewer, against an API server that fails.
+#![allow(clippy::unwrap_used, reason = "a broken fixture must fail its test")]
+
+mod support {
+    pub(crate) mod fake;
+    pub(crate) mod http;
+}
+
+use std::time::{Duration, Instant, SystemTime};
+
+use podwire_kube::{Api, Cluster, Reviewer, Scope, User};
+use podwire_model::{FarEnd, Finding, Health, Kind, Lookups, Proto};
+use serde_json::{Value, json};
+use support::fake::{Script, start};
+
+fn pod(number: u8) -> Value {
+    json!({
+        "metadata": {"namespace": "shop", "name": format!("p{number}"), "uid": format!("u{number}"),
+            "resourceVersion": number.to_string(), "ownerReferences": [
+                {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-1", "uid": "rs", "controller": true}]},
+        "spec": {"nodeName": "n1"}, "status": {"podIPs": [{"ip": format!("10.244.1.{number}")}]},
+    })
+}
+
+fn with_pods(numbers: std::ops::Range<u8>) -> Script {
+    Script { objects: [("pods", numbers.map(pod).collect())].into(), ..Script::default() }
+}
+
+fn event(kind: &str, object: &Value) -> String {
+    format!("{}\n", json!({"type": kind, "object": object}))
+}
+
+fn find(cluster: &Cluster, number: u8) -> Finding {
+    let address = format!("10.244.1.{number}").parse().unwrap();
+    let end = (FarEnd { proto: Proto::TCP, address, backend: None }, SystemTime::now().into());
+    cluster.look_up("n1", &Lookups { far_ends: vec![end], pods: vec![] }).far_ends.remove(0)
+}
+
+fn knows(cluster: &Cluster, number: u8) -> bool {
+    find(cluster, number).peer.identity.name == Some(format!("p{number}"))
+}
+
+async fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_list_is_paged_and_begun_again_if_it_expires() {
+    let (api, script) = start(Script { expire_next_page: true, ..with_pods(2..7) }).await;
+    let (cluster, _watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+    until("all is listed", || cluster.status().health == Health::Ok).await;
+    assert!((2..7).all(|number| knows(&cluster, number)));
+    assert_eq!(script.lock().count("pods", false), 2 + 3);
+}
+
+#[tokio::test]
+async fn a_restart_resumes_from_the_last_bookmark_without_a_list() {
+    let (api, script) = start(with_pods(2..3)).await;
+    let (cluster, _watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+    until("pods are watched", || script.lock().is_watching("pods")).await;
+    let events =
+        event("ADDED", &pod(3)) + &event("BOOKMARK", &json!({"metadata": {"resourceVersion": "77"}}));
+    script.lock().send("pods", &events[..40]);
+    script.lock().send("pods", &format!("{}{{\"type\":\"DEL", &events[40..]));
+    until("the event is taken", || knows(&cluster, 3)).await;
+
+    script.lock().faults.insert("pods", 503);
+    script.lock().held.clear();
+    until("the outage shows", || cluster.status().health == Health::Degraded && !knows(&cluster, 2)).await;
+    script.lock().faults.clear();
+    until("it recovers", || cluster.status().health == Health::Ok && knows(&cluster, 2)).await;
+    let script = script.lock();
+    let last = script.requests.iter().rfind(|request| request.resource() == "pods").unwrap();
+    assert_eq!((last.query["resourceVersion"].as_str(), script.count("pods", false)), ("77", 1));
+}
+
+#[tokio::test]
+async fn an_expired_or_garbled_watch_is_replaced_by_a_new_list() {
+    let status = |code: u16, message: &str| {
+        event("ERROR", &json!({"status": "Failure", "code": code, "message": message}))
+    };
+    for ending in
+        [status(410, "too old"), status(504, "Timeout: Too large resource version"), "<html>\n".into()]
+    {
+        let (api, script) = start(with_pods(2..4)).await;
+        let (cluster, _watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+        until("pods are watched", || script.lock().is_watching("pods")).await;
+        script.lock().objects = with_pods(3..5).objects;
+        script.lock().send("pods", &ending);
+        until("the new list is in", || knows(&cluster, 4)).await;
+        assert!(knows(&cluster, 3) && !knows(&cluster, 2));
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_hangs_delays_no_look_up() {
+    let (api, script) = start(Script { faults: [("pods", 0)].into(), ..with_pods(2..3) }).await;
+    let (cluster, _watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+    until("only pods are missing", || cluster.status().detail.starts_with("still listing pods;")).await;
+    let found = find(&cluster, 2);
+    assert_eq!((found.peer.identity.kind, found.is_final), (Kind::Unknown, false));
+    assert!(cluster.status().detail.ends_with("1 look-ups found no name"));
+    until("the request has come", || script.lock().count("pods", false) > 0).await;
+    script.lock().faults.clear();
+    script.lock().held.clear();
+    until("the name is filled in", || knows(&cluster, 2)).await;
+}
+
+#[tokio::test]
+async fn a_refusal_names_the_missing_permission_and_an_old_cluster_is_no_fault() {
+    let faults = [("replicasets", 403), ("servicecidrs", 404)].into();
+    let (api, script) = start(Script { faults, ..with_pods(2..3) }).await;
+    let (cluster, _watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+    let fix = Some("allow podwire's account to list replicasets.apps".to_owned());
+    until("the refusal shows", || cluster.status().fix == fix && knows(&cluster, 2)).await;
+    script.lock().faults.remove("replicasets");
+    until("it recovers", || cluster.status().health == Health::Ok).await;
+}
+
+#[tokio::test]
+async fn dropped_watchers_leave_no_stale_names() {
+    let (api, _script) = start(with_pods(2..3)).await;
+    let (cluster, watchers) = Cluster::watch(api, Scope::Cluster, vec![]);
+    until("the pod is known", || knows(&cluster, 2)).await;
+    drop(watchers);
+    until("it is not", || !knows(&cluster, 2)).await;
+}
+
+#[tokio::test]
+async fn none_of_50_agents_watches_the_whole_cluster() {
+    let mut script = with_pods(2..4);
+    script.objects.insert("nodes", vec![json!({"metadata": {"name": "n1"}})]);
+    let owner = json!({"kind": "Deployment", "name": "web", "controller": true});
+    script.singles.insert("web-1", json!({"metadata": {"uid": "rs", "ownerReferences": [owner]}}));
+    script.singles.insert("shop", json!({"metadata": {"name": "shop", "labels": {"team": "red"}}}));
+    let (api, script) = start(script).await;
+    let agents: Vec<_> =
+        (0..50).map(|_| Cluster::watch(api.clone(), Scope::Node("n1".into()), vec![])).collect();
+    for (cluster, _) in &agents {
+        let own =
+            || cluster.look_up("n1", &Lookups { pods: vec!["u2".into()], far_ends: vec![] }).pods.remove(0);
+        until("its pod is described", || own().is_some()).await;
+        let pod = own().unwrap();
+        assert_eq!((pod.workload.as_deref(), pod.namespace_labels["team"].as_str()), (Some("web"), "red"));
+    }
+    let script = script.lock();
+    for request in &script.requests {
+        let expected = match request.path.as_str() {
+            "/api/v1/pods" => Some("spec.nodeName=n1"),
+            "/api/v1/nodes" => Some("metadata.name=n1"),
+            "/api/v1/namespaces/shop" | "/apis/apps/v1/namespaces/shop/replicasets/web-1" => None,
+            other => panic!("asked for {other}"),
+        };
+        assert_eq!(request.query.get("fieldSelector").map(String::as_str), expected);
+    }
+    assert_eq!((script.count("web-1", false), script.count("shop", false)), (50, 50));
+}
+
+#[tokio::test]
+async fn a_review_that_fails_is_an_error_and_is_not_remembered() {
+    let faults = [("tokenreviews", 500), ("subjectaccessreviews", 403)].into();
+    let (api, script) = start(Script { faults, ..Script::default() }).await;
+    let reviewer = Reviewer::new(api);
+    assert!(reviewer.authenticate("token").await.is_err());
+    let refusal = reviewer.allows(&User::default(), "list", "flows", None).await.unwrap_err();
+    assert!(refusal.to_string().starts_with("cannot create subjectaccessreviews"), "{refusal}");
+    assert_eq!(reviewer.client_ca().await.unwrap(), None);
+
+    script.lock().faults.clear();
+    let review = json!({"status": {"authenticated": true, "user": {"username": "dev"}}});
+    script.lock().singles.insert("tokenreviews", review);
+    assert_eq!(reviewer.authenticate("token").await.unwrap().unwrap().name, "dev");
+}
+
+#[tokio::test]
+async fn a_bad_kubeconfig_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for text in ["", "clusters: [", "current-context: gone"] {
+        std::fs::write(&file, text).unwrap();
+        let message = Api::connect(Some(file.path())).await.err().unwrap().to_string();
+        assert!(
+            message.starts_with(&format!("cannot use the kubeconfig {}", file.path().display())),
+            "{message}"
+        );
+    }
+}

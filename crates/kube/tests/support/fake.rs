@@ -1,0 +1,75 @@
+//! An API server that fails as a test tells it to.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use podwire_kube::Api;
+use serde_json::{Value, json};
+
+use super::http::{Request, answer, serve};
+
+const PAGE: usize = 2;
+
+#[derive(Default)]
+pub(crate) struct Script {
+    /// By resource for lists, and by name for single objects.
+    pub objects: HashMap<&'static str, Vec<Value>>,
+    pub singles: HashMap<&'static str, Value>,
+    /// The status with which a resource is refused, or 0 to leave its requests hanging.
+    pub faults: HashMap<&'static str, u16>,
+    /// Whether the next later page of a list is refused as expired.
+    pub expire_next_page: bool,
+    pub requests: Vec<Request>,
+    pub held: Vec<(Request, TcpStream)>,
+}
+
+pub(crate) async fn start(script: Script) -> (Api, Arc<Mutex<Script>>) {
+    let script = Arc::new(Mutex::new(script));
+    let served = script.clone();
+    (serve(move |request, stream| served.lock().handle(request, stream)).await, script)
+}
+
+impl Script {
+    /// Writes to the open watches of a resource.
+    pub(crate) fn send(&mut self, resource: &str, text: &str) {
+        for (_, stream) in self.held.iter_mut().filter(|(request, _)| request.resource() == resource) {
+            let _ = stream.write_all(text.as_bytes());
+        }
+    }
+
+    pub(crate) fn is_watching(&self, resource: &str) -> bool {
+        self.held.iter().any(|(request, _)| request.resource() == resource && request.is_watch())
+    }
+
+    pub(crate) fn count(&self, resource: &str, watches: bool) -> usize {
+        self.requests.iter().filter(|it| it.resource() == resource && it.is_watch() == watches).count()
+    }
+
+    fn handle(&mut self, request: Request, mut stream: TcpStream) {
+        self.requests.push(request.clone());
+        let first = request.query.get("continue").map_or(0, |token| token.parse().unwrap());
+        match self.faults.get(request.resource()) {
+            Some(0) => self.held.push((request, stream)),
+            Some(&code) => answer(&mut stream, code, &json!({"code": code, "message": "no"}).to_string()),
+            None if request.is_watch() => {
+                answer(&mut stream, 200, "");
+                self.held.push((request, stream));
+            }
+            None if first > 0 && std::mem::take(&mut self.expire_next_page) => answer(&mut stream, 410, ""),
+            None if request.query.contains_key("limit") => {
+                let all = self.objects.get(request.resource()).cloned().unwrap_or_default();
+                let next = (first + PAGE < all.len()).then(|| (first + PAGE).to_string());
+                let items: Vec<&Value> = all.iter().skip(first).take(PAGE).collect();
+                let page = json!({"metadata": {"resourceVersion": "1", "continue": next}, "items": items});
+                answer(&mut stream, 200, &page.to_string());
+            }
+            None => match self.singles.get(request.resource()) {
+                Some(object) => answer(&mut stream, 200, &object.to_string()),
+                None => answer(&mut stream, 404, ""),
+            },
+        }
+    }
+}
