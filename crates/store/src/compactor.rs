@@ -68,7 +68,10 @@ impl Compactor {
             Job::Compact => (rewrite::compact(&mut view, pulse)?, Form::Compacted),
             Job::Evict(tenant) => (rewrite::evict(&mut view, tenant, pulse)?, Form::Compacted),
             Job::Fade(tenant) => (rewrite::fade(&mut view, tenant)?, Form::Compacted),
-            Job::Weigh => return Ok(self.shares.insert(number, view.shares()?).is_none()),
+            Job::Weigh => {
+                self.shares.insert(number, view.shares()?);
+                return Ok(true);
+            }
             Job::Delete => return self.delete(number),
         };
         drop(view);

@@ -22,7 +22,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const DEFAULTS: Limits = Limits { retention: Duration::from_secs(14 * 86_400), max_disk: 8 << 30 };
 const ALL_TIME: Window = Window { since: Timestamp::MIN, until: Timestamp::MAX };
 const HOUR: u64 = 3600;
-/// Some 50 minutes more than three days, so that the newest slice, which has no rollups, is nearly full.
+/// Three days and a part of an hour, so that the run does not end just as a slice begins.
 const SECONDS: u64 = 72 * HOUR + 3000;
 const SAMPLES: u64 = 2000;
 
