@@ -2,6 +2,7 @@
 
 mod agent;
 mod filters;
+mod hub;
 mod mistakes;
 
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
 
 pub(crate) use self::agent::AgentArgs;
 use self::filters::Filters;
+pub(crate) use self::hub::{HubAccess, HubArgs};
 pub(crate) use self::mistakes::{explain, nearest, reason};
 use crate::output::Format;
 use crate::time::{Clock, DateOrder, Zone};
@@ -25,7 +27,7 @@ pub(crate) struct Cli {
     pub(crate) command: Command,
     /// The agent's socket [env: PODWIRE_SOCKET] [default: /run/podwire/agent.sock]
     #[arg(long, global = true, value_name = "PATH", display_order = 100)]
-    socket: Option<PathBuf>,
+    pub(crate) socket: Option<PathBuf>,
     /// How status, whois and flows print; json is one object a line
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "table")]
     #[arg(ignore_case = true, display_order = 100)]
@@ -46,14 +48,17 @@ pub(crate) enum Command {
     #[command(after_help = AGENT_HELP)]
     Agent(AgentArgs),
     /// Show whether the agent is recording, what it has lost and what to fix
-    #[command(after_help = "Exits with 0 once the agent is recording, 1 while it is not, and 2 on an error.")]
-    Status,
+    #[command(after_help = STATUS_HELP)]
+    Status(HubAccess),
     /// Name the owner of a connection, live or past, from its address as seen from outside
     #[command(after_help = WHOIS_HELP)]
     Whois(WhoisArgs),
     /// List, follow or add up connections, with their owners and bytes
     #[command(after_help = FLOWS_HELP)]
     Flows(FlowsArgs),
+    /// Watch a cluster for its agents, and answer the other commands for all of them
+    #[command(after_help = HUB_HELP)]
+    Hub(HubArgs),
 }
 
 #[derive(Debug, Args)]
@@ -84,6 +89,8 @@ pub(crate) struct WhoisArgs {
     pub(crate) token: Option<String>,
     #[command(flatten)]
     pub(crate) reading: Reading,
+    #[command(flatten)]
+    pub(crate) hub: HubAccess,
 }
 
 // What `whois` and `flows` share. A doc comment here would replace their help.
@@ -128,6 +135,8 @@ pub(crate) struct FlowsArgs {
     pub(crate) reading: Reading,
     #[command(flatten)]
     pub(crate) filters: Filters,
+    #[command(flatten)]
+    pub(crate) hub: HubAccess,
 }
 
 fn group_by_help() -> String {
@@ -150,6 +159,18 @@ Examples:
   sudo podwire agent
   sudo podwire agent --cri /run/k3s/containerd/containerd.sock --retention 30d
   sudo podwire agent --config /etc/podwire.toml";
+
+const HUB_HELP: &str = "\
+A setting comes from its flag, or else its variable (PODWIRE_TLS_CERT for
+--tls-cert), or else its key in the --config file.
+
+Examples:
+  podwire hub --tls-cert hub.crt --tls-key hub.key --kubeconfig hub.conf
+  podwire hub --tls-cert hub.crt --tls-key hub.key --client-ca ca.crt";
+
+const STATUS_HELP: &str = "\
+Exits with 0 once the agent is recording (with --hub, every node's), 1 while it
+is not, and 2 on an error.";
 
 const WHOIS_HELP: &str = "\
 Exit status:

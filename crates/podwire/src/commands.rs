@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod flows;
+pub(crate) mod hub;
 mod source;
 pub(crate) mod status;
 pub(crate) mod whois;

@@ -1,4 +1,4 @@
-//! Merges the agent's settings: a flag, or else its variable, or else its key in the file.
+//! Merges a daemon's settings: a flag, or else its variable, or else its key in the file.
 //!
 //! Every source is turned into flags, so that one definition parses and checks them all.
 
@@ -9,12 +9,12 @@ mod tests;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, CommandFactory, Parser};
+use clap::{Arg, ArgMatches, CommandFactory, Parser};
 use podwire_ident::Rule;
 
-use crate::args::{self, AgentArgs, Cli, Command};
+use crate::args::{self, AgentArgs, Cli, Command, HubArgs};
 
 pub(crate) struct Settings {
     pub(crate) socket: PathBuf,
@@ -23,12 +23,32 @@ pub(crate) struct Settings {
     pub(crate) ident_rules: Vec<Rule>,
 }
 
-/// Only the variables of known settings are read: Kubernetes sets others, such as `PODWIRE_PORT`.
 pub(crate) fn resolve(
     matches: &ArgMatches,
     environment: impl Fn(&str) -> Option<OsString>,
 ) -> anyhow::Result<Settings> {
-    let matches = matches.subcommand_matches("agent").context("the command is not agent")?;
+    let (cli, ident_rules) = merge(matches, environment)?;
+    let socket = cli.socket();
+    let Command::Agent(agent) = cli.command else { bail!("the command is not agent") };
+    Ok(Settings { socket, agent, ident_rules })
+}
+
+pub(crate) fn resolve_hub(
+    matches: &ArgMatches,
+    environment: impl Fn(&str) -> Option<OsString>,
+) -> anyhow::Result<HubArgs> {
+    let (cli, ident_rules) = merge(matches, environment)?;
+    ensure!(ident_rules.is_empty(), "a hub answers no ident: move [[ident-rule]] to the agent's file");
+    let Command::Hub(hub) = cli.command else { bail!("the command is not hub") };
+    Ok(hub)
+}
+
+/// Only the variables of known settings are read: Kubernetes sets others, such as `PODWIRE_PORT`.
+fn merge(
+    matches: &ArgMatches,
+    environment: impl Fn(&str) -> Option<OsString>,
+) -> anyhow::Result<(Cli, Vec<Rule>)> {
+    let (command, matches) = matches.subcommand().context("there is no command")?;
     let given = |setting: &Arg| -> anyhow::Result<Option<OsString>> {
         let id = setting.get_id().as_str();
         if matches.value_source(id) == Some(ValueSource::CommandLine) {
@@ -40,7 +60,8 @@ pub(crate) fn resolve(
         check(setting, &value).context(variable)?;
         Ok(Some(value))
     };
-    let (config, settings): (Vec<_>, Vec<_>) = settings().into_iter().partition(|each| key(each) == "config");
+    let (config, settings): (Vec<_>, Vec<_>) =
+        settings(command).into_iter().partition(|each| key(each) == "config");
     let mut from_file = match config.first().map(given).transpose()?.flatten() {
         Some(path) => file::read(Path::new(&path), &settings)?,
         None => Default::default(),
@@ -50,15 +71,19 @@ pub(crate) fn resolve(
         let value = given(setting)?.or_else(|| from_file.values.remove(key(setting)).map(OsString::from));
         flags.extend(value.map(|value| flag(setting, &value)));
     }
-    let cli = parse(flags)?;
-    let socket = cli.socket();
-    let Command::Agent(agent) = cli.command else { bail!("the command is not agent") };
-    Ok(Settings { socket, agent, ident_rules: from_file.ident_rules })
+    Ok((parse(command, flags)?, from_file.ident_rules))
 }
 
-fn settings() -> Vec<Arg> {
-    let (shared, own) = (Cli::command(), AgentArgs::augment_args(clap::Command::new("agent")));
-    shared.get_arguments().filter(|arg| key(arg) == "socket").chain(own.get_arguments()).cloned().collect()
+/// Each is marked with its command, in place of a heading that nothing here prints.
+fn settings(command: &str) -> Vec<Arg> {
+    let cli = Cli::command();
+    let socket = cli.get_arguments().filter(|arg| key(arg) == "socket" && command == "agent");
+    let own = cli.find_subcommand(command).into_iter().flat_map(clap::Command::get_arguments);
+    socket.chain(own).map(|arg| arg.clone().help_heading(command.to_owned())).collect()
+}
+
+fn command_of(setting: &Arg) -> &str {
+    setting.get_help_heading().unwrap_or_default()
 }
 
 fn key(setting: &Arg) -> &str {
@@ -72,10 +97,10 @@ fn flag(setting: &Arg, value: &OsStr) -> OsString {
 }
 
 fn check(setting: &Arg, value: &OsStr) -> anyhow::Result<()> {
-    parse(vec![flag(setting, value)]).map(drop)
+    parse(command_of(setting), vec![flag(setting, value)]).map(drop)
 }
 
-fn parse(flags: Vec<OsString>) -> anyhow::Result<Cli> {
-    Cli::try_parse_from(["podwire".into(), "agent".into()].into_iter().chain(flags))
+fn parse(command: &str, flags: Vec<OsString>) -> anyhow::Result<Cli> {
+    Cli::try_parse_from(["podwire".into(), command.into()].into_iter().chain(flags))
         .map_err(|error| anyhow!(args::reason(&error)))
 }

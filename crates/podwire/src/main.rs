@@ -14,7 +14,6 @@ mod units;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
-use podwire_api::Client;
 
 use crate::args::{Cli, Command};
 use crate::commands::{Source, suggest_folder};
@@ -40,17 +39,19 @@ fn run() -> anyhow::Result<u8> {
         Err(help) => return Ok(help.print().map(|()| 0)?),
     };
     let cli = Cli::from_arg_matches(&matches).map_err(|error| anyhow::anyhow!(args::explain(&error)))?;
-    let client = Client::new(cli.socket());
+    let environment = |name: &str| std::env::var_os(name);
+    let source = |hub, data_dir| Source::choose(&cli, hub, data_dir);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match cli.command {
-        Command::Agent(_) => commands::agent::run(config::resolve(&matches, |name| std::env::var_os(name))?),
-        Command::Status => runtime()?.block_on(commands::status::run(&client, cli.output)),
+    match &cli.command {
+        Command::Agent(_) => commands::agent::run(config::resolve(&matches, environment)?),
+        Command::Hub(_) => commands::hub::run(config::resolve_hub(&matches, environment)?),
+        Command::Status(hub) => runtime()?.block_on(commands::status::run(&source(hub, None)?, cli.output)),
         Command::Whois(args) => {
-            let source = Source::new(client, args.reading.data_dir.as_deref());
-            runtime()?.block_on(commands::whois::run(&source, &args, cli.output)).map_err(suggest_folder)
+            let source = source(&args.hub, args.reading.data_dir.as_deref())?;
+            runtime()?.block_on(commands::whois::run(&source, args, cli.output)).map_err(suggest_folder)
         }
         Command::Flows(args) => {
-            let source = Source::new(client, args.reading.data_dir.as_deref());
+            let source = source(&args.hub, args.reading.data_dir.as_deref())?;
             runtime()?.block_on(commands::flows::run(&source, args, cli.output)).map_err(suggest_folder)
         }
     }

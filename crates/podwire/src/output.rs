@@ -1,6 +1,7 @@
 //! Standard output, for data, and standard error, for all else. Every name passes through `text`.
 
 mod layout;
+pub(crate) mod log;
 pub(crate) mod progress;
 pub(crate) mod records;
 mod reply;

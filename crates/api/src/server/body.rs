@@ -62,8 +62,10 @@ impl Writer {
         self.sender.is_closed()
     }
 
-    pub async fn abandoned(&self) {
-        self.sender.closed().await;
+    /// Resolves when the client leaves. The body does not end while this is held.
+    pub fn abandonment(&self) -> impl Future<Output = ()> + use<> {
+        let sender = self.sender.clone();
+        async move { sender.closed().await }
     }
 }
 

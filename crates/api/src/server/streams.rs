@@ -91,7 +91,7 @@ pub(super) async fn follow(
     loop {
         let received = tokio::select! {
             received = batches.recv() => received,
-            () = writer.abandoned() => return ControlFlow::Break(()),
+            () = writer.abandonment() => return ControlFlow::Break(()),
         };
         let batch = match received {
             Ok(batch) => Some(batch),

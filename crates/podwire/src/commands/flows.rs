@@ -17,13 +17,13 @@ use crate::{time, units};
 /// How long a row may wait for others to share its page.
 const LINGER: Duration = Duration::from_millis(100);
 
-pub(crate) async fn run(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<u8> {
+pub(crate) async fn run(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<u8> {
     time::show_in(&args.reading.clock().zone);
     if args.follow { follow(source, args, format).await } else { search(source, args, format).await }
         .map(|()| 0)
 }
 
-async fn follow(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<()> {
     ensure!(
         args.group_by.is_empty(),
         "-f cannot go with --group-by: totals need a window, such as --since 5m"
@@ -45,7 +45,7 @@ async fn follow(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Res
     Ok(())
 }
 
-async fn search(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Result<()> {
+async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<()> {
     let clock = args.reading.clock();
     let read =
         |text: &Option<String>, flag| text.as_ref().map(|text| clock.read(text)).transpose().context(flag);
@@ -68,7 +68,7 @@ async fn search(source: &Source, args: FlowsArgs, format: Format) -> anyhow::Res
     );
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
-    let query = FlowsQuery { window: Window { since, until }, filter: args.filters.0, group_by };
+    let query = FlowsQuery { window: Window { since, until }, filter: args.filters.0.clone(), group_by };
     let events = progress::while_searching(source.client()?.flows(&query)).await?;
     let rows = if time::is_today(since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.map(|by| by.keys()) {

@@ -1,20 +1,40 @@
-//! Where `whois` and `flows` get their answers.
+//! Where the commands get their answers.
 
 use std::path::{Path, PathBuf};
 
-use podwire_api::{Client, ClientError};
+use anyhow::{Context, ensure};
+use podwire_api::{Client, ClientError, Credentials, HubUrl};
+
+use crate::args::{Cli, HubAccess};
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/podwire";
 
 pub(crate) enum Source {
     Agent(Client),
+    Hub(Client),
     /// A history with no agent behind it.
     Folder(PathBuf),
 }
 
 impl Source {
-    pub(crate) fn new(agent: Client, data_dir: Option<&Path>) -> Self {
-        data_dir.map_or(Self::Agent(agent), |folder| Self::Folder(folder.to_owned()))
+    /// A flag beats `PODWIRE_HUB`, which an agent's own container has too.
+    pub(crate) fn choose(cli: &Cli, access: &HubAccess, data_dir: Option<&Path>) -> anyhow::Result<Self> {
+        let is_local = data_dir.is_some() || cli.socket.is_some();
+        ensure!(access.hub.is_none() || !is_local, "--hub cannot go with --socket or --data-dir: choose one");
+        let url = match &access.hub {
+            None if !is_local => hub_from_environment()?,
+            given => given.clone(),
+        };
+        if let Some(url) = url {
+            return Ok(Self::Hub(Client::of_hub(url, &credentials(access))?));
+        }
+        let HubAccess { hub: _, kubeconfig, hub_ca, hub_token_file, hub_cert, hub_key } = access;
+        ensure!(
+            [kubeconfig, hub_ca, hub_token_file, hub_cert, hub_key].iter().all(|flag| flag.is_none()),
+            "--kubeconfig and the --hub-… flags are for asking a hub: add --hub URL"
+        );
+        Ok(data_dir
+            .map_or_else(|| Self::Agent(Client::new(cli.socket())), |dir| Self::Folder(dir.to_owned())))
     }
 
     pub(crate) fn is_folder(&self) -> bool {
@@ -24,9 +44,39 @@ impl Source {
     /// Needs the runtime.
     pub(crate) fn client(&self) -> anyhow::Result<Client> {
         match self {
-            Self::Agent(client) => Ok(client.clone()),
+            Self::Agent(client) | Self::Hub(client) => Ok(client.clone()),
             Self::Folder(folder) => Ok(podwire_agent::open_history(folder)?),
         }
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// An agent's list of replicas will do, since any of them gives the same answer.
+fn hub_from_environment() -> anyhow::Result<Option<HubUrl>> {
+    let first = |list: PathBuf| list.to_string_lossy().split(',').next().unwrap_or_default().parse();
+    variable("PODWIRE_HUB").map(first).transpose().context("PODWIRE_HUB")
+}
+
+fn credentials(access: &HubAccess) -> Credentials {
+    let of_kubectl = || {
+        let in_home = variable("HOME").map(|home| home.join(".kube/config"));
+        let listed = variable("KUBECONFIG").map(|list| std::env::split_paths(&list).collect());
+        listed.unwrap_or_else(|| Vec::from_iter(in_home)).into_iter().find(|path| path.exists())
+    };
+    // A user who names a proof must not be taken for the one in the environment.
+    let names_a_proof =
+        access.hub_token_file.is_some() || access.hub_cert.is_some() || access.kubeconfig.is_some();
+    let proof =
+        |flag: &Option<PathBuf>, name| flag.clone().or_else(|| variable(name).filter(|_| !names_a_proof));
+    Credentials {
+        ca: access.hub_ca.clone().or_else(|| variable("PODWIRE_HUB_CA")),
+        token_file: proof(&access.hub_token_file, "PODWIRE_HUB_TOKEN_FILE"),
+        cert: proof(&access.hub_cert, "PODWIRE_HUB_CERT"),
+        key: proof(&access.hub_key, "PODWIRE_HUB_KEY"),
+        kubeconfig: access.kubeconfig.clone().or_else(|| variable("PODWIRE_KUBECONFIG")).or_else(of_kubectl),
     }
 }
 

@@ -1,15 +1,20 @@
 //! `podwire status`.
 
+mod cluster;
+
 use std::io;
 
-use podwire_api::Client;
-use podwire_model::{Health, Losses, Status};
+use podwire_model::{Health, Losses, SourceStatus, Status};
 
+use super::Source;
 use crate::output::{self, Format, Reply, Stdout, Style};
 use crate::{time, units};
 
-pub(crate) async fn run(client: &Client, format: Format) -> anyhow::Result<u8> {
-    let status = client.status().await?;
+pub(crate) async fn run(source: &Source, format: Format) -> anyhow::Result<u8> {
+    if let Source::Hub(client) = source {
+        return cluster::run(client, format).await;
+    }
+    let status = source.client()?.status().await?;
     output::print(|out| match format {
         Format::Table => reply(&mut Reply::new(out), &status),
         Format::Json => out.json(&status),
@@ -43,7 +48,11 @@ fn reply(reply: &mut Reply, status: &Status) -> io::Result<()> {
         .try_for_each(|(_, fix)| reply.styled_line("to fix", fix, Style::Bold))?;
     reply.blank()?;
     reply.headline("Sources", Style::Bold)?;
-    for source in &status.sources {
+    sources(reply, &status.sources)
+}
+
+fn sources(reply: &mut Reply, sources: &[SourceStatus]) -> io::Result<()> {
+    for source in sources {
         let style = match source.health {
             Health::Ok => Style::Plain,
             Health::Degraded => Style::Doubtful,
@@ -78,6 +87,12 @@ fn losses(losses: Losses) -> [(&'static str, u64, &'static str); 6] {
 }
 
 fn csv(out: &mut Stdout, status: &Status) -> io::Result<()> {
+    let cells = csv_cells(status);
+    out.csv(cells.iter().map(|(title, _)| title))?;
+    out.csv(cells.iter().map(|(_, value)| value))
+}
+
+fn csv_cells(status: &Status) -> Vec<(&'static str, String)> {
     let sources: Vec<_> =
         status.sources.iter().map(|source| format!("{}={}", source.name, source.health)).collect();
     let mut cells = vec![
@@ -93,6 +108,5 @@ fn csv(out: &mut Stdout, status: &Status) -> io::Result<()> {
         ("gaps", status.gaps.len().to_string()),
     ];
     cells.extend(losses(status.losses).map(|(title, count, _)| (title, count.to_string())));
-    out.csv(cells.iter().map(|(title, _)| title))?;
-    out.csv(cells.iter().map(|(_, value)| value))
+    cells
 }

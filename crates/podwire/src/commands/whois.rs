@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use podwire_api::{Client, ClientError};
-use podwire_model::{Answer, Party, PublicAddress, Question, Record, Verdict, When};
+use podwire_model::{Answer, Direction, Party, PublicAddress, Question, Record, Verdict, When};
 
 use super::Source;
 use crate::args::WhoisArgs;
@@ -105,10 +105,18 @@ fn style(verdict: Verdict) -> Style {
     }
 }
 
+/// Whether a match of an exact answer only shows the way by which the connection came.
+fn is_hop(answer: &Answer, record: &Record) -> bool {
+    let is_forwarded = |record: &Record| record.direction == Direction::Forward;
+    answer.answer == Verdict::Exact
+        && is_forwarded(record)
+        && !answer.matches.first().is_some_and(is_forwarded)
+}
+
 /// The matches of each owner, the likeliest owner first. Unknown owners count as one.
 fn by_owner(answer: &Answer) -> Vec<Vec<&Record>> {
     let mut owners: Vec<Vec<&Record>> = Vec::new();
-    for record in &answer.matches {
+    for record in answer.matches.iter().filter(|record| !is_hop(answer, record)) {
         let is_same = |other: &Party| other.same_owner(&record.owner) || *other == record.owner;
         match owners.iter_mut().find(|records| is_same(&records[0].owner)) {
             Some(records) => records.push(record),

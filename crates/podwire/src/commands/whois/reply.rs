@@ -47,9 +47,15 @@ pub(super) fn write(
         }
     }
     let mut listed = owners.iter().take(MAX_IN_BRIEF).map(Vec::len).sum::<usize>();
+    for hop in answer.matches.iter().filter(|record| is_short && super::is_hop(answer, record)) {
+        reply.blank()?;
+        reply.headline(&format!("Through the node {}", hop.node), Style::Bold)?;
+        in_full(&mut reply, hop, when)?;
+        listed += 1;
+    }
     if exact.is_some() && !is_short {
         reply.blank()?;
-        listed = listed.min(MAX_IN_BRIEF);
+        listed = answer.matches.len().min(MAX_IN_BRIEF);
         let mut table = Table::new(records::record_columns(records::Rows::Past));
         for record in &answer.matches[..listed] {
             table.push(records::record_cells(record, time::in_brief(record.start)), out)?;

@@ -1,0 +1,75 @@
+//! The agents that are linked.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use podwire_api::Client;
+use tokio::sync::oneshot;
+
+/// Four times Kubernetes' own limit.
+const MAX_NODES: usize = 20_000;
+/// An agent has one for each of the hub's addresses, and its predecessor's may linger.
+const MAX_LINKS_OF_A_NODE: usize = 4;
+
+/// The way to a node's agent.
+#[derive(Clone)]
+pub(crate) struct Agent {
+    /// From its credential. Whatever it sends is put down to this node.
+    pub(crate) node: Arc<str>,
+    pub(crate) client: Client,
+    pub(crate) source: IpAddr,
+}
+
+struct Link {
+    agent: Agent,
+    /// Closed once the link has ended. Dropping it ends the link.
+    hold: oneshot::Sender<()>,
+}
+
+/// Every node that has linked, with its links, oldest first.
+#[derive(Default)]
+pub(crate) struct Agents(Mutex<BTreeMap<Arc<str>, Vec<Link>>>);
+
+impl Agents {
+    /// The agent is listed until the receiver is dropped, and that resolves if newer links push it out.
+    /// `None` if there is no room.
+    pub(crate) fn add(&self, agent: Agent) -> Option<oneshot::Receiver<()>> {
+        let mut nodes = self.0.lock();
+        if nodes.len() >= MAX_NODES {
+            nodes.retain(|_, links| newest(links).is_some());
+        }
+        if nodes.len() >= MAX_NODES && !nodes.contains_key(&agent.node) {
+            return None;
+        }
+        let (links, (hold, held)) = (nodes.entry(agent.node.clone()).or_default(), oneshot::channel());
+        links.retain(|link| !link.hold.is_closed());
+        links.push(Link { agent, hold });
+        links.drain(..links.len().saturating_sub(MAX_LINKS_OF_A_NODE));
+        Some(held)
+    }
+
+    /// Frees what an ended link held.
+    pub(crate) fn tidy(&self, node: &str) {
+        if let Some(links) = self.0.lock().get_mut(node) {
+            links.retain(|link| !link.hold.is_closed());
+        }
+    }
+
+    pub(crate) fn get(&self, node: &str) -> Option<Agent> {
+        newest(self.0.lock().get(node)?)
+    }
+
+    pub(crate) fn linked(&self) -> Vec<Agent> {
+        self.0.lock().values().filter_map(|links| newest(links)).collect()
+    }
+
+    pub(crate) fn ever_linked(&self) -> Vec<Arc<str>> {
+        self.0.lock().keys().cloned().collect()
+    }
+}
+
+fn newest(links: &[Link]) -> Option<Agent> {
+    links.iter().rfind(|link| !link.hold.is_closed()).map(|link| link.agent.clone())
+}

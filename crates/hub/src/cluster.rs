@@ -1,0 +1,93 @@
+//! What a hub needs from its surroundings.
+
+use std::fmt;
+
+use podwire_api::serving::Refused;
+use podwire_model::{Findings, Lookups, SourceStatus, Timestamp, Window};
+use podwire_tls::CertificateDer;
+
+/// The names in a cluster, its nodes, and who may do what in it.
+pub trait Cluster: Send + Sync + 'static {
+    type User: User;
+
+    fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings;
+
+    /// `None` where nothing lists the nodes, so that only their links tell of them.
+    fn roster(&self, window: Window) -> Option<Roster>;
+
+    /// Those in which someone could have a right, up to `most` of them.
+    fn namespaces(&self, most: usize) -> impl Future<Output = Result<Vec<String>, Refused>> + Send;
+
+    fn sources(&self) -> Vec<SourceStatus>;
+
+    /// Refuses with 401, or with 503 if it cannot tell.
+    fn authenticate(
+        &self,
+        credential: &Credential,
+    ) -> impl Future<Output = Result<Self::User, Refused>> + Send;
+
+    /// Refuses with 503 if it cannot tell.
+    fn allows(&self, user: &Self::User, right: Right) -> impl Future<Output = Result<bool, Refused>> + Send;
+}
+
+/// Someone whose credential has been checked.
+pub trait User: Send + Sync + 'static {
+    fn name(&self) -> &str;
+
+    /// The node to which the credential is bound.
+    fn node(&self) -> Option<&str>;
+}
+
+/// What a client showed. It is a secret, so it has no `Debug`.
+#[derive(Clone)]
+pub enum Credential {
+    Token(String),
+    /// The client holds its key, but nobody has checked who issued it.
+    Certificate(Vec<CertificateDer<'static>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right<'a> {
+    Link,
+    Status,
+    /// In one namespace, or everywhere.
+    Flows(Option<&'a str>),
+}
+
+impl<'a> Right<'a> {
+    pub(crate) fn namespace(self) -> Option<&'a str> {
+        if let Self::Flows(namespace) = self { namespace } else { None }
+    }
+
+    /// As RBAC has it, in the group `podwire.io`.
+    pub(crate) fn verb_and_resource(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Link => ("create", "links"),
+            Self::Status => ("get", "status"),
+            Self::Flows(_) => ("get", "flows"),
+        }
+    }
+}
+
+impl fmt::Display for Right<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (verb, resource) = self.verb_and_resource();
+        write!(f, "{verb} {resource}.podwire.io")
+    }
+}
+
+/// The nodes that a cluster had in some window.
+#[derive(Clone, Debug)]
+pub struct Roster {
+    /// Nodes that left before this are missing.
+    pub known_since: Timestamp,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub name: String,
+    pub from: Timestamp,
+    /// When it left.
+    pub until: Option<Timestamp>,
+}

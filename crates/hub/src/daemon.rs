@@ -1,0 +1,85 @@
+//! The hub as a process.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use podwire_model::NamedRange;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::kubernetes::Kubernetes;
+use crate::standalone::read_client_ca;
+use crate::{Cluster, Server, Standalone, Timing};
+
+/// Set in every pod.
+const IN_A_POD: &str = "KUBERNETES_SERVICE_HOST";
+/// A resolver's thread may be stuck, and is not worth waiting for.
+const STOP_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub tls_cert: PathBuf,
+    pub tls_key: PathBuf,
+    pub kubeconfig: Option<PathBuf>,
+    pub client_ca: Option<PathBuf>,
+    pub ranges: Vec<NamedRange>,
+    pub timing: Timing,
+}
+
+/// Why a hub cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("nothing can tell who a client is: give --kubeconfig, or outside Kubernetes --client-ca")]
+    NoAuthority,
+    #[error(transparent)]
+    Tls(#[from] podwire_tls::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] podwire_kube::Error),
+    #[error("cannot make a client of the API server: {0}")]
+    Namespaces(Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot listen at {0}: {1}; choose another --listen")]
+    Listen(SocketAddr, io::Error),
+    #[error("cannot start: {0}")]
+    Runtime(#[from] io::Error),
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub fn run(config: Config) -> Result<(), Error> {
+    // Each link is a descriptor, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        let (kubeconfig, ranges) = (config.kubeconfig.as_deref(), config.ranges.clone());
+        if kubeconfig.is_none() && std::env::var_os(IN_A_POD).is_none() {
+            let client_ca = config.client_ca.as_deref().ok_or(Error::NoAuthority)?;
+            return serve(&config, Standalone::new(client_ca, ranges)?).await;
+        }
+        let extra_ca = config.client_ca.as_deref().map(read_client_ca).transpose()?;
+        serve(&config, Kubernetes::connect(kubeconfig, extra_ca, ranges).await?).await
+    });
+    runtime.shutdown_timeout(STOP_TIME);
+    result
+}
+
+async fn serve(config: &Config, cluster: impl Cluster) -> Result<(), Error> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let tls = podwire_tls::server_config(&config.tls_cert, &config.tls_key)?;
+    let server = Server::bind(config.listen, tls).map_err(|cause| Error::Listen(config.listen, cause))?;
+    tracing::info!("listening at {}", server.address()?);
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+    };
+    server.serve(Arc::new(cluster), config.timing, stop).await;
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! A hub's surroundings in Kubernetes, whose API server says who a caller is and what it may do.
+
+mod namespaces;
+mod recent;
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use podwire_api::serving::Refused;
+use podwire_kube::{Api, NodeLife, Reviewer, Scope, User, Watchers};
+use podwire_model::{Findings, Lookups, NamedRange, SourceStatus, Timestamp, Window};
+use podwire_tls::{CertificateDer, ClientCa, Pem, Subject};
+
+use self::namespaces::Namespaces;
+use self::recent::Recent;
+use crate::standalone::{ClientCaFile, verify};
+use crate::{Cluster, Credential, Error, Member, Right, Roster};
+
+const CLIENT_CA_LIFETIME: Duration = Duration::from_secs(30);
+
+pub(crate) struct Kubernetes {
+    watched: podwire_kube::Cluster,
+    reviewer: Reviewer,
+    namespaces: Namespaces,
+    /// Trusted beside the cluster's own.
+    extra_ca: Option<ClientCaFile>,
+    cluster_ca: Recent<Option<Arc<ClientCa>>>,
+    _watchers: Watchers,
+}
+
+impl Kubernetes {
+    pub(crate) async fn connect(
+        kubeconfig: Option<&Path>,
+        extra_ca: Option<ClientCaFile>,
+        ranges: Vec<NamedRange>,
+    ) -> Result<Self, Error> {
+        let api = Api::connect(kubeconfig).await?;
+        let namespaces = Namespaces::connect(kubeconfig).await.map_err(Error::Namespaces)?;
+        let (watched, _watchers) = podwire_kube::Cluster::watch(api.clone(), Scope::Cluster, ranges);
+        let (reviewer, cluster_ca) = (Reviewer::new(api), Recent::new(CLIENT_CA_LIFETIME));
+        Ok(Self { watched, reviewer, namespaces, extra_ca, cluster_ca, _watchers })
+    }
+
+    async fn subject(&self, chain: &[CertificateDer<'_>]) -> Result<Subject, Refused> {
+        let by_extra = self.extra_ca.as_ref().map(|ca| verify(&ca.get(), chain));
+        if let Some(Ok(subject)) = by_extra {
+            return Ok(subject);
+        }
+        let fetch = async {
+            let pem = self.reviewer.client_ca().await.map_err(|error| error.to_string())?;
+            let ca = pem.map(|pem| ClientCa::new(&Pem::new("the cluster's client CA", pem.as_bytes())));
+            Ok(ca.transpose().map_err(|error| error.to_string())?.map(Arc::new))
+        };
+        match self.cluster_ca.get(fetch).await.map_err(unavailable)? {
+            Some(ca) => verify(&ca, chain),
+            None => by_extra.unwrap_or_else(|| {
+                Err(Refused::new(
+                    StatusCode::UNAUTHORIZED,
+                    "this cluster takes no client certificates; use a token",
+                ))
+            }),
+        }
+    }
+}
+
+impl crate::User for User {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn node(&self) -> Option<&str> {
+        User::node(self)
+    }
+}
+
+impl Cluster for Kubernetes {
+    type User = User;
+
+    fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings {
+        self.watched.look_up(asker, lookups)
+    }
+
+    fn roster(&self, window: Window) -> Option<Roster> {
+        let nodes = self.watched.nodes(window);
+        let members =
+            nodes.nodes.into_iter().map(|NodeLife { name, from, until }| Member { name, from, until });
+        Some(Roster { known_since: nodes.known_since.unwrap_or(Timestamp::MAX), members: members.collect() })
+    }
+
+    async fn namespaces(&self, most: usize) -> Result<Vec<String>, Refused> {
+        self.namespaces.list(most).await.map_err(unavailable)
+    }
+
+    fn sources(&self) -> Vec<SourceStatus> {
+        vec![self.watched.status()]
+    }
+
+    async fn authenticate(&self, credential: &Credential) -> Result<User, Refused> {
+        match credential {
+            Credential::Token(token) => {
+                self.reviewer.authenticate(token).await.map_err(unavailable)?.ok_or_else(|| {
+                    Refused::new(
+                        StatusCode::UNAUTHORIZED,
+                        "the cluster does not accept the token; it may have expired",
+                    )
+                })
+            }
+            Credential::Certificate(chain) => {
+                let subject = self.subject(chain).await?;
+                Ok(User::from_certificate(&subject.common_name, subject.organizations))
+            }
+        }
+    }
+
+    async fn allows(&self, user: &User, right: Right<'_>) -> Result<bool, Refused> {
+        let ((verb, resource), namespace) = (right.verb_and_resource(), right.namespace());
+        self.reviewer.allows(user, verb, resource, namespace).await.map_err(unavailable)
+    }
+}
+
+/// The cause stays in the log, since the caller may be a stranger.
+fn unavailable(cause: impl Display) -> Refused {
+    tracing::warn!("cannot check a caller: {cause}");
+    Refused::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        "it cannot ask Kubernetes about you; see its log, and try again",
+    )
+}

@@ -1,0 +1,41 @@
+//! The hub: it watches a cluster for the agents, and answers users by asking them. It keeps nothing on
+//! disk. `docs/hub.md` has the reference.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod access;
+mod agents;
+mod cluster;
+mod daemon;
+mod kubernetes;
+mod query;
+mod server;
+mod standalone;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use podwire_model::Timestamp;
+
+use crate::agents::Agents;
+pub use crate::cluster::{Cluster, Credential, Member, Right, Roster, User};
+pub use crate::daemon::{Config, Error, run};
+pub use crate::server::{Server, Timing};
+pub use crate::standalone::Standalone;
+
+/// What every request and link shares.
+struct Hub<C> {
+    cluster: Arc<C>,
+    agents: Agents,
+    timing: Timing,
+    started: Timestamp,
+}
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// What began together, as every link does after a restart, must not go on together.
+fn jittered(longest: Duration) -> Duration {
+    longest.mul_f64(0.5 + fastrand::f64() / 2.0)
+}

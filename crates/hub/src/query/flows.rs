@@ -1,0 +1,138 @@
+//! Records and totals over a window.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use podwire_api::serving::Writer;
+use podwire_api::{Coverage, Event, Events, FlowsQuery};
+use podwire_model::{Gap, Record, Timestamp, Window};
+
+use super::{deadline, failure, gap, named_gaps};
+use crate::access::Scope;
+use crate::agents::Agent;
+use crate::{Cluster, Hub};
+
+/// Each may fill its stream's window while the client is slow.
+pub(super) const SEARCHED_AT_ONCE: usize = 64;
+/// Two of an agent's heartbeats, and a little.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const LINES_OF_A_CHUNK: usize = 64;
+
+/// What a query will cover, and the agents that will serve it.
+pub(crate) struct Survey {
+    pub(crate) coverage: Coverage,
+    agents: Vec<Agent>,
+}
+
+impl<C: Cluster> Hub<C> {
+    /// Agents round a window to their own buckets. All get the widest, so that two ends of a connection
+    /// count the same time.
+    pub(crate) async fn survey(&self, asked: Window) -> Survey {
+        let linked = self.agents.linked();
+        let ask = |agent: Agent| async move { agent.client.coverage(asked).await };
+        let answers: Vec<_> = self.ask_each(linked.clone(), deadline(), ask).collect().await;
+        let window = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).fold(asked, |all, one| {
+            Window { since: all.since.min(one.window.since), until: all.until.max(one.window.until) }
+        });
+        let (mut agents, mut gaps) = (Vec::new(), self.absences(window, &linked));
+        for (agent, answer) in answers {
+            match answer {
+                Ok(coverage) => {
+                    gaps.extend(named_gaps(&agent.node, coverage.gaps));
+                    let client = agent.client.with_patience(self.timing.node_timeout.max(LEAST_PATIENCE));
+                    agents.push(Agent { client, ..agent });
+                }
+                Err(cause) => gaps.push(gap(&agent.node, window, cause)),
+            }
+        }
+        gaps.sort_unstable_by(|a, b| (a.from, &a.reason).cmp(&(b.from, &b.reason)));
+        Survey { coverage: Coverage { window, gaps }, agents }
+    }
+
+    /// Breaks if the client has left.
+    pub(crate) async fn flows(
+        &self,
+        query: FlowsQuery,
+        scope: &Scope,
+        writer: &mut Writer,
+    ) -> ControlFlow<()> {
+        let Survey { coverage, agents } = self.survey(query.window).await;
+        let query = FlowsQuery { window: coverage.window, ..query };
+        let mut told: HashSet<(Timestamp, String)> =
+            coverage.gaps.iter().map(|gap| (gap.from, gap.reason.clone())).collect();
+        writer.push(&Event::Coverage(coverage));
+        writer.flush().await?;
+        let events = match &query.group_by {
+            Some(by) => stream::iter(super::totals::add_up(agents, &query, by, scope).await).boxed(),
+            None => {
+                let of_agent = |agent| search(agent, query.clone()).boxed();
+                let all = stream::iter(agents).map(of_agent).flatten_unordered(SEARCHED_AT_ONCE);
+                all.map(|event| event.unwrap_or_else(Event::Gap)).boxed()
+            }
+        };
+        let mut chunks = events.ready_chunks(LINES_OF_A_CHUNK);
+        while let Some(chunk) = chunks.next().await {
+            for event in chunk {
+                let is_wanted = match &event {
+                    Event::Record(record) => scope.shows(record),
+                    Event::Gap(gap) => told.insert((gap.from, gap.reason.clone())),
+                    Event::Total(_) => query.group_by.is_some(),
+                    _ => false,
+                };
+                if is_wanted {
+                    writer.push(&event);
+                }
+            }
+            writer.flush().await?;
+        }
+        writer.push(&Event::End {});
+        writer.flush().await
+    }
+}
+
+/// One agent's records, totals and gaps. If it fails, the last item is the gap that this leaves.
+pub(super) fn search(agent: Agent, query: FlowsQuery) -> impl Stream<Item = Result<Event, Gap>> {
+    let search = Search { agent, query, events: None, gaps: Vec::new(), has_ended: false };
+    stream::unfold(search, |mut search| async move { search.next().await.map(|item| (item, search)) })
+}
+
+struct Search {
+    agent: Agent,
+    query: FlowsQuery,
+    events: Option<Events>,
+    gaps: Vec<Gap>,
+    has_ended: bool,
+}
+
+impl Search {
+    async fn next(&mut self) -> Option<Result<Event, Gap>> {
+        while !self.has_ended {
+            if let Some(gap) = self.gaps.pop() {
+                return Some(Ok(Event::Gap(gap)));
+            }
+            let node = self.agent.node.clone();
+            match self.read().await.transpose()? {
+                Ok(Event::Record(record)) => return Some(Ok(Event::Record(Record { node, ..record }))),
+                Ok(total @ Event::Total(_)) => return Some(Ok(total)),
+                Ok(Event::Coverage(coverage)) => self.gaps.extend(named_gaps(&node, coverage.gaps)),
+                Ok(Event::Gap(gap)) => self.gaps.extend(named_gaps(&node, vec![gap])),
+                Ok(_) => {}
+                Err(cause) => {
+                    self.has_ended = true;
+                    return Some(Err(gap(&node, self.query.window, cause)));
+                }
+            }
+        }
+        None
+    }
+
+    async fn read(&mut self) -> Result<Option<Event>, String> {
+        let events = match &mut self.events {
+            Some(events) => events,
+            unopened => unopened.insert(self.agent.client.flows(&self.query).await.map_err(failure)?),
+        };
+        events.next().await.map_err(failure)
+    }
+}

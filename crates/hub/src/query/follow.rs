@@ -1,0 +1,180 @@
+//! The intervals of every node as they happen, while nodes come and go.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use podwire_api::serving::Writer;
+use podwire_api::{Event, Events};
+use podwire_model::{Filter, Timestamp, Window};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::{NO_LINK, deadline, failure, gap, in_time, named_gap, present};
+use crate::access::Scope;
+use crate::agents::Agent;
+use crate::{Cluster, Hub, now};
+
+/// How soon a node that has linked is followed.
+const JOIN_INTERVAL: Duration = Duration::from_secs(1);
+/// Past this the agents' own queues fill, and they say what was missed.
+const QUEUED_EVENTS: usize = 256;
+
+pub(crate) struct Follower<C> {
+    hub: Arc<Hub<C>>,
+    filter: Filter,
+    scope: Scope,
+    nodes: HashMap<Arc<str>, Node>,
+    tasks: JoinSet<()>,
+    sender: mpsc::Sender<News>,
+    news: mpsc::Receiver<News>,
+    /// Gaps that are still to be written.
+    untold: Vec<Event>,
+    /// When the nodes were last looked over.
+    checked: Timestamp,
+}
+
+#[derive(Default)]
+struct Node {
+    has_task: bool,
+    /// Since when nothing has been heard from it.
+    missing: Option<Timestamp>,
+}
+
+enum News {
+    Joined(Arc<str>),
+    Event(Box<Event>),
+    /// With the time of its last word, and the cause.
+    Lost(Arc<str>, Timestamp, String),
+}
+
+impl<C: Cluster> Hub<C> {
+    /// Returns once every linked agent is being followed, or is a gap.
+    pub(crate) async fn follow(self: Arc<Self>, filter: Filter, scope: Scope) -> Follower<C> {
+        let ((sender, news), checked) = (mpsc::channel(QUEUED_EVENTS), now());
+        let ask = |agent: Agent| {
+            let filter = &filter;
+            async move { agent.client.follow(filter).await }
+        };
+        let opened: Vec<_> = self.ask_each(self.agents.linked(), deadline(), ask).collect().await;
+        let (nodes, tasks, untold) = (HashMap::new(), JoinSet::new(), Vec::new());
+        let mut follower = Follower { hub: self, filter, scope, nodes, tasks, sender, news, untold, checked };
+        for (agent, events) in opened {
+            follower.nodes.insert(agent.node.clone(), Node { has_task: true, missing: None });
+            follower.tasks.spawn(relay(agent.node, checked, events, follower.sender.clone()));
+        }
+        follower
+    }
+}
+
+impl<C: Cluster> Follower<C> {
+    /// Runs until the client leaves.
+    pub(crate) async fn run(mut self, writer: &mut Writer) -> ControlFlow<()> {
+        let mut looks = interval(JOIN_INTERVAL);
+        looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(news) = self.news.recv() => self.take(news, writer),
+                _ = looks.tick() => self.look_over_nodes(),
+            }
+            self.untold.drain(..).for_each(|event| writer.push(&event));
+            if writer.is_full() || self.news.is_empty() {
+                writer.flush().await?;
+            }
+        }
+    }
+
+    fn take(&mut self, news: News, writer: &mut Writer) {
+        match news {
+            News::Event(event) => {
+                if !matches!(&*event, Event::Interval(interval) if !self.scope.shows(&interval.record)) {
+                    writer.push(&event);
+                }
+            }
+            News::Joined(name) => {
+                if let Some(since) = self.nodes.get_mut(&name).and_then(|node| node.missing.take()) {
+                    self.tell(&name, since, "it was not followed until now");
+                }
+            }
+            News::Lost(name, since, cause) => {
+                self.nodes.entry(name.clone()).or_default().has_task = false;
+                self.miss(name, since, &cause);
+            }
+        }
+    }
+
+    fn look_over_nodes(&mut self) {
+        while self.tasks.try_join_next().is_some() {}
+        let (linked, checked) = (self.hub.agents.linked(), std::mem::replace(&mut self.checked, now()));
+        for agent in linked {
+            let node = self.nodes.entry(agent.node.clone()).or_default();
+            if std::mem::replace(&mut node.has_task, true) {
+                continue;
+            }
+            let since = *node.missing.get_or_insert(checked);
+            let (filter, limit, sender) =
+                (self.filter.clone(), self.hub.timing.node_timeout, self.sender.clone());
+            self.tasks.spawn(async move {
+                let events = in_time(limit, deadline(), agent.client.follow(&filter)).await;
+                relay(agent.node, since, events, sender).await;
+            });
+        }
+        let members: HashMap<Arc<str>, _> = self
+            .hub
+            .roster(present())
+            .members
+            .into_iter()
+            .map(|member| (member.name.into(), member.from))
+            .collect();
+        self.nodes.retain(|name, node| node.has_task || members.contains_key(name));
+        for (name, from) in members {
+            if !self.nodes.contains_key(&name) {
+                self.miss(name, checked.max(from), NO_LINK);
+            }
+        }
+    }
+
+    /// Says so once, however long it lasts.
+    fn miss(&mut self, name: Arc<str>, since: Timestamp, cause: &str) {
+        let node = self.nodes.entry(name.clone()).or_default();
+        if node.missing.is_none() {
+            node.missing = Some(since);
+            self.tell(&name, since, cause);
+        }
+    }
+
+    fn tell(&mut self, node: &str, since: Timestamp, reason: &str) {
+        self.untold.push(Event::Gap(gap(node, Window { since, until: now() }, reason)));
+    }
+}
+
+async fn relay(
+    node: Arc<str>,
+    mut heard: Timestamp,
+    events: Result<Events, String>,
+    news: mpsc::Sender<News>,
+) {
+    let pass_on = async {
+        let mut events = events?;
+        let _ = news.send(News::Joined(node.clone())).await;
+        while let Some(event) = events.next().await.map_err(failure)? {
+            heard = now();
+            let event = match event {
+                Event::Interval(mut interval) => {
+                    interval.record.node = node.clone();
+                    Event::Interval(interval)
+                }
+                Event::Gap(gap) => Event::Gap(named_gap(&node, gap)),
+                Event::Missed(_) => event,
+                _ => continue,
+            };
+            let _ = news.send(News::Event(Box::new(event))).await;
+        }
+        Ok(())
+    };
+    let cause = pass_on.await.err().unwrap_or_else(|| "its agent has stopped".to_owned());
+    let _ = news.send(News::Lost(node, heard, cause)).await;
+}

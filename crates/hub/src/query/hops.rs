@@ -1,0 +1,143 @@
+//! Follows a forwarded connection to the end that a question is about.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use podwire_model::{Direction, Endpoint, Kind, Question, Record, When};
+use tokio::time::Instant;
+
+use super::verdict::Evidence;
+use crate::{Cluster, Hub};
+
+/// Each costs a question. Further ones stay unjoined, and so make the answer ambiguous.
+const MAX_JOINED: usize = 64;
+/// Those whose next node is not known cost a question to every node.
+const MAX_BLIND: usize = 4;
+const MAX_HOPS: usize = 3;
+/// How far two nodes may differ on the time of one connection.
+const SKEW: Duration = Duration::from_secs(2);
+
+/// The way from a forwarding node to one end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Toward {
+    Target,
+    Initiator,
+}
+
+impl<C: Cluster> Hub<C> {
+    /// Puts the record of its own end in the place of each forwarded match, which becomes a hop.
+    pub(super) async fn join_hops(&self, question: &Question, evidence: &mut Evidence, deadline: Instant) {
+        let public = evidence.public_address;
+        let question = &question.behind(public.as_slice()).map_or(*question, |(inside, _)| inside);
+        let (mut joined, mut blind) = (0, 0);
+        let is_followed = |record: &mut Record| {
+            if record.direction != Direction::Forward {
+                return false;
+            }
+            joined += 1;
+            blind += usize::from(next_node(record, side_of(question, record)).is_none());
+            joined <= MAX_JOINED
+                && (blind <= MAX_BLIND || next_node(record, side_of(question, record)).is_some())
+        };
+        let hops: Vec<_> = evidence.ends.extract_if(.., is_followed).collect();
+        let entered = self.entry_hops(question, &evidence.ends, deadline);
+        let followed = join_all(hops.into_iter().map(|hop| self.follow_hop(question, hop, deadline)));
+        let (entered, followed) = tokio::join!(entered, followed);
+        evidence.hops.extend(entered);
+        for mut found in followed {
+            evidence.ends.append(&mut found.ends);
+            evidence.hops.append(&mut found.hops);
+            evidence.gaps.append(&mut found.gaps);
+        }
+    }
+
+    async fn follow_hop(&self, question: &Question, mut hop: Record, deadline: Instant) -> Evidence {
+        let (toward, mut path) = (side_of(question, &hop), Evidence::default());
+        while path.hops.len() < MAX_HOPS {
+            let (ours, theirs) = match toward {
+                Toward::Target => (hop.true_remote(), hop.seen_as()),
+                Toward::Initiator => (hop.local, hop.remote),
+            };
+            let next = about(question, &hop, ours, theirs);
+            let mut found = match next_node(&hop, toward) {
+                Some(node) => self.ask_node(node, next, deadline).await,
+                None if is_outside(&hop, toward) => break,
+                None => self.ask_all(next, deadline).await,
+            };
+            path.gaps.append(&mut found.gaps);
+            let is_new =
+                |record: &Record| path.hops.iter().chain([&hop]).all(|seen| seen.node != record.node);
+            let (mut further, mut ends): (Vec<_>, Vec<_>) = found
+                .ends
+                .into_iter()
+                .filter(is_new)
+                .partition(|record| record.direction == Direction::Forward);
+            keep_nearest(&mut ends, &hop);
+            keep_nearest(&mut further, &hop);
+            if !ends.is_empty() {
+                path.hops.push(hop);
+                return Evidence { ends, ..path };
+            }
+            let Some(further) = further.into_iter().next() else { break };
+            path.hops.push(std::mem::replace(&mut hop, further));
+        }
+        Evidence { ends: vec![hop], ..path }
+    }
+
+    /// The hops behind which masquerade hid the clients of `ends`. They add to an answer and never change
+    /// its owner, so a node that cannot give one is no gap.
+    async fn entry_hops(&self, question: &Question, ends: &[Record], deadline: Instant) -> Vec<Record> {
+        let is_hidden =
+            |end: &&Record| end.direction == Direction::In && end.peer.identity.kind == Kind::Node;
+        let find = async |end: &Record| {
+            let node = end.peer.node.as_ref().filter(|node| **node != end.node)?;
+            let mut found =
+                self.ask_node(node, about(question, end, end.remote, end.seen_as()), deadline).await.ends;
+            found.retain(|record| record.direction == Direction::Forward);
+            keep_nearest(&mut found, end);
+            found.into_iter().next()
+        };
+        let asked: Vec<_> = ends.iter().filter(is_hidden).take(MAX_JOINED).map(find).collect();
+        join_all(asked).await.into_iter().flatten().collect()
+    }
+}
+
+/// A client that reports the address it dialled means the target. A target that reports where a
+/// connection came from means the initiator, and must never be given its own name.
+fn side_of(question: &Question, hop: &Record) -> Toward {
+    let fits = |asked: Option<Endpoint>, end| asked.is_none_or(|asked| asked.covers(end));
+    if fits(question.address, hop.remote) && fits(question.peer, hop.local) {
+        Toward::Target
+    } else {
+        Toward::Initiator
+    }
+}
+
+fn next_node(hop: &Record, toward: Toward) -> Option<&Arc<str>> {
+    let party = if toward == Toward::Target { &hop.peer } else { &hop.owner };
+    party.node.as_ref().filter(|node| **node != hop.node)
+}
+
+/// An initiator in the cluster would have its node in the record.
+fn is_outside(hop: &Record, toward: Toward) -> bool {
+    toward == Toward::Initiator || hop.peer.identity.kind == Kind::Range
+}
+
+/// Asks about the same connection as `record`, at a time when it was open.
+fn about(question: &Question, record: &Record, ours: Endpoint, theirs: Endpoint) -> Question {
+    let when = question.when.map(|when| {
+        let at = record.end.map_or(when.at, |end| when.at.min(end)).max(record.start);
+        When { at, within: SKEW }
+    });
+    Question { address: Some(ours), peer: Some(theirs), proto: Some(record.proto), when }
+}
+
+/// A port can be used twice within the skew. If one owner had it both times, the closer record is the
+/// one; if not, all stay, and the answer is ambiguous.
+fn keep_nearest(candidates: &mut Vec<Record>, to: &Record) {
+    candidates.sort_by_key(|record| record.start.millis().abs_diff(to.start.millis()));
+    if candidates.windows(2).all(|pair| pair[0].owner.same_owner(&pair[1].owner)) {
+        candidates.truncate(1);
+    }
+}

@@ -1,0 +1,188 @@
+//! Totals across nodes, with each byte and each connection counted once.
+//!
+//! Agents add up from their rollups, by the user's fields and those that [`Reach`] needs. What a node
+//! adds depends on which others answer, so when one fails, the sum starts again without it.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use podwire_api::{Event, FlowsQuery};
+use podwire_model::{
+    Attribute, Condition, Direction, Field, FieldValue, Gap, GroupBy, Reach, Side, Sum, Total, Totals,
+};
+use tokio::time::timeout;
+
+use super::flows::search;
+use super::gap;
+use crate::access::Scope;
+use crate::agents::Agent;
+
+/// Each may hold as many groups as the whole sum does.
+const ADDED_AT_ONCE: usize = 16;
+const MAX_PASSES: usize = 4;
+/// For one node, however busy it says that it is.
+const ADDING_TIME: Duration = Duration::from_secs(10 * 60);
+
+/// Gives the totals, the largest first, and then the gaps.
+pub(super) async fn add_up(
+    mut agents: Vec<Agent>,
+    query: &FlowsQuery,
+    by: &GroupBy,
+    scope: &Scope,
+) -> Vec<Event> {
+    let mut failures = Vec::new();
+    for passes in 1.. {
+        let reach = agents.iter().map(|agent| agent.node.clone()).collect();
+        let pass = Pass { query, by, scope, reach, groups: Mutex::default(), gaps: Mutex::default() };
+        let results = stream::iter(agents.split_off(0)).map(|agent| pass.add(agent));
+        let (results, before) =
+            (results.buffer_unordered(ADDED_AT_ONCE).collect::<Vec<_>>().await, failures.len());
+        for result in results {
+            match result {
+                Ok(agent) => agents.push(agent),
+                Err(gap) => failures.push(gap),
+            }
+        }
+        // After the last pass, the gaps account for what was left to a node that then failed.
+        if failures.len() == before || passes == MAX_PASSES {
+            let gaps = failures.into_iter().chain(pass.gaps.into_inner()).map(Event::Gap);
+            return pass.groups.into_inner().finish().map(Event::Total).chain(gaps).collect();
+        }
+    }
+    Vec::new()
+}
+
+struct Pass<'a> {
+    query: &'a FlowsQuery,
+    by: &'a GroupBy,
+    scope: &'a Scope,
+    reach: Reach,
+    groups: Mutex<Groups>,
+    gaps: Mutex<Vec<Gap>>,
+}
+
+impl Pass<'_> {
+    async fn add(&self, agent: Agent) -> Result<Agent, Gap> {
+        let too_slow = |_| gap(&agent.node, self.query.window, "its agent did not finish adding up");
+        let groups = timeout(ADDING_TIME, self.groups_of(&agent)).await.map_err(too_slow)??;
+        self.groups.lock().merge(groups);
+        Ok(agent)
+    }
+
+    async fn groups_of(&self, agent: &Agent) -> Result<Groups, Gap> {
+        let mut records = FlowsQuery { group_by: None, ..self.query.clone() };
+        let Some((mut groups, needs_hops)) = self.add_rollups(agent).await? else {
+            return self.add_records(agent, records).await;
+        };
+        if needs_hops {
+            let others = Direction::ALL.iter().filter(|direction| **direction != Direction::Forward);
+            let others =
+                others.flat_map(|other| Condition::new(Attribute::Direction, Side::Either, other.name()));
+            others.for_each(|other| records.filter.add(other.negate()));
+            groups.merge(self.add_records(agent, records).await?);
+        }
+        Ok(groups)
+    }
+
+    /// Leaves out forwarded connections, and says so, if only their records can tell their share: no
+    /// field shows NAT. `None` if there are too many fields or groups.
+    async fn add_rollups(&self, agent: &Agent) -> Result<Option<(Groups, bool)>, Gap> {
+        let (by, keys) = (self.by, self.by.keys());
+        let hidden = [Field::Direction, Field::PeerNode, Field::OriginNode, Field::Namespace];
+        let hidden = &hidden[..if *self.scope == Scope::Everything { 3 } else { 4 }];
+        let wide = hidden.iter().fold(by.to_string(), |fields, field| format!("{fields},{field}"));
+        let Ok(wide) = wide.parse() else { return Ok(None) };
+        let (mut ends, mut hops) = (Groups::default(), Groups::default());
+        let (mut rows, mut needs_hops) = (0, false);
+        let mut events =
+            pin!(search(agent.clone(), FlowsQuery { group_by: Some(wide), ..self.query.clone() }));
+        while let Some(event) = events.next().await {
+            let Some(Event::Total(mut total)) = self.without_gap(event?) else { continue };
+            rows += 1;
+            if rows > Totals::MAX_GROUPS {
+                return Ok(None);
+            }
+            let [direction, peer_node, origin_node, namespace] =
+                ["direction", "peer_node", "origin_node", "namespace"]
+                    .map(|key| total.fields.get(key).map(ToString::to_string));
+            if !self.scope.shows_namespace(namespace.as_deref()) {
+                continue;
+            }
+            total.fields.retain(|key, _| keys.contains(key));
+            total
+                .fields
+                .entry("node".to_owned())
+                .and_modify(|node| *node = FieldValue::Text(agent.node.to_string()));
+            let direction = direction.and_then(|name| name.parse().ok()).unwrap_or(Direction::Unknown);
+            if direction == Direction::Forward {
+                needs_hops |= [peer_node, origin_node]
+                    .iter()
+                    .any(|end| self.reach.watches(end.as_deref(), &agent.node));
+                hops.add(total);
+            } else {
+                let sum = self.reach.share_of_ends(&agent.node, direction, peer_node.as_deref(), total.sum);
+                ends.add(Total { sum, ..total });
+            }
+        }
+        if !needs_hops {
+            ends.merge(hops);
+        }
+        Ok(Some((ends, needs_hops)))
+    }
+
+    async fn add_records(&self, agent: &Agent, query: FlowsQuery) -> Result<Groups, Gap> {
+        let mut totals = Totals::new(self.by.clone(), Totals::MAX_GROUPS);
+        let mut events = pin!(search(agent.clone(), query));
+        while let Some(event) = events.next().await {
+            if let Some(Event::Record(record)) = self.without_gap(event?)
+                && self.scope.shows(&record)
+            {
+                totals.add_sum(&record, self.reach.share(&record));
+            }
+        }
+        let mut groups = Groups::default();
+        totals.finish().for_each(|total| groups.add(total));
+        Ok(groups)
+    }
+
+    fn without_gap(&self, event: Event) -> Option<Event> {
+        let Event::Gap(gap) = event else { return Some(event) };
+        self.gaps.lock().push(gap);
+        None
+    }
+}
+
+/// Adds up rows of totals.
+#[derive(Default)]
+struct Groups {
+    sums: HashMap<BTreeMap<String, FieldValue>, Sum>,
+    overflow: Sum,
+}
+
+impl Groups {
+    fn add(&mut self, Total { overflow, sum, fields }: Total) {
+        if overflow || (self.sums.len() >= Totals::MAX_GROUPS && !self.sums.contains_key(&fields)) {
+            self.overflow += sum;
+        } else if sum != Sum::default() {
+            *self.sums.entry(fields).or_default() += sum;
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.overflow += other.overflow;
+        other.sums.into_iter().for_each(|(fields, sum)| self.add(Total { overflow: false, sum, fields }));
+    }
+
+    fn finish(self) -> impl Iterator<Item = Total> {
+        let mut rows: Vec<_> =
+            self.sums.into_iter().map(|(fields, sum)| Total { overflow: false, sum, fields }).collect();
+        let rank = |row: &Total| Reverse((row.sum.bytes, row.sum.connections));
+        rows.sort_unstable_by(|a, b| (rank(a), &a.fields).cmp(&(rank(b), &b.fields)));
+        let overflow = Total { overflow: true, sum: self.overflow, fields: BTreeMap::new() };
+        rows.into_iter().chain(Some(overflow).filter(|row| row.sum != Sum::default()))
+    }
+}

@@ -1,0 +1,125 @@
+//! Whose connection is this, on whichever node?
+
+use std::net::IpAddr;
+
+use futures_util::StreamExt;
+use http::StatusCode;
+use podwire_api::serving::Refused;
+use podwire_model::{
+    Answer, Endpoint, FarEnd, Finding, Identity, Kind, Lookups, Party, Proto, Question, Record, Timestamp,
+    When, Window,
+};
+use tokio::time::Instant;
+
+use super::verdict::Evidence;
+use super::{NO_LINK, deadline, gap, in_time, named_gaps, present};
+use crate::access::Scope;
+use crate::agents::Agent;
+use crate::{Cluster, Hub, now};
+
+impl<C: Cluster> Hub<C> {
+    pub(crate) async fn whois(&self, question: Question, scope: &Scope) -> Result<Answer, Refused> {
+        let deadline = deadline();
+        let mut evidence = match self.ask_holder(question, deadline).await {
+            Some(evidence) => evidence,
+            None => self.ask_all(question, deadline).await,
+        };
+        self.join_hops(&question, &mut evidence, deadline).await;
+        check_visible(scope, &evidence.ends, evidence.omitted > 0)?;
+        Ok(evidence.judge(&question))
+    }
+
+    /// A token is made from a secret of one node, so at most one knows it.
+    pub(crate) async fn token(&self, token: &str, scope: &Scope) -> Result<Answer, Refused> {
+        let (agents, ever) = (self.agents.linked(), Window { since: Timestamp::MIN, until: now() });
+        let (mut unknown, mut gaps) = (None, self.absences(ever, &agents));
+        let ask = |agent: Agent| async move { agent.client.token(token).await };
+        let mut answers = self.ask_each(agents, deadline(), ask);
+        while let Some((Agent { node, .. }, answer)) = answers.next().await {
+            match answer {
+                Ok(mut answer) if !answer.matches.is_empty() => {
+                    check_visible(scope, &answer.matches, false)?;
+                    answer.matches.iter_mut().for_each(|record| record.node = node.clone());
+                    return Ok(Answer { gaps: named_gaps(&node, answer.gaps).collect(), ..answer });
+                }
+                Ok(mut answer) => {
+                    gaps.extend(named_gaps(&node, answer.gaps.split_off(0)));
+                    unknown = Some(answer);
+                }
+                Err(cause) => gaps.push(gap(&node, ever, cause)),
+            }
+        }
+        let mut answer = unknown.unwrap_or_else(|| Answer::judge(&Question::default(), vec![], vec![], true));
+        gaps.into_iter().for_each(|gap| answer.add_gap(gap));
+        Ok(answer)
+    }
+
+    /// `None` unless the address is one node's alone, so that no other node's gap matters.
+    async fn ask_holder(&self, question: Question, deadline: Instant) -> Option<Evidence> {
+        let (ip, window) = (question.address?.ip, window_of(&question));
+        let then = self.holder(ip, window.until.min(now()));
+        if let Some(node) = then.peer.node.filter(|_| then.is_final && then.since <= window.since) {
+            return Some(self.ask_node(&node, question, deadline).await);
+        }
+        // The hub has not seen the whole of that time. A node's own address stays put, unlike a pod's,
+        // so it is enough that the node does not disown it.
+        let Party { identity, node, .. } = self.holder(ip, now()).peer;
+        let node = match node {
+            Some(node) => Some(node).filter(|_| identity.kind == Kind::Node || question.when.is_none()),
+            None => self.only_agent_at(ip).map(|agent| agent.node),
+        }?;
+        let evidence = self.ask_node(&node, question, deadline).await;
+        (evidence.is_ours || !evidence.gaps.is_empty()).then_some(evidence)
+    }
+
+    fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
+        let end = FarEnd { proto: Proto::TCP, address: Endpoint::new(ip, None), backend: None };
+        let mut found = self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], pods: Vec::new() });
+        let nobody = || Party::new(Identity::of_kind(Kind::Unknown).into());
+        found.far_ends.pop().unwrap_or_else(|| Finding { peer: nobody(), is_final: false, since: at })
+    }
+
+    fn only_agent_at(&self, ip: IpAddr) -> Option<Agent> {
+        let mut agents = self.agents.linked().into_iter().filter(|agent| agent.source == ip);
+        agents.next().filter(|_| agents.next().is_none() && !ip.is_loopback())
+    }
+
+    pub(super) async fn ask_node(&self, node: &str, question: Question, deadline: Instant) -> Evidence {
+        let mut evidence = Evidence::default();
+        let answer = match self.agents.get(node) {
+            Some(agent) => in_time(self.timing.node_timeout, deadline, agent.client.whois(question)).await,
+            None => Err(NO_LINK.to_owned()),
+        };
+        match answer {
+            Ok(answer) => evidence.add(&node.into(), answer),
+            Err(cause) => evidence.gaps.push(gap(node, window_of(&question), cause)),
+        }
+        evidence
+    }
+
+    pub(super) async fn ask_all(&self, question: Question, deadline: Instant) -> Evidence {
+        let (agents, window, mut evidence) =
+            (self.agents.linked(), window_of(&question), Evidence::default());
+        evidence.gaps = self.absences(window, &agents);
+        let ask = |agent: Agent| async move { agent.client.whois(question).await };
+        let mut answers = self.ask_each(agents, deadline, ask);
+        while let Some((agent, answer)) = answers.next().await {
+            match answer {
+                Ok(answer) => evidence.add(&agent.node, answer),
+                Err(cause) => evidence.gaps.push(gap(&agent.node, window, cause)),
+            }
+        }
+        evidence
+    }
+}
+
+fn window_of(question: &Question) -> Window {
+    question.when.map_or_else(present, When::window)
+}
+
+fn check_visible(scope: &Scope, matches: &[Record], has_more: bool) -> Result<(), Refused> {
+    if *scope == Scope::Everything || (!has_more && matches.iter().all(|record| scope.shows(record))) {
+        return Ok(());
+    }
+    Err(Refused::new(StatusCode::FORBIDDEN, "forbidden: a connection outside your namespaces may match"))
+}

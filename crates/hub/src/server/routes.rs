@@ -1,0 +1,175 @@
+//! From a request to its response.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::header::{AUTHORIZATION, CONNECTION, HeaderValue};
+use http::request::Parts;
+use http::{Request, StatusCode};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use podwire_api::Event;
+use podwire_api::serving::{
+    LINK_PATH, Refused, Response, Route, Turns, Writer, channel, claimed_node, json, stream, switch_to_link,
+};
+use podwire_model::Filter;
+use podwire_tls::CertificateDer;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::access::{self, Scope};
+use crate::{Cluster, Credential, Hub, Right, User};
+
+/// Each asks every agent, and an agent serves 8.
+const MAX_QUERIES: usize = 4;
+const MAX_FOLLOWERS: usize = 16;
+/// Of `whois` and `status`.
+const MAX_QUESTIONS: usize = 32;
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) source: IpAddr,
+    pub(super) chain: Option<Vec<CertificateDer<'static>>>,
+}
+
+pub(super) struct Routes<C> {
+    hub: Arc<Hub<C>>,
+    /// Closes at shutdown.
+    stopping: watch::Receiver<()>,
+    queries: Turns,
+    followers: Turns,
+    questions: Turns,
+}
+
+impl<C: Cluster> Routes<C> {
+    pub(super) fn new(hub: Arc<Hub<C>>, stopping: watch::Receiver<()>) -> Self {
+        Self {
+            hub,
+            stopping,
+            queries: Turns::new(MAX_QUERIES, "queries"),
+            followers: Turns::new(MAX_FOLLOWERS, "followers"),
+            questions: Turns::new(MAX_QUESTIONS, "questions"),
+        }
+    }
+
+    pub(super) async fn respond(&self, mut request: Request<Incoming>, caller: Caller) -> Response {
+        let (upgrade, (head, _)) = (hyper::upgrade::on(&mut request), request.into_parts());
+        let result = match head.uri.path() {
+            "/healthz" => Ok(json(&"ok")),
+            LINK_PATH => self.link(&head, &caller, upgrade).await,
+            _ => self.query(&head, &caller).await,
+        };
+        let mut response = result.unwrap_or_else(|refused| {
+            tracing::debug!(source = %caller.source, path = head.uri.path(), "refused: {}", refused.reason);
+            refused.into_response()
+        });
+        // One request to a connection, so that a stranger cannot keep one.
+        response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+        response
+    }
+
+    async fn link(&self, request: &Parts, caller: &Caller, upgrade: OnUpgrade) -> Result<Response, Refused> {
+        let (credential, node) = (credential(request, caller)?, claimed_node(request)?);
+        access::admit(&*self.hub.cluster, &credential, &node).await?;
+        let (hub, source) = (self.hub.clone(), caller.source);
+        self.spawn(async move {
+            let Err(cause) = hub.hold_link(upgrade, &node, source, credential).await;
+            hub.agents.tidy(&node);
+            tracing::info!(%node, %source, "a link ended: {cause}");
+        });
+        Ok(switch_to_link())
+    }
+
+    async fn query(&self, request: &Parts, caller: &Caller) -> Result<Response, Refused> {
+        let (hub, credential) = (self.hub.clone(), credential(request, caller)?);
+        let (cluster, no_filter) = (&*self.hub.cluster, Filter::default());
+        let user = cluster.authenticate(&credential).await?;
+        let route = Route::read(request)?;
+        let scope = match &route {
+            Route::Status => access::require(cluster, &user, Right::Status).await.map(|()| Scope::Everything),
+            Route::Flows(query) => Scope::of(cluster, &user, &query.filter).await,
+            Route::Follow(filter) => Scope::of(cluster, &user, filter).await,
+            Route::Whois(_) | Route::Token(_) | Route::Coverage(_) => {
+                Scope::of(cluster, &user, &no_filter).await
+            }
+        }?;
+        tracing::info!(user = user.name(), source = %caller.source, path = request.uri.path(), "asks");
+        let turns = match route {
+            Route::Flows(_) | Route::Coverage(_) => &self.queries,
+            Route::Follow(_) => &self.followers,
+            Route::Status | Route::Whois(_) | Route::Token(_) => &self.questions,
+        };
+        let (turn, (mut writer, lines)) = (turns.take().await?, channel());
+        match route {
+            Route::Status => return Ok(json(&hub.status().await)),
+            Route::Whois(question) => return Ok(json(&hub.whois(question, &scope).await?)),
+            Route::Token(token) => return Ok(json(&hub.token(&token, &scope).await?)),
+            Route::Coverage(window) => return Ok(json(&hub.survey(window).await.coverage)),
+            Route::Flows(query) => self.spawn(async move {
+                let (_turn, abandoned) = (turn, writer.abandonment());
+                tokio::select! {
+                    _ = hub.flows(query, &scope, &mut writer) => {}
+                    () = abandoned => {}
+                }
+            }),
+            Route::Follow(filter) => {
+                // Whoever has the response must miss nothing.
+                let follower = hub.clone().follow(filter.clone(), scope.clone()).await;
+                self.spawn(async move {
+                    let (_turn, abandoned) = (turn, writer.abandonment());
+                    let reason = tokio::select! {
+                        _ = follower.run(&mut writer) => return,
+                        () = abandoned => return,
+                        reason = loss_of_access(&hub, &credential, &filter, &scope) => reason,
+                    };
+                    fail(writer, reason).await;
+                });
+            }
+        }
+        Ok(stream(lines))
+    }
+
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let mut stopping = self.stopping.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = work => {}
+                _ = stopping.changed() => {}
+            }
+        });
+    }
+}
+
+/// A token is meant for this request, where a certificate may only have come with the kubeconfig.
+fn credential(request: &Parts, caller: &Caller) -> Result<Credential, Refused> {
+    let header = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = token.map(|(_, token)| Credential::Token(token.trim().to_owned()));
+    token.or_else(|| caller.chain.clone().map(Credential::Certificate)).ok_or_else(|| {
+        let cure = "give --kubeconfig, --hub-token-file, or --hub-cert and --hub-key";
+        Refused::new(StatusCode::UNAUTHORIZED, format!("no credential was shown: {cure}"))
+    })
+}
+
+async fn loss_of_access(
+    hub: &Hub<impl Cluster>,
+    credential: &Credential,
+    filter: &Filter,
+    had: &Scope,
+) -> String {
+    loop {
+        sleep(hub.timing.recheck_interval).await;
+        let check =
+            async { Scope::of(&*hub.cluster, &hub.cluster.authenticate(credential).await?, filter).await };
+        match check.await {
+            Ok(scope) if scope.includes(had) => {}
+            Ok(_) => return "forbidden: a right that this stream needs was taken away".to_owned(),
+            Err(refused) => return refused.reason,
+        }
+    }
+}
+
+async fn fail(mut writer: Writer, reason: String) {
+    writer.push(&Event::Error(reason));
+    let _ = writer.flush().await;
+}

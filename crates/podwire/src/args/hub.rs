@@ -1,0 +1,91 @@
+//! The hub's settings, and the flags with which a command asks one.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use podwire_api::HubUrl;
+use podwire_model::{NamedRange, ParseError};
+use tracing::level_filters::LevelFilter;
+
+use crate::units;
+
+/// An agent gives up on a question after this long.
+const LONGEST_NODE_TIMEOUT: Duration = Duration::from_secs(8);
+
+/// None is required here, since `config` may find it elsewhere.
+#[derive(Debug, Args)]
+pub(crate) struct HubArgs {
+    /// A TOML file with these flags as its keys
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where agents and users reach it
+    #[arg(long, value_name = "ADDR:PORT", default_value = "[::]:7443", value_parser = listen_address)]
+    pub(crate) listen: SocketAddr,
+    /// Its certificate, as PEM; read again when it changes
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_cert: Option<PathBuf>,
+    /// The certificate's key
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_key: Option<PathBuf>,
+    /// The cluster to watch [default: in a pod, its own]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// The authority of clients' certificates; in a cluster, trusted beside the cluster's own
+    #[arg(long, value_name = "FILE")]
+    pub(crate) client_ca: Option<PathBuf>,
+    /// A name for addresses outside the cluster, such as 10.20.0.0/16=orders-db; repeatable
+    #[arg(long, value_name = "CIDR=NAME[@ZONE]", value_delimiter = ',')]
+    pub(crate) range: Vec<NamedRange>,
+    /// How long an agent has to answer before its node is a gap, up to 8s
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = up_to(LONGEST_NODE_TIMEOUT))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) node_timeout: Duration,
+    /// How often the credential of a link or a follower is checked again, up to 1h
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = up_to(Duration::from_secs(3600)))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) recheck_interval: Duration,
+    /// off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub(crate) log_level: LevelFilter,
+}
+
+// What the commands that can ask a hub share. A doc comment here would replace their help.
+#[derive(Debug, Args)]
+pub(crate) struct HubAccess {
+    /// Ask this hub, which answers for the whole cluster [env: PODWIRE_HUB]
+    #[arg(long, value_name = "URL", help_heading = HEADING)]
+    pub(crate) hub: Option<HubUrl>,
+    /// Whose authority and user to use [default: KUBECONFIG, ~/.kube/config, or the pod's account]
+    #[arg(long, value_name = "FILE", help_heading = HEADING)]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// The authority of the hub's certificate [env: PODWIRE_HUB_CA]
+    #[arg(long, value_name = "FILE", help_heading = HEADING)]
+    pub(crate) hub_ca: Option<PathBuf>,
+    /// A token to show [env: PODWIRE_HUB_TOKEN_FILE]
+    #[arg(long, value_name = "FILE", help_heading = HEADING)]
+    pub(crate) hub_token_file: Option<PathBuf>,
+    /// A client certificate to show [env: PODWIRE_HUB_CERT]
+    #[arg(long, value_name = "FILE", help_heading = HEADING)]
+    pub(crate) hub_cert: Option<PathBuf>,
+    /// Its key [env: PODWIRE_HUB_KEY]
+    #[arg(long, value_name = "FILE", help_heading = HEADING)]
+    pub(crate) hub_key: Option<PathBuf>,
+}
+
+const HEADING: &str = "For a cluster";
+
+/// A port alone is that port of every address.
+fn listen_address(text: &str) -> Result<SocketAddr, ParseError> {
+    let port = text.trim().trim_start_matches(':').parse::<u16>();
+    port.map_or_else(|_| text.trim().parse(), |port| Ok((Ipv6Addr::UNSPECIFIED, port).into()))
+        .map_err(|_| ParseError::new(text, "an address and a port, such as 0.0.0.0:7443 or [::]:7443"))
+}
+
+fn up_to(most: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| {
+        let fits = units::parse_duration(text).filter(|it| (Duration::from_millis(100)..=most).contains(it));
+        fits.ok_or_else(|| format!("{text:?} is not a duration from 100ms to {}", units::duration(most)))
+    }
+}
