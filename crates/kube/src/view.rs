@@ -86,14 +86,14 @@ impl View {
         self.prefix_lengths.extend(lengths);
     }
 
-    /// Takes an item of a list, which changes no answer until the list is swapped in.
-    pub(crate) fn stage<O: Object>(&mut self, relist: &mut Relist<O::Fact>, object: O) {
+    /// Takes an item of the list made at `taken`, which counts once that is swapped in.
+    pub(crate) fn stage<O: Object>(&mut self, relist: &mut Relist<O::Fact>, object: O, taken: Timestamp) {
         if !object.is_finished() {
             let (table, names) = O::table(self);
             let uid = object.uid();
             let facts = object.facts(names);
             let lengths = prefix_lengths(uid, &facts);
-            table.stage(relist, uid, facts);
+            table.stage(relist, uid, facts, taken);
             self.prefix_lengths.extend(lengths);
         }
     }

@@ -134,7 +134,7 @@ impl<O: Object> Watch<O> {
             let taken = *taken.get_or_insert_with(now);
             let mut view = self.shared.view.write();
             for object in page.items.into_iter().flatten() {
-                view.stage(&mut relist, object);
+                view.stage(&mut relist, object, taken);
             }
             next = page.metadata.r#continue.filter(|token| !token.is_empty());
             if next.is_none() {

@@ -117,7 +117,12 @@ impl<T: Indexed> Table<T> {
         self.forget(now);
     }
 
-    pub(crate) fn stage(&self, relist: &mut Relist<T>, object: Uid, values: Vec<T>) {
+    pub(crate) fn stage(&mut self, relist: &mut Relist<T>, object: Uid, values: Vec<T>, taken: Timestamp) {
+        // No address is named before the first list ends, so that one needs no copy of the cluster beside it.
+        if self.coverage.known_since().is_none() {
+            self.set(object, values, taken);
+            return relist.unchanged.push(object);
+        }
         let known = self.live.get(&object).into_iter().flatten().filter_map(|slot| self.get(*slot));
         if known.map(|fact| &fact.value).eq(&values) {
             relist.unchanged.push(object);

@@ -66,7 +66,7 @@ impl View {
 
     fn list<O: Object>(&mut self, seconds: i64, objects: Vec<Value>) {
         let mut relist = Relist::default();
-        objects.into_iter().for_each(|object| self.stage(&mut relist, parse::<O>(object)));
+        objects.into_iter().for_each(|object| self.stage(&mut relist, parse::<O>(object), at(seconds)));
         O::table(self).0.swap_in(relist, at(seconds));
         O::table(self).0.coverage.resumed(at(seconds));
     }

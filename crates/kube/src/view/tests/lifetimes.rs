@@ -87,6 +87,15 @@ fn the_past_before_the_watch_is_not_guessed() {
 }
 
 #[test]
+fn a_first_list_that_was_cut_short_names_nothing() {
+    let mut view = View::new(true, Ranges::default());
+    view.stage(&mut Relist::default(), parse::<api::Pod>(pod("gone", &[IP])), at(0));
+    assert_eq!(view.says(IP, 1, 5), "unknown?");
+    view.list::<api::Pod>(10, vec![]);
+    assert_eq!([5, 15].map(|seconds| view.ask(IP, seconds, 100).peer.identity.name.clone()), [None, None]);
+}
+
+#[test]
 fn across_an_outage_only_what_was_on_both_sides_is_named() {
     let mut view = View::small();
     view.put::<api::Pod>(1, pod("stays", &[IP]));
