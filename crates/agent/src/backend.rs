@@ -2,7 +2,6 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use podwire_api::{Backend, Batch, Failure};
@@ -21,11 +20,8 @@ use tokio::time::timeout;
 use crate::cluster::ClusterSources;
 use crate::engine::Core;
 use crate::history::History;
-use crate::recorder::RecorderState;
+use crate::recorder::{RecorderState, TOO_SLOW, UNWRITTEN};
 use crate::rounds::{Rounds, Wish};
-
-/// How far behind the history can be, when it is being written at all.
-const UNWRITTEN: Duration = Duration::from_secs(3);
 
 pub(crate) struct Agent {
     pub node: Arc<str>,
@@ -49,21 +45,22 @@ impl Agent {
     /// gap if it could not be done in time.
     async fn write_up(&self, question: &Question, window: Window) -> Option<Gap> {
         let now = Clock::now().timestamp();
+        if let Some(backlog) = self.recorder.backlog() {
+            return Some(backlog).filter(|gap| gap.touches(window));
+        }
         // The history itself knows since when a failing disk has kept it from being written.
         if window.until + UNWRITTEN < now || !self.recorder.is_recording() {
             return None;
         }
-        let reason = self
-            .settle(question, Wish::StoredRound)
-            .await
-            .map_or(Some("the disk is too slow to keep up"), |settled| settled.doubt)?;
+        let reason =
+            self.settle(question, Wish::StoredRound).await.map_or(Some(TOO_SLOW), |settled| settled.doubt)?;
         Some(Gap { from: now - UNWRITTEN, to: now, reason: reason.to_owned() })
     }
 
     /// Lets a listing include the traffic of a moment ago. Blocks.
     fn write_up_window(&self, window: Window) {
         if window.until + UNWRITTEN >= Clock::now().timestamp() && self.recorder.is_recording() {
-            // If the disk is too slow for that, the listing is a few seconds behind.
+            // If the disk is too slow for that, the listing ends with a gap.
             let _ = Handle::current()
                 .block_on(async { timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await });
         }
@@ -90,6 +87,7 @@ impl Backend for Agent {
         });
         let now = Clock::now().timestamp();
         gaps.iter_mut().filter(|gap| gap.to == Timestamp::MAX).for_each(|gap| gap.to = now);
+        gaps.extend(self.recorder.backlog());
         let sources = self.sources();
         let core = self.core();
         Ok(Status {
@@ -130,7 +128,9 @@ impl Backend for Agent {
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
-        self.history.coverage(window)
+        let (used, mut gaps) = self.history.coverage(window)?;
+        gaps.extend(self.recorder.backlog().filter(|gap| gap.touches(used)));
+        Ok((used, gaps))
     }
 
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {

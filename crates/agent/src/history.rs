@@ -7,7 +7,9 @@ use std::sync::Arc;
 use podwire_api::Failure;
 use podwire_ident::Tokens;
 use podwire_kernel::Clock;
-use podwire_model::{Answer, Filter, Gap, GroupBy, PublicAddress, Question, Record, Totals, Verdict, Window};
+use podwire_model::{
+    Answer, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Record, Totals, Verdict, Window,
+};
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -53,6 +55,9 @@ impl History {
         Ok(if answer.matches.is_empty() {
             let reason = "no owner in this history has that token; it may be another node's, or older than the retention";
             Answer { answer: Verdict::NotRecorded, reason: Some(reason.to_owned()), ..answer }
+        } else if answer.matches.iter().any(|record| record.owner.identity.kind == Kind::Process) {
+            let reason = "processes outside any pod, container or unit share a token with all of their name; this is the latest";
+            Answer { answer: Verdict::Ambiguous, reason: Some(reason.to_owned()), ..answer }
         } else {
             Answer { answer: Verdict::Exact, reason: None, ..answer }
         })

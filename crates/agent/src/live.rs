@@ -131,7 +131,7 @@ impl Agent {
 fn open_matches(core: &mut Core, question: &Question) -> Vec<Candidate> {
     let Core { tracker, translator, .. } = core;
     let mut candidates = tracker.candidates(question);
-    if candidates.len() <= Answer::MAX_MATCHES {
+    if candidates.len() <= Answer::MAX_MATCHES && question.when.is_none() {
         candidates.retain(|candidate| {
             let Some(entry) = &candidate.entry else { return true };
             match translator.get(tracker, &entry.key) {

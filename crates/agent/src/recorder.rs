@@ -21,6 +21,12 @@ use crate::cluster::PublicAddresses;
 
 const SOURCE: &str = "store";
 
+/// How far behind the history can be while all is well.
+pub(crate) const UNWRITTEN: Duration = Duration::from_secs(3);
+pub(crate) const TOO_SLOW: &str = "not written to disk yet";
+/// A round may keep what it saw for one of the next few.
+const HELD_BACK: Duration = Duration::from_secs(2);
+
 /// Rounds that may wait for the disk: two minutes' worth, unless questions hasten them.
 const MAX_QUEUED_ROUNDS: usize = 256;
 /// About 60 MB. An empty queue takes a round of any size.
@@ -47,6 +53,8 @@ pub(crate) struct Round {
 pub(crate) struct RecorderState {
     folder: PathBuf,
     failure: Mutex<Option<String>>,
+    /// When the latest round that is on disk read the probe, on the monotonic clock.
+    written_until: Mutex<Duration>,
     queued_changes: AtomicUsize,
     changes_not_stored: AtomicU64,
     is_finishing: AtomicBool,
@@ -66,7 +74,11 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn spawn(writer: Writer, folder: PathBuf, public: PublicAddresses) -> std::io::Result<Self> {
-        let state = Arc::new(RecorderState { folder, ..RecorderState::default() });
+        let state = Arc::new(RecorderState {
+            folder,
+            written_until: Clock::now().monotonic.into(),
+            ..RecorderState::default()
+        });
         let (queue, rounds) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
         let (result, done) = mpsc::sync_channel(1);
         let (progress, stored) = watch::channel(Duration::ZERO);
@@ -150,7 +162,21 @@ impl RecorderState {
         self.changes_not_stored.load(Ordering::Relaxed)
     }
 
+    /// What is still waiting for a disk that is slow or hangs. The history itself cannot know of that.
+    pub(crate) fn backlog(&self) -> Option<Gap> {
+        let (now, written_until) = (Clock::now(), *self.written_until.lock());
+        (now.monotonic > written_until + UNWRITTEN && self.is_recording()).then(|| Gap {
+            from: now.timestamp_of(written_until.saturating_sub(HELD_BACK)),
+            to: now.timestamp(),
+            reason: TOO_SLOW.to_owned(),
+        })
+    }
+
     pub(crate) fn status(&self) -> SourceStatus {
+        if let Some(backlog) = self.backlog() {
+            let detail = format!("nothing since {} is in {} yet", backlog.from, self.folder.display());
+            return SourceStatus::degraded(SOURCE, detail, "check its disk, or choose a faster --data-dir");
+        }
         match self.failure.lock().as_deref() {
             None => SourceStatus::ok(SOURCE, format!("writing to {}", self.folder.display())),
             // The store's errors end in their cure.
@@ -208,6 +234,7 @@ fn write_all(
         state.queued_changes.fetch_sub(round.changes.len(), Ordering::AcqRel);
         progress
             .send_if_modified(|read_at| round.is_awaited.then(|| *read_at = round.at.monotonic).is_some());
+        *state.written_until.lock() = round.at.monotonic;
         latest = Some(at);
     }
     latest.map_or(Ok(()), |at| writer.close(at))

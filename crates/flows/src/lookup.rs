@@ -24,7 +24,7 @@ pub struct Candidate {
 }
 
 impl Tracker {
-    /// The connections that are open and fit.
+    /// The connections that are open and fit. For a question with a time, also those that have just closed.
     pub fn candidates(&self, question: &Question) -> Vec<Candidate> {
         let found = self.live(question, Question::matches);
         // A pod's own address is as good as the one outside. The node's is not: NAT hands out its ports too.
@@ -123,7 +123,7 @@ impl Tracker {
             let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
             let is_over =
                 tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.witness.is_socket());
-            (!is_over).then(|| Candidate {
+            (!(is_over || flow.is_closed()) || question.when.is_some()).then(|| Candidate {
                 record: flow.record.clone(),
                 entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
                 awaits_cluster: flow.names.awaits_first_answer() && self.read_at < flow.opened_at + TENTATIVE,
@@ -131,7 +131,7 @@ impl Tracker {
             })
         };
         flows
-            .filter(|(_, flow)| !flow.is_closed() && fits(question, &flow.record))
+            .filter(|(_, flow)| fits(question, &flow.record))
             .filter_map(|(_, flow)| candidate(flow))
             .collect()
     }

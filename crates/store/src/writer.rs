@@ -44,6 +44,10 @@ pub struct Writer {
     /// The latest `now`, and the same instant on the store's own clock.
     clock: Timestamp,
     age: i64,
+    /// Downtime that may be only a clock that is wrong at boot. It counts once the clock has stood by it
+    /// for the length of a slice.
+    doubtful_age: Duration,
+    age_at_start: i64,
     /// The `now` of the latest write that succeeded.
     covered: Timestamp,
     is_failing: bool,
@@ -63,7 +67,8 @@ impl Writer {
         let Recovered { readable, mut ledger, holdings } = recover(&folder, &numbers)?;
 
         let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
-        let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(now.since(meta.clock_high))));
+        let away = last_run.map_or(Duration::ZERO, |(meta, _)| now.since(meta.clock_high));
+        let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(away.min(LONGEST_PAUSE))));
         let (number, meta, downtime) = match (readable.last(), last_run) {
             (Some((number, _)), Some((meta, coverage)))
                 if numbers.last() == Some(number) && meta.form == Form::Rows =>
@@ -107,6 +112,8 @@ impl Writer {
             shelf: Arc::new(SharedShelf::new(shelf)),
             previous_is_settled: false,
             age,
+            doubtful_age: away.saturating_sub(LONGEST_PAUSE),
+            age_at_start: age,
             downtime,
         };
         // A full disk must not keep the agent from starting. The next write reports it.
@@ -143,6 +150,7 @@ impl Writer {
     ///
     /// After an error nothing of the call has been stored, and it can be made again.
     pub fn write(&mut self, changes: &[Change], gaps: &[Gap], now: Timestamp) -> Result<(), Error> {
+        self.doubtful_age = self.doubtful_age.saturating_sub(self.clock.since(now));
         let pause = Some(now.since(self.clock)).filter(|pause| *pause <= LONGEST_PAUSE);
         (self.clock, self.age) = (now, self.age.saturating_add(pause.map_or(0, millis)));
 
@@ -191,6 +199,9 @@ impl Writer {
             self.ledger.drop_unsealed();
             self.start_slice(now, self.age)?;
         } else if self.slice_is_full() {
+            if self.slice.meta.age_began >= self.age_at_start {
+                self.age = self.age.saturating_add(millis(std::mem::take(&mut self.doubtful_age)));
+            }
             // After a long downtime, the slice is as old as what it holds.
             let age = self.age.saturating_sub(millis(now.since(self.covered))).max(self.slice.meta.age);
             self.slice.commit(&Batch::default(), self.covered, age)?;

@@ -11,7 +11,6 @@ use podwire_model::{
 
 use super::bounded;
 use crate::Tracker;
-use crate::flow::Flow;
 use crate::table::FlowKey;
 
 /// How long a flow is kept waiting for the cluster. An open one goes on asking whenever it has traffic.
@@ -30,7 +29,7 @@ pub(super) struct Facts {
     pub far: Option<Party>,
     /// Up to when `far` is known to have been the peer, and the time that is being asked about.
     confirmed: Timestamp,
-    confirming: Option<Timestamp>,
+    pub confirming: Option<Timestamp>,
 }
 
 impl Tracker {
@@ -103,13 +102,19 @@ impl Tracker {
         has_news
     }
 
-    /// A datagram socket can go on sending to an address while that passes to another pod, on any node.
+    /// A datagram socket can go on sending to an address while that passes to another pod, on any node. And a
+    /// TCP connection that is older than the watch shows by its traffic that its peer still has the address.
     pub(super) fn confirm_far_end(&mut self, key: FlowKey, now: Clock) {
-        let is_datagram = |flow: &&mut Flow| flow.record.proto != Proto::TCP && flow.names.facts_settled;
-        let Some(flow) = self.flows.get_mut(key).filter(is_datagram) else { return };
+        let Some(flow) = self.flows.get_mut(key).filter(|flow| flow.names.facts_settled && !flow.is_closed())
+        else {
+            return;
+        };
+        let is_stream = flow.record.proto == Proto::TCP;
         let Some(facts) = flow.names.facts.as_deref_mut() else { return };
-        let Some(before) =
-            facts.far.as_ref().filter(|far| matches!(far.identity.kind, Kind::Pod | Kind::Unknown))
+        let Some(before) = facts
+            .far
+            .as_ref()
+            .filter(|far| far.identity.kind == Kind::Unknown || far.identity.kind == Kind::Pod && !is_stream)
         else {
             return;
         };
@@ -117,10 +122,15 @@ impl Tracker {
         facts.confirming =
             facts.confirming.or((last.since(facts.confirmed) >= CONFIRM_INTERVAL).then_some(last));
         let Some(at) = facts.confirming else { return };
-        if let Naming::Settled(Some(after)) = self.cluster.far_end(far_end_of(&flow.record), at, now) {
-            (facts.confirmed, facts.confirming) = (at, None);
+        let Naming::Settled(Some(after)) = self.cluster.far_end(far_end_of(&flow.record), at, now) else {
+            return;
+        };
+        (facts.confirmed, facts.confirming) = (at, None);
+        if is_stream && after.identity.kind != Kind::Unknown {
+            (flow.names.at, flow.names.facts_settled, flow.names.awaits_cluster) = (at, false, true);
+        } else if after.identity.kind != Kind::Unknown && !after.same_owner(before) {
             // The next packet begins a new record.
-            flow.closing.gone |= after.identity.kind == Kind::Pod && !after.same_owner(before);
+            flow.closing.gone = true;
         }
     }
 }

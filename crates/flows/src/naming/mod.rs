@@ -84,7 +84,8 @@ impl NameState {
     }
 
     pub(crate) fn is_settled(&self) -> bool {
-        self.owner_settled && self.peer_settled && !self.awaits_cluster
+        let is_confirming = self.facts.as_ref().is_some_and(|facts| facts.confirming.is_some());
+        self.owner_settled && self.peer_settled && !self.awaits_cluster && !is_confirming
     }
 
     /// Whether a refresh of the directory could change a name that matters.

@@ -112,3 +112,19 @@ fn under_steady_traffic_the_older_connections_get_their_final_answers() {
     assert!(node.intervals.len() > 30 && node.tracker.open_connections() < 10);
     assert!(node.intervals.iter().all(|interval| interval.record.peer == pod("web")));
 }
+
+#[test]
+fn a_connection_that_is_older_than_the_watch_gets_its_peer_from_later_traffic() {
+    let mut node = Node::with(true);
+    let to_web = tuple(Proto::TCP, "192.0.2.11:4000", "10.244.2.2:80");
+    node.rows([connecting(1, to_web, node.soon(1), node.soon(2))]);
+    node.answer(&Party::new(Identity::of_kind(Kind::Unknown).into()), true);
+    node.wait(ms(5000));
+    assert_eq!(node.answer(&pod("web"), true), 0);
+    assert_eq!(node.peers(), [None]);
+
+    node.rows([connected(1, to_web, node.soon(1), node.soon(2))]);
+    node.answer(&pod("web"), true);
+    node.wait(ms(1000));
+    assert_eq!(node.peers(), [Some("web")]);
+}

@@ -126,8 +126,8 @@ impl Matches {
         self.keep_the_likeliest();
         let (answer, reason) = self.verdict(!gaps.is_empty(), address_is_ours);
         // Behind a shared gateway, one node's candidates are not the whole of them.
-        let caveat = (self.question.address.is_none() && !self.is_empty()).then_some(
-            "matched by the peer alone, so these are this node's candidates; other nodes may have more",
+        let caveat = self.question.address.is_none().then_some(
+            "asked by the peer alone, which gives only candidates; a node that was not asked may have more",
         );
         let reasons: Vec<_> = reason.into_iter().chain(caveat).collect();
         Answer {

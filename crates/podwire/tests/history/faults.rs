@@ -209,7 +209,7 @@ fn what_is_older_than_the_retention_goes_and_is_then_not_recorded() {
 
 #[test]
 fn a_flood_stays_within_the_disk_limit_and_a_quiet_tenant_keeps_its_history() {
-    const LIMIT: u64 = 1 << 20;
+    const LIMIT: u64 = 4 << 20;
     let Some(lab) = Lab::start_with_containerd() else { return };
     let node = lab.node().with_containerd().start();
     node.sysctl("net.netfilter.nf_conntrack_udp_timeout", "1");
@@ -230,12 +230,53 @@ fn a_flood_stays_within_the_disk_limit_and_a_quiet_tenant_keeps_its_history() {
         ask(node.v4(first.local.port()).to_string(), first.remote.to_string(), flooded_at)["answer"]
             == "not-recorded"
     };
-    let rounds = (0..400).take_while(|_| !first_is_gone()).inspect(|_| drop(flood())).count();
-    assert!(rounds < 400, "nothing was evicted");
+    // A limit this small is less than a second of flood, so the compactor is given time to keep up.
+    let used = || node.sh("cat /var/lib/podwire/* 2>/dev/null | wc -c").trim().parse::<u64>().unwrap();
+    let flood_again = |_: &u32| {
+        flood();
+        wait_until("the compactor to make room", || used() <= LIMIT / 8 * 7);
+    };
+    // Telling that the shares are fair takes an eviction, and so a flood several times the limit.
+    let most = if full() { 1000 } else { 40 };
+    let rounds = (0..most).take_while(|_| !first_is_gone()).inspect(flood_again).count();
+    assert!(rounds < most as usize || !full(), "nothing was evicted");
 
-    let answer = ask(seen.to_string(), to.to_string(), at);
-    assert_has(&answer["matches"][0], json!({"owner": {"namespace": "quiet"}}));
-    let used =
-        || node.sh("du -sb /var/lib/podwire").split_whitespace().next().unwrap().parse::<u64>().unwrap();
-    wait_until("the folder to be within its limit", || used() <= LIMIT);
+    assert_has(
+        &ask(seen.to_string(), to.to_string(), at)["matches"][0],
+        json!({"owner": {"namespace": "quiet"}}),
+    );
+}
+
+#[test]
+fn what_a_stalled_writer_has_not_written_is_a_gap() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let agent = Agent::start(&node, &[]);
+    wait_past(time_of(&agent.status()["started"]) + Duration::from_secs(1));
+
+    // One thread is frozen, as if by a disk that hangs.
+    let (pid, cgroup) = (agent.process.pid(), node.cgroup_dir().join("agent"));
+    let freeze = |value| std::fs::write(cgroup.join("stalled/cgroup.freeze"), value).unwrap();
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|thread| thread.unwrap());
+    let writer = threads.into_iter().find(|thread| {
+        std::fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"podwire-store\n")
+    });
+    std::fs::create_dir_all(cgroup.join("stalled")).unwrap();
+    std::fs::write(cgroup.join("stalled/cgroup.type"), "threaded").unwrap();
+    std::fs::write(cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
+    std::fs::write(cgroup.join("stalled/cgroup.threads"), writer.unwrap().file_name().as_encoded_bytes())
+        .unwrap();
+    freeze("1");
+
+    let (seen, at) = (node.traffic("client").visit(to, 1, 0..0).remove(0).local, now());
+    let ask = || agent.whois(seen, &["--at", &at.to_string(), "--within", "500ms"])["answer"].clone();
+    assert_eq!(ask(), "not-recorded");
+    wait_past(at + Duration::from_secs(4));
+    assert_eq!((ask(), &agent.source("store")["health"]), (json!("not-recorded"), &json!("degraded")));
+    assert!(agent.output(&["flows"]).stderr.contains("not written to disk yet"));
+
+    freeze("0");
+    wait_until("the answer to be sure", || ask() == "exact");
 }

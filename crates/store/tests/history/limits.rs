@@ -26,9 +26,22 @@ fn downtime_counts_towards_retention() {
     let (history, mut writer) = History::started();
     writer.write(&[ended(1, 1, 1, 1)], &[], at(1)).unwrap();
     writer.close(at(2)).unwrap();
-    let _writer = history.writer(15 * DAY);
+    let mut writer = history.writer(15 * DAY);
+    writer.write(&[], &[], at(15 * DAY + HOUR)).unwrap();
     assert_eq!(history.flows(ALL_TIME), []);
     assert_eq!(history.reader.summary().unwrap().history_from, at(15 * DAY));
+}
+
+#[test]
+fn a_clock_that_is_far_ahead_at_boot_and_then_corrected_expires_nothing() {
+    let (history, mut writer) = History::started();
+    writer.write(&[ended(1, 1, 1, 1)], &[], at(1)).unwrap();
+    writer.close(at(2)).unwrap();
+    let mut writer = history.writer(900 * DAY);
+    for now in [900 * DAY + 10, 20, HOUR, 2 * HOUR, 3 * HOUR] {
+        writer.write(&[], &[], at(now)).unwrap();
+    }
+    assert_eq!(history.flows(ALL_TIME).len(), 1);
 }
 
 #[test]
