@@ -9,12 +9,12 @@ use http::uri::PathAndQuery;
 use http::{Method, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::client::conn::http2;
+use hyper::rt::Executor;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::TokioTimer;
 use podwire_model::Lookups;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use super::{ASKS_PATH, CONNECTION_WINDOW, PING_INTERVAL, PROTOCOL, Reply, STREAM_WINDOW};
@@ -63,8 +63,9 @@ pub fn switch_to_link() -> Response {
 
 /// Gives the client of the agent's API, and the agent's asks.
 pub async fn accept_link(upgrade: OnUpgrade) -> Result<(Client, Asks), String> {
+    let (_life, alive) = watch::channel(());
     let steps = async {
-        let (mut sender, connection) = http2::Builder::new(TokioExecutor::new())
+        let (mut sender, connection) = http2::Builder::new(WhileLinked(alive.clone()))
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_INTERVAL)
@@ -72,23 +73,39 @@ pub async fn accept_link(upgrade: OnUpgrade) -> Result<(Client, Asks), String> {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .handshake(upgrade.await?)
             .await?;
-        let mut task = JoinSet::new();
-        task.spawn(connection);
+        WhileLinked(alive).execute(connection);
         let (replies, lines) = body::quiet_channel();
         let mut request = super::request(PathAndQuery::from_static(ASKS_PATH), Either::Right(lines));
         *request.method_mut() = Method::POST;
         let reader = Reader::new(sender.send_request(request).await?.into_body(), MAX_ASK_BYTES);
-        Ok((Client::over(Transport::Link(sender)), Asks { reader, replies, _connection: task }))
+        Ok((Client::over(Transport::Link(sender)), Asks { reader, replies, _life }))
     };
     timeout(PING_INTERVAL, steps).await.unwrap_or(Err(Fault::Silent)).map_err(|fault| fault.to_string())
 }
 
-/// Dropping it tells the agent to close the link.
+/// Runs a link's tasks until its [`Asks`] is dropped. Otherwise a stream that is open would keep the
+/// connection of a node whose credential has been revoked.
+#[derive(Clone)]
+struct WhileLinked(watch::Receiver<()>);
+
+impl<F: Future + Send + 'static> Executor<F> for WhileLinked {
+    fn execute(&self, task: F) {
+        let mut alive = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = task => {}
+                _ = alive.changed() => {}
+            }
+        });
+    }
+}
+
+/// Dropping it closes the link.
 #[derive(Debug)]
 pub struct Asks {
     reader: Reader,
     replies: mpsc::Sender<Bytes>,
-    _connection: JoinSet<hyper::Result<()>>,
+    _life: watch::Sender<()>,
 }
 
 impl Asks {

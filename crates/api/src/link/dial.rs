@@ -31,7 +31,7 @@ use crate::{Backend, Credentials, HubUrl};
 /// The hub asks the API server before it agrees.
 const OPEN_TIME: Duration = Duration::from_secs(15);
 /// A kubelet replaces a token two minutes or more before it expires.
-const TOKEN_INTERVAL: Duration = Duration::from_secs(20);
+const TOKEN_INTERVAL: Duration = Duration::from_secs(10);
 /// A hub that answers pings but not asks is worth dialling again.
 const REPLY_TIME: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: usize = 64 << 20;

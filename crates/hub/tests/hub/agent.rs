@@ -1,0 +1,119 @@
+//! An agent that answers from a list of records.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use podwire_api::{Backend, Batch, Failure};
+use podwire_model::{Answer, FlowId, Gap, Interval, Question, Record, Status, Timestamp, Window};
+use serde_json::{Value, json};
+use tokio::sync::broadcast;
+
+pub(crate) struct Script {
+    pub records: Vec<Record>,
+    pub gaps: Vec<Gap>,
+    /// Its addresses begin this way.
+    pub addresses: &'static [&'static str],
+    /// It tells its coverage, and then cannot search.
+    pub fails: bool,
+    pub batches: broadcast::Sender<Arc<Batch>>,
+}
+
+impl Script {
+    pub(crate) fn new(addresses: &'static [&'static str], records: &[Record]) -> Self {
+        Self {
+            records: records.to_vec(),
+            gaps: vec![],
+            addresses,
+            fails: false,
+            batches: broadcast::Sender::new(8),
+        }
+    }
+
+    pub(crate) fn emit(&self, records: &[Record]) {
+        let interval = |record: &Record| Interval {
+            seq: 1,
+            from: record.start,
+            to: record.start,
+            is_final: false,
+            record: record.clone(),
+        };
+        let batch = Batch { intervals: records.iter().map(interval).collect(), gaps: vec![] };
+        self.batches.send(Arc::new(batch)).unwrap();
+    }
+}
+
+pub(crate) fn then() -> Timestamp {
+    "2026-01-06T09:14:03Z".parse().unwrap()
+}
+
+pub(crate) fn pod(namespace: &str, name: &str) -> Value {
+    json!({"kind": "pod", "namespace": namespace, "name": name})
+}
+
+/// An open connection whose initiator sent 100 bytes and got 5000. It claims a node that is not its own.
+pub(crate) fn record(direction: &str, owner: Value, local: &str, remote: &str, more: Value) -> Record {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    let (tx, rx) = if direction == "in" { (5000, 100) } else { (100, 5000) };
+    let mut record = json!({
+        "id": FlowId(NEXT.fetch_add(1, SeqCst)), "start": then(), "node": "another", "proto": "tcp",
+        "direction": direction, "outcome": "established", "owner": owner, "local": local, "remote": remote,
+        "peer": {"kind": "external"}, "tx_bytes": tx, "rx_bytes": rx, "tx_packets": 1, "rx_packets": 1
+    });
+    record.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+    serde_json::from_value(record).unwrap()
+}
+
+/// A visitor enters n1 by NodePort, and reaches a pod on n2 through masquerade. The hop comes first.
+pub(crate) fn visit() -> [Record; 2] {
+    let peer = json!({"kind": "pod", "namespace": "shop", "name": "web", "node": "n2"});
+    let nat = json!({"outside": "192.0.2.11:4000", "backend": "10.244.2.2:8080", "peer": peer});
+    let hop = record("forward", json!({"kind": "unknown"}), "198.51.100.7:5000", "192.0.2.11:30080", nat);
+    let from_n1 = json!({"peer": {"kind": "node", "name": "n1", "node": "n1"}});
+    [hop, record("in", pod("shop", "web"), "10.244.2.2:8080", "192.0.2.11:4000", from_n1)]
+}
+
+impl Backend for Script {
+    async fn status(&self) -> Result<Status, Failure> {
+        Ok(Status {
+            node: "another".to_owned(),
+            version: "0".to_owned(),
+            recording: true,
+            started: then(),
+            history_from: then(),
+            disk_bytes: 0,
+            open_connections: 0,
+            pods: 0,
+            sources: vec![],
+            losses: Default::default(),
+            gaps: vec![],
+        })
+    }
+
+    async fn whois(&self, question: Question) -> Result<Answer, Failure> {
+        let matches = self.records.iter().filter(|record| question.matches(record)).cloned().collect();
+        let is_ours = question
+            .address
+            .is_none_or(|end| self.addresses.iter().any(|own| end.ip.to_string().starts_with(own)));
+        Ok(Answer::judge(&question, matches, self.gaps.clone(), is_ours))
+    }
+
+    async fn token(&self, token: String) -> Result<Answer, Failure> {
+        let matches =
+            self.records.iter().filter(|record| record.owner.identity.name.as_ref() == Some(&token));
+        Ok(Answer::judge(&Question::default(), matches.cloned().collect(), vec![], true))
+    }
+
+    fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
+        Ok((window, self.gaps.clone()))
+    }
+
+    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
+        let _ = self.records.iter().cloned().try_for_each(each);
+        if self.fails { Err(Failure::new("disk on fire")) } else { Ok(()) }
+    }
+
+    fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+        self.batches.subscribe()
+    }
+}

@@ -1,0 +1,165 @@
+use std::time::{Duration, Instant};
+
+use podwire_api::{Client, ClientError, Event, Events, FlowsQuery};
+use podwire_model::{Field, Filter, Gap, Record, Sum, Total, Window};
+use serde_json::{Value, json};
+
+use crate::agent::{Script, pod, record, then, visit};
+use crate::rig::{N1, N2, N3, Rig, reasons};
+
+#[derive(Default)]
+struct Listing {
+    records: Vec<Record>,
+    totals: Vec<Total>,
+    gaps: Vec<Gap>,
+}
+
+impl Listing {
+    fn sum(&self) -> (u64, u64) {
+        let mut sum = Sum::default();
+        self.totals.iter().for_each(|total| sum += total.sum);
+        (sum.bytes, sum.connections)
+    }
+}
+
+fn query(conditions: &[&str], by: &str) -> FlowsQuery {
+    FlowsQuery {
+        window: Window { since: then(), until: then() + Duration::from_secs(60) },
+        filter: conditions.iter().map(|each| each.parse().unwrap()).collect::<Vec<_>>().into(),
+        group_by: by.parse().ok(),
+    }
+}
+
+async fn list(client: &Client, conditions: &[&str], by: &str) -> Result<Listing, ClientError> {
+    let (mut events, mut listing) = (client.flows(&query(conditions, by)).await?, Listing::default());
+    while let Some(event) = events.next().await? {
+        match event {
+            Event::Record(record) => listing.records.push(record),
+            Event::Total(total) => listing.totals.push(total),
+            Event::Gap(gap) => listing.gaps.push(gap),
+            Event::Coverage(coverage) => listing.gaps.extend(coverage.gaps),
+            _ => {}
+        }
+    }
+    Ok(listing)
+}
+
+/// Three connections of 5100 bytes to one pod on n2: from a pod on n1, and from two visitors by way of n1,
+/// with and without masquerade.
+fn traffic() -> [Script; 2] {
+    let on = |node: &str| json!({"peer": {"kind": "pod", "node": node}});
+    let call = record("out", pod("bank", "teller"), "10.244.1.2:1", "10.244.2.2:8080", on("n2"));
+    let called = record("in", pod("shop", "web"), "10.244.2.2:8080", "10.244.1.2:1", on("n1"));
+    let [hop, end] = visit();
+    let open_hop = Record { outside: None, ..visit()[0].clone() };
+    let open_end = record("in", pod("shop", "web"), "10.244.2.2:8080", "198.51.100.7:5000", Value::Null);
+    [Script::new(N1, &[call, hop, open_hop]), Script::new(N2, &[called, end, open_end])]
+}
+
+#[tokio::test]
+async fn every_grouping_counts_each_byte_and_connection_once() {
+    let rig = Rig::start(traffic()).await;
+    let (admin, too_many_to_widen) =
+        (rig.user("admin"), "pod,container,unit,owner,kind,process,pid,node,proto,port,peer");
+    for by in Field::ALL.iter().map(|field| field.name()).chain(["label:app", too_many_to_widen]) {
+        let listing = list(&admin, &[], by).await.unwrap();
+        assert_eq!((listing.sum(), listing.gaps.len()), ((15300, 3), 0), "{by}");
+    }
+    let rows = json!(list(&admin, &[], "node").await.unwrap().totals);
+    assert_eq!([&rows[0]["node"], &rows[0]["bytes"]], [&json!("n2"), &json!(15100)]);
+    assert_eq!([&rows[1]["node"], &rows[1]["bytes"]], [&json!("n1"), &json!(200)]);
+    assert_eq!(rows[0].get("peer_node"), None);
+}
+
+#[tokio::test]
+async fn what_a_silent_or_failing_node_sent_counts_at_its_receiver() {
+    let rig = Rig::start(traffic()).await;
+    let _frozen = rig.agents[1].actor.freeze();
+    let listing = list(&rig.user("admin"), &[], "proto").await.unwrap();
+    assert_eq!(listing.sum(), (15300, 3));
+    assert_eq!(reasons(&listing.gaps), ["node n2: its agent did not answer in time"]);
+
+    let [n1, n2] = traffic();
+    let rig = Rig::start([Script { fails: true, ..n1 }, n2]).await;
+    let listing = list(&rig.user("admin"), &[], "proto").await.unwrap();
+    assert_eq!(listing.sum(), (15300, 3));
+    assert_eq!(reasons(&listing.gaps), ["node n1: its agent gave no answer: disk on fire"]);
+    assert_eq!(list(&rig.user("admin"), &[], "").await.unwrap().gaps, listing.gaps);
+}
+
+#[tokio::test]
+async fn records_bear_the_node_of_their_link_and_absent_nodes_are_gaps() {
+    let rig = Rig::start(traffic()).await;
+    rig.list("n3", None);
+    let listing = list(&rig.user("admin"), &[], "").await.unwrap();
+    let mut nodes: Vec<_> = listing.records.iter().map(|record| &*record.node).collect();
+    nodes.sort_unstable();
+    assert_eq!(nodes, ["n1", "n1", "n1", "n2", "n2", "n2"]);
+    assert_eq!(reasons(&listing.gaps), ["node n3: its agent has no link to this hub"]);
+    let status = rig.user("admin").cluster_status().await.unwrap();
+    assert_eq!(
+        (status.recording, status.nodes.len(), reasons(&status.gaps)),
+        (false, 2, reasons(&listing.gaps))
+    );
+}
+
+#[tokio::test]
+async fn a_namespaces_viewer_gets_only_what_it_owns() {
+    let rig = Rig::start(traffic()).await;
+    let bank = rig.user("bank");
+    let records = list(&bank, &[], "").await.unwrap().records;
+    assert_eq!(records.iter().map(|it| it.owner.full_name().unwrap()).collect::<Vec<_>>(), ["bank/teller"]);
+    for by in ["proto", "pod,container,unit,owner,kind,process,pid,node,proto,port,peer"] {
+        assert_eq!(list(&bank, &[], by).await.unwrap().sum(), (100, 1), "{by}");
+    }
+    for (client, conditions) in [(&bank, &["namespace=shop"][..]), (&rig.user("nobody"), &[])] {
+        assert!(list(client, conditions, "").await.err().unwrap().to_string().contains("forbidden"));
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_reader_holds_up_no_other_question() {
+    let rig = Rig::start([Script::new(N1, &vec![visit()[1].clone(); 40_000])]).await;
+    let admin = rig.user("admin");
+    let mut stalled = admin.flows(&query(&[], "")).await.unwrap();
+    while !matches!(stalled.next().await.unwrap().unwrap(), Event::Record(_)) {}
+    assert_eq!(list(&admin, &[], "proto").await.unwrap().sum().1, 40_000);
+    assert!(admin.cluster_status().await.unwrap().recording);
+    rig.agents[0].hubs.look_up(&Default::default()).await.unwrap();
+}
+
+async fn next(events: &mut Events) -> Result<String, ClientError> {
+    let began = Instant::now();
+    loop {
+        assert!(began.elapsed() < Duration::from_secs(60), "only heartbeats came");
+        match events.next().await?.unwrap() {
+            Event::Interval(it) => {
+                return Ok(format!("{} {}", it.record.node, it.record.owner.full_name().unwrap()));
+            }
+            Event::Gap(gap) => return Ok(gap.reason),
+            _ => {}
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_follower_hears_of_nodes_that_come_and_go_until_it_loses_its_right() {
+    let mut rig = Rig::start([Script::new(N1, &[])]).await;
+    rig.list("n3", None);
+    let records =
+        ["bank", "shop"].map(|name| record("out", pod(name, "a"), "10.0.0.1:1", "10.0.0.2:2", Value::Null));
+    let mut events = rig.user("shop").follow(&Filter::default()).await.unwrap();
+    assert_eq!(next(&mut events).await.unwrap(), "node n3: its agent has no link to this hub");
+    rig.agents[0].script.emit(&records);
+    assert_eq!(next(&mut events).await.unwrap(), "n1 shop/a");
+
+    rig.link("n3", Script::new(N3, &[])).await;
+    assert_eq!(next(&mut events).await.unwrap(), "node n3: it was not followed until now");
+    rig.agents[1].script.emit(&records);
+    assert_eq!(next(&mut events).await.unwrap(), "n3 shop/a");
+    rig.agents.remove(0);
+    assert!(next(&mut events).await.unwrap().starts_with("node n1: "));
+
+    rig.cluster.revoked.lock().insert("shop".to_owned());
+    assert!(next(&mut events).await.unwrap_err().to_string().ends_with("revoked"));
+}

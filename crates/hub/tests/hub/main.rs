@@ -1,0 +1,10 @@
+//! A hub and scripted agents, over real TLS links on loopback.
+#![cfg(test)]
+
+mod agent;
+mod credentials;
+mod flows;
+mod links;
+mod pki;
+mod rig;
+mod whois;

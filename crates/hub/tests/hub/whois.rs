@@ -1,0 +1,129 @@
+use std::time::Duration;
+
+use podwire_model::{Answer, Gap, Question, Verdict, When};
+use serde_json::json;
+
+use crate::agent::{Script, pod, record, then, visit};
+use crate::rig::{N1, N2, N3, Rig, reasons};
+
+fn question(address: &str, peer: &str) -> Question {
+    let when = Some(When { at: then(), within: When::DEFAULT_WITHIN });
+    Question { address: address.parse().ok(), peer: peer.parse().ok(), proto: None, when }
+}
+
+async fn ask(rig: &Rig, address: &str, peer: &str) -> Answer {
+    rig.user("admin").whois(question(address, peer)).await.unwrap()
+}
+
+/// Each match as `node owner`.
+fn matches(answer: &Answer) -> (Verdict, Vec<String>) {
+    let each =
+        answer.matches.iter().map(|it| format!("{} {}", it.node, it.owner.full_name().unwrap_or_default()));
+    (answer.answer, each.map(|text| text.trim().to_owned()).collect())
+}
+
+fn caller(addresses: &'static [&'static str], namespace: &str) -> Script {
+    let masquerade = json!({"outside": format!("{}:37250", addresses[0])});
+    let local = format!("{}2:47244", addresses[1]);
+    Script::new(addresses, &[record("out", pod(namespace, "cart"), &local, "203.0.113.5:80", masquerade)])
+}
+
+#[tokio::test]
+async fn another_nodes_not_my_address_is_no_gap() {
+    let rig = Rig::start([caller(N1, "shop"), caller(N2, "bank")]).await;
+    assert_eq!(
+        matches(&ask(&rig, "192.0.2.12:37250", "").await),
+        (Verdict::Exact, vec!["n2 bank/cart".into()])
+    );
+    assert_eq!(matches(&ask(&rig, "10.244.2.9:1", "").await), (Verdict::None, vec![]));
+    let stranger = ask(&rig, "203.0.113.99:1", "").await;
+    assert_eq!((stranger.answer, stranger.gaps.len()), (Verdict::NotRecorded, 0));
+    let by_peer = ask(&rig, "", "203.0.113.5:80").await;
+    assert_eq!((by_peer.answer, by_peer.matches.len()), (Verdict::Ambiguous, 2));
+}
+
+#[tokio::test]
+async fn a_nodes_own_address_needs_no_other_node_and_any_other_question_names_them() {
+    let gap = Gap { from: then(), to: then(), reason: "agent stopped".to_owned() };
+    let rig = Rig::start([
+        caller(N1, "shop"),
+        Script { gaps: vec![gap], ..Script::new(N2, &[]) },
+        Script::new(N3, &[]),
+    ])
+    .await;
+    rig.list("n4", None);
+    rig.list("n5", Some(then()));
+    let _frozen = rig.agents[2].actor.freeze();
+    assert_eq!(ask(&rig, "192.0.2.11:37250", "").await.answer, Verdict::Exact);
+    *rig.cluster.known_since.lock() = then() + Duration::from_secs(3600);
+    assert_eq!(ask(&rig, "192.0.2.11:37250", "").await.answer, Verdict::Exact);
+    assert_eq!(ask(&rig, "192.0.2.11:1", "").await.answer, Verdict::None);
+    let unlinked = ask(&rig, "192.0.2.14:1", "").await;
+    assert_eq!(unlinked.answer, Verdict::NotRecorded);
+    assert_eq!(reasons(&unlinked.gaps), ["node n4: its agent has no link to this hub"]);
+
+    let by_peer = ask(&rig, "", "203.0.113.5:80").await;
+    assert_eq!(matches(&by_peer), (Verdict::Ambiguous, vec!["n1 shop/cart".into()]));
+    let expected = [
+        "node n3: its agent did not answer in time",
+        "node n4: its agent has no link to this hub",
+        "node n5: it has left the cluster, with its history",
+        "the hub was not watching yet, so a node that left then is missing",
+        "node n2: agent stopped",
+    ];
+    assert_eq!(reasons(&by_peer.gaps), expected);
+}
+
+#[tokio::test]
+async fn a_node_port_connection_is_one_answer_with_both_hops() {
+    let [hop, end] = visit();
+    let mut rig = Rig::start([Script::new(N1, &[hop]), Script::new(N2, &[end])]).await;
+    rig.list("n3", None);
+    let joined = (Verdict::Exact, vec!["n2 shop/web".to_owned(), "n1".to_owned()]);
+    let report = question("192.0.2.11:30080", "198.51.100.7:5000");
+    for asked in [report, Question { when: None, ..report }, question("192.0.2.11:30080", "")] {
+        assert_eq!(matches(&rig.user("admin").whois(asked).await.unwrap()), joined, "{asked:?}");
+    }
+    assert_eq!(matches(&rig.user("shop").whois(report).await.unwrap()), joined);
+    rig.cluster.members.lock().pop();
+    assert_eq!(matches(&ask(&rig, "10.244.2.2:8080", "192.0.2.11:4000").await), joined);
+    assert_eq!(matches(&ask(&rig, "", "198.51.100.7").await), joined);
+    // The pod's own log asks who called it, and that was not the pod.
+    assert_eq!(matches(&ask(&rig, "192.0.2.11:4000", "").await), (Verdict::Ambiguous, vec!["n1".into()]));
+
+    rig.agents.pop();
+    let cut = ask(&rig, "192.0.2.11:30080", "198.51.100.7:5000").await;
+    assert_eq!(matches(&cut), (Verdict::Ambiguous, vec!["n1".into()]));
+    assert!(cut.gaps[0].reason.starts_with("node n2: "), "{cut:?}");
+}
+
+#[tokio::test]
+async fn a_hop_that_hides_a_pod_of_another_node_leads_back_to_it() {
+    let [mut hop, end] = visit();
+    (hop.local, hop.owner.node) = ("10.244.3.2:5000".parse().unwrap(), Some("n3".into()));
+    let caller = record("out", pod("bank", "teller"), "10.244.3.2:5000", "192.0.2.11:30080", json!({}));
+    let rig =
+        Rig::start([Script::new(N1, &[hop]), Script::new(N2, &[end]), Script::new(N3, &[caller])]).await;
+    let answer = ask(&rig, "192.0.2.11:4000", "10.244.2.2:8080").await;
+    assert_eq!(matches(&answer), (Verdict::Exact, vec!["n3 bank/teller".into(), "n1".into()]));
+}
+
+#[tokio::test]
+async fn a_match_in_another_namespace_is_forbidden_and_never_none() {
+    let rig = Rig::start([caller(N1, "shop"), caller(N2, "bank")]).await;
+    let shop = rig.user("shop");
+    assert_eq!(shop.whois(question("192.0.2.11:37250", "")).await.unwrap().answer, Verdict::Exact);
+    for asked in [question("192.0.2.12:37250", ""), question("", "203.0.113.5")] {
+        let error = shop.whois(asked).await.unwrap_err().to_string();
+        assert!(error.contains("forbidden") && !error.contains("bank"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_token_of_ident_is_found_on_its_node() {
+    let rig = Rig::start([Script::new(N1, &[]), caller(N2, "bank")]).await;
+    assert_eq!(matches(&rig.user("bank").token("cart").await.unwrap()).1, ["n2 bank/cart"]);
+    assert!(rig.user("shop").token("cart").await.unwrap_err().to_string().contains("forbidden"));
+    rig.list("n3", None);
+    assert_eq!(rig.user("admin").token("other").await.unwrap().answer, Verdict::NotRecorded);
+}

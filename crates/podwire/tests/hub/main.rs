@@ -1,0 +1,28 @@
+//! Who may do what at a hub, as a real API server decides it under `deploy/rbac.yaml`.
+#![cfg(test)]
+
+mod links;
+mod stage;
+#[path = "../support/mod.rs"]
+mod support;
+mod users;
+
+use podwire_lab::Lab;
+
+use crate::stage::Stage;
+
+/// One test, since a control plane takes longer to start than all of these take to run.
+#[test]
+fn kubernetes_decides_who_may_link_and_who_may_read() {
+    let Some(lab) = Lab::start_with_control_plane() else { return };
+    let mut stage = Stage::start(&lab);
+    links::only_a_credential_bound_to_the_node_may_link(&stage);
+    let _agent = stage.link("n1", &stage.agent_token("n1"));
+    users::rbac_decides_what_a_user_sees(&stage);
+    let revoked = links::link_and_lose_the_right(&stage);
+    users::strangers_are_refused(&stage);
+    links::an_agent_reaches_both_replicas_behind_a_name(&stage, &lab);
+    // Last, since the hub remembers a right for some seconds.
+    revoked.wait_for("may not create links");
+    assert!(stage.hub.terminate().success(), "{}", stage.hub.stderr());
+}

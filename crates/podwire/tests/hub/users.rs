@@ -1,0 +1,59 @@
+use podwire_lab::{Bound, Output};
+use serde_json::{Value, json};
+
+use crate::stage::Stage;
+use crate::support::{PODWIRE, lines};
+
+#[track_caller]
+fn assert_refused(output: Output, cause: &str) {
+    assert!(output.status.code() == Some(2) && output.stderr.contains(cause), "{cause}: {output:?}");
+    assert_eq!(output.stdout, "");
+}
+
+pub(crate) fn strangers_are_refused(stage: &Stage) {
+    let (plane, ca) = (&stage.plane, stage.plane.authority());
+    let as_nobody = ["flows", "--hub", &stage.url(), "--hub-ca", &ca.files().cert];
+    assert_refused(plane.output("env", &[&["HOME=/run", PODWIRE], &as_nobody[..]].concat()), "no credential");
+    let cases = [
+        (plane.kubeconfig_with_token("not-a-token"), "does not accept the token"),
+        (plane.kubeconfig_with_certificate(&ca.expired_client("ada", &["auditors"])), "has expired"),
+        (plane.kubeconfig_with_certificate(&ca.client("ada", &["others"])), "forbidden: ada may not get"),
+        (stage.account("shop", "idle", Bound::Nothing), "forbidden"),
+        (stage.agent_token("n1"), "forbidden"),
+    ];
+    for (kubeconfig, cause) in cases {
+        for command in [&["flows"][..], &["flows", "-f"], &["status"], &["whois", "198.51.100.1:9"]] {
+            assert_refused(stage.ask(&kubeconfig, command), cause);
+        }
+    }
+}
+
+pub(crate) fn rbac_decides_what_a_user_sees(stage: &Stage) {
+    let auditor = stage
+        .plane
+        .kubeconfig_with_certificate(&stage.plane.authority().client("ada", &["staff", "auditors"]));
+    let dev = stage.account("shop", "dev", Bound::Nothing);
+    let column = |user: &str, args: &[&str], pointer: &str| {
+        let output = stage.ask(user, &[&["flows"], args].concat());
+        assert!(output.status.success() && output.stderr.contains("node n2: "), "{output:?}");
+        lines(&output.stdout)
+            .iter()
+            .map(|row| row.pointer(pointer).cloned())
+            .collect::<Option<Value>>()
+            .unwrap()
+    };
+    assert_eq!(column(&auditor, &[], "/owner/namespace"), json!(["shop", "bank"]));
+    assert_eq!(column(&dev, &[], "/owner/namespace"), json!(["shop"]));
+    assert_eq!(column(&auditor, &["--group-by", "proto"], "/bytes"), json!([300]));
+    assert_eq!(column(&dev, &["--group-by", "proto"], "/bytes"), json!([100]));
+    assert_refused(stage.ask(&dev, &["flows", "-n", "bank"]), "forbidden");
+    assert_refused(stage.ask(&dev, &["status"]), "forbidden");
+    assert_refused(stage.ask(&dev, &["whois", "198.51.100.1:2"]), "forbidden");
+    let own = lines(&stage.ask(&dev, &["whois", "198.51.100.1:1"]).stdout);
+    assert_eq!(own[0]["matches"][0]["owner"]["namespace"], "shop");
+
+    let variables = [format!("PODWIRE_HUB={}", stage.url()), format!("KUBECONFIG=/absent:{auditor}")];
+    let status = stage.plane.output("env", &[&variables[0], &variables[1], PODWIRE, "status"]);
+    assert_eq!(status.status.code(), Some(1), "{status:?}");
+    assert!(status.stdout.contains("node n2: its agent has no link"), "{status:?}");
+}
