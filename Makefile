@@ -8,11 +8,11 @@ IN_VM := $(call runner,test-kernel.sh)
 # Lab tests mostly wait, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: help demo test test-full test-kernel bench lint
+.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster lint
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Watch the agent on a throw-away node with real pods (options in ARGS)
 	@scripts/setup.sh build lab
@@ -31,9 +31,17 @@ test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on
 	@scripts/setup.sh build lab vm
 	cargo test $(IN_VM) -p podwire --test counting -- $(ARGS)
 
-bench: ## Measure the agent, as ratios in one run
+bench: ## Measure the agent, as ratios in one run (ARGS=NAME picks one)
 	@scripts/setup.sh build lab
 	cargo bench $(AS_ROOT) -p podwire --bench agent -- $(ARGS)
+
+bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FULL=1 for ten million)
+	@scripts/setup.sh build
+	cargo bench -p podwire-store --bench history -- $(ARGS)
+
+bench-cluster: ## Measure the hub's view of 5,000 nodes and 150,000 pods
+	@scripts/setup.sh build
+	cargo bench -p podwire-kube --bench cluster -- $(ARGS)
 
 lint: ## Run rustfmt, clippy and shellcheck
 	@scripts/setup.sh build lint
