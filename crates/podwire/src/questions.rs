@@ -82,8 +82,9 @@ impl Questions {
         let mut questions = Self::default();
         let rows = match find_header(&lines, clock) {
             Some((index, layout)) => questions.read_table(&lines, index, &layout, clock, defaults)?,
-            None => plain::read_all(&lines, clock, &mut questions.notes),
+            None => plain::read_all(&lines, clock, defaults.moment.is_none(), &mut questions.notes),
         };
+        questions.notes.extend(recurrence_warning(&rows));
         let count = rows.len();
         let kept = rows.into_iter().filter_map(|(line, asked)| Some((line, asked.transpose()?)));
         questions.lines = kept.map(|(line, asked)| (line, asked.map(|asked| asked.or(defaults)))).collect();
@@ -106,16 +107,31 @@ impl Questions {
         let header = rows.next().and_then(|(_, cells)| cells.ok()).unwrap_or_default();
         let rows: Vec<_> =
             rows.filter(|(_, cells)| !cells.as_ref().is_ok_and(|cells| *cells == header)).collect();
-        let columns = Columns::choose(&header).map_err(|why| anyhow!("line {}: {why}", header_index + 1))?;
+        let mut columns =
+            Columns::choose(&header).map_err(|why| anyhow!("line {}: {why}", header_index + 1))?;
+        let whole_rows: Vec<_> = rows.iter().filter_map(|(_, cells)| cells.as_deref().ok()).collect();
+        let remarks = columns.settle(&whole_rows)?;
         self.notes.push(format!("line {} is the header: {}", header_index + 1, columns.describe()));
+        self.notes.extend(remarks);
         let needs_time = defaults.moment.is_none();
         if needs_time {
-            let sample = rows.iter().filter_map(|(_, cells)| cells.as_deref().ok()).take(HEADER_LINES);
-            self.notes.extend(columns.check_unused_times(sample)?);
+            self.notes.extend(columns.check_unused_times(&whole_rows)?);
         }
         let read = |cells: Vec<String>| columns.read(&cells, clock, needs_time);
         Ok(rows.into_iter().map(|(line, cells)| (line, cells.and_then(read))).collect())
     }
+}
+
+/// Said once, since a wrong zone is wrong for the whole text.
+fn recurrence_warning(rows: &[Row]) -> Option<String> {
+    let mut warnings = rows.iter().filter_map(|(line, asked)| {
+        Some((line, asked.as_ref().ok()?.as_ref()?.moment.as_ref()?.recurrence_warning()?))
+    });
+    let (line, warning) = warnings.next()?;
+    Some(match warnings.count() {
+        0 => format!("line {line}: {warning}"),
+        more => format!("line {line} and {more} more: {warning}"),
+    })
 }
 
 /// Undoes what copying from a terminal, a page or an East Asian keyboard does to text.
@@ -138,7 +154,7 @@ type Row = (usize, anyhow::Result<Option<Asked>>);
 /// The line above the first question that has the most titles that we know, an address among them.
 fn find_header(lines: &[&str], clock: &Clock) -> Option<(usize, Layout)> {
     let top = lines.iter().enumerate().take(HEADER_LINES).filter(|(_, line)| !rows::is_furniture(line));
-    top.take_while(|(_, line)| plain::read(line, clock).is_err())
+    top.take_while(|(_, line)| !plain::is_question(line, clock))
         .flat_map(|(index, _)| {
             Layout::candidates(lines, index).into_iter().map(move |layout| (index, layout))
         })

@@ -1,6 +1,7 @@
 //! Times, as people type and read them.
 
 mod clock;
+mod shape;
 #[cfg(test)]
 mod tests;
 mod written;
@@ -13,6 +14,7 @@ use jiff::ZonedDateTime;
 use podwire_model::Timestamp;
 
 pub(crate) use self::clock::{Clock, DateOrder, Moment, Precision};
+pub(crate) use self::shape::Shape;
 pub(crate) use self::zone::Zone;
 
 static SHOWN_IN: OnceLock<Zone> = OnceLock::new();

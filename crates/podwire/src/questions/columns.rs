@@ -1,18 +1,18 @@
 //! Chooses the columns that make a question, and reads a row by them.
 
+mod unused;
+
 use std::sync::LazyLock;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use podwire_model::{Endpoint, ParseError, Proto};
 use regex_lite::Regex;
 
+pub(super) use self::unused::mentions_time;
 use super::Asked;
 use super::header::{self, Role, Side};
-use crate::time::{Clock, Moment, Zone};
+use crate::time::{Clock, Moment, Shape, Zone};
 use crate::{address, pattern};
-
-static TIME_OF_DAY: LazyLock<Regex> = pattern!(r"^\d\d?[:.]\d\d|^\d\d? ?[aApP]");
-static LOOKS_TIMED: LazyLock<Regex> = pattern!(r"(?:^|[ T]|\d{4}:)\d\d?:\d\d\b|^1\d{9}(?:\d{3})?(?:\.\d+)?$");
 
 /// Indexes into a row.
 #[derive(Debug, Default)]
@@ -87,37 +87,30 @@ impl Columns {
                 columns.address.is_none() || (!is_one_pair && left(columns.peer) > left(columns.address));
             if is_theirs { &mut columns.peer_port } else { &mut columns.port }.get_or_insert(index);
         }
-        columns.peer_port = columns.peer.and(columns.peer_port);
-        for title in [columns.date, columns.time].into_iter().flatten().map(|index| &titles[index]) {
-            let zone = header::zone(title).transpose().map_err(|why| anyhow!("column {title:?}: {why}"))?;
-            columns.title_zone = zone.or(columns.title_zone);
-        }
+        columns.read_title_zone()?;
         Ok(columns)
     }
 
-    pub(super) fn describe(&self) -> String {
-        let used = self.used().map(|(index, meaning)| format!("{:?} is {meaning}", self.titles[index]));
-        used.collect::<Vec<_>>().join(", ")
+    fn read_title_zone(&mut self) -> anyhow::Result<()> {
+        for title in [self.date, self.time].into_iter().flatten().map(|index| &self.titles[index]) {
+            let zone = header::zone(title).transpose().map_err(|why| anyhow!("column {title:?}: {why}"))?;
+            self.title_zone = zone.or(self.title_zone.take());
+        }
+        Ok(())
     }
 
-    /// Without a time the questions are about now, which must not surprise someone whose rows have times.
-    pub(super) fn check_unused_times<'a>(
-        &self,
-        rows: impl Iterator<Item = &'a [String]>,
-    ) -> anyhow::Result<Option<String>> {
-        if self.time.or(self.date).is_some() {
-            return Ok(None);
-        }
-        let is_timed = |cell: &String| LOOKS_TIMED.is_match(cell) && address::parse(cell).is_err();
-        let timed = rows.filter_map(|cells| cells.iter().position(is_timed)).min();
-        let live = "so these are questions about now; --at asks about another time";
-        Ok(Some(match timed.and_then(|index| self.titles.get(index)) {
-            None => format!("no column is a time, {live}"),
-            Some(title) if self.is_client_list => format!("{title:?} is not when the list was made, {live}"),
-            Some(title) => {
-                bail!("column {title:?} holds times: call it \"time\" to ask about them, or give --at")
-            }
-        }))
+    pub(super) fn describe(&self) -> String {
+        let is_used = |index: &usize| self.peer.is_some() || self.peer_port != Some(*index);
+        let describe = |(index, meaning): (Option<usize>, &str)| {
+            Some(format!("{:?} is {meaning}", self.titles[index.filter(is_used)?]))
+        };
+        self.meanings().into_iter().filter_map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Takes the last column for the time, unless one with a title has a time in `cells`.
+    pub(super) fn fall_back_on_last(&mut self, cells: &[String]) {
+        let titled = self.time.filter(|index| cells.get(*index).is_some_and(|cell| !is_blank(cell)));
+        self.time = titled.or(self.titles.len().checked_sub(1));
     }
 
     /// `needs_time` makes an empty time a mistake, and not a question about now.
@@ -162,27 +155,24 @@ impl Columns {
     ) -> anyhow::Result<Option<Moment>> {
         let text = match (date, time) {
             (None, None) => return Ok(None),
-            (_, Some(time)) if self.date.is_some() && TIME_OF_DAY.is_match(time) => {
-                let date = date.context("its date is empty")?;
-                // A spreadsheet keeps a date as its midnight.
-                let midnights = [" 00:00:00", "T00:00:00", " 00:00", " 0:00"];
-                format!("{} {time}", midnights.iter().find_map(|end| date.strip_suffix(end)).unwrap_or(date))
+            (_, Some(time)) if self.date.is_some() && lacks_date(time) => {
+                format!("{} {time}", date_alone(date.context("its date is empty")?))
             }
             (_, Some(whole)) | (Some(whole), None) => whole.to_owned(),
         };
         let zone = match zone.map(|name| (name, name.parse::<Zone>())) {
             // Beside the time, --tz can say what an abbreviation means.
             Some((name, Err(why))) => {
-                return clock.read_instant(&format!("{text} {name}")).map(Some).map_err(|_| anyhow!(why));
+                return clock.instant(&format!("{text} {name}")).map(Some).map_err(|_| anyhow!(why));
             }
             Some((_, Ok(zone))) => zone,
             None => self.title_zone.as_ref().unwrap_or(&clock.zone).clone(),
         };
-        Clock { zone, ..*clock }.read_instant(&text).map(Some)
+        Clock { zone, ..*clock }.instant(&text).map(Some)
     }
 
-    fn used(&self) -> impl Iterator<Item = (usize, &'static str)> {
-        let meanings = [
+    fn meanings(&self) -> [(Option<usize>, &'static str); 8] {
+        [
             (self.address, "our address"),
             (self.port, "our port"),
             (self.peer, "the peer"),
@@ -191,9 +181,20 @@ impl Columns {
             (self.date, "the date"),
             (self.time, "the time"),
             (self.zone, "the zone"),
-        ];
-        meanings.into_iter().filter_map(|(index, meaning)| Some((index?, meaning)))
+        ]
     }
+}
+
+fn lacks_date(time: &str) -> bool {
+    // `09:14 -05:00` is no time until it has its date.
+    static TIME_OF_DAY: LazyLock<Regex> = pattern!(r"^\d\d?:\d\d");
+    Shape::of(time).map_or_else(|| TIME_OF_DAY.is_match(time), |shape| shape == Shape::TimeOfDay)
+}
+
+/// A spreadsheet keeps a date as its midnight.
+fn date_alone(date: &str) -> &str {
+    let midnights = [" 00:00:00", "T00:00:00", " 00:00", " 0:00"];
+    midnights.iter().find_map(|end| date.strip_suffix(end)).unwrap_or(date)
 }
 
 fn endpoint(address: Option<&str>, port: Option<&str>) -> anyhow::Result<Option<Endpoint>> {

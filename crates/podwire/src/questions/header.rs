@@ -15,8 +15,13 @@ const TIME: &str = "time timestamp datetime dateandtime ts at when now eventtime
 /// These lie within the connection's life, and serve where there is nothing plainer.
 const START: &str = "start starttime firstseen seen seenat observed observedat occurred occurredat";
 const END: &str = "end endtime lastseen";
+/// CEF's time of receipt, which may be after the connection.
+const RECEIPT: &str = "rt";
 const DATE: &str = "date day eventdate incidentdate datum";
 const ZONE: &str = "tz zone timezone offset utcoffset";
+/// Words that say nothing of whose port it is.
+const PORT_FILLERS: &str = "tcp udp sctp l4 transport number num no of the";
+const NOT_PORTS: &str = "report transport support export import airport passport viewport teleport";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Side {
@@ -40,7 +45,43 @@ pub(super) enum Role {
 
 /// The role, and its rank among titles of that role: the lowest is taken.
 pub(super) fn role(title: &str) -> Option<(Role, u8)> {
-    let name = letters(split_zone(title).0);
+    by_words(title).or_else(|| by_name(&letters(split_zone(title).0)))
+}
+
+/// What a title that has no role, or lost it to another, seems to be about.
+pub(super) fn hint(title: &str) -> Option<Role> {
+    words(title).iter().find_map(|word| {
+        match word.trim_end_matches(|c: char| c == 's' || c.is_ascii_digit()) {
+            word if word == "tz" || word.contains("zone") || word.contains("offset") => Some(Role::Zone),
+            word if word.ends_with("port") && !NOT_PORTS.split(' ').any(|other| word.ends_with(other)) => {
+                Some(Role::Port(Side::Unsaid))
+            }
+            "date" | "datum" => Some(Role::Date),
+            _ => None,
+        }
+    })
+}
+
+/// `Source TCP Port`, `IP (destination)` and `Time Zone Offset`.
+fn by_words(title: &str) -> Option<(Role, u8)> {
+    let mut words = Some(words(title)).filter(|words| words.len() > 1)?;
+    let is_zone = |word: &String| has(ZONE, word);
+    if words.iter().any(is_zone) && words.iter().all(|word| is_zone(word) || has("time utc gmt from", word)) {
+        return Some((Role::Zone, 0));
+    }
+    if words.iter().any(|word| word.ends_with("port")) {
+        words.retain(|word| !has(PORT_FILLERS, word));
+    }
+    let in_order = words.concat();
+    // The `s` of `Port(s)` is no side.
+    if words.last()?.len() > 1 {
+        words.rotate_right(1);
+    }
+    let is_end = |(role, _): &(Role, u8)| matches!(role, Role::Address(_) | Role::Port(_));
+    by_name(&in_order).or_else(|| by_name(&words.concat())).filter(is_end)
+}
+
+fn by_name(name: &str) -> Option<(Role, u8)> {
     let plain = [
         (ADDRESS, Role::Address(Side::Unsaid), 1),
         ("host", Role::Address(Side::Unsaid), 3),
@@ -49,6 +90,7 @@ pub(super) fn role(title: &str) -> Option<(Role, u8)> {
         (TIME, Role::Time, 0),
         (START, Role::Time, 1),
         (END, Role::Time, 2),
+        (RECEIPT, Role::Time, 3),
         (DATE, Role::Date, 0),
         (ZONE, Role::Zone, 0),
     ];
@@ -65,7 +107,7 @@ pub(super) fn role(title: &str) -> Option<(Role, u8)> {
         "" | "host" if prefix.len() > 1 => Some((Role::Address(side), 2)),
         _ => None,
     };
-    let found = plain.iter().find(|(words, ..)| has(words, &name));
+    let found = plain.iter().find(|(words, ..)| has(words, name));
     found.map(|(_, role, rank)| (*role, *rank)).or_else(|| prefixes.find_map(sided))
 }
 
@@ -87,6 +129,19 @@ pub(super) fn zone(title: &str) -> Option<Result<Zone, String>> {
 
 pub(super) fn letters(title: &str) -> String {
     title.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// In lower case. A capital after a small letter begins a word.
+fn words(title: &str) -> Vec<String> {
+    let (mut spaced, mut follows_small) = (String::new(), false);
+    for c in title.chars() {
+        if follows_small && c.is_uppercase() {
+            spaced.push(' ');
+        }
+        spaced.push(c);
+        follows_small = c.is_lowercase();
+    }
+    spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(letters).collect()
 }
 
 fn split_zone(title: &str) -> (&str, Option<&str>) {

@@ -1,15 +1,16 @@
 //! A question on a line of its own: words in any order, or `key=value` pairs.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use podwire_model::{Endpoint, Proto};
+use anyhow::{Context, anyhow, bail, ensure};
+use podwire_model::{Endpoint, Proto, Timestamp};
 use regex_lite::Regex;
 
-use super::columns::Columns;
+use super::columns::{Columns, mentions_time};
 use super::header::{self, Role, Side};
 use super::{Asked, Row, rows};
-use crate::time::Clock;
+use crate::time::{self, Clock};
 use crate::{address, pattern};
 
 static PAIR: LazyLock<Regex> = pattern!(r#"([A-Za-z][\w.-]*)=(?:"([^"]*)"|(\S*))"#);
@@ -18,24 +19,96 @@ static WORD: LazyLock<Regex> =
     pattern!(r#"[^\s,;|"]*:\d\d:\d\d,\d{3,9}(?:[Zz]|[-+][\d:]+|\s|$)|[^\s,;|"“”]+"#);
 static LOOKS_LIKE_ADDRESS: LazyLock<Regex> = pattern!(r"^\d+\.\d+\.\d+[.:]|::|^[a-z][\w.-]*:\d+$");
 
-pub(super) fn read_all(lines: &[&str], clock: &Clock, notes: &mut Vec<String>) -> Vec<Row> {
+/// The title of what stands outside a line's pairs.
+const OUTSIDE_PAIRS: &str = "the rest of the line";
+/// Each line may have keys of its own to remark on.
+const MAX_NOTES: usize = 10;
+/// The start of 2100. A number that would be a later year is a port.
+const LAST_YEAR_MILLIS: i64 = 4_102_444_800_000;
+
+/// `needs_time` says that no `--at` stands in for a missing time.
+pub(super) fn read_all(lines: &[&str], clock: &Clock, needs_time: bool, notes: &mut Vec<String>) -> Vec<Row> {
     let lines = (1..).zip(lines).filter(|(_, line)| !rows::is_furniture(line));
-    let first_keys = lines.clone().find_map(|(_, line)| Columns::choose(&pairs(line)?.0).ok());
-    notes.extend(first_keys.map(|columns| format!("of the keys, {}", columns.describe())));
-    lines.map(|(number, line)| (number, read(line, clock))).collect()
+    let (mut rows, mut first_timed) = (Vec::new(), None);
+    for (number, line) in lines {
+        let asked = read(line, clock, needs_time, notes);
+        let is_timed = match &asked {
+            Ok(asked) => asked.as_ref().is_some_and(|asked| asked.moment.is_some()),
+            Err(_) => mentions_time(without_comment(line)),
+        };
+        first_timed = first_timed.or(is_timed.then_some(number));
+        rows.push((number, asked));
+    }
+    if let Some(timed) = first_timed.filter(|_| needs_time) {
+        for (_, asked) in &mut rows {
+            if matches!(asked, Ok(Some(Asked { moment: None, .. }))) {
+                *asked = Err(anyhow!(
+                    "it has no time, though line {timed} has; add one, or give --at for such lines"
+                ));
+            }
+        }
+    }
+    rows
 }
 
-pub(super) fn read(line: &str, clock: &Clock) -> anyhow::Result<Option<Asked>> {
+pub(super) fn is_question(line: &str, clock: &Clock) -> bool {
+    read(line, clock, false, &mut Vec::new()).is_ok()
+}
+
+fn read(
+    line: &str,
+    clock: &Clock,
+    needs_time: bool,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Option<Asked>> {
     let line = without_comment(line);
-    if let Some((keys, values)) = pairs(line) {
-        let asked = Columns::choose(&keys)?.read(&values, clock, false)?;
-        let rest = PAIR.replace_all(line, "");
-        let moment = Some(rest.trim()).filter(|rest| !rest.is_empty()).map(|rest| clock.read_instant(rest));
-        let moment = moment.transpose()?;
-        return Ok(asked.map(|asked| Asked { moment: asked.moment.or(moment), ..asked }));
+    let Some((mut keys, mut values)) = pairs(line) else { return sure_words(line, clock).map(Some) };
+    let rest = PAIR.replace_all(line, "");
+    let rest = Some(rest.trim()).filter(|rest| !rest.is_empty());
+    if let Some(rest) = rest {
+        clock.instant(rest)?;
+        keys.push(OUTSIDE_PAIRS.to_owned());
+        values.push(rest.to_owned());
     }
-    // In `192.0.2.11 6 Jan 09:14`, the number after the address is no port.
-    words(line, clock, true).or_else(|error| words(line, clock, false).map_err(|_| error)).map(Some)
+    let mut columns = Columns::choose(&keys)?;
+    if rest.is_some() {
+        columns.fall_back_on_last(&values);
+    }
+    let remarks = columns.settle(&[&values])?;
+    if notes.is_empty() {
+        notes.push(format!("of the keys, {}", columns.describe()));
+    }
+    for remark in remarks {
+        if notes.len() < MAX_NOTES && !notes.contains(&remark) {
+            notes.push(remark);
+        }
+    }
+    if needs_time {
+        columns.check_unused_times(&[&values])?;
+    }
+    columns.read(&values, clock, needs_time)
+}
+
+/// The number after the address is no port in `192.0.2.11 6 Jan 09:14`, and may be in `192.0.2.11 6 Jan 26 09:14`.
+fn sure_words(line: &str, clock: &Clock) -> anyhow::Result<Asked> {
+    let (with_port, without) = (words(line, clock, true), words(line, clock, false));
+    let question = |asked: &Asked| asked.question(Duration::ZERO);
+    match (with_port, without) {
+        (Ok(ref with_port), Ok(ref without))
+            if let (Some(first), Some(second)) = (&with_port.moment, &without.moment)
+                && second.at < Timestamp::from_millis(LAST_YEAR_MILLIS)
+                && question(with_port) != question(without) =>
+        {
+            bail!(
+                "the number after the address is a port, at {}, or part of the date, at {}; write ADDR:PORT, or \
+                 the date as in 2026-01-06",
+                time::in_full(first.at),
+                time::in_full(second.at)
+            )
+        }
+        (Err(_), Ok(without)) => Ok(without),
+        (with_port, _) => with_port,
+    }
 }
 
 /// `192.0.2.11#4431` and `192.0.2.11 #4431` have a port, not a comment.
@@ -70,7 +143,7 @@ fn words(line: &str, clock: &Clock, ports_may_precede_words: bool) -> anyhow::Re
                 let mut ahead = words.clone();
                 let is_named = ahead.next_if(|word| header::letters(word) == "port").is_some();
                 let port = ahead.next().map(|port| address::parse_port(port.trim_matches(['#', '(', ')'])));
-                let precedes_word = ahead.peek().is_some_and(|next| next.starts_with(char::is_alphabetic));
+                let precedes_word = ahead.peek().is_some_and(|next| may_be_part_of_time(next));
                 if let (None, Some(Ok(port))) = (end.port, port)
                     && (is_named || ports_may_precede_words || !precedes_word)
                 {
@@ -100,8 +173,15 @@ fn words(line: &str, clock: &Clock, ports_may_precede_words: bool) -> anyhow::Re
     // A mail header's date is known by the comma after its weekday.
     let comma = time.first().is_some_and(|first| first.len() == 3 && line.contains(&format!("{first},")));
     let time = time.join(" ").replacen(' ', if comma { ", " } else { " " }, 1);
-    asked.moment = (!time.is_empty()).then(|| clock.read_instant(&time)).transpose()?;
+    asked.moment = (!time.is_empty()).then(|| clock.instant(&time)).transpose()?;
     Ok(asked)
+}
+
+fn may_be_part_of_time(word: &str) -> bool {
+    word.starts_with(char::is_alphabetic)
+        && protocol(word).is_none()
+        && header::role(word).is_none_or(|(role, _)| !matches!(role, Role::Address(_)))
+        && address::parse(word).is_err()
 }
 
 /// Into the first place that is free.

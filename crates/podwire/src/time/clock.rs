@@ -1,18 +1,24 @@
 //! Turns a written time into one moment, or says why it names none or two.
 
+use std::sync::LazyLock;
+use std::time::Duration;
+
 use jiff::ZonedDateTime;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{AmbiguousOffset, TimeZone};
 use podwire_model::Timestamp;
+use regex_lite::Regex;
 
 use super::written::{Day, Written};
 use super::{STARTED, Zone};
-use crate::units;
+use crate::{output, pattern, units};
 
 const FORMS: &str =
     "is not a time such as 2026-01-06T09:14:03Z, 'Jan 6 09:14:03', 'yesterday 14:00' or '2h ago'";
 /// Well above a mail header's date with its comment.
-const MAX_BYTES: usize = 200;
+pub(super) const MAX_BYTES: usize = 200;
+/// How far a reporter's clock may be ahead of UTC.
+const FARTHEST_ZONE: Duration = Duration::from_secs(14 * 3600);
 /// RFC 2822 gives these their meaning. It reads any other name as UTC, which would be a guess.
 const MAIL_ZONES: [&str; 10] = ["ut", "gmt", "est", "edt", "cst", "cdt", "mst", "mdt", "pst", "pdt"];
 
@@ -39,6 +45,8 @@ pub(crate) struct Moment {
     pub(crate) zone: Zone,
     /// In another zone, the text would be another moment.
     pub(crate) zone_is_assumed: bool,
+    /// How soon the text comes round again, where a wrong zone could be why it has not yet.
+    recurs_in: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +71,17 @@ impl Moment {
         let ahead = units::duration(self.at.since(now));
         (self.at > now).then(|| format!("{} is {ahead} in the future; {cure}", super::in_full(self.at)))
     }
+
+    /// What to tell someone whose time, lacking its year or its date, only just missed being the next one.
+    pub(crate) fn recurrence_warning(&self) -> Option<String> {
+        let ahead = units::duration(self.recurs_in?);
+        Some(format!(
+            "a time was taken for {} in {}, as its next occurrence is {ahead} in the future; if it was written \
+             in a zone further east, name that zone with --tz, or write the date in full",
+            self.zone.at(self.at).strftime("%F %T"),
+            self.zone.name(self.at)
+        ))
+    }
 }
 
 impl Clock {
@@ -77,8 +96,15 @@ impl Clock {
         moment.map_err(|why| anyhow::anyhow!("{} {why}", quoted(typed)))
     }
 
-    /// Refuses a date alone.
+    /// A flag's [`Self::instant`], with a warning on standard error if its day or year is in doubt.
     pub(crate) fn read_instant(&self, typed: &str) -> anyhow::Result<Moment> {
+        let moment = self.instant(typed)?;
+        moment.recurrence_warning().iter().for_each(|warning| output::note(warning));
+        Ok(moment)
+    }
+
+    /// Refuses a date alone.
+    pub(crate) fn instant(&self, typed: &str) -> anyhow::Result<Moment> {
         let moment = self.read(typed)?;
         let date = moment.zone.at(moment.at).date();
         anyhow::ensure!(
@@ -91,7 +117,13 @@ impl Clock {
     }
 
     fn any_form(&self, text: &str) -> Result<Moment, String> {
-        let exact = |at, zone| Moment { at, precision: Precision::Second, zone, zone_is_assumed: false };
+        let exact = |at, zone| Moment {
+            at,
+            precision: Precision::Second,
+            zone,
+            zone_is_assumed: false,
+            recurs_in: None,
+        };
         if let Some(at) = self.relative(text).or_else(|| unix(text)) {
             return Ok(exact(at, self.zone.clone()));
         }
@@ -106,7 +138,7 @@ impl Clock {
             });
         }
         match Written::parse(text.trim_start_matches("date: ")) {
-            Some(written) => self.resolve(&written),
+            Some(written) => refuse_range(text).and_then(|()| self.resolve(&written)),
             None if text.contains(['.', ',']) && text.replace(',', ".").parse::<f64>().is_ok() => {
                 Err("is a spreadsheet's number, not a time: format its column as yyyy-mm-dd hh:mm:ss"
                     .to_owned())
@@ -153,7 +185,16 @@ impl Clock {
             .filter(|_| civil.year() >= 1970)
             .ok_or("has a year that is out of range")?
             .into();
-        Ok(Moment { at, precision, zone, zone_is_assumed: written.zone.is_none() })
+        let recurs_in = self.recurs_in(written, civil, &zone);
+        Ok(Moment { at, precision, zone, zone_is_assumed: written.zone.is_none(), recurs_in })
+    }
+
+    fn recurs_in(&self, written: &Written, taken: DateTime, zone: &Zone) -> Option<Duration> {
+        let is_open = matches!(written.day, None | Some(Day::Date { year: None, .. }));
+        let later = is_open.then(|| Self { now: self.now + FARTHEST_ZONE, ..self.clone() })?;
+        let next = later.date(written, taken.time(), zone).ok().filter(|date| *date != taken.date())?;
+        let next = zone.rules.to_ambiguous_timestamp(next.to_datetime(taken.time())).compatible().ok()?;
+        Some(Timestamp::from(next).since(self.now))
     }
 
     /// `IST` has one meaning beside `--tz Asia/Kolkata`. This machine's zone says nothing about a report's.
@@ -207,12 +248,24 @@ impl Clock {
     }
 }
 
+/// Programs write an offset after seconds or a `T`. Without either, a person may have meant "until".
+fn refuse_range(text: &str) -> Result<(), String> {
+    static RANGE: LazyLock<Regex> =
+        pattern!(r"(?:^|[^\dt:]|/\d{4}:)(\d\d?:\d\d)(?: ?[ap]m)?(?: ?-(\d\d?:\d\d)|-(\d\d?))(?:\s|$)");
+    let Some(found) = RANGE.captures(text) else { return Ok(()) };
+    let (start, end) = (&found[1], found.get(2).or(found.get(3)).map_or("", |end| end.as_str()));
+    Err(format!(
+        "is ambiguous: {start} at the offset -{end}, or the range from {start} to {end}; write \
+         {start}:00-{end} for the offset, or give the range's middle with --within"
+    ))
+}
+
 fn quoted(typed: &str) -> String {
     format!("{:?}", typed.trim().chars().take(80).collect::<String>())
 }
 
 /// Lower case, with single spaces and plain dashes, and without the brackets or quotes around it.
-fn tidy(typed: &str) -> String {
+pub(super) fn tidy(typed: &str) -> String {
     let words = typed.split_whitespace().collect::<Vec<_>>().join(" ");
     let text = words.to_lowercase().replace(['\u{2212}', '\u{2010}', '\u{2011}', '\u{2013}'], "-");
     let text = text.trim_matches(['"', '\'', '“', '”', '‘', '’']);
@@ -220,7 +273,7 @@ fn tidy(typed: &str) -> String {
 }
 
 /// The number of digits tells the unit, for any time from 2001 to 2286.
-fn unix(text: &str) -> Option<Timestamp> {
+pub(super) fn unix(text: &str) -> Option<Timestamp> {
     let number = text.strip_prefix('@').unwrap_or(text);
     let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((number, ""));
     let digits =

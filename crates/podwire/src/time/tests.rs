@@ -124,6 +124,9 @@ fn nothing_is_guessed() {
             "happened twice in Europe/Berlin, as the clocks changed: add an offset, +02 or +01",
         ),
         ("2025-03-30 02:30", "never happened"),
+        ("2026-01-06 09:14-10:00", "09:14 at the offset -10:00, or the range from 09:14 to 10:00"),
+        ("Jan 6 9:14\u{2013}10:00 CET", "or the range"),
+        ("yesterday 09:14-10", "or the range"),
         ("2026-01-06[Europe/Berlin]", "is a date, not a time"),
         ("0026-01-06 09:14", "out of range"),
         ("1.76769E+12", "a spreadsheet's number"),
@@ -133,6 +136,36 @@ fn nothing_is_guessed() {
         let message = berlin().read_instant(typed).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn an_offset_is_no_range_after_seconds_or_a_t() {
+    for typed in ["2026-01-06 09:14:00-10:00", "2026-01-06T09:14-10:00", "2026-01-06 09:14 -1000"] {
+        assert_eq!(utc(&berlin(), typed), "2026-01-06T19:14:00", "{typed}");
+    }
+}
+
+#[test]
+fn missing_seconds_are_noticed_in_every_form() {
+    let precision = |typed| berlin().read(typed).unwrap().precision;
+    for typed in
+        ["20260106T0914Z", "2026-01-06T09", "20260106T0914+0100", "20260106T0914+0100[Europe/Berlin]"]
+    {
+        assert_eq!(precision(typed), Precision::Minute, "{typed}");
+    }
+    assert_eq!(precision("20260106T091400Z"), Precision::Second);
+}
+
+#[test]
+fn a_time_that_a_wrong_zone_may_have_sent_back_is_warned_of() {
+    let warns = |clock: &Clock, typed| clock.read(typed).unwrap().recurrence_warning().is_some();
+    for typed in ["Jan 8 21:00:00", "Jan 9 02:59:00", "13:01", "02:00", "thursday 14:00"] {
+        assert!(warns(&berlin(), typed), "{typed}");
+    }
+    for typed in ["Jan 9 03:01:00", "Jan 8 12:00:00", "09:14", "yesterday 14:00", "2025-01-08 21:00", "5m"] {
+        assert!(!warns(&berlin(), typed), "{typed}");
+    }
+    assert!(warns(&Clock { now: "2025-12-31T20:00:00Z".parse().unwrap(), ..berlin() }, "Jan 1 03:00:00"));
 }
 
 #[test]

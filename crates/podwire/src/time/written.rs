@@ -109,10 +109,14 @@ impl Written {
         let (stamp, zone) = text.split_once(' ').map_or((text, None), |(stamp, zone)| (stamp, Some(zone)));
         let pieces = Pieces::parse(stamp).ok().filter(|pieces| pieces.time_zone_annotation().is_none())?;
         let (date, offset) = (pieces.date(), pieces.to_numeric_offset());
+        // jiff fills in the minutes and the seconds without saying so.
+        let clock = stamp.split_once('t').map_or("", |(_, clock)| clock).chars().filter(|c| *c != ':');
+        let has_seconds = clock.take_while(char::is_ascii_digit).count() >= "091403".len();
+        let precision = if has_seconds { Precision::Second } else { Precision::Minute };
         (zone.is_none() || offset.is_none()).then(|| Self {
             day: Some(Day::Date { year: Some(date.year()), month: date.month(), day: date.day() }),
             weekday: None,
-            time: pieces.time().map(|time| (time, Precision::Second)),
+            time: pieces.time().map(|time| (time, precision)),
             zone: offset.map(|offset| offset.to_string()).or(zone.map(str::to_owned)),
         })
     }

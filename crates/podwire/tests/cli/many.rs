@@ -87,6 +87,97 @@ fn columns_are_known_by_their_titles() {
 }
 
 #[test]
+fn no_date_time_zone_or_port_is_passed_over() {
+    let agent = Agent::with(vec![]);
+    for text in [
+        "ip,port,Start Date,Start Time\n192.0.2.11,4431,2026-01-06,09:14:03",
+        "ip,port,Date Seen,time\n192.0.2.11,4431,6 Jan 2026,09:14:03",
+        "ip,port,Report Date (UTC+1),time\n192.0.2.11,4431,2026-01-06 00:00:00,10:14:03",
+        "ip,port,logged,time,version\n192.0.2.11,4431,2026-01-06,09:14:03,1.2.26",
+        "ip,port,time,Time Zone Offset\n192.0.2.11,4431,2026-01-06 18:14:03,+0900",
+        "Source IP,Source TCP Port,time,Report ID\n192.0.2.11,4431,2026-01-06 09:14:03,7",
+        "ip,Port (destination),tcp.srcport,time\n192.0.2.11,22,4431,2026-01-06 09:14:03",
+        "\nsrc=192.0.2.11 spt=4431 rt=1767690843000",
+        "\nsrc=192.0.2.11 spt=4431 rt=1767699999000 start=1767690843000",
+        "\nsrc=192.0.2.11 spt=4431 created=2026-01-06 09:14:03",
+        "\n2026-01-06 09:14:03 src=192.0.2.11 spt=4431",
+    ] {
+        let ran = agent.feed("whois - -o json", text);
+        assert_eq!(questions(&ran), ["2 192.0.2.11:4431 2026-01-06T09:14:03"], "{text}: {}", ran.err);
+    }
+    for text in ["Source IP,Dest Port\n192.0.2.11,22", "src=192.0.2.11 dpt=22", "dst,sport\n198.51.100.7,22"]
+    {
+        let ran = agent.feed("whois - -o json", text);
+        assert!(questions(&ran).len() == 1 && ran.err.contains("was not used"), "{ran:?}");
+    }
+}
+
+#[test]
+fn a_line_that_may_mean_another_question_is_not_answered() {
+    let agent = Agent::with(vec![]);
+    for (text, words) in [
+        (
+            "ip,Start Date,End Date,time\n192.0.2.11,2026-01-06,2026-01-07,09:14:03",
+            "\"Start Date\" and \"End Date\"",
+        ),
+        ("ip,filed,time\n192.0.2.11,2026-01-07 08:00:00,09:14:03", "dates in \"filed\""),
+        ("ip,Date Seen,time\n192.0.2.11,,09:14:03\n,2026-01-06,09:14:03", "line 2: its date is empty"),
+        ("ip,created\n192.0.2.11,20260106T091403Z", "\"created\" holds times"),
+        ("ip,created\n192.0.2.11,2026-01-06_09:14:03", "\"created\" holds times"),
+        ("ip,created\n192.0.2.11,03/04/2026", "\"created\" holds times"),
+        ("src=192.0.2.11 sport=4431 created=2026-01-06T09:14:03Z", "\"created\" holds times"),
+        ("src=192.0.2.11 sport=4431 time=", "its time is empty"),
+        ("192.0.2.11,4431,03/04/2026 09:14\n192.0.2.11,4432,", "line 2: it has no time"),
+        (
+            "ip,time,Reporter Zone\n192.0.2.11,2026-01-06 09:14:03,+0900",
+            "\"Reporter Zone\" would not be used",
+        ),
+        ("ip,mappedPort\n192.0.2.11,4431", "\"mappedPort\" would not be used"),
+        ("192.0.2.11 25 Dec 26 05:11:21", "ADDR:PORT"),
+        ("192.0.2.11 2025 Dec 26 05:11:21", "ADDR:PORT"),
+    ] {
+        let ran = agent.feed("whois - -o json", text);
+        assert!(ran.code == 2 && ran.out.is_empty() && ran.err.contains(words), "{text}: {ran:?}");
+    }
+}
+
+#[test]
+fn a_line_without_a_time_among_timed_ones_needs_at() {
+    let (agent, text) = (Agent::with(vec![]), "192.0.2.11,4431,2026-01-06 09:14:03\n192.0.2.11,4432,");
+    let ran = agent.feed("whois - -o json", text);
+    assert!(
+        ran.code == 2 && questions(&ran).len() == 1 && ran.err.contains("line 2: it has no time"),
+        "{ran:?}"
+    );
+    let ran = agent.feed("whois - -o json --at 2026-01-06T09:15:00Z", text);
+    assert_eq!(questions(&ran)[1], "2 192.0.2.11:4432 2026-01-06T09:15:00");
+}
+
+#[test]
+fn a_number_that_cannot_be_part_of_the_date_is_a_port() {
+    let text =
+        "192.0.2.11 4431 Dec 26 05:11:21\n192.0.2.11 25 tcp Dec 26 05:11:21\n192.0.2.11:25 Dec 26 05:11:21";
+    let asked = questions(&Agent::with(vec![]).feed("whois - -o json", text));
+    let ends: Vec<_> = asked.iter().map(|question| question.split(' ').nth(1).unwrap()).collect();
+    assert_eq!(ends, ["192.0.2.11:4431", "192.0.2.11:25", "192.0.2.11:25"]);
+    assert!(asked.iter().all(|question| question.ends_with("-12-26T05:11:21")), "{asked:?}");
+}
+
+#[test]
+fn doubtful_times_are_answered_with_a_warning() {
+    let agent = Agent::with(vec![]);
+    let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(9 * 3600);
+    let soon = &podwire_model::Timestamp::from(soon).to_string()[11..19];
+    for (time, words) in [(soon, "a zone further east"), ("20260106T0914Z", "no seconds")] {
+        let flag = agent.feed(&format!("whois 192.0.2.11 --tz UTC --at {time}"), "");
+        let line = agent.feed("whois - --tz UTC", format!("192.0.2.11 {time}"));
+        for ran in [flag, line] {
+            assert!(ran.code != 2 && ran.err.matches(words).count() == 1, "{ran:?}");
+        }
+    }
+}
+
+#[test]
 fn a_databases_client_list_gets_a_pod_and_a_process_for_each_client() {
     let psql = "\
 shop=# select application_name, client_addr, client_port, backend_start from pg_stat_activity;

@@ -1,0 +1,111 @@
+//! Looks at the columns that no title gave a use. Passing over one may ask another question than was meant.
+
+use std::sync::LazyLock;
+
+use anyhow::bail;
+use regex_lite::Regex;
+
+use super::{Columns, is_blank, lacks_date};
+use crate::questions::header::{self, Role};
+use crate::time::Shape;
+use crate::{address, pattern};
+
+/// How many of a column's values tell what it holds.
+const SAMPLE: usize = 50;
+
+impl Columns {
+    /// Finds the date of times that have none, refuses to drop a port or a zone, and returns notes.
+    pub(in crate::questions) fn settle(&mut self, rows: &[&[String]]) -> anyhow::Result<Vec<String>> {
+        let has_bare_times = self.time.is_some_and(|time| sample(rows, time).any(lacks_date));
+        if has_bare_times && self.date.is_none() {
+            self.date = self.find_date(rows)?;
+            self.read_title_zone()?;
+        }
+        for (_, title) in self.unused(rows) {
+            match header::hint(title) {
+                Some(Role::Port(_)) => bail!(
+                    "{title:?} would not be used: call our port \"source port\" and the peer's \
+                     \"destination port\", and remove any other"
+                ),
+                Some(Role::Zone) if self.time.or(self.date).is_some() => bail!(
+                    "{title:?} would not be used: call it \"zone\" if it is the time's zone, or else remove it"
+                ),
+                _ => {}
+            }
+        }
+        let ends = [(self.address, self.port, "address of ours"), (self.peer, self.peer_port, "peer")];
+        let lone_port = |(address, port, whose): (Option<usize>, Option<usize>, &str)| {
+            let is_lone = |row: &&[String]| value(row, port).is_some() && value(row, address).is_none();
+            // A client on a Unix socket has a port of -1, and is left out whole.
+            let is_dropped = (address.is_none() || !self.is_client_list) && rows.iter().any(is_lone);
+            let title = &self.titles[port.filter(|_| is_dropped)?];
+            Some(format!("{title:?} was not used where there is no {whose}: a port needs its address"))
+        };
+        Ok(ends.into_iter().filter_map(lone_port).collect())
+    }
+
+    /// Without a time the questions are about now, which must not surprise someone whose rows have times.
+    pub(in crate::questions) fn check_unused_times(
+        &self,
+        rows: &[&[String]],
+    ) -> anyhow::Result<Option<String>> {
+        if self.time.or(self.date).is_some() {
+            return Ok(None);
+        }
+        let is_timed = |cell: &str| Shape::of(cell).is_some() || mentions_time(cell);
+        let timed = self.unused(rows).find(|(index, _)| sample(rows, *index).any(is_timed));
+        let live = "so these are questions about now; --at asks about another time";
+        Ok(Some(match timed {
+            None => format!("no column is a time, {live}"),
+            Some((_, title)) if self.is_client_list => {
+                format!("{title:?} is not when the list was made, {live}")
+            }
+            Some((_, title)) => {
+                bail!("column {title:?} holds times: call it \"time\" to ask about them, or give --at")
+            }
+        }))
+    }
+
+    /// The one column of dates. A column of whole times may be about something else, such as the report.
+    fn find_date(&self, rows: &[&[String]]) -> anyhow::Result<Option<usize>> {
+        let holds =
+            |index, shape| sample(rows, index).any(|cell| Shape::of(super::date_alone(cell)) == Some(shape));
+        let is_dated = |(index, title): &(usize, &str)| {
+            header::hint(title) == Some(Role::Date)
+                || holds(*index, Shape::Date)
+                || holds(*index, Shape::Instant)
+        };
+        match self.unused(rows).filter(is_dated).collect::<Vec<_>>()[..] {
+            [] => Ok(None),
+            [(index, _)] if !holds(index, Shape::Instant) => Ok(Some(index)),
+            ref dated => {
+                let titles: Vec<_> = dated.iter().map(|(_, title)| format!("{title:?}")).collect();
+                bail!(
+                    "the time has no date, and there are dates in {}: call the one that goes with it \"date\"",
+                    titles.join(" and ")
+                )
+            }
+        }
+    }
+
+    /// Those that are not empty, with their titles.
+    fn unused(&self, rows: &[&[String]]) -> impl Iterator<Item = (usize, &str)> {
+        let is_taken = |index| self.meanings().iter().any(|(column, _)| *column == Some(index));
+        let titles = self.titles.iter().map(String::as_str).enumerate();
+        titles.filter(move |(index, _)| !is_taken(*index) && sample(rows, *index).next().is_some())
+    }
+}
+
+/// Finds a time of day also in text that cannot be read as a time.
+pub(in crate::questions) fn mentions_time(text: &str) -> bool {
+    static TIME: LazyLock<Regex> = pattern!(r#"(?:^|[\s,;|"=T_]|\d{4}:)\d\d?:\d\d\b"#);
+    text.contains(':') && TIME.is_match(text) && address::parse(text).is_err()
+}
+
+fn value(row: &[String], index: Option<usize>) -> Option<&str> {
+    row.get(index?).map(String::as_str).filter(|cell| !is_blank(cell))
+}
+
+fn sample<'a>(rows: &[&'a [String]], index: usize) -> impl Iterator<Item = &'a str> {
+    rows.iter().filter_map(move |row| value(row, Some(index))).take(SAMPLE)
+}
