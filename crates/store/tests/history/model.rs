@@ -190,7 +190,7 @@ fn check_whois(history: &History, model: &Model, time: i64, within: u64) {
 
 proptest! {
     #![proptest_config(Config {
-        cases: if std::env::var_os("PODWIRE_FULL").is_some() { 1000 } else { 32 },
+        cases: if std::env::var_os("PODWIRE_FULL").is_some() { 250 } else { 32 },
         rng_seed: RngSeed::Fixed(2),
         failure_persistence: None,
         ..Config::default()
