@@ -65,7 +65,7 @@ fn a_folder_answers_with_no_agent() {
     assert!(
         many.code == 2
             && many.out.contains("ci/build-41")
-            && many.err.contains("line 1: a folder has no live"),
+            && many.err.contains("line 1: it has no time"),
         "{many:?}"
     );
 }
