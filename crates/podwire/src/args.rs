@@ -11,7 +11,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
 
-pub(crate) use self::agent::AgentArgs;
+pub(crate) use self::agent::{AgentArgs, DEFAULT_DATA_DIR};
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
 pub(crate) use self::mistakes::{explain, nearest, reason};

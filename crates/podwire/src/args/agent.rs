@@ -12,6 +12,8 @@ use tracing::level_filters::LevelFilter;
 
 use crate::units;
 
+pub(crate) const DEFAULT_DATA_DIR: &str = "/var/lib/podwire";
+
 /// The value names `N`, `SIZE` and `BOOL` tell `config` which TOML types a key takes beside text.
 #[derive(Debug, Args)]
 pub(crate) struct AgentArgs {
@@ -19,7 +21,7 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where the history is kept
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/podwire")]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     pub(crate) data_dir: PathBuf,
     /// The container runtime's socket, or none [default: containerd's, CRI-O's or k3s's]
     #[arg(long, value_name = "SOCKET", value_parser = cri)]
@@ -121,13 +123,13 @@ fn cri(text: &str) -> Result<String, ParseError> {
 }
 
 /// A port alone is that port of every address.
-fn listen_address(text: &str) -> Result<SocketAddr, ParseError> {
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr, ParseError> {
     let text = text.trim();
     let everywhere =
         text.strip_prefix(':').unwrap_or(text).parse().map(|port: u16| (Ipv6Addr::UNSPECIFIED, port).into());
     everywhere
         .or_else(|_| text.parse())
-        .map_err(|_| ParseError::new(text, "an address and a port, such as 0.0.0.0:113 or [::]:113"))
+        .map_err(|_| ParseError::new(text, "an address and a port, such as 0.0.0.0:7443 or [::]:113"))
 }
 
 fn node_name(text: &str) -> Result<String, ParseError> {

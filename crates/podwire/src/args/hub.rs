@@ -1,6 +1,6 @@
 //! The hub's settings, and the flags with which a command asks one.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use podwire_api::HubUrl;
 use podwire_model::{NamedRange, ParseError};
 use tracing::level_filters::LevelFilter;
 
+use super::agent::listen_address;
 use crate::units;
 
 /// An agent gives up on a question after this long.
@@ -75,13 +76,6 @@ pub(crate) struct HubAccess {
 }
 
 const HEADING: &str = "For a cluster";
-
-/// A port alone is that port of every address.
-fn listen_address(text: &str) -> Result<SocketAddr, ParseError> {
-    let port = text.trim().trim_start_matches(':').parse::<u16>();
-    port.map_or_else(|_| text.trim().parse(), |port| Ok((Ipv6Addr::UNSPECIFIED, port).into()))
-        .map_err(|_| ParseError::new(text, "an address and a port, such as 0.0.0.0:7443 or [::]:7443"))
-}
 
 fn up_to(most: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |text| {

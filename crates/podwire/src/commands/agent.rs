@@ -1,20 +1,13 @@
 //! `podwire agent`.
 
-use std::io::{self, Write};
-
 use podwire_agent::{Config, Cri};
 use podwire_api::Credentials;
 
 use crate::config::Settings;
-use crate::output::text;
+use crate::output::log;
 
 pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::Result<u8> {
-    tracing_subscriber::fmt()
-        .with_max_level(agent.log_level)
-        .with_target(false)
-        .log_internal_errors(false)
-        .with_writer(|| Log)
-        .init();
+    log::start(agent.log_level);
     podwire_agent::run(Config {
         socket,
         data_dir: agent.data_dir,
@@ -54,18 +47,4 @@ pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::
         },
     })?;
     Ok(0)
-}
-
-/// Standard error, where each write is one event, and stays one line whatever names it holds.
-struct Log;
-
-impl Write for Log {
-    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        let line = format!("{}\n", text::escape(String::from_utf8_lossy(event).trim_end()));
-        io::stderr().write_all(line.as_bytes()).map(|()| event.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use podwire_api::{Client, ClientError, Credentials, HubUrl};
 
-use crate::args::{Cli, HubAccess};
-
-const DEFAULT_DATA_DIR: &str = "/var/lib/podwire";
+use crate::args::{Cli, DEFAULT_DATA_DIR, HubAccess};
 
 pub(crate) enum Source {
     Agent(Client),

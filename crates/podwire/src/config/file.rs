@@ -152,7 +152,7 @@ fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
         let typed: String = typed.chars().take(80).collect();
         match nearest(&typed.to_lowercase().replace('_', "-"), settings.iter().map(key)) {
             Some(meant) => anyhow!("unknown key {typed:?}; did you mean {meant}?"),
-            None => anyhow!("unknown key {typed:?}; the keys are the flags in `podwire agent --help`"),
+            None => anyhow!("unknown key {typed:?}; the keys are the command's flags, which --help lists"),
         }
     })
 }
