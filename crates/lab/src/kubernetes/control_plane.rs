@@ -133,7 +133,10 @@ impl ControlPlane {
     pub fn try_kubectl(&self, args: &[&str]) -> Output {
         let mut command = self.command(programs::path("kubectl"));
         command.args(["--cache-dir=/run/kubectl", "--kubeconfig", &self.admin_kubeconfig]).args(args);
-        Process::spawn(&format!("kubectl {}", args.join(" ")), &mut command).finish()
+        let name = format!("kubectl {}", args.join(" "));
+        let mut kubectl = Process::spawn(&name, &mut command);
+        wait_longer_for(SLOW, &format!("{name} to end"), || (!kubectl.is_running()).then_some(()));
+        kubectl.finish()
     }
 
     /// Creates or updates the objects in some YAML or JSON.
