@@ -11,7 +11,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: podwire-hub, namespace: podwire}
 ---
-# For an agent that has a hub. Bind one that has none to podwire-watcher as well.
+# For an agent that has a hub. One that has none, and is given --kubeconfig, needs podwire-watcher as well.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: podwire-agent}

@@ -8,7 +8,8 @@ use podwire_api::Failure;
 use podwire_ident::Tokens;
 use podwire_kernel::Clock;
 use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Record, Totals, Verdict, Window,
+    Answer, Attribute, Condition, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Reach, Record, Totals,
+    Verdict, Window,
 };
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
@@ -85,7 +86,20 @@ impl History {
         by: GroupBy,
         keep_going: KeepGoing,
     ) -> Result<Totals, Failure> {
-        self.reader.totals(window, filter, by, keep_going).map_err(Failure::new)
+        let sees_one_end =
+            |condition: &Condition| matches!(condition.subject().0, Attribute::Fqdn | Attribute::Direction);
+        if !filter.conditions().any(sees_one_end) {
+            return self.reader.totals(window, filter, by, keep_going).map_err(Failure::new);
+        }
+        // Rollups have left what a client received to its server's record, which this filter may leave out.
+        let (mut totals, this_node) = (Totals::new(by, Totals::MAX_GROUPS), Reach::default());
+        self.flows(window, &mut |record| {
+            if filter.matches(&record) {
+                totals.add_sum(&record, this_node.share(&record, |other| filter.matches(other)));
+            }
+            keep_going()
+        })?;
+        Ok(totals)
     }
 
     /// Runs `work` on a thread of its own, for as long as this future is not dropped.

@@ -173,6 +173,19 @@ impl View {
     }
 
     /// Whether it is in a range of the cluster's, present or remembered.
+    /// The one node that has `ip` as its own, or in its range for pods.
+    fn node_around(&self, ip: IpAddr) -> Option<Arc<str>> {
+        let networks = self
+            .prefix_lengths
+            .iter()
+            .filter(|_| !self.has_own_ipam)
+            .filter_map(|length| IpNet::new(ip, *length).ok());
+        let keys = networks.map(|network| Key::Network(network.trunc())).chain([Key::Address(ip)]);
+        let mut names = keys.flat_map(|key| self.nodes.find(key)).map(|fact| &fact.value.name);
+        let first = names.next()?;
+        names.all(|other| other == first).then(|| first.clone())
+    }
+
     fn is_in_ranges(&self, ip: IpAddr) -> bool {
         let networks = self.prefix_lengths.iter().filter_map(|length| IpNet::new(ip, *length).ok());
         networks

@@ -6,21 +6,30 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::{Counts, Direction, Record, Sum};
+use crate::{Counts, Direction, Identity, Kind, Party, Record, Sum};
 
 /// The nodes whose records go into one total.
 #[derive(Clone, Debug, Default)]
 pub struct Reach(HashSet<Arc<str>>);
 
 impl Reach {
-    /// What `record` adds to the total.
-    pub fn share(&self, record: &Record) -> Sum {
+    /// What `record` adds to a total of the records that are `included`.
+    ///
+    /// A filter or a caller's rights can include one end and not the other, which knows neither the name
+    /// that was asked for nor the addresses before NAT. Then this end counts both directions.
+    pub fn share(&self, record: &Record, included: impl Fn(&Record) -> bool) -> Sum {
         let own = Sum::new(record.counted_once(), record.counts_as_connection().into());
+        let far_end_is_included = included(&as_the_far_end_has_it(record));
         if record.direction != Direction::Forward {
+            if !far_end_is_included {
+                let alone =
+                    Record { peer: Party { watched: false, ..record.peer.clone() }, ..record.clone() };
+                return Sum::new(alone.counted_once(), alone.counts_as_connection().into());
+            }
             return self.share_of_ends(&record.node, record.direction, record.peer.node.as_deref(), own);
         }
         let from_watched = self.watches(record.owner.node.as_deref(), &record.node);
-        let to_watched = self.watches(record.peer.node.as_deref(), &record.node);
+        let to_watched = far_end_is_included && self.watches(record.peer.node.as_deref(), &record.node);
         // An end that sees the hop in the place of the other end leaves what it receives to the hop.
         let target_takes_over = to_watched && record.outside.is_none();
         let initiator_takes_over = from_watched && record.backend.is_none();
@@ -53,6 +62,37 @@ impl FromIterator<Arc<str>> for Reach {
     }
 }
 
+/// The record of the other end, as far as this one can tell.
+fn as_the_far_end_has_it(record: &Record) -> Record {
+    let is_server = record.direction == Direction::In;
+    // On one node both ends have the same conntrack entry. A client is taken to know what its server does.
+    let knows_nat = is_server || record.peer.watched;
+    let ours = if record.outside.is_some() && !knows_nat {
+        Party::new(Identity::named(Kind::Node, &record.node).into())
+    } else {
+        record.owner.clone()
+    };
+    let process =
+        |party: Party| if record.peer.watched { party } else { Party { pid: None, process: None, ..party } };
+    Record {
+        node: record.peer.node.clone().unwrap_or_else(|| record.node.clone()),
+        direction: match record.direction {
+            Direction::Out | Direction::Forward => Direction::In,
+            Direction::In => Direction::Out,
+            Direction::Unknown => Direction::Unknown,
+        },
+        owner: record.peer.clone(),
+        peer: process(Party { node: Some(record.node.clone()), ..ours }),
+        local: record.true_remote(),
+        remote: record.seen_as(),
+        outside: Some(record.remote).filter(|_| knows_nat),
+        backend: Some(record.local).filter(|_| knows_nat),
+        origin: None,
+        dns: None,
+        ..record.clone()
+    }
+}
+
 fn part(whole: Sum, sent: bool, received: bool, connections: bool) -> Sum {
     let keep = |wanted, count| if wanted { count } else { 0 };
     let counts = Counts {
@@ -78,7 +118,10 @@ mod tests {
 
     fn total(records: &[Record], reach: &[&str]) -> (u64, u64) {
         let (nodes, mut sum) = (reach.iter().copied().map(Arc::from).collect::<Reach>(), Sum::default());
-        records.iter().filter(|it| reach.contains(&&*it.node)).for_each(|record| sum += nodes.share(record));
+        records
+            .iter()
+            .filter(|it| reach.contains(&&*it.node))
+            .for_each(|record| sum += nodes.share(record, |_| true));
         (sum.bytes, sum.connections)
     }
 
@@ -90,6 +133,42 @@ mod tests {
             for reach in [&["a"][..], &["b"], &["a", "b"]] {
                 assert_eq!(total(&ends, reach), (5100, 1), "{ours} {reach:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_filter_that_only_the_client_passes_still_counts_both_directions_once() {
+        let (dialled, backend) = ("10.96.0.80:80".parse().unwrap(), "10.244.2.2:8080".parse().unwrap());
+        let client = seen_at("a", Direction::Out, Some("b"));
+        let client =
+            Record { remote: dialled, backend: Some(backend), dns: Some("web.shop.svc".into()), ..client };
+        let server = seen_at("b", Direction::In, Some("a"));
+        let server = Record {
+            local: backend,
+            remote: client.local,
+            owner: client.peer.clone(),
+            peer: Party { node: Some("a".into()), ..Party::new(client.owner.identity.clone()) },
+            ..server
+        };
+        let reach: Reach = ["a", "b"].into_iter().map(Arc::from).collect();
+
+        for condition in [
+            "fqdn=web.*",
+            "ip=10.96.0.80",
+            "port=80",
+            "port=8080",
+            "pod=cart",
+            "process=node",
+            "direction=in",
+            "node=a",
+        ] {
+            let (filter, mut sum) = (crate::Filter::from(vec![condition.parse().unwrap()]), Sum::default());
+            let included = |record: &Record| filter.matches(record);
+            [&client, &server]
+                .into_iter()
+                .filter(|record| included(record))
+                .for_each(|record| sum += reach.share(record, included));
+            assert_eq!((sum.bytes, sum.connections), (5100, 1), "{condition}");
         }
     }
 

@@ -75,8 +75,10 @@ impl Tracker {
             is_whole &= naming.is_settled();
             match naming {
                 // If it is not confirmed soon, its address may be changing hands.
-                Naming::Pending(party) => party.filter(|party| is_young || party.identity.kind != Kind::Pod),
-                Naming::Settled(party) => party,
+                Naming::Pending(Some(party)) if !is_young && party.identity.kind == Kind::Pod => {
+                    Some(Party { identity: self.names.unknown.clone(), ..party })
+                }
+                Naming::Pending(party) | Naming::Settled(party) => party,
             }
         };
         let near = match record.direction {

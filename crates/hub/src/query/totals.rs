@@ -1,6 +1,6 @@
 //! Totals across nodes, with each byte and each connection counted once.
 //!
-//! Agents add up from their rollups, by the user's fields and those that [`Reach`] needs. What a node
+//! Where everything is included, agents add up from their rollups, by the user's fields and those that [`Reach`] needs. What a node
 //! adds depends on which others answer, so when one fails, the sum starts again without it.
 
 use std::cmp::Reverse;
@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use podwire_api::{Event, FlowsQuery};
 use podwire_model::{
-    Attribute, Condition, Direction, Field, FieldValue, Gap, GroupBy, Reach, Side, Sum, Total, Totals,
+    Attribute, Condition, Direction, Field, FieldValue, Gap, GroupBy, Kind, Reach, Side, Sum, Total, Totals,
 };
 use tokio::time::timeout;
 
@@ -23,6 +23,7 @@ use crate::agents::Agent;
 
 /// Each may hold as many groups as the whole sum does.
 const ADDED_AT_ONCE: usize = 16;
+const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends";
 const MAX_PASSES: usize = 4;
 /// For one node, however busy it says that it is.
 const ADDING_TIME: Duration = Duration::from_secs(10 * 60);
@@ -75,6 +76,12 @@ impl Pass<'_> {
 
     async fn groups_of(&self, agent: &Agent) -> Result<Groups, Gap> {
         let mut records = FlowsQuery { group_by: None, ..self.query.clone() };
+        // Only a record can tell whether its other end is included too.
+        let treats_ends_alike =
+            |condition: &Condition| matches!(condition.subject().0, Attribute::Proto | Attribute::Outcome);
+        if *self.scope != Scope::Everything || !self.query.filter.conditions().all(treats_ends_alike) {
+            return self.add_records(agent, records).await;
+        }
         let Some((mut groups, needs_hops)) = self.add_rollups(agent).await? else {
             return self.add_records(agent, records).await;
         };
@@ -92,8 +99,7 @@ impl Pass<'_> {
     /// field shows NAT. `None` if there are too many fields or groups.
     async fn add_rollups(&self, agent: &Agent) -> Result<Option<(Groups, bool)>, Gap> {
         let (by, keys) = (self.by, self.by.keys());
-        let hidden = [Field::Direction, Field::PeerNode, Field::OriginNode, Field::Namespace];
-        let hidden = &hidden[..if *self.scope == Scope::Everything { 3 } else { 4 }];
+        let hidden = [Field::Direction, Field::PeerNode, Field::OriginNode, Field::PeerKind];
         let wide = hidden.iter().fold(by.to_string(), |fields, field| format!("{fields},{field}"));
         let Ok(wide) = wide.parse() else { return Ok(None) };
         let (mut ends, mut hops) = (Groups::default(), Groups::default());
@@ -106,11 +112,14 @@ impl Pass<'_> {
             if rows > Totals::MAX_GROUPS {
                 return Ok(None);
             }
-            let [direction, peer_node, origin_node, namespace] =
-                ["direction", "peer_node", "origin_node", "namespace"]
+            let [direction, peer_node, origin_node, peer_kind] =
+                ["direction", "peer_node", "origin_node", "peer_kind"]
                     .map(|key| total.fields.get(key).map(ToString::to_string));
-            if !self.scope.shows_namespace(namespace.as_deref()) {
-                continue;
+            if peer_node.is_none()
+                && peer_kind.as_deref() == Some(Kind::Unknown.name())
+                && total.sum.rx_bytes > 0
+            {
+                self.note_unplaced_peer(agent);
             }
             total.fields.retain(|key, _| keys.contains(key));
             total
@@ -141,12 +150,29 @@ impl Pass<'_> {
             if let Some(Event::Record(record)) = self.without_gap(event?)
                 && self.scope.shows(&record)
             {
-                totals.add_sum(&record, self.reach.share(&record));
+                let share = self
+                    .reach
+                    .share(&record, |other| self.query.filter.matches(other) && self.scope.shows(other));
+                if record.peer.node.is_none()
+                    && record.peer.identity.kind == Kind::Unknown
+                    && share.rx_bytes > 0
+                {
+                    self.note_unplaced_peer(agent);
+                }
+                totals.add_sum(&record, share);
             }
         }
         let mut groups = Groups::default();
         totals.finish().for_each(|total| groups.add(total));
         Ok(groups)
+    }
+
+    /// No hub could be asked in time, so the peer may be on a node that counts the same bytes.
+    fn note_unplaced_peer(&self, agent: &Agent) {
+        let (doubt, mut gaps) = (gap(&agent.node, self.query.window, UNPLACED), self.gaps.lock());
+        if !gaps.contains(&doubt) {
+            gaps.push(doubt);
+        }
     }
 
     fn without_gap(&self, event: Event) -> Option<Event> {

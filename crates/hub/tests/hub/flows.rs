@@ -110,7 +110,7 @@ async fn a_namespaces_viewer_gets_only_what_it_owns() {
     let records = list(&bank, &[], "").await.unwrap().records;
     assert_eq!(records.iter().map(|it| it.owner.full_name().unwrap()).collect::<Vec<_>>(), ["bank/teller"]);
     for by in ["proto", "pod,container,unit,owner,kind,process,pid,node,proto,port,peer"] {
-        assert_eq!(list(&bank, &[], by).await.unwrap().sum(), (100, 1), "{by}");
+        assert_eq!(list(&bank, &[], by).await.unwrap().sum(), (5100, 1), "{by}");
     }
     for (client, conditions) in [(&bank, &["namespace=shop"][..]), (&rig.user("nobody"), &[])] {
         assert!(list(client, conditions, "").await.err().unwrap().to_string().contains("forbidden"));

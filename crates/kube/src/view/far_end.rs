@@ -42,6 +42,10 @@ impl View {
             asked.is_final &= matches!(host, Host::Pod(_)) && backend.is_none();
             self.describe(&host, asked)
         };
+        // Whoever it was, totals need to know which node counts what it sent.
+        let node = node.or_else(|| {
+            self.node_around(backend.unwrap_or(address).ip).filter(|_| identity.kind == Kind::Unknown)
+        });
         let peer = Party { node, ..Party::new(Arc::new(identity)) };
         Finding { peer, is_final: asked.is_final, since: asked.since }
     }
@@ -174,9 +178,8 @@ impl View {
         match self.ranges.find(ip) {
             _ if is_inside && !is_clear => Host::Other(Kind::Unknown),
             Some(range) => Host::Range(range),
-            None if is_inside || (may_be_inside && !(is_clear && self.is_whole)) => {
-                Host::Other(Kind::Unknown)
-            }
+            // One node's view cannot tell another node's address from the internet's.
+            None if is_inside || !self.is_whole || (may_be_inside && !is_clear) => Host::Other(Kind::Unknown),
             None => Host::Other(Kind::External),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use podwire_api::HubUrl;
-use podwire_model::{NamedRange, ParseError};
+use podwire_model::NamedRange;
 use tracing::level_filters::LevelFilter;
 
 use super::agent::listen_address;

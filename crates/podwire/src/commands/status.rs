@@ -75,7 +75,7 @@ fn list(reply: &mut Reply, label: &str, items: Vec<String>) -> io::Result<()> {
 }
 
 /// Each with its name in CSV, and its words.
-fn losses(losses: Losses) -> [(&'static str, u64, &'static str); 6] {
+fn losses(losses: Losses) -> [(&'static str, u64, &'static str); 8] {
     [
         ("overflow_bytes", losses.overflow_bytes, "bytes that found the kernel's tables full"),
         ("overflow_packets", losses.overflow_packets, "packets that found the kernel's tables full"),
@@ -83,6 +83,8 @@ fn losses(losses: Losses) -> [(&'static str, u64, &'static str); 6] {
         ("conntrack_entries_dropped", losses.conntrack_entries_dropped, "conntrack entries not kept"),
         ("records_cut_short", losses.records_cut_short, "records ended early, with too many open"),
         ("changes_not_stored", losses.changes_not_stored, "changes not written to disk"),
+        ("dns_answers_skipped", losses.dns_answers_skipped, "DNS answers that could not be read"),
+        ("cluster_lookups_failed", losses.cluster_lookups_failed, "look-ups that no hub answered"),
     ]
 }
 

@@ -63,9 +63,7 @@ fn a_folder_answers_with_no_agent() {
     std::fs::write(&list, "192.0.2.11:37250\n192.0.2.11:37250 2026-01-06 09:20:00\n").unwrap();
     let many = ask(&folder, &format!("whois --file {}", list.display()));
     assert!(
-        many.code == 2
-            && many.out.contains("ci/build-41")
-            && many.err.contains("line 1: it has no time"),
+        many.code == 2 && many.out.contains("ci/build-41") && many.err.contains("line 1: it has no time"),
         "{many:?}"
     );
 }

@@ -12,7 +12,7 @@ fn a_reused_address_is_looked_up_at_the_time_asked() {
     view.put::<api::Pod>(70, pod("new", &[IP]));
     view.delete::<api::Pod>(80, pod("old", &[IP]));
     let answers = [5, 20, 60, 80].map(|seconds| view.says(IP, seconds, 200));
-    assert_eq!(answers, ["unknown", "pod old on n1", "unknown", "pod new on n1"]);
+    assert_eq!(answers, ["unknown on n1", "pod old on n1", "unknown on n1", "pod new on n1"]);
     assert_eq!(view.ask(IP, 90, 200).since, at(70) - coverage::LAG);
 }
 
@@ -20,14 +20,14 @@ fn a_reused_address_is_looked_up_at_the_time_asked() {
 fn a_finished_pod_in_a_list_holds_no_address() {
     let mut view = View::small();
     view.list::<api::Pod>(1, vec![with(pod("done", &[IP]), "status", "phase", json!("Failed"))]);
-    assert_eq!(view.says(IP, 20, 100), "unknown");
+    assert_eq!(view.says(IP, 20, 100), "unknown on n1");
 }
 
 #[test]
 fn a_late_status_is_waited_for_and_fills_in_the_name() {
     let mut view = View::small();
     view.put::<api::Pod>(10, pod("web", &[]));
-    assert_eq!(view.says(IP, 11, 30), "unknown?");
+    assert_eq!(view.says(IP, 11, 30), "unknown on n1?");
     assert_eq!(view.says("10.244.1.1", 11, 30), "node n1 on n1?");
     view.put::<api::Pod>(31, pod("web", &[IP]));
     assert_eq!(view.says(IP, 11, 31), "pod web on n1");
@@ -40,7 +40,7 @@ fn a_pod_that_shows_its_address_only_as_it_finishes_is_named() {
     view.put::<api::Pod>(10, pod("job", &[]));
     view.put::<api::Pod>(13, with(pod("job", &[IP]), "status", "phase", json!("Succeeded")));
     assert_eq!(view.says(IP, 11, 100), "pod job on n1");
-    assert_eq!(view.says(IP, 14, 100), "unknown");
+    assert_eq!(view.says(IP, 14, 100), "unknown on n1");
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn a_hand_over_is_unknown_or_not_final() {
     assert_eq!(view.says(IP, 25, 30), "pod old on n1?");
     view.put::<api::Pod>(24, pod("new", &[]));
     view.put::<api::Pod>(31, pod("new", &[IP]));
-    assert_eq!(view.says(IP, 25, 100), "unknown");
+    assert_eq!(view.says(IP, 25, 100), "unknown on n1");
     assert_eq!(view.says(IP, 35, 100), "pod new on n1?");
     view.delete::<api::Pod>(101, terminating(pod("old", &[IP])));
     assert_eq!(view.says(IP, 35, 102), "pod new on n1");
@@ -63,7 +63,7 @@ fn two_running_holders_are_unknown() {
     let mut view = View::small();
     view.put::<api::Pod>(1, pod("one", &[IP]));
     view.put::<api::Pod>(20, pod("two", &[IP]));
-    assert_eq!(view.says(IP, 30, 100), "unknown");
+    assert_eq!(view.says(IP, 30, 100), "unknown on n1");
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn labels_are_those_of_the_time_asked() {
 fn the_past_before_the_watch_is_not_guessed() {
     let mut view = View::small();
     view.put::<api::Pod>(0, pod("web", &[IP]));
-    assert_eq!(view.says(IP, -1, 100), "unknown");
+    assert_eq!(view.says(IP, -1, 100), "unknown on n1");
     assert_eq!(View::new(true, Ranges::default()).says(IP, 0, 100), "unknown?");
 }
 
@@ -102,11 +102,11 @@ fn across_an_outage_only_what_was_on_both_sides_is_named() {
     view.put::<api::Pod>(1, pod("goes", &["10.244.1.6"]));
     view.pods.coverage.broke(at(20));
     assert_eq!(view.says(IP, 10, 90), "pod stays on n1");
-    assert_eq!(view.says(IP, 30, 90), "unknown?");
+    assert_eq!(view.says(IP, 30, 90), "unknown on n1?");
     view.list::<api::Pod>(100, vec![pod("stays", &[IP]), pod("comes", &["10.244.1.6"])]);
     assert_eq!(view.says(IP, 30, 110), "pod stays on n1");
     let answers = [10, 30, 99, 105].map(|seconds| view.says("10.244.1.6", seconds, 200));
-    assert_eq!(answers, ["pod goes on n1", "unknown", "unknown", "pod comes on n1"]);
+    assert_eq!(answers, ["pod goes on n1", "unknown on n1", "unknown on n1", "pod comes on n1"]);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn memory_levels_off_when_100_000_pods_come_and_go() {
         }
     }
     assert!(sizes[0] < sizes[2] && sizes[2] == sizes[4], "{sizes:?}");
-    assert_eq!(view.says("fd00:244:1::1:0", 0, 600), "unknown");
+    assert_eq!(view.says("fd00:244:1::1:0", 0, 600), "unknown on n1");
     view.tidy(at(2000));
     assert_eq!(view.pods.all().count(), 0);
     assert_eq!(view.names.len(), View::small().names.len());

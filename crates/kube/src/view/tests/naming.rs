@@ -46,7 +46,7 @@ fn every_way_into_a_service_is_named() {
         ("10.96.0.80:80>192.0.2.12:8080", "node n2 via web on n2"),
         ("10.96.0.80:80>10.20.0.9:8080", "range orders-db via web"),
         ("10.96.0.80:80>198.51.100.9:8080", "external via web"),
-        ("10.96.0.80:80>10.244.2.99:8080", "unknown via web"),
+        ("10.96.0.80:80>10.244.2.99:8080", "unknown via web on n2"),
         ("10.96.0.80:80", "service web via web"),
         ("10.96.0.80:80>127.0.0.1:15001", "service web via web"),
         ("203.0.113.12:30080", "service web via web on n2"),
@@ -154,7 +154,7 @@ fn the_view_of_one_node_is_final_only_about_its_own_pods() {
         ("10.244.1.5:80", "pod web-1 on n1"),
         ("10.96.0.80:80>10.244.1.5:80", "pod web-1 on n1?"),
         ("10.244.7.5:80", "unknown?"),
-        ("198.51.100.9:80", "external?"),
+        ("198.51.100.9:80", "unknown?"),
     ] {
         assert_eq!(view.says(end, 10, 100), expected, "{end}");
     }
