@@ -32,7 +32,7 @@ test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on
 	cargo test $(IN_VM) -p podwire --test counting -- $(ARGS)
 
 bench: ## Measure the agent, as ratios in one run (ARGS=NAME picks one)
-	@scripts/setup.sh build lab
+	@scripts/setup.sh build lab kubernetes
 	cargo bench $(AS_ROOT) -p podwire --bench agent -- $(ARGS)
 
 bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FULL=1 for ten million)

@@ -50,7 +50,11 @@ fn watches_survive_a_restart_of_the_api_server(shop: &mut Shop) {
     let after = client.connect(to);
     // The runtime does not know a namespace's labels, so they show that a watch has seen the pod.
     let expected = json!({"uid": newcomer.uid(), "namespace_labels": {"team": "retail"}});
-    record(&shop.n1, after.local(), to, json!({"peer": expected}));
+    // A pod that came within moments of the outage is vouched for only by later packets.
+    eventually(json!([{"peer": expected}]), || {
+        after.round_trips(1, 100);
+        shop.n1.flows(&["--process", "no-api", "--port", "9000"]).into()
+    });
     record(&shop.n2, to, after.local(), json!({"owner": expected}));
 }
 

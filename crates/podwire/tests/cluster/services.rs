@@ -105,6 +105,13 @@ fn bytes_through_a_service_count_once_in_every_grouping(shop: &Shop) {
         assert_eq!((sum(&rows, "bytes"), sum(&rows, "connections")), (up + down, 2), "{fields}: {rows:?}");
     }
 
+    // Only the client's record has these, so it has to speak for both directions.
+    let dialled = format!("{},{}", BULK.v4().ip(), BULK.v6().ip());
+    for filter in [["--ip", &dialled], ["--process", "bulk"], ["--service", "shop/bulk"]] {
+        let rows = shop.hub.flows(&[&filter[..], &["--group-by", "proto"]].concat());
+        assert_eq!((sum(&rows, "bytes"), sum(&rows, "connections")), (up + down, 2), "{filter:?}: {rows:?}");
+    }
+
     // Asked alone, an agent is the only witness within reach, and counts both ways.
     let alone = shop.n1.flows(&["--port", &port, "--group-by", "node"]);
     assert_eq!(sum(&alone, "bytes"), up + down, "{alone:?}");
