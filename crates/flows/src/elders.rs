@@ -211,7 +211,7 @@ impl Tracker {
         flow.told.emitted_before = true;
         // A pod that is gone by now still was the peer.
         flow.names.keep_peer();
-        record.peer = stored.peer;
+        (record.peer, record.peer_unresolved) = (stored.peer, stored.peer_unresolved);
     }
 
     /// Cookies and conntrack's times mean nothing after a reboot.

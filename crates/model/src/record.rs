@@ -45,6 +45,9 @@ pub struct Record {
     /// The container runtime has not yet confirmed the owner.
     #[serde(default, skip_serializing_if = "is_false")]
     pub unresolved: bool,
+    /// The cluster has not yet confirmed the peer.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub peer_unresolved: bool,
     /// A tunnel that the kernel runs. What it carries has records of its own.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,

@@ -4,7 +4,7 @@ use podwire_model::{Change, Counts, Record, Timestamp, Window};
 
 use crate::bucket;
 
-/// How long a row waits for its owner to be confirmed.
+/// How long a row waits for its owner and its peer to be confirmed.
 const WAIT_FOR_NAMES_MILLIS: u64 = 60_000;
 
 /// A connection that is open, or has rows that are not sealed.
@@ -118,7 +118,7 @@ impl Tally {
     fn is_due(&self, record: &Record, now: Timestamp) -> bool {
         let is_complete = record.end.is_some() || bucket::of(self.last_seen) != bucket::of(now);
         let has_waited = now.millis().abs_diff(self.first_written.millis()) >= WAIT_FOR_NAMES_MILLIS;
-        is_complete && (!record.unresolved || has_waited)
+        is_complete && (!record.unresolved && !record.peer_unresolved || has_waited)
     }
 }
 

@@ -13,6 +13,7 @@ const UNRESOLVED: i64 = 1 << 1;
 const TUNNEL: i64 = 1 << 2;
 const DIRECTION_SHIFT: u32 = 3;
 const OUTCOME_SHIFT: u32 = 5;
+const PEER_UNRESOLVED: i64 = 1 << 7;
 const PROTO_SHIFT: u32 = 8;
 const DIRECTIONS: [Direction; 4] = [Direction::Out, Direction::In, Direction::Forward, Direction::Unknown];
 const OUTCOMES: [Outcome; 3] = [Outcome::Established, Outcome::Refused, Outcome::NoReply];
@@ -64,6 +65,7 @@ pub(crate) fn flags(record: &Record, is_final: bool) -> i64 {
         | (place(&DIRECTIONS, record.direction) << DIRECTION_SHIFT)
         | (i64::from(record.tunnel) * TUNNEL)
         | (i64::from(record.unresolved) * UNRESOLVED)
+        | (i64::from(record.peer_unresolved) * PEER_UNRESOLVED)
         | (i64::from(is_final) * FINAL)
 }
 
@@ -73,6 +75,7 @@ pub(crate) struct Flags {
     pub(crate) direction: Direction,
     pub(crate) outcome: Outcome,
     pub(crate) unresolved: bool,
+    pub(crate) peer_unresolved: bool,
     pub(crate) tunnel: bool,
     pub(crate) is_final: bool,
 }
@@ -83,9 +86,10 @@ impl Flags {
             proto: Proto::from_number((flags >> PROTO_SHIFT) as u8),
             direction: DIRECTIONS[(flags >> DIRECTION_SHIFT) as usize & 3],
             outcome: *OUTCOMES
-                .get((flags >> OUTCOME_SHIFT) as usize & 7)
+                .get((flags >> OUTCOME_SHIFT) as usize & 3)
                 .ok_or_else(|| malformed("outcome"))?,
             unresolved: flags & UNRESOLVED != 0,
+            peer_unresolved: flags & PEER_UNRESOLVED != 0,
             tunnel: flags & TUNNEL != 0,
             is_final: flags & FINAL != 0,
         })

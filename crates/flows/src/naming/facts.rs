@@ -27,6 +27,8 @@ pub(super) struct Facts {
     /// connection came from.
     pub near: Option<Party>,
     pub far: Option<Party>,
+    /// The cluster has not named the peer, or is about to confirm the name.
+    pub is_far_in_doubt: bool,
     /// Up to when `far` is known to have been the peer, and the time that is being asked about.
     confirmed: Timestamp,
     pub confirming: Option<Timestamp>,
@@ -69,16 +71,16 @@ impl Tracker {
         let is_young = now.monotonic < flow.opened_at + TENTATIVE;
         let mut find = |end: FarEnd| {
             if end.address.ip.is_loopback() {
-                return None;
+                return Naming::Settled(None);
             }
             let naming = cluster.far_end(end, flow.names.at, now);
             is_whole &= naming.is_settled();
             match naming {
                 // If it is not confirmed soon, its address may be changing hands.
                 Naming::Pending(Some(party)) if !is_young && party.identity.kind == Kind::Pod => {
-                    Some(Party { identity: self.names.unknown.clone(), ..party })
+                    Naming::Pending(Some(Party { identity: self.names.unknown.clone(), ..party }))
                 }
-                Naming::Pending(party) | Naming::Settled(party) => party,
+                naming => naming,
             }
         };
         let near = match record.direction {
@@ -88,14 +90,27 @@ impl Tracker {
             }
             _ => None,
         };
-        let near = near.and_then(|(address, backend)| find(FarEnd { proto: record.proto, address, backend }));
+        let near = near.and_then(|(address, backend)| {
+            find(FarEnd { proto: record.proto, address, backend }).into_inner()
+        });
         let far = find(far_end_of(record));
+        // An outside address can stay tentative for half a minute, which is too long to hold its row back.
+        let is_nameless = |party: &Party| party.identity.kind == Kind::Unknown;
+        let is_far_in_doubt =
+            matches!(&far, Naming::Pending(party) if is_young || party.as_ref().is_none_or(is_nameless));
 
         let names = &mut flow.names;
         // Flows that wait for names must not crowd out those that are open.
         let is_patient = now.monotonic <= flow.opened_at + PATIENCE && !is_crowded;
         (names.facts_settled, names.awaits_cluster) = (is_whole, !is_whole && is_patient);
-        let facts = Facts { home, near, far, confirmed: names.at, confirming: None };
+        let facts = Facts {
+            home,
+            near,
+            far: far.into_inner(),
+            is_far_in_doubt,
+            confirmed: names.at,
+            confirming: None,
+        };
         let has_news = names.facts.as_deref() != Some(&facts);
         if has_news {
             names.facts = Some(Box::new(facts));

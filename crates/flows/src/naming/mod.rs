@@ -145,6 +145,7 @@ impl Names {
             peer: Party::new(self.unknown.clone()),
             counts: Some(Counts::default()),
             unresolved: false,
+            peer_unresolved: false,
             tunnel: false,
             cluster: self.cluster.clone(),
             dns: None,
@@ -181,6 +182,9 @@ impl Tracker {
         let facts = flow.names.facts.as_deref();
         let (home, near) =
             (facts.and_then(|facts| facts.home.as_ref()), facts.and_then(|facts| facts.near.as_ref()));
+        if !flow.names.peer_is_kept {
+            flow.record.peer_unresolved = facts.is_some_and(|facts| facts.is_far_in_doubt);
+        }
         if flow.record.direction == Direction::Forward {
             flow.record.owner.node = near.and_then(|origin| origin.node.clone());
         } else {

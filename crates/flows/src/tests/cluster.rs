@@ -44,12 +44,14 @@ fn counts_are_stored_while_the_cluster_is_silent_and_names_are_filled_in_later()
     node.rows([1, 2, 3].map(|port| brief(&node, port)));
     node.wait(ms(20_000));
     assert_eq!((node.peers(), node.intervals.len()), (vec![None; 3], 3));
+    assert!(node.records().iter().all(|record| record.peer_unresolved));
 
     node.tracker.take_lookups();
     node.rows([]);
     assert_eq!(node.answer(&pod("web"), true), 1, "one question serves all three");
     node.rows([]);
     assert_eq!(node.peers(), [Some("web"); 3]);
+    assert!(node.records().iter().all(|record| !record.peer_unresolved));
     assert_eq!(node.records()[0].owner.identity.zone.as_deref(), Some("a"));
     assert_eq!((node.records()[0].counts.unwrap().tx_bytes, node.tracker.open_connections()), (100, 0));
 }
@@ -60,6 +62,22 @@ fn a_flow_stops_waiting_for_a_cluster_that_never_answers() {
     node.rows([brief(&node, 1)]);
     node.wait(ms(62_000));
     assert_eq!((node.records()[0].peer.identity.kind, node.tracker.open_connections()), (Kind::Unknown, 0));
+    assert!(node.records()[0].peer_unresolved);
+}
+
+#[test]
+fn a_tentative_name_is_marked_until_it_is_confirmed_or_has_stood_for_a_while() {
+    let outside = Party::new(Identity::of_kind(Kind::External).into());
+    for (peer, is_confirmed) in [(pod("web"), true), (outside, false)] {
+        let mut node = Node::with(true);
+        node.rows([brief(&node, 1)]);
+        node.answer(&peer, false);
+        node.wait(ms(2500));
+        assert_eq!((&node.records()[0].peer, node.records()[0].peer_unresolved), (&peer, true));
+        node.answer(&peer, is_confirmed);
+        node.wait(ms(1500));
+        assert_eq!((&node.records()[0].peer, node.records()[0].peer_unresolved), (&peer, false));
+    }
 }
 
 #[test]

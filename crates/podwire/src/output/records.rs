@@ -52,6 +52,7 @@ pub(crate) const RECORD_CSV: &[CsvColumn<Record>] = &[
     ("peer_service_namespace", |record| or_empty(record.peer.identity.service_namespace.as_ref())),
     ("peer_zone", |record| or_empty(record.peer.identity.zone.as_ref())),
     ("peer_node", |record| or_empty(record.peer.node.as_ref())),
+    ("peer_unresolved", |record| record.peer_unresolved.to_string()),
 ];
 
 /// These come before a record's.

@@ -26,6 +26,7 @@ fn counting_goes_on_while_the_hub_hangs(shop: &mut Shop) {
     let open = client.connect(LATE.v6());
     let flow = counted(&shop.n1, &open);
     assert_eq!(flow["peer"]["name"], Value::Null, "only the hub knows the other node's pods: {flow}");
+    assert_eq!(flow["peer_unresolved"], true, "{flow}");
     wait_until("a failed look-up to be counted", || failures(&shop.n1) > before);
 
     shop.hub.process.thaw();
@@ -107,6 +108,6 @@ fn counted(agent: &Agent, connection: &Connection) -> Value {
 fn named(shop: &Shop, dialled: SocketAddr) -> Value {
     json!({
         "owner": {"workload": "cart", "zone": "a"}, "backend": shop.backend(LATE, dialled),
-        "peer": shop.web_behind(LATE), "unresolved": null,
+        "peer": shop.web_behind(LATE), "unresolved": null, "peer_unresolved": null,
     })
 }

@@ -100,6 +100,7 @@ impl Traffic {
             dns: Some(self.hostnames[host].clone()),
             counts: Some(self.counts()),
             unresolved: false,
+            peer_unresolved: false,
             tunnel: false,
         };
         match self.random.u8(..10) {

@@ -244,7 +244,7 @@ fn numbered<'a, T>(
 }
 
 fn shape(bytes: &mut Bytes, db: &Db, names: &mut Lookup) -> Result<(u64, Row)> {
-    let Flags { proto, direction, outcome, unresolved, tunnel, is_final } =
+    let Flags { proto, direction, outcome, unresolved, peer_unresolved, tunnel, is_final } =
         Flags::new(bytes.number()?.cast_signed())?;
     let layout = bytes.number()?;
     let node = names.text(db, bytes.number()?.cast_signed())?;
@@ -275,6 +275,7 @@ fn shape(bytes: &mut Bytes, db: &Db, names: &mut Lookup) -> Result<(u64, Row)> {
         dns: None,
         counts: None,
         unresolved,
+        peer_unresolved,
         tunnel,
     };
     for end in ends_mut(&mut record).into_iter().take(IN_SHAPE).flatten() {

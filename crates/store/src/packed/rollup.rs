@@ -80,7 +80,8 @@ impl Detail {
             record.owner = Party::new(record.owner.identity.clone());
             record.peer = Party::new(NOBODY.with(Arc::clone));
         }
-        (record.owner.pid, record.peer.pid, record.unresolved) = (None, None, false);
+        (record.owner.pid, record.peer.pid) = (None, None);
+        (record.unresolved, record.peer_unresolved) = (false, false);
     }
 }
 

@@ -114,6 +114,21 @@ fn a_row_is_sealed_when_its_bucket_ends_and_waits_a_minute_for_its_owner() {
 }
 
 #[test]
+fn a_row_waits_a_minute_for_its_peer_and_then_keeps_its_mark() {
+    let (history, mut writer) = History::started();
+    let mut changes = [ended(1, 30, 30, 1), ended(2, 30, 30, 1)];
+    changes.iter_mut().for_each(|change| change.record.peer_unresolved = true);
+    writer.write(&changes, &[], at(30)).unwrap();
+    writer.write(&[ended(1, 30, 30, 0)], &[], at(33)).unwrap();
+    for (now, sealed) in [(89, 1), (90, 2)] {
+        writer.write(&[], &[], at(now)).unwrap();
+        assert_eq!(history.count("sealed"), sealed, "at {now}");
+    }
+    let marks: Vec<_> = history.flows(ALL_TIME).iter().map(|record| record.peer_unresolved).collect();
+    assert_eq!(marks, [false, true]);
+}
+
+#[test]
 fn a_correction_after_the_last_row_was_sealed_makes_no_second_record() {
     let (history, mut writer) = History::started();
     writer.write(&[ended(1, 1, 2, 5)], &[], at(2)).unwrap();
