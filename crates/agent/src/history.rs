@@ -95,7 +95,8 @@ impl History {
         let (mut totals, this_node) = (Totals::new(by, Totals::MAX_GROUPS), Reach::default());
         self.flows(window, &mut |record| {
             if filter.matches(&record) {
-                totals.add_sum(&record, this_node.share(&record, |other| filter.matches(other)));
+                let (group, share) = this_node.share(&record, |other| filter.matches(other));
+                totals.add_sum(&group, share);
             }
             keep_going()
         })?;

@@ -32,7 +32,7 @@ impl Scope {
         }
         let named = filter.conditions().filter(|condition| condition.key() == Attribute::Namespace.name());
         let named: Vec<_> = named.map(|condition| condition.value().to_owned()).collect();
-        let mut candidates = cluster.namespaces(MAX_NAMESPACES + 1).await?;
+        let mut candidates = cluster.namespaces(MAX_NAMESPACES + 1)?;
         if candidates.len() > MAX_NAMESPACES {
             if named.is_empty() {
                 return Err(forbidden(user, Right::Flows(None), " in every namespace; name one with -n"));

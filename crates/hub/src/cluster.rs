@@ -16,7 +16,7 @@ pub trait Cluster: Send + Sync + 'static {
     fn roster(&self, window: Window) -> Option<Roster>;
 
     /// Those in which someone could have a right, up to `most` of them.
-    fn namespaces(&self, most: usize) -> impl Future<Output = Result<Vec<String>, Refused>> + Send;
+    fn namespaces(&self, most: usize) -> Result<Vec<String>, Refused>;
 
     fn sources(&self) -> Vec<SourceStatus>;
 

@@ -39,8 +39,6 @@ pub enum Error {
     Tls(#[from] podwire_tls::Error),
     #[error(transparent)]
     Kubernetes(#[from] podwire_kube::Error),
-    #[error("cannot make a client of the API server: {0}")]
-    Namespaces(Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot listen at {0}: {1}; choose another --listen")]
     Listen(SocketAddr, io::Error),
     #[error("cannot start: {0}")]

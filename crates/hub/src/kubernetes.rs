@@ -1,6 +1,5 @@
 //! A hub's surroundings in Kubernetes, whose API server says who a caller is and what it may do.
 
-mod namespaces;
 mod recent;
 
 use std::fmt::Display;
@@ -14,7 +13,6 @@ use podwire_kube::{Api, NodeLife, Reviewer, Scope, User, Watchers};
 use podwire_model::{Findings, Lookups, NamedRange, SourceStatus, Timestamp, Window};
 use podwire_tls::{CertificateDer, ClientCa, Pem, Subject};
 
-use self::namespaces::Namespaces;
 use self::recent::Recent;
 use crate::standalone::{ClientCaFile, verify};
 use crate::{Cluster, Credential, Error, Member, Right, Roster};
@@ -24,7 +22,6 @@ const CLIENT_CA_LIFETIME: Duration = Duration::from_secs(30);
 pub(crate) struct Kubernetes {
     watched: podwire_kube::Cluster,
     reviewer: Reviewer,
-    namespaces: Namespaces,
     /// Trusted beside the cluster's own.
     extra_ca: Option<ClientCaFile>,
     cluster_ca: Recent<Option<Arc<ClientCa>>>,
@@ -38,10 +35,9 @@ impl Kubernetes {
         ranges: Vec<NamedRange>,
     ) -> Result<Self, Error> {
         let api = Api::connect(kubeconfig).await?;
-        let namespaces = Namespaces::connect(kubeconfig).await.map_err(Error::Namespaces)?;
         let (watched, _watchers) = podwire_kube::Cluster::watch(api.clone(), Scope::Cluster, ranges);
         let (reviewer, cluster_ca) = (Reviewer::new(api), Recent::new(CLIENT_CA_LIFETIME));
-        Ok(Self { watched, reviewer, namespaces, extra_ca, cluster_ca, _watchers })
+        Ok(Self { watched, reviewer, extra_ca, cluster_ca, _watchers })
     }
 
     async fn subject(&self, chain: &[CertificateDer<'_>]) -> Result<Subject, Refused> {
@@ -90,8 +86,8 @@ impl Cluster for Kubernetes {
         Some(Roster { known_since: nodes.known_since.unwrap_or(Timestamp::MAX), members: members.collect() })
     }
 
-    async fn namespaces(&self, most: usize) -> Result<Vec<String>, Refused> {
-        self.namespaces.list(most).await.map_err(unavailable)
+    fn namespaces(&self, most: usize) -> Result<Vec<String>, Refused> {
+        self.watched.namespaces(most).ok_or_else(|| unavailable("the namespaces have not been listed yet"))
     }
 
     fn sources(&self) -> Vec<SourceStatus> {

@@ -68,7 +68,7 @@ impl Cluster for Standalone {
         None
     }
 
-    async fn namespaces(&self, _: usize) -> Result<Vec<String>, Refused> {
+    fn namespaces(&self, _: usize) -> Result<Vec<String>, Refused> {
         Ok(Vec::new())
     }
 

@@ -130,6 +130,13 @@ impl Cluster {
         status(SOURCE, format!("{trouble}; {detail}"), fix)
     }
 
+    /// Up to `most` of those that exist now. `None` until they have been listed.
+    pub fn namespaces(&self, most: usize) -> Option<Vec<String>> {
+        let view = self.0.view.read();
+        let present = view.namespaces.all().filter(|fact| fact.until == Timestamp::MAX).take(most);
+        view.namespaces.coverage.known_since().map(|_| present.map(|it| it.value.name.to_string()).collect())
+    }
+
     /// Every node that existed at some time in the window.
     pub fn nodes(&self, window: Window) -> Nodes {
         self.0.view.read().nodes_during(window)

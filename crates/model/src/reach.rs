@@ -3,6 +3,7 @@
 //! An agent has counted once within its node, and takes every other node for unwatched. This takes away
 //! what another node within reach counts too.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -13,28 +14,67 @@ use crate::{Counts, Direction, Identity, Kind, Party, Record, Sum};
 pub struct Reach(HashSet<Arc<str>>);
 
 impl Reach {
-    /// What `record` adds to a total of the records that are `included`.
-    ///
+    /// What `record` adds to a total of the records that are `included`, and the record in whose group
+    /// that belongs.
+    pub fn share<'a>(
+        &self,
+        record: &'a Record,
+        included: impl Fn(&Record) -> bool,
+    ) -> (Cow<'a, Record>, Sum) {
+        if record.direction == Direction::Forward {
+            self.share_of_hop(record, included)
+        } else {
+            (Cow::Borrowed(record), self.share_of_end(record, included))
+        }
+    }
+
     /// A filter or a caller's rights can include one end and not the other, which knows neither the name
     /// that was asked for nor the addresses before NAT. Then this end counts both directions.
-    pub fn share(&self, record: &Record, included: impl Fn(&Record) -> bool) -> Sum {
-        let own = Sum::new(record.counted_once(), record.counts_as_connection().into());
-        let far_end_is_included = included(&as_the_far_end_has_it(record));
-        if record.direction != Direction::Forward {
-            if !far_end_is_included {
-                let alone =
-                    Record { peer: Party { watched: false, ..record.peer.clone() }, ..record.clone() };
-                return Sum::new(alone.counted_once(), alone.counts_as_connection().into());
-            }
-            return self.share_of_ends(&record.node, record.direction, record.peer.node.as_deref(), own);
+    fn share_of_end(&self, record: &Record, included: impl Fn(&Record) -> bool) -> Sum {
+        let (far_end, peer_node) = (as_the_far_end_has_it(record), record.peer.node.as_deref());
+        if !included(&far_end) {
+            return own_share(&Record {
+                peer: Party { watched: false, ..record.peer.clone() },
+                ..record.clone()
+            });
         }
-        let from_watched = self.watches(record.owner.node.as_deref(), &record.node);
-        let to_watched = far_end_is_included && self.watches(record.peer.node.as_deref(), &record.node);
+        // A server that sees only a masquerading node takes itself for the one end that is included.
+        let is_masqueraded = record.direction == Direction::Out && record.outside.is_some();
+        if is_masqueraded
+            && self.watches(peer_node, &record.node)
+            && record.peer.identity.kind != Kind::Service
+            && !included(&as_the_far_end_has_it(&far_end))
+        {
+            return Sum::default();
+        }
+        self.share_of_ends(&record.node, record.direction, peer_node, own_share(record))
+    }
+
+    fn share_of_hop<'a>(
+        &self,
+        hop: &'a Record,
+        included: impl Fn(&Record) -> bool,
+    ) -> (Cow<'a, Record>, Sum) {
+        let target = as_the_far_end_has_it(hop);
+        let from_watched = self.watches(hop.owner.node.as_deref(), &hop.node);
+        let to_watched = included(&target) && self.watches(hop.peer.node.as_deref(), &hop.node);
         // An end that sees the hop in the place of the other end leaves what it receives to the hop.
-        let target_takes_over = to_watched && record.outside.is_none();
-        let initiator_takes_over = from_watched && record.backend.is_none();
+        let target_takes_over = to_watched && hop.outside.is_none();
+        let initiator_takes_over = from_watched && hop.backend.is_none();
         let onward = !from_watched && !target_takes_over;
-        part(own, onward, !to_watched && !initiator_takes_over, onward)
+        let share = part(own_share(hop), onward, !to_watched && !initiator_takes_over, onward);
+        if !to_watched {
+            return (Cow::Borrowed(hop), share);
+        }
+        // The hop only stands in for the target, which could not see who sent this.
+        let Sum { tx_bytes: rx_bytes, tx_packets: rx_packets, connections, .. } = share;
+        let received = Sum::new(Counts { rx_bytes, rx_packets, ..Counts::default() }, connections);
+        let owner = Party { node: None, ..target.owner.clone() };
+        let peer = match hop.owner.node {
+            Some(_) => hop.owner.clone(),
+            None => Party::new(Identity::of_kind(Kind::External).into()),
+        };
+        (Cow::Owned(Record { owner, peer, remote: hop.local, ..target }), received)
     }
 
     /// The same for what `node` has added up of records that are not forwarded, and agree in these fields.
@@ -62,6 +102,10 @@ impl FromIterator<Arc<str>> for Reach {
     }
 }
 
+fn own_share(record: &Record) -> Sum {
+    Sum::new(record.counted_once(), record.counts_as_connection().into())
+}
+
 /// The record of the other end, as far as this one can tell.
 fn as_the_far_end_has_it(record: &Record) -> Record {
     let is_server = record.direction == Direction::In;
@@ -72,8 +116,17 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
     } else {
         record.owner.clone()
     };
-    let process =
-        |party: Party| if record.peer.watched { party } else { Party { pid: None, process: None, ..party } };
+    // Another node knows a pod, but not what runs in it.
+    let from_afar = |party: Party| {
+        if record.peer.watched {
+            return party;
+        }
+        let identity = match party.identity.container {
+            Some(_) => Arc::new(Identity { container: None, ..(*party.identity).clone() }),
+            None => party.identity,
+        };
+        Party { identity, pid: None, process: None, ..party }
+    };
     Record {
         node: record.peer.node.clone().unwrap_or_else(|| record.node.clone()),
         direction: match record.direction {
@@ -82,7 +135,7 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
             Direction::Unknown => Direction::Unknown,
         },
         owner: record.peer.clone(),
-        peer: process(Party { node: Some(record.node.clone()), ..ours }),
+        peer: from_afar(Party { node: Some(record.node.clone()), ..ours }),
         local: record.true_remote(),
         remote: record.seen_as(),
         outside: Some(record.remote).filter(|_| knows_nat),
@@ -121,7 +174,7 @@ mod tests {
         records
             .iter()
             .filter(|it| reach.contains(&&*it.node))
-            .for_each(|record| sum += nodes.share(record, |_| true));
+            .for_each(|record| sum += nodes.share(record, |_| true).1);
         (sum.bytes, sum.connections)
     }
 
@@ -136,39 +189,43 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_filter_that_only_the_client_passes_still_counts_both_directions_once() {
+    /// The two records of a call from `shop/cart` on a to `shop/web` on b, through a Service.
+    fn call(is_masqueraded: bool) -> [Record; 2] {
         let (dialled, backend) = ("10.96.0.80:80".parse().unwrap(), "10.244.2.2:8080".parse().unwrap());
-        let client = seen_at("a", Direction::Out, Some("b"));
-        let client =
-            Record { remote: dialled, backend: Some(backend), dns: Some("web.shop.svc".into()), ..client };
-        let server = seen_at("b", Direction::In, Some("a"));
-        let server = Record {
-            local: backend,
-            remote: client.local,
-            owner: client.peer.clone(),
-            peer: Party { node: Some("a".into()), ..Party::new(client.owner.identity.clone()) },
-            ..server
+        let pod = |name, container: Option<&str>| {
+            let (namespace, container) = (Some("shop".into()), container.map(String::from));
+            Arc::new(Identity { namespace, container, ..Identity::named(Kind::Pod, name) })
         };
-        let reach: Reach = ["a", "b"].into_iter().map(Arc::from).collect();
+        let mut client = seen_at("a", Direction::Out, Some("b"));
+        (client.remote, client.backend, client.dns) = (dialled, Some(backend), Some("web.shop.svc".into()));
+        (client.owner.identity, client.peer.identity) = (pod("cart", Some("worker")), pod("web", None));
+        client.outside = example().outside.filter(|_| is_masqueraded);
+        let mut server = seen_at("b", Direction::In, Some("a"));
+        (server.local, server.remote) = (backend, client.seen_as());
+        server.owner = Party::new(pod("web", Some("nginx")));
+        server.peer.identity =
+            if is_masqueraded { Identity::named(Kind::Node, "a").into() } else { pod("cart", None) };
+        [client, server]
+    }
 
-        for condition in [
-            "fqdn=web.*",
-            "ip=10.96.0.80",
-            "port=80",
-            "port=8080",
-            "pod=cart",
-            "process=node",
-            "direction=in",
-            "node=a",
-        ] {
+    #[test]
+    fn whichever_ends_a_filter_and_a_users_rights_include_count_both_directions_once() {
+        let reach: Reach = ["a", "b"].into_iter().map(Arc::from).collect();
+        let conditions = "fqdn=web.* ip=10.96.0.80 ip=10.244.1.2 ip=10.244.2.2 port=80 port=8080 pod=cart pod=web \
+                          namespace=shop from-namespace=shop to-namespace=shop process=node container=worker \
+                          container=nginx direction=in direction=out node=a node=b kind=pod proto=tcp";
+        for (condition, case) in
+            conditions.split_whitespace().flat_map(|it| (0..4).map(move |case| (it, case)))
+        {
+            let [is_masqueraded, owns_shop_alone] = [1, 2].map(|bit| case & bit != 0);
             let (filter, mut sum) = (crate::Filter::from(vec![condition.parse().unwrap()]), Sum::default());
-            let included = |record: &Record| filter.matches(record);
-            [&client, &server]
-                .into_iter()
-                .filter(|record| included(record))
-                .for_each(|record| sum += reach.share(record, included));
-            assert_eq!((sum.bytes, sum.connections), (5100, 1), "{condition}");
+            let included = |record: &Record| {
+                filter.matches(record) && (!owns_shop_alone || record.owner.identity.namespace.is_some())
+            };
+            for record in call(is_masqueraded).iter().filter(|record| included(record)) {
+                sum += reach.share(record, included).1;
+            }
+            assert_eq!((sum.bytes, sum.connections), (5100, 1), "{condition}, case {case}");
         }
     }
 

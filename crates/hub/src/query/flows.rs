@@ -65,7 +65,10 @@ impl<C: Cluster> Hub<C> {
         writer.push(&Event::Coverage(coverage));
         writer.flush().await?;
         let events = match &query.group_by {
-            Some(by) => stream::iter(super::totals::add_up(agents, &query, by, scope).await).boxed(),
+            Some(by) => {
+                let holder = |ip, at| self.holder(ip, at).peer;
+                stream::iter(super::totals::add_up(agents, &query, by, scope, &holder).await).boxed()
+            }
             None => {
                 let of_agent = |agent| search(agent, query.clone()).boxed();
                 let all = stream::iter(agents).map(of_agent).flatten_unordered(SEARCHED_AT_ONCE);

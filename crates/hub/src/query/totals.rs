@@ -1,10 +1,12 @@
 //! Totals across nodes, with each byte and each connection counted once.
 //!
-//! Where everything is included, agents add up from their rollups, by the user's fields and those that [`Reach`] needs. What a node
-//! adds depends on which others answer, so when one fails, the sum starts again without it.
+//! Where everything is included, agents add up from their rollups, by the user's fields and those that
+//! [`Reach`] needs. What a node adds depends on which others answer, so when one fails, the sum starts
+//! again without it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -12,7 +14,8 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use podwire_api::{Event, FlowsQuery};
 use podwire_model::{
-    Attribute, Condition, Direction, Field, FieldValue, Gap, GroupBy, Kind, Reach, Side, Sum, Total, Totals,
+    Attribute, Condition, Direction, Endpoint, Field, FieldValue, Gap, GroupBy, Kind, Party, Reach, Record,
+    Side, Sum, Timestamp, Total, Totals,
 };
 use tokio::time::timeout;
 
@@ -28,17 +31,21 @@ const MAX_PASSES: usize = 4;
 /// For one node, however busy it says that it is.
 const ADDING_TIME: Duration = Duration::from_secs(10 * 60);
 
+/// Who had an address at a time.
+type Holder<'a> = dyn Fn(IpAddr, Timestamp) -> Party + Sync + 'a;
+
 /// Gives the totals, the largest first, and then the gaps.
 pub(super) async fn add_up(
     mut agents: Vec<Agent>,
     query: &FlowsQuery,
     by: &GroupBy,
     scope: &Scope,
+    holder: &Holder<'_>,
 ) -> Vec<Event> {
     let mut failures = Vec::new();
     for passes in 1.. {
         let reach = agents.iter().map(|agent| agent.node.clone()).collect();
-        let pass = Pass { query, by, scope, reach, groups: Mutex::default(), gaps: Mutex::default() };
+        let pass = Pass { query, by, scope, holder, reach, groups: Mutex::default(), gaps: Mutex::default() };
         let results = stream::iter(agents.split_off(0)).map(|agent| pass.add(agent));
         let (results, before) =
             (results.buffer_unordered(ADDED_AT_ONCE).collect::<Vec<_>>().await, failures.len());
@@ -61,6 +68,7 @@ struct Pass<'a> {
     query: &'a FlowsQuery,
     by: &'a GroupBy,
     scope: &'a Scope,
+    holder: &'a Holder<'a>,
     reach: Reach,
     groups: Mutex<Groups>,
     gaps: Mutex<Vec<Gap>>,
@@ -75,35 +83,41 @@ impl Pass<'_> {
     }
 
     async fn groups_of(&self, agent: &Agent) -> Result<Groups, Gap> {
-        let mut records = FlowsQuery { group_by: None, ..self.query.clone() };
+        let records = FlowsQuery { group_by: None, ..self.query.clone() };
         // Only a record can tell whether its other end is included too.
         let treats_ends_alike =
             |condition: &Condition| matches!(condition.subject().0, Attribute::Proto | Attribute::Outcome);
         if *self.scope != Scope::Everything || !self.query.filter.conditions().all(treats_ends_alike) {
-            return self.add_records(agent, records).await;
+            return self.add_records(agent, records, |_| true).await;
         }
-        let Some((mut groups, needs_hops)) = self.add_rollups(agent).await? else {
-            return self.add_records(agent, records).await;
+        let Some((mut groups, left_out)) = self.add_rollups(agent).await? else {
+            return self.add_records(agent, records, |_| true).await;
         };
-        if needs_hops {
-            let others = Direction::ALL.iter().filter(|direction| **direction != Direction::Forward);
-            let others =
-                others.flat_map(|other| Condition::new(Attribute::Direction, Side::Either, other.name()));
-            others.for_each(|other| records.filter.add(other.negate()));
-            groups.merge(self.add_records(agent, records).await?);
+        let narrowed = |attribute, value| {
+            let mut query = records.clone();
+            Condition::new(attribute, Side::Either, value).into_iter().for_each(|it| query.filter.add(it));
+            query
+        };
+        if left_out.hops {
+            let hops = narrowed(Attribute::Direction, Direction::Forward.name());
+            groups.merge(self.add_records(agent, hops, |_| true).await?);
+        }
+        if left_out.unplaced_ends {
+            let is_left_out = |record: &Record| record.direction != Direction::Forward && is_unplaced(record);
+            let unknown = narrowed(Attribute::Kind, Kind::Unknown.name());
+            groups.merge(self.add_records(agent, unknown, is_left_out).await?);
         }
         Ok(groups)
     }
 
-    /// Leaves out forwarded connections, and says so, if only their records can tell their share: no
-    /// field shows NAT. `None` if there are too many fields or groups.
-    async fn add_rollups(&self, agent: &Agent) -> Result<Option<(Groups, bool)>, Gap> {
+    /// `None` if there are too many fields or groups.
+    async fn add_rollups(&self, agent: &Agent) -> Result<Option<(Groups, LeftOut)>, Gap> {
         let (by, keys) = (self.by, self.by.keys());
         let hidden = [Field::Direction, Field::PeerNode, Field::OriginNode, Field::PeerKind];
         let wide = hidden.iter().fold(by.to_string(), |fields, field| format!("{fields},{field}"));
         let Ok(wide) = wide.parse() else { return Ok(None) };
         let (mut ends, mut hops) = (Groups::default(), Groups::default());
-        let (mut rows, mut needs_hops) = (0, false);
+        let (mut rows, mut left_out) = (0, LeftOut::default());
         let mut events =
             pin!(search(agent.clone(), FlowsQuery { group_by: Some(wide), ..self.query.clone() }));
         while let Some(event) = events.next().await {
@@ -115,12 +129,7 @@ impl Pass<'_> {
             let [direction, peer_node, origin_node, peer_kind] =
                 ["direction", "peer_node", "origin_node", "peer_kind"]
                     .map(|key| total.fields.get(key).map(ToString::to_string));
-            if peer_node.is_none()
-                && peer_kind.as_deref() == Some(Kind::Unknown.name())
-                && total.sum.rx_bytes > 0
-            {
-                self.note_unplaced_peer(agent);
-            }
+            let is_unplaced = peer_node.is_none() && peer_kind.as_deref() == Some(Kind::Unknown.name());
             total.fields.retain(|key, _| keys.contains(key));
             total
                 .fields
@@ -128,50 +137,62 @@ impl Pass<'_> {
                 .and_modify(|node| *node = FieldValue::Text(agent.node.to_string()));
             let direction = direction.and_then(|name| name.parse().ok()).unwrap_or(Direction::Unknown);
             if direction == Direction::Forward {
-                needs_hops |= [peer_node, origin_node]
-                    .iter()
-                    .any(|end| self.reach.watches(end.as_deref(), &agent.node));
+                let is_watched = |end: &Option<String>| self.reach.watches(end.as_deref(), &agent.node);
+                left_out.hops |= is_unplaced || is_watched(&peer_node) || is_watched(&origin_node);
                 hops.add(total);
+            } else if is_unplaced {
+                left_out.unplaced_ends = true;
             } else {
                 let sum = self.reach.share_of_ends(&agent.node, direction, peer_node.as_deref(), total.sum);
                 ends.add(Total { sum, ..total });
             }
         }
-        if !needs_hops {
+        if !left_out.hops {
             ends.merge(hops);
         }
-        Ok(Some((ends, needs_hops)))
+        Ok(Some((ends, left_out)))
     }
 
-    async fn add_records(&self, agent: &Agent, query: FlowsQuery) -> Result<Groups, Gap> {
+    async fn add_records(
+        &self,
+        agent: &Agent,
+        query: FlowsQuery,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Groups, Gap> {
+        let included = |record: &Record| self.query.filter.matches(record) && self.scope.shows(record);
         let mut totals = Totals::new(self.by.clone(), Totals::MAX_GROUPS);
         let mut events = pin!(search(agent.clone(), query));
         while let Some(event) = events.next().await {
-            if let Some(Event::Record(record)) = self.without_gap(event?)
-                && self.scope.shows(&record)
-            {
-                let share = self
-                    .reach
-                    .share(&record, |other| self.query.filter.matches(other) && self.scope.shows(other));
-                if record.peer.node.is_none()
-                    && record.peer.identity.kind == Kind::Unknown
-                    && share.rx_bytes > 0
-                {
-                    self.note_unplaced_peer(agent);
-                }
-                totals.add_sum(&record, share);
+            let Some(Event::Record(mut record)) = self.without_gap(event?) else { continue };
+            if !self.scope.shows(&record) || !is_wanted(&record) {
+                continue;
             }
+            if is_unplaced(&record) {
+                self.place(agent, &mut record);
+            }
+            let (group, share) = self.reach.share(&record, included);
+            totals.add_sum(&group, share);
         }
         let mut groups = Groups::default();
         totals.finish().for_each(|total| groups.add(total));
         Ok(groups)
     }
 
-    /// No hub could be asked in time, so the peer may be on a node that counts the same bytes.
-    fn note_unplaced_peer(&self, agent: &Agent) {
-        let (doubt, mut gaps) = (gap(&agent.node, self.query.window, UNPLACED), self.gaps.lock());
-        if !gaps.contains(&doubt) {
-            gaps.push(doubt);
+    /// No hub could be asked in time, so the peer may be on a node that counts the same bytes. It gets its
+    /// node and no name, since its record has none.
+    fn place(&self, agent: &Agent, record: &mut Record) {
+        let holder = |end: Endpoint| (self.holder)(end.ip, record.start);
+        let Party { identity, node, .. } = holder(record.true_remote());
+        if record.direction == Direction::Forward && record.owner.node.is_none() {
+            record.owner.node = holder(record.local).node;
+        }
+        record.peer.node = node;
+        let has_received = record.counted_once().rx_bytes > 0;
+        if record.peer.node.is_none() && identity.kind == Kind::Unknown && has_received {
+            let (doubt, mut gaps) = (gap(&agent.node, self.query.window, UNPLACED), self.gaps.lock());
+            if !gaps.contains(&doubt) {
+                gaps.push(doubt);
+            }
         }
     }
 
@@ -180,6 +201,17 @@ impl Pass<'_> {
         self.gaps.lock().push(gap);
         None
     }
+}
+
+fn is_unplaced(record: &Record) -> bool {
+    record.peer.node.is_none() && record.peer.identity.kind == Kind::Unknown
+}
+
+/// What rollups cannot give the share of, since no field shows NAT or an address.
+#[derive(Default)]
+struct LeftOut {
+    hops: bool,
+    unplaced_ends: bool,
 }
 
 /// Adds up rows of totals.

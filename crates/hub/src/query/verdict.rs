@@ -23,6 +23,8 @@ pub(super) struct Evidence {
     pub(super) omitted: usize,
     pub(super) public_address: Option<PublicAddress>,
     pub(super) is_ours: bool,
+    /// The Service whose address was asked about.
+    pub(super) service: Option<String>,
     /// Why a node was unsure of matches that are not all here.
     pub(super) doubt: Option<String>,
 }
@@ -64,7 +66,10 @@ impl Evidence {
                 (answer.answer, answer.reason) = (Verdict::Ambiguous, doubt);
             }
             Verdict::Exact if question.address.is_none() => answer.reason = Some(BY_PEER.to_owned()),
-            Verdict::NotRecorded if answer.gaps.is_empty() => answer.reason = Some(NOT_OURS.to_owned()),
+            Verdict::NotRecorded if answer.gaps.is_empty() => {
+                answer.reason =
+                    Some(self.service.map_or_else(|| NOT_OURS.to_owned(), |name| of_a_service(&name)));
+            }
             _ => {}
         }
         answer.matches.append(&mut self.hops);
@@ -77,6 +82,10 @@ impl Evidence {
             ..answer
         }
     }
+}
+
+fn of_a_service(name: &str) -> String {
+    format!("the address is that of the Service {name}; `podwire flows --service {name}` lists its backends")
 }
 
 /// A node that neither has the address nor a gap says `not-recorded` too, and that hides nothing.

@@ -26,6 +26,8 @@ impl<C: Cluster> Hub<C> {
         };
         self.join_hops(&question, &mut evidence, deadline).await;
         check_visible(scope, &evidence.ends, evidence.omitted > 0)?;
+        let held = question.address.map(|end| self.holder(end.ip, window_of(&question).until.min(now())));
+        evidence.service = held.and_then(|found| found.peer.service_name());
         Ok(evidence.judge(&question))
     }
 
@@ -72,7 +74,7 @@ impl<C: Cluster> Hub<C> {
         (evidence.is_ours || !evidence.gaps.is_empty()).then_some(evidence)
     }
 
-    fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
+    pub(super) fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
         let end = FarEnd { proto: Proto::TCP, address: Endpoint::new(ip, None), backend: None };
         let mut found = self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], pods: Vec::new() });
         let nobody = || Party::new(Identity::of_kind(Kind::Unknown).into());

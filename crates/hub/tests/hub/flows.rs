@@ -66,9 +66,30 @@ async fn every_grouping_counts_each_byte_and_connection_once() {
         assert_eq!((listing.sum(), listing.gaps.len()), ((15300, 3), 0), "{by}");
     }
     let rows = json!(list(&admin, &[], "node").await.unwrap().totals);
-    assert_eq!([&rows[0]["node"], &rows[0]["bytes"]], [&json!("n2"), &json!(15100)]);
-    assert_eq!([&rows[1]["node"], &rows[1]["bytes"]], [&json!("n1"), &json!(200)]);
+    assert_eq!([&rows[0]["node"], &rows[0]["bytes"]], [&json!("n2"), &json!(15200)]);
+    assert_eq!([&rows[1]["node"], &rows[1]["bytes"]], [&json!("n1"), &json!(100)]);
     assert_eq!(rows[0].get("peer_node"), None);
+    // What the visitors sent counts at the pod that got it, even where only the hop saw them.
+    let rows = json!(list(&admin, &[], "namespace").await.unwrap().totals);
+    let of_shop = ["namespace", "rx_bytes", "connections"].map(|key| &rows[0][key]);
+    assert_eq!((json!(of_shop), rows.as_array().unwrap().len()), (json!(["shop", 200, 2]), 2));
+}
+
+#[tokio::test]
+async fn peers_that_no_hub_named_in_time_are_placed_when_they_are_added_up() {
+    let unknown = || json!({"peer": {"kind": "unknown"}, "peer_unresolved": true});
+    let call = |to| record("out", pod("shop", "cart"), "192.0.2.11:1", to, unknown());
+    let called = record("in", pod("shop", "web"), "192.0.2.12:80", "192.0.2.11:1", unknown());
+    let calls = [call("192.0.2.12:80"), call("203.0.113.5:80")];
+    let mut rig = Rig::start([Script::new(N1, &calls), Script::new(N2, &[called])]).await;
+    for conditions in [&[][..], &["port=80"], &["namespace=shop"]] {
+        let listing = list(&rig.user("admin"), conditions, "proto").await.unwrap();
+        assert_eq!((listing.sum(), listing.gaps.len()), ((10200, 2), 0), "{conditions:?}");
+    }
+
+    rig.link("n3", Script::new(N3, &[call("10.9.9.9:80")])).await;
+    let gaps = list(&rig.user("admin"), &[], "proto").await.unwrap().gaps;
+    assert!(matches!(reasons(&gaps)[..], [only] if only.starts_with("node n3: some peers are unknown")));
 }
 
 #[tokio::test]

@@ -106,7 +106,8 @@ impl Agent {
 }
 
 /// A cluster in which a token is its user's name, up to a `+`. `admin` may read everything, and another
-/// user the namespace of its own name. The node `nK` has the address 192.0.2.1K.
+/// user the namespace of its own name. The node `nK` has the address 192.0.2.1K, a Service has
+/// 10.96.0.80, and nobody knows who has 10.9.9.9.
 #[derive(Default)]
 pub(crate) struct Scripted {
     pub members: Mutex<Vec<Member>>,
@@ -123,8 +124,16 @@ impl Cluster for Scripted {
     fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings {
         let find = |ip: String| {
             let node = ip.strip_prefix("192.0.2.1").map(|number| Arc::from(format!("n{number}")));
-            let kind = if node.is_some() { Kind::Node } else { Kind::External };
-            let peer = Party { node, ..Party::new(Identity::of_kind(kind).into()) };
+            let mut identity = Identity::of_kind(Kind::External);
+            if node.is_some() {
+                identity.kind = Kind::Node;
+            } else if ip == "10.96.0.80" {
+                (identity.kind, identity.service_namespace) = (Kind::Service, Some("shop".into()));
+                identity.service = Some("web".into());
+            } else if ip == "10.9.9.9" {
+                identity.kind = Kind::Unknown;
+            }
+            let peer = Party { node, ..Party::new(identity.into()) };
             Finding { peer, is_final: true, since: *self.known_since.lock() }
         };
         let far_ends = lookups.far_ends.iter().map(|(end, _)| find(end.address.ip.to_string())).collect();
@@ -135,7 +144,7 @@ impl Cluster for Scripted {
         Some(Roster { known_since: *self.known_since.lock(), members: self.members.lock().clone() })
     }
 
-    async fn namespaces(&self, _: usize) -> Result<Vec<String>, Refused> {
+    fn namespaces(&self, _: usize) -> Result<Vec<String>, Refused> {
         Ok(vec!["shop".to_owned(), "bank".to_owned()])
     }
 

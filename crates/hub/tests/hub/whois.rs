@@ -38,6 +38,8 @@ async fn another_nodes_not_my_address_is_no_gap() {
     assert_eq!(matches(&ask(&rig, "10.244.2.9:1", "").await), (Verdict::None, vec![]));
     let stranger = ask(&rig, "203.0.113.99:1", "").await;
     assert_eq!((stranger.answer, stranger.gaps.len()), (Verdict::NotRecorded, 0));
+    let reason = ask(&rig, "10.96.0.80:80", "").await.reason.unwrap();
+    assert!(reason.contains("flows --service shop/web"), "{reason}");
     let by_peer = ask(&rig, "", "203.0.113.5:80").await;
     assert_eq!((by_peer.answer, by_peer.matches.len()), (Verdict::Ambiguous, 2));
 }
