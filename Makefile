@@ -39,9 +39,9 @@ bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FU
 	@scripts/setup.sh build
 	cargo bench -p podwire-store --bench history -- $(ARGS)
 
-bench-cluster: ## Measure the hub's view of 5,000 nodes and 150,000 pods
+bench-cluster: ## Measure a hub with 5,000 linked nodes and 150,000 pods
 	@scripts/setup.sh build
-	cargo bench -p podwire-kube --bench cluster -- $(ARGS)
+	cargo bench -p podwire-hub --bench cluster -- $(ARGS)
 
 lint: ## Run rustfmt, clippy and shellcheck
 	@scripts/setup.sh build lint

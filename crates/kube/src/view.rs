@@ -6,6 +6,7 @@ mod far_end;
 mod holder;
 mod identity;
 mod names;
+mod slots;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -172,7 +173,6 @@ impl View {
         watched.filter(|(_, coverage)| coverage.known_since().is_none()).map(|(name, _)| name).collect()
     }
 
-    /// Whether it is in a range of the cluster's, present or remembered.
     /// The one node that has `ip` as its own, or in its range for pods.
     fn node_around(&self, ip: IpAddr) -> Option<Arc<str>> {
         let networks = self
@@ -186,6 +186,7 @@ impl View {
         names.all(|other| other == first).then(|| first.clone())
     }
 
+    /// Whether it is in a range of the cluster's, present or remembered.
     fn is_in_ranges(&self, ip: IpAddr) -> bool {
         let networks = self.prefix_lengths.iter().filter_map(|length| IpNet::new(ip, *length).ok());
         networks

@@ -1,8 +1,7 @@
 //! The facts of one resource, each with its lifetime.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
-use std::hash::BuildHasher;
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 
 use podwire_model::Timestamp;
 use smallvec::SmallVec;
@@ -10,8 +9,7 @@ use smallvec::SmallVec;
 use super::coverage::{Coverage, LAG, LATE};
 use super::facts::{Indexed, Key};
 use super::names::Uid;
-
-type Slots = SmallVec<[u32; 2]>;
+use super::slots::Slots;
 
 pub(crate) struct Fact<T> {
     pub value: T,
@@ -29,11 +27,12 @@ pub(crate) struct Table<T> {
     pub horizon: Timestamp,
     slots: Vec<Option<Fact<T>>>,
     free: Vec<u32>,
-    live: HashMap<Uid, Slots>,
+    live: Slots<Uid>,
     /// Oldest first.
     ended: VecDeque<u32>,
-    /// By the hash of a key, which is a third of its size. `find` checks the key itself.
-    index: HashMap<u64, Slots>,
+    /// By a short hash of a key, which saves most of its room. `find` checks the key itself.
+    index: Slots<u32>,
+    hasher: RandomState,
 }
 
 /// A list being gathered beside the table. It holds only what differs, so that memory does not double.
@@ -55,9 +54,10 @@ impl<T> Default for Table<T> {
             horizon: Timestamp::MIN,
             slots: Vec::new(),
             free: Vec::new(),
-            live: HashMap::new(),
+            live: Slots::default(),
             ended: VecDeque::new(),
-            index: HashMap::new(),
+            index: Slots::default(),
+            hasher: RandomState::new(),
         }
     }
 }
@@ -69,7 +69,7 @@ impl<T: Indexed> Table<T> {
     }
 
     pub(crate) fn is_live(&self, object: Uid) -> bool {
-        self.live.contains_key(&object)
+        !self.live.get(object).is_empty()
     }
 
     /// Every fact, ended ones too.
@@ -79,7 +79,7 @@ impl<T: Indexed> Table<T> {
 
     /// Every fact with this key, ended ones too, in the order in which they were learnt.
     pub(crate) fn find(&self, key: Key<'_>) -> SmallVec<[&Fact<T>; 4]> {
-        let slots = self.index.get(&self.index.hasher().hash_one(key)).into_iter().flatten();
+        let slots = self.index.get(self.hasher.hash_one(key) as u32).iter();
         let has_key = |fact: &&Fact<T>| {
             let mut found = false;
             fact.value.keys(fact.object, |own| found |= own == key);
@@ -90,23 +90,21 @@ impl<T: Indexed> Table<T> {
 
     /// These are now all that the object states. Those that it stated before keep their start.
     pub(crate) fn set(&mut self, object: Uid, values: Vec<T>, now: Timestamp) {
-        let mut old: VecDeque<u32> = self.live.remove(&object).into_iter().flatten().collect();
+        let mut old: VecDeque<u32> = self.live.get(object).iter().copied().collect();
+        self.live.clear(object);
         let earliest = match old.front().and_then(|slot| self.get(*slot)) {
             Some(before) if before.value.is_starting() => {
                 before.earliest.max(self.coverage.heard(now) - LATE * 2)
             }
             _ => now - LAG,
         };
-        let mut kept = Slots::new();
         for value in values {
             let same = old.iter().position(|slot| self.get(*slot).is_some_and(|fact| fact.value == value));
-            kept.push(match same.and_then(|position| old.remove(position)) {
+            let slot = match same.and_then(|position| old.remove(position)) {
                 Some(slot) => slot,
                 None => self.insert(Fact { value, object, earliest, from: now, until: Timestamp::MAX }),
-            });
-        }
-        if !kept.is_empty() {
-            self.live.insert(object, kept);
+            };
+            self.live.add(object, slot);
         }
         for slot in old {
             if let Some(Some(fact)) = self.slots.get_mut(slot as usize) {
@@ -123,7 +121,7 @@ impl<T: Indexed> Table<T> {
             self.set(object, values, taken);
             return relist.unchanged.push(object);
         }
-        let known = self.live.get(&object).into_iter().flatten().filter_map(|slot| self.get(*slot));
+        let known = self.live.get(object).iter().filter_map(|slot| self.get(*slot));
         if known.map(|fact| &fact.value).eq(&values) {
             relist.unchanged.push(object);
         } else {
@@ -165,26 +163,14 @@ impl<T: Indexed> Table<T> {
             self.slots.push(None);
             (self.slots.len() - 1) as u32
         });
-        fact.value.keys(fact.object, |key| {
-            let slots = self.index.entry(self.index.hasher().hash_one(key)).or_default();
-            if slots.last() != Some(&slot) {
-                slots.push(slot);
-            }
-        });
+        fact.value.keys(fact.object, |key| self.index.add(self.hasher.hash_one(key) as u32, slot));
         self.slots[slot as usize] = Some(fact);
         slot
     }
 
     fn remove(&mut self, slot: u32) {
         let Some(fact) = self.slots.get_mut(slot as usize).and_then(Option::take) else { return };
-        fact.value.keys(fact.object, |key| {
-            if let Entry::Occupied(mut slots) = self.index.entry(self.index.hasher().hash_one(key)) {
-                slots.get_mut().retain(|other| *other != slot);
-                if slots.get().is_empty() {
-                    slots.remove();
-                }
-            }
-        });
+        fact.value.keys(fact.object, |key| self.index.remove(self.hasher.hash_one(key) as u32, slot));
         self.horizon = self.horizon.max(fact.until);
         self.free.push(slot);
     }
@@ -192,7 +178,7 @@ impl<T: Indexed> Table<T> {
     /// The entries of every collection, for tests of growth.
     #[cfg(test)]
     pub(crate) fn entries(&self) -> usize {
-        let indexed: usize = self.index.values().map(|slots| 1 + slots.len()).sum();
+        let indexed: usize = self.index.keys().map(|key| self.index.get(*key).len().max(1)).sum();
         self.slots.len() + self.live.len() + self.ended.len() + indexed
     }
 }

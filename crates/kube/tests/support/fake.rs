@@ -29,7 +29,8 @@ pub(crate) struct Script {
 pub(crate) async fn start(script: Script) -> (Api, Arc<Mutex<Script>>) {
     let script = Arc::new(Mutex::new(script));
     let served = script.clone();
-    (serve(move |request, stream| served.lock().handle(request, stream)).await, script)
+    let kubeconfig = serve(move |request, stream| served.lock().handle(request, stream));
+    (Api::connect(Some(kubeconfig.path())).await.unwrap(), script)
 }
 
 impl Script {

@@ -5,12 +5,14 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-use podwire_kube::Api;
+use tempfile::NamedTempFile;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     pub path: String,
     pub query: HashMap<String, String>,
+    #[allow(dead_code, reason = "only the hub's benchmark reads it")]
+    pub body: Vec<u8>,
 }
 
 impl Request {
@@ -28,10 +30,10 @@ pub(crate) fn answer(stream: &mut TcpStream, code: u16, body: &str) {
     let _ = stream.write_all(format!("HTTP/1.1 {code} X\r\nconnection: close\r\n\r\n{body}").as_bytes());
 }
 
-/// Serves each request on a thread of its own, until the process ends.
-pub(crate) async fn serve(handle: impl Fn(Request, TcpStream) + Send + Sync + 'static) -> Api {
+/// Serves each request on a thread of its own, until the process ends. Returns a kubeconfig.
+pub(crate) fn serve(handle: impl Fn(Request, TcpStream) + Send + Sync + 'static) -> NamedTempFile {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let kubeconfig = tempfile::NamedTempFile::new().unwrap();
+    let kubeconfig = NamedTempFile::new().unwrap();
     let server = format!("http://{}", listener.local_addr().unwrap());
     let text = serde_json::json!({
         "current-context": "fake",
@@ -46,7 +48,7 @@ pub(crate) async fn serve(handle: impl Fn(Request, TcpStream) + Send + Sync + 's
             std::thread::spawn(move || read(&stream).map(|request| handle(request, stream)));
         }
     });
-    Api::connect(Some(kubeconfig.path())).await.unwrap()
+    kubeconfig
 }
 
 fn read(stream: &TcpStream) -> Option<Request> {
@@ -54,11 +56,13 @@ fn read(stream: &TcpStream) -> Option<Request> {
     let head: Vec<String> =
         reader.by_ref().lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    reader.read_exact(&mut vec![0; length.unwrap_or(0)]).ok()?;
+    let mut body = vec![0; length.unwrap_or(0)];
+    reader.read_exact(&mut body).ok()?;
     let target = head.first()?.split(' ').nth(1)?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     Some(Request {
         path: path.to_owned(),
         query: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+        body,
     })
 }
