@@ -24,3 +24,13 @@ spec:
           nodeSelector: {topology.kubernetes.io/zone: b}
           restartPolicy: Never
           containers: [{name: main, image: "lab.invalid/busybox:1"}]
+---
+# A custom controller's kind, as Argo's is. The test makes its ReplicaSet.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: rollouts.argoproj.io}
+spec:
+  group: argoproj.io
+  scope: Namespaced
+  names: {kind: Rollout, plural: rollouts}
+  versions: [{name: v1alpha1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]

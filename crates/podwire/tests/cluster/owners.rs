@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use podwire_lab::{Listen, Serve, wait_until};
+use podwire_lab::{Cluster, Listen, Serve, wait_until};
 use serde_json::json;
 
 use crate::shop::{Shop, eventually, record};
@@ -19,11 +19,12 @@ pub(crate) const STEPS: &[Step] = steps![
 fn each_pod_has_its_topmost_controller(shop: &Shop) {
     shop.cluster.apply(include_str!("controllers.yaml"));
     shop.cluster.kubectl(&["-n", "shop", "create", "job", "tonight", "--from=cronjob/report"]);
+    roll_out(shop, "canary");
     let server = shop.cart.traffic("collector");
     let to = shop.cart.v6(server.serve_tcp(Listen::Dual(7000), Serve::greet("cart")));
 
-    let visits =
-        [("db", "StatefulSet"), ("logs", "DaemonSet"), ("report", "CronJob")].map(|(workload, kind)| {
+    let visits = [("db", "StatefulSet"), ("logs", "DaemonSet"), ("report", "CronJob"), ("canary", "Rollout")]
+        .map(|(workload, kind)| {
             let pod = shop.cluster.pod("shop", &format!("app={workload}"));
             let expected =
                 json!({"name": pod.pod_name(), "workload": workload, "workload_kind": kind, "zone": "b"});
@@ -33,6 +34,25 @@ fn each_pod_has_its_topmost_controller(shop: &Shop) {
         record(&shop.n2, local, to, json!({"owner": expected}));
         record(&shop.n1, to, local, json!({"peer": expected}));
     }
+}
+
+/// Does what Argo's controller does for a Rollout.
+fn roll_out(shop: &Shop, name: &str) {
+    shop.cluster.kubectl(&["wait", "--for=condition=Established", "crd/rollouts.argoproj.io"]);
+    let (version, labels) = ("argoproj.io/v1alpha1", json!({"app": name}));
+    let rollout =
+        json!({"apiVersion": version, "kind": "Rollout", "metadata": {"namespace": "shop", "name": name}});
+    shop.cluster.apply(&rollout.to_string());
+    let uid = &shop.cluster.get(&["-n", "shop", "rollout", name])["metadata"]["uid"];
+    let owner =
+        json!({"apiVersion": version, "kind": "Rollout", "name": name, "uid": uid, "controller": true});
+    let pod = json!({"nodeName": "n2", "containers": [{"name": "main", "image": Cluster::IMAGE}]});
+    let replica_set = json!({
+        "apiVersion": "apps/v1", "kind": "ReplicaSet",
+        "metadata": {"namespace": "shop", "name": format!("{name}-5d8f"), "ownerReferences": [owner]},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    });
+    shop.cluster.apply(&replica_set.to_string());
 }
 
 fn labels_and_named_ports_outlive_their_pod(shop: &Shop) {

@@ -54,3 +54,10 @@ pub(crate) fn link_and_lose_the_right(stage: &Stage) -> Linked {
     stage.plane.kubectl(&["delete", "clusterrolebinding", "kubelets"]);
     linked
 }
+
+/// A token dies with the pod that it is bound to.
+pub(crate) fn link_and_lose_the_token(stage: &Stage) -> Linked {
+    let linked = stage.link("n2", &stage.account("podwire", "podwire-agent", Bound::Pod("agent")));
+    stage.plane.kubectl(&["-n", "podwire", "delete", "pod", "agent", "--force"]);
+    linked
+}

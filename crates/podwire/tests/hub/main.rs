@@ -20,9 +20,11 @@ fn kubernetes_decides_who_may_link_and_who_may_read() {
     let _agent = stage.link("n1", &stage.agent_token("n1"));
     users::rbac_decides_what_a_user_sees(&stage);
     let revoked = links::link_and_lose_the_right(&stage);
+    let expired = links::link_and_lose_the_token(&stage);
     users::strangers_are_refused(&stage);
     links::an_agent_reaches_both_replicas_behind_a_name(&stage, &lab);
     // Last, since the hub remembers a right for some seconds.
     revoked.wait_for("may not create links");
+    expired.wait_for("does not accept the token");
     assert!(stage.hub.terminate().success(), "{}", stage.hub.stderr());
 }
