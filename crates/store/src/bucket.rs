@@ -12,6 +12,11 @@ pub(crate) fn of(time: Timestamp) -> i64 {
     time.millis() / BUCKET_MILLIS
 }
 
+/// The beginning of the bucket that `time` is in.
+pub(crate) fn start(time: Timestamp) -> Timestamp {
+    Timestamp::from_millis(of(time) * BUCKET_MILLIS)
+}
+
 /// The beginning of the hour that `time` is in.
 pub(crate) fn hour(time: Timestamp) -> Timestamp {
     Timestamp::from_millis(time.millis() / HOUR_MILLIS * HOUR_MILLIS)

@@ -1,11 +1,23 @@
 //! One connection that the writer still follows, and the rule for sealing its rows.
 
+use std::time::Duration;
+
 use podwire_model::{Change, Counts, Record, Timestamp, Window};
 
 use crate::bucket;
 
 /// How long a row waits for its owner and its peer to be confirmed.
 const WAIT_FOR_NAMES_MILLIS: u64 = 60_000;
+
+/// How long a row of an open connection takes further counts, unless its bucket ends first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Sealing {
+    #[default]
+    ByBucket,
+    Every(Duration),
+    /// The run ends, so no row waits for anything.
+    Now,
+}
 
 /// A connection that is open, or has rows that are not sealed.
 #[derive(Clone, Debug)]
@@ -91,13 +103,13 @@ impl Connection {
         }
     }
 
-    pub(crate) fn has_rows_due(&self, now: Timestamp) -> bool {
-        self.unsealed.iter().any(|tally| tally.is_due(&self.record, now))
+    pub(crate) fn has_rows_due(&self, now: Timestamp, sealing: Sealing) -> bool {
+        self.unsealed.iter().any(|tally| tally.is_due(&self.record, now, sealing))
     }
 
     /// Removes the rows that are ready to be sealed.
-    pub(crate) fn take_rows_due(&mut self, now: Timestamp) -> Vec<Tally> {
-        let due = self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now)).collect();
+    pub(crate) fn take_rows_due(&mut self, now: Timestamp, sealing: Sealing) -> Vec<Tally> {
+        let due = self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now, sealing)).collect();
         self.unsealed.shrink_to_fit();
         due
     }
@@ -115,8 +127,13 @@ impl Connection {
 
 impl Tally {
     // Both tests look in both directions, so that a clock stepped back holds no row up.
-    fn is_due(&self, record: &Record, now: Timestamp) -> bool {
-        let is_complete = record.end.is_some() || bucket::of(self.last_seen) != bucket::of(now);
+    fn is_due(&self, record: &Record, now: Timestamp, sealing: Sealing) -> bool {
+        let is_ripe = match sealing {
+            Sealing::ByBucket => false,
+            Sealing::Every(interval) => now.since(self.first_written) >= interval,
+            Sealing::Now => return true,
+        };
+        let is_complete = is_ripe || record.end.is_some() || bucket::of(self.last_seen) != bucket::of(now);
         let has_waited = now.millis().abs_diff(self.first_written.millis()) >= WAIT_FOR_NAMES_MILLIS;
         is_complete && (!record.unresolved && !record.peer_unresolved || has_waited)
     }

@@ -11,7 +11,7 @@ use crate::survey::Survey;
 use crate::{bucket, gaps};
 
 /// A row is sealed within a bucket and the wait for its owner. Until then only the next slice has it.
-const UNSEALED: Duration = Duration::from_secs(120);
+pub(crate) const UNSEALED: Duration = Duration::from_secs(120);
 
 pub(crate) struct Extent {
     pub(crate) from: Timestamp,

@@ -12,6 +12,16 @@ use crate::error::malformed;
 /// An address, and for a public one the node's own that it leads to.
 pub(crate) type Holding = (IpAddr, Option<IpAddr>);
 
+/// An address of the node, from one time to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Held {
+    pub address: IpAddr,
+    /// For a public address, the node's own that it leads to.
+    pub inside: Option<IpAddr>,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
 /// What the node holds at one time, and since when.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Holdings(BTreeMap<Holding, Timestamp>);
@@ -69,6 +79,17 @@ pub(crate) fn lifetimes(db: &Db, address: IpAddr, end: Timestamp) -> Result<Vec<
     let rows = select.query_map((end.millis(), address.to_string()), |row| {
         let [since, until] = [row.get(2)?, row.get(3)?].map(Timestamp::from_millis);
         Ok((holding(row)?.1, Span::at(since).with(until)))
+    })?;
+    rows.collect()
+}
+
+/// Every address of a slice, with its lifetime.
+pub(crate) fn all(db: &Db) -> Result<Vec<Held>> {
+    let mut select = db.prepare("SELECT address, inside, since, until FROM holdings")?;
+    let rows = select.query_map([], |row| {
+        let ((address, inside), until) = (holding(row)?, row.get::<_, Option<i64>>(3)?);
+        let (since, until) = (Timestamp::from_millis(row.get(2)?), until.map(Timestamp::from_millis));
+        Ok(Held { address, inside, since, until })
     })?;
     rows.collect()
 }

@@ -9,7 +9,7 @@ use std::mem;
 
 use podwire_model::{Change, Counts, FlowId, Gap, Timestamp};
 
-use crate::connection::{Connection, Span, Tally};
+use crate::connection::{Connection, Sealing, Span, Tally};
 use crate::holdings::Holdings;
 
 /// Past this, a new connection is stored as ended, under a gap.
@@ -20,6 +20,7 @@ const MAX_RECENT: usize = 28_000;
 
 #[derive(Default)]
 pub(crate) struct Ledger {
+    pub(crate) sealing: Sealing,
     followed: HashMap<FlowId, Box<Connection>>,
     /// Those with unsealed rows, so that idle connections cost a sweep nothing.
     waiting: HashSet<FlowId>,
@@ -75,6 +76,12 @@ impl Ledger {
         all
     }
 
+    /// When the oldest row that is not sealed was first written.
+    pub(crate) fn unsealed_since(&self) -> Option<Timestamp> {
+        let waiting = self.waiting.iter().filter_map(|id| self.followed.get(id));
+        waiting.flat_map(|connection| &connection.unsealed).map(|tally| tally.first_written).min()
+    }
+
     pub(crate) fn plan(&self, changes: &[Change], now: Timestamp) -> Batch {
         let mut batch = Batch { second: now.millis() / 1000, ..Batch::default() };
         let mut places = HashMap::with_capacity(changes.len());
@@ -86,15 +93,17 @@ impl Ledger {
             });
             batch.steps[place].connection.absorb(change, now);
         }
-        if batch.second != self.swept_second {
+        if batch.second != self.swept_second || matches!(self.sealing, Sealing::Now) {
             let untouched = self.waiting.iter().filter(|id| !places.contains_key(id));
-            let due = untouched.filter_map(|id| self.followed.get(id)).filter(|each| each.has_rows_due(now));
+            let due = untouched
+                .filter_map(|id| self.followed.get(id))
+                .filter(|each| each.has_rows_due(now, self.sealing));
             batch.steps.extend(due.map(|connection| Step::new(connection.clone(), true)));
             // In the table's own order, a sweep visits each page once.
             batch.steps[places.len()..].sort_unstable_by_key(|step| step.connection.record.id);
         }
         for step in &mut batch.steps {
-            step.to_seal = step.connection.take_rows_due(now);
+            step.to_seal = step.connection.take_rows_due(now, self.sealing);
         }
         batch.cut_short(MAX_OPEN.saturating_sub(self.followed.len()), now);
         batch

@@ -1,6 +1,6 @@
 //! The history: flow records in sliced SQLite files, and the queries over them.
 //!
-//! One [`Writer`] owns a folder. Its [`Compactor`] and any number of [`Reader`]s work beside it.
+//! One [`Writer`] owns a folder. Its [`Compactor`] and any number of [`Reader`]s and [`Tail`]s work beside it.
 //! Nothing here reads a clock or starts a thread. `docs/history.md` has the files and the rules.
 //!
 //! Internal to podwire: its items may change in any release.
@@ -28,12 +28,15 @@ mod shelf;
 mod slice;
 mod snapshot;
 mod survey;
+mod tail;
 mod varint;
 mod view;
 mod writer;
 
 pub use compactor::Compactor;
 pub use error::Error;
+pub use holdings::Held;
 pub use reader::{KeepGoing, Reader, Summary};
 pub use shelf::Limits;
+pub use tail::{Portion, Sealed, Start, Tail};
 pub use writer::Writer;

@@ -1,12 +1,14 @@
 //! The slices that are no longer written, and the limits that delete them.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::schema::Form;
+use crate::tail::Head;
 
 /// A slice holds at most this part of either limit, so deleting one keeps most of the history.
 const SHARES: u32 = 8;
@@ -84,6 +86,9 @@ pub(crate) struct Shelf {
     pub(crate) settled_before: u32,
     /// The writer is gone, and the folder may be another's.
     pub(crate) is_closed: bool,
+    pub(crate) head: Head,
+    /// The slice that each tail is in.
+    pub(crate) tails: Vec<Weak<AtomicU32>>,
 }
 
 pub(crate) struct Shelved {
@@ -107,7 +112,20 @@ impl Shelf {
             age,
             settled_before: 0,
             is_closed: false,
+            head: Head::default(),
+            tails: Vec::new(),
         }
+    }
+
+    pub(crate) fn has_tails(&self) -> bool {
+        self.tails.iter().any(|tail| tail.strong_count() > 0)
+    }
+
+    /// Whether a tail is in the slice, or about to be. Merging rows on both sides of its place would
+    /// give it some counts twice.
+    pub(crate) fn is_being_followed(&self, number: u32) -> bool {
+        let mut places = self.tails.iter().filter_map(Weak::upgrade);
+        places.any(|place| matches!(number.checked_sub(place.load(Ordering::Acquire)), Some(0 | 1)))
     }
 
     pub(crate) fn add(&mut self, number: u32, form: Option<Form>, age: i64) {

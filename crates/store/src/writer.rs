@@ -10,7 +10,8 @@ use std::time::Duration;
 use podwire_model::{Change, Gap, PublicAddress, Timestamp, Unfinished};
 
 use crate::compactor::Compactor;
-use crate::coverage::{Coverage, CoverageFile, State};
+use crate::connection::Sealing;
+use crate::coverage::{Coverage, CoverageFile, IN_FLIGHT, State};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
@@ -20,6 +21,7 @@ use crate::recovery::{Recovered, recover};
 use crate::schema::{self, Form, Meta};
 use crate::shelf::{Limits, SharedShelf, Shelf};
 use crate::slice::Slice;
+use crate::tail::{Head, Start, Tail};
 
 /// A longer jump between two writes is a step of the clock, and makes no slice older.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -146,6 +148,18 @@ impl Writer {
         Compactor::new(self.folder.clone(), self.shelf.clone())
     }
 
+    /// Follows the sealed rows, from any thread.
+    pub fn tail(&self, start: Start) -> Result<Tail, Error> {
+        let tail = Tail::new(self.folder.clone(), self.shelf.clone(), self.slice.number, start)?;
+        self.tell_tails(IN_FLIGHT);
+        Ok(tail)
+    }
+
+    /// Seals an open connection's row once it is this old, and not only at the end of its minute.
+    pub fn seal_every(&mut self, interval: Duration) {
+        self.ledger.sealing = Sealing::Every(interval);
+    }
+
     /// Stores `changes` and `gaps`, and notes that the time up to `now` is covered.
     ///
     /// After an error nothing of the call has been stored, and it can be made again.
@@ -169,6 +183,7 @@ impl Writer {
             self.covered = now;
             self.note(State::Running);
             self.settle();
+            self.tell_tails(IN_FLIGHT);
         }
         // Also after a failure, for which this may be the cure. Its own failure is not returned,
         // since the caller would then send the stored changes again.
@@ -185,10 +200,15 @@ impl Writer {
             self.slice.rest();
             return Ok(());
         }
+        // The node may be about to go, with its disk.
+        if self.shelf.lock().has_tails() {
+            self.ledger.sealing = Sealing::Now;
+        }
         self.write(&[], &[], now)?;
         self.slice.commit(&Batch::default(), now, self.age)?;
         self.slice.rest();
         self.note(State::Closed);
+        self.tell_tails(Duration::ZERO);
         Ok(())
     }
 
@@ -257,6 +277,14 @@ impl Writer {
         }
         self.shelf.lock().settled_before =
             if self.previous_is_settled { number } else { number.saturating_sub(1) };
+    }
+
+    fn tell_tails(&self, in_flight: Duration) {
+        if self.shelf.lock().has_tails() {
+            let unsealed = self.ledger.unsealed_since().map_or(Timestamp::MAX, |since| since - IN_FLIGHT);
+            let sealed_until = unsealed.min(self.covered - in_flight);
+            self.shelf.lock().head = Head { slice: self.slice.number, sealed_until };
+        }
     }
 
     fn note(&self, state: State) {

@@ -34,7 +34,7 @@ pub(super) fn next(shelf: &Shelf, shares: &Shares) -> Option<(u32, Job)> {
         return Some((slice.number, Job::Pack));
     }
     let is_short = shelf.bytes() > shelf.limits.comfortable_bytes();
-    if let Some(slice) = of_form(Form::Packed).next() {
+    if let Some(slice) = of_form(Form::Packed).find(|slice| !shelf.is_being_followed(slice.number)) {
         let detailed = of_form(Form::Rows).chain(of_form(Form::Packed)).map(|slice| slice.bytes).sum::<u64>();
         let is_too_much = detailed + shelf.newest_bytes > shelf.limits.max_disk / FULL_DETAIL_PARTS;
         if shelf.has_kept(slice, FULL_DETAIL) || (is_short && is_too_much) {

@@ -59,16 +59,10 @@ impl View {
 
     /// The same for all tenants, in the order in which the rows were sealed.
     pub(crate) fn in_order(&mut self, search: Search, each: EachRow) -> Result<(), Error> {
-        let streams = self.read(|db, _| streams(db, search.window, Pick::default()))?;
-        let mut streams: Vec<_> =
-            streams.into_iter().map(|ids| Stream { ids, block: None, row: None }).collect();
-        let mut next: BinaryHeap<_> = (0..streams.len()).map(|place| Reverse((i64::MIN, place))).collect();
-        while let Some(Reverse((_, place))) = next.pop() {
+        let mut rows = InOrder::new(self, search.window)?;
+        while let Some(row) = rows.next(self)? {
             (search.pulse)()?;
-            let stream = &mut streams[place];
-            stream.row.iter().try_for_each(&mut *each)?;
-            self.read(|db, names| stream.advance(db, names))?;
-            next.extend(stream.row.as_ref().map(|row| Reverse((row.seq, place))));
+            each(&row)?;
         }
         Ok(())
     }
@@ -152,6 +146,40 @@ impl View {
         while let Some(row) = block.next(&self.db, &mut self.names).during("read", &self.path)? {
             each(row)?;
         }
+        Ok(())
+    }
+}
+
+/// A place in the rows of one view, which it gives in the order in which they were sealed.
+pub(crate) struct InOrder {
+    streams: Vec<Stream>,
+    next: BinaryHeap<Reverse<(i64, usize)>>,
+}
+
+impl InOrder {
+    pub(crate) fn new(view: &mut View, window: Window) -> Result<Self, Error> {
+        let streams = view.read(|db, _| streams(db, window, Pick::default()))?;
+        let streams: Vec<_> = streams.into_iter().map(|ids| Stream { ids, block: None, row: None }).collect();
+        let mut in_order = Self { streams, next: BinaryHeap::new() };
+        (0..in_order.streams.len()).try_for_each(|place| in_order.advance(view, place))?;
+        Ok(in_order)
+    }
+
+    /// The sequence number of the next row.
+    pub(crate) fn peek(&self) -> Option<i64> {
+        self.next.peek().map(|Reverse((seq, _))| *seq)
+    }
+
+    pub(crate) fn next(&mut self, view: &mut View) -> Result<Option<Row>, Error> {
+        let Some(Reverse((_, place))) = self.next.pop() else { return Ok(None) };
+        let row = self.streams[place].row.take();
+        self.advance(view, place).map(|()| row)
+    }
+
+    fn advance(&mut self, view: &mut View, place: usize) -> Result<(), Error> {
+        let stream = &mut self.streams[place];
+        view.read(|db, names| stream.advance(db, names))?;
+        self.next.extend(stream.row.as_ref().map(|row| Reverse((row.seq, place))));
         Ok(())
     }
 }

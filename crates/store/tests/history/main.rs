@@ -10,5 +10,6 @@ mod model;
 mod records;
 mod shares;
 mod stored;
+mod tail;
 mod totals;
 mod whois;
