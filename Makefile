@@ -21,6 +21,7 @@ demo: ## Watch the agent on a throw-away node with real pods (options in ARGS)
 
 test: ## Run every test, as root (ARGS=NAME picks some)
 	@scripts/setup.sh build lab kubernetes
+	@scripts/setup-receivers.sh
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1

@@ -47,3 +47,9 @@ unpack() (
     dpkg -x "$deb" "$folder" || die "could not unpack $deb"
   done
 )
+
+# from_pypi FOLDER ARGUMENT...: packages into a folder of their own, with no build scripts.
+from_pypi() {
+  say "installing into $1: ${*:2}"
+  python3 -m pip install --quiet --disable-pip-version-check --upgrade --only-binary :all: --target "$@"
+}

@@ -33,6 +33,7 @@ pub(crate) struct Agent {
     pub history: History,
     pub recorder: Arc<RecorderState>,
     pub ident: Option<StatusHandle>,
+    pub exports: podwire_export::Statuses,
 }
 
 impl Agent {
@@ -66,22 +67,10 @@ impl Agent {
         }
     }
 
-    pub(crate) fn sources(&self) -> Vec<SourceStatus> {
-        let core = self.core();
-        let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
-        sources.extend(self.directory.read().sources());
-        sources.extend(self.cluster.statuses());
-        sources.push(self.recorder.status());
-        sources.extend(self.ident.as_ref().map(StatusHandle::get));
-        sources
-    }
-}
-
-impl Backend for Agent {
-    async fn status(&self) -> Result<Status, Failure> {
+    /// Blocks.
+    pub(crate) fn current_status(&self) -> Status {
         // An unreadable history is what `sources` is there to explain.
-        let summary =
-            block_in_place(|| self.history.summary()).inspect_err(|error| tracing::debug!("{error}")).ok();
+        let summary = self.history.summary().inspect_err(|error| tracing::debug!("{error}")).ok();
         let (history_from, disk_bytes, mut gaps) = summary.map_or((self.started, 0, Vec::new()), |summary| {
             (summary.history_from, summary.disk_bytes, summary.gaps)
         });
@@ -90,7 +79,7 @@ impl Backend for Agent {
         gaps.extend(self.recorder.backlog());
         let sources = self.sources();
         let core = self.core();
-        Ok(Status {
+        Status {
             node: self.node.to_string(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             recording: self.recorder.is_recording(),
@@ -105,7 +94,24 @@ impl Backend for Agent {
                 ..core.tracker.losses()
             },
             gaps,
-        })
+            exports: self.exports.get(),
+        }
+    }
+
+    pub(crate) fn sources(&self) -> Vec<SourceStatus> {
+        let core = self.core();
+        let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
+        sources.extend(self.directory.read().sources());
+        sources.extend(self.cluster.statuses());
+        sources.push(self.recorder.status());
+        sources.extend(self.ident.as_ref().map(StatusHandle::get));
+        sources
+    }
+}
+
+impl Backend for Agent {
+    async fn status(&self) -> Result<Status, Failure> {
+        Ok(block_in_place(|| self.current_status()))
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {

@@ -2,7 +2,7 @@
 //!
 //! Three things run side by side. The *engine* thread reads the kernel in rounds and feeds the
 //! tracker. The *recorder* thread writes what the rounds report to disk. An async runtime serves the
-//! API and keeps the directory fresh. None of them waits for another.
+//! API and keeps the directory fresh. Each exporter has a thread too. None of them waits for another.
 //!
 //! Internal to podwire: its items may change in any release.
 
@@ -14,6 +14,7 @@ mod cluster;
 mod compaction;
 mod counter;
 mod engine;
+mod exports;
 mod history;
 mod ident;
 mod live;
@@ -27,6 +28,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use archive::open_history;
+pub use exports::ExportConfig;
 use podwire_api::{Credentials, HubUrl};
 use podwire_model::{NamedRange, PublicAddress};
 
@@ -54,6 +56,7 @@ pub struct Config {
     pub public_addresses: Vec<PublicAddress>,
     /// With no address to listen on, there is no ident server.
     pub ident: podwire_ident::Settings,
+    pub exports: ExportConfig,
 }
 
 /// Where the container runtime is.
@@ -87,6 +90,8 @@ pub enum Error {
     Kubernetes(#[from] podwire_kube::Error),
     #[error(transparent)]
     Ident(#[from] podwire_ident::Error),
+    #[error(transparent)]
+    Export(#[from] podwire_export::Failure),
     #[error("cannot start the agent's threads: {0}; raise its limits on processes and open files")]
     Threads(#[from] io::Error),
     #[error("the last records did not reach {} in time, and will show as a gap; check its disk", .0.display())]

@@ -24,7 +24,7 @@ use crate::engine::{Core, Engine};
 use crate::history::History;
 use crate::recorder::Recorder;
 use crate::translator::Translator;
-use crate::{Config, Cri, Error};
+use crate::{Config, Cri, Error, exports};
 
 /// How long the hubs get to hear the last of the agent.
 const LINKS_CLOSE: Duration = Duration::from_secs(2);
@@ -78,6 +78,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     };
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;
+    // Before the compactor, which must know where the exporters are.
+    let (exporters, metrics) = exports::start(&config.exports, &config.data_dir, &node, &mut writer)?;
     let compaction = Compaction::spawn(writer.compactor())?;
     let recorder = Recorder::spawn(writer, config.data_dir.clone(), public.clone())?;
     let recorder_state = recorder.state();
@@ -95,12 +97,18 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         history: History::new(&config.data_dir, public.clone()),
         recorder: recorder_state,
         ident: ident.as_ref().map(podwire_ident::Server::status),
+        exports: exporters.statuses(),
     });
     announce(&agent, &config);
 
     let (stop_ident, ident_stopped) = oneshot::channel::<()>();
     if let Some(ident) = ident {
         tokio::spawn(ident.serve(agent.clone(), ident_stopped));
+    }
+
+    if let Some((server, metrics)) = metrics {
+        let agent = agent.clone();
+        tokio::spawn(server.serve(metrics, move || agent.current_status()));
     }
 
     let asker = agent.clone();
@@ -120,7 +128,9 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
             result = block_in_place(|| {
                 // Before the writer lets go of the folder's lock.
                 drop(compaction);
-                engine.stop()
+                let stopped = engine.stop();
+                exporters.finish();
+                stopped
             });
         })
         .await;

@@ -59,12 +59,9 @@ impl Servers {
             below("usr/lib/postgresql").map(|version| version.join("bin")).chain(["usr/sbin".into()]);
         let place = places.find(|place| self.root.join(place).join(program).is_file());
         let place = place.ok_or("it was not unpacked").must(format_args!("find {program}"));
-        let libraries =
-            below("usr/lib").chain(below("lib")).chain(["usr/lib".into()]).map(|dir| root.join(dir));
-        let libraries = std::env::join_paths(libraries).must("list the servers' libraries");
 
         let mut command = host.command("env");
-        command.arg(format!("LD_LIBRARY_PATH={}", libraries.display())).args(wrapper);
+        command.arg(tools::library_path(&self.root, root)).args(wrapper);
         command.arg(root.join(place).join(program)).args(args);
         Process::spawn(&format!("{program} on {}", host.name), &mut command)
     }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Must;
@@ -24,6 +24,17 @@ pub(crate) fn script(script: &str) -> Command {
     command.args(["-c", script, "lab"]).env_clear().env("PATH", search_path());
     command.envs(env::var_os("RUST_BACKTRACE").map(|value| ("RUST_BACKTRACE", value)));
     command
+}
+
+/// The setting with which the programs of packages unpacked in `root` find their libraries, if they see it at `seen_at`.
+pub(crate) fn library_path(root: &Path, seen_at: &Path) -> String {
+    let below = |folder: &'static str| {
+        let entries = root.join(folder).read_dir().into_iter().flatten().flatten();
+        entries.map(move |entry| Path::new(folder).join(entry.file_name()))
+    };
+    let libraries =
+        below("usr/lib").chain(below("lib")).chain(["usr/lib".into()]).map(|dir| seen_at.join(dir));
+    format!("LD_LIBRARY_PATH={}", env::join_paths(libraries).must("list the unpacked libraries").display())
 }
 
 fn search_path() -> OsString {

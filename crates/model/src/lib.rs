@@ -26,7 +26,7 @@ pub use owner::{Identity, Kind, NamedPort, Party};
 pub use range::{NamedRange, Ranges};
 pub use reach::Reach;
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
-pub use status::{ClusterStatus, Health, Losses, SourceStatus, Status};
+pub use status::{ClusterStatus, ExportStatus, Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};
 pub use whois::{Answer, Matches, PublicAddress, Question, Verdict, When};
 

@@ -21,6 +21,29 @@ pub struct Status {
     pub losses: Losses,
     /// The latest gaps, oldest first.
     pub gaps: Vec<Gap>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exports: Vec<ExportStatus>,
+}
+
+/// How one exporter is doing. Its counts are since the agent started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportStatus {
+    /// Its URL.
+    pub name: String,
+    pub health: Health,
+    /// All that was sealed longer ago than this has been delivered.
+    pub lag_seconds: u64,
+    pub records: u64,
+    /// Records that the receiver turned down for good.
+    pub refused: u64,
+    /// Times that records had left the history before they could be delivered.
+    pub overruns: u64,
+    /// Attempts that failed, and were made again.
+    pub failures: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
 }
 
 /// The answer to `podwire status --hub`.

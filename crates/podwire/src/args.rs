@@ -1,6 +1,7 @@
 //! The command line, and its help.
 
 mod agent;
+mod exports;
 mod filters;
 mod hub;
 mod mistakes;

@@ -76,6 +76,7 @@ pub(crate) fn visit() -> [Record; 2] {
 impl Backend for Script {
     async fn status(&self) -> Result<Status, Failure> {
         Ok(Status {
+            exports: Vec::new(),
             node: "another".to_owned(),
             version: "0".to_owned(),
             recording: true,

@@ -10,6 +10,7 @@ use podwire_ident::Template;
 use podwire_model::{NamedRange, ParseError, PublicAddress};
 use tracing::level_filters::LevelFilter;
 
+use super::exports::ExportArgs;
 use crate::units;
 
 pub(crate) const DEFAULT_DATA_DIR: &str = "/var/lib/podwire";
@@ -112,6 +113,8 @@ pub(crate) struct AgentArgs {
     /// off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
     pub(crate) log_level: LevelFilter,
+    #[command(flatten)]
+    pub(crate) exports: Box<ExportArgs>,
 }
 
 fn cri(text: &str) -> Result<String, ParseError> {
@@ -146,7 +149,7 @@ fn switch(text: &str) -> Result<bool, ParseError> {
     }
 }
 
-fn at_least(least: &'static str) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+pub(super) fn at_least(least: &'static str) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |text| match units::parse_duration(text) {
         Some(duration) if Some(duration) >= units::parse_duration(least) => Ok(duration),
         Some(_) => Err(format!("{text:?} is too short: the least is {least}")),
@@ -154,7 +157,7 @@ fn at_least(least: &'static str) -> impl Fn(&str) -> Result<Duration, String> + 
     }
 }
 
-fn between(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, String> + Clone {
+pub(super) fn between(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, String> + Clone {
     move |text| {
         let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
         number.ok_or_else(|| format!("{text:?} is not a whole number from {least} to {most}"))
@@ -162,7 +165,7 @@ fn between(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, String> + Clon
 }
 
 /// The floor catches a number whose unit was forgotten, which would erase the history.
-fn disk_size(text: &str) -> Result<u64, ParseError> {
+pub(super) fn disk_size(text: &str) -> Result<u64, ParseError> {
     let size = units::parse_size(text).filter(|size| *size >= 1 << 20);
     size.ok_or_else(|| ParseError::new(text, "a size of 1MiB or more, such as 500MB or 8GiB"))
 }

@@ -77,7 +77,7 @@ pub(crate) struct HubAccess {
 
 const HEADING: &str = "For a cluster";
 
-fn up_to(most: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+pub(super) fn up_to(most: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |text| {
         let fits = units::parse_duration(text).filter(|it| (Duration::from_millis(100)..=most).contains(it));
         fits.ok_or_else(|| format!("{text:?} is not a duration from 100ms to {}", units::duration(most)))

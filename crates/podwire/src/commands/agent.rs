@@ -37,6 +37,7 @@ pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::
         },
         ranges: agent.range,
         public_addresses: agent.public_address,
+        exports: (*agent.exports).into(),
         ident: podwire_ident::Settings {
             listen: agent.ident_listen,
             reply: agent.ident_reply,

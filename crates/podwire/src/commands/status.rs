@@ -3,8 +3,9 @@
 mod cluster;
 
 use std::io;
+use std::time::Duration;
 
-use podwire_model::{Health, Losses, SourceStatus, Status};
+use podwire_model::{ExportStatus, Health, Losses, SourceStatus, Status};
 
 use super::Source;
 use crate::output::{self, Format, Reply, Stdout, Style};
@@ -48,7 +49,24 @@ fn reply(reply: &mut Reply, status: &Status) -> io::Result<()> {
         .try_for_each(|(_, fix)| reply.styled_line("to fix", fix, Style::Bold))?;
     reply.blank()?;
     reply.headline("Sources", Style::Bold)?;
-    sources(reply, &status.sources)
+    sources(reply, &status.sources)?;
+    if !status.exports.is_empty() {
+        reply.blank()?;
+        reply.headline("Exports", Style::Bold)?;
+    }
+    sources(reply, &status.exports.iter().map(as_source).collect::<Vec<_>>())
+}
+
+/// Named by its format, since a URL is too long for a label.
+fn as_source(export: &ExportStatus) -> SourceStatus {
+    let (lag, sent) =
+        (units::duration(Duration::from_secs(export.lag_seconds)), units::count(export.records, "record"));
+    let mut detail = format!("{}, lag {lag}, {sent} sent", export.name);
+    detail.extend((export.refused > 0).then(|| format!(", {} refused", export.refused)));
+    detail.extend((export.overruns > 0).then(|| format!(", {}", units::count(export.overruns, "overrun"))));
+    detail.extend(export.problem.as_ref().map(|problem| format!(": {problem}")));
+    let name = export.name.split([':', '+']).next().unwrap_or_default().to_owned();
+    SourceStatus { name, health: export.health, detail, fix: export.fix.clone() }
 }
 
 fn sources(reply: &mut Reply, sources: &[SourceStatus]) -> io::Result<()> {
@@ -110,5 +128,7 @@ fn csv_cells(status: &Status) -> Vec<(&'static str, String)> {
         ("gaps", status.gaps.len().to_string()),
     ];
     cells.extend(losses(status.losses).map(|(title, count, _)| (title, count.to_string())));
+    cells
+        .push(("export_lag_seconds", output::or_empty(status.exports.iter().map(|it| it.lag_seconds).max())));
     cells
 }

@@ -5,7 +5,7 @@ use std::io;
 use podwire_api::Client;
 use podwire_model::{ClusterStatus, Health, Status};
 
-use super::{csv_cells, list, losses, sources};
+use super::{as_source, csv_cells, list, losses, sources};
 use crate::output::{self, Format, Reply, Stdout, Style};
 use crate::{time, units};
 
@@ -46,7 +46,8 @@ fn node(reply: &mut Reply, status: &Status) -> io::Result<()> {
         (units::count(status.open_connections, "open connection"), units::count(status.pods, "pod"));
     let summary = format!("{state}, {open}, {pods}, history since {}", time::in_full(status.history_from));
     reply.styled_line(&status.node, &summary, style)?;
-    for source in status.sources.iter().filter(|source| source.health != Health::Ok) {
+    let exports: Vec<_> = status.exports.iter().map(as_source).collect();
+    for source in status.sources.iter().chain(&exports).filter(|source| source.health != Health::Ok) {
         let fix = output::or_empty(source.fix.as_ref().map(|fix| format!("; to fix: {fix}")));
         reply.styled_line(
             "",

@@ -1,0 +1,68 @@
+//! Sets up the exporters and the metrics.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use podwire_export::{
+    Exporters, Failure, Ipfix, JsonLines, Metrics, MetricsServer, Otlp, Rotation, Secret, SeriesLimits,
+    Target,
+};
+use podwire_store::Writer;
+
+/// A row is sealed with its minute in any case.
+const BUCKET: Duration = Duration::from_secs(60);
+
+/// `docs/exports.md` explains each.
+#[derive(Clone, Debug)]
+pub struct ExportConfig {
+    pub targets: Vec<Target>,
+    pub interval: Duration,
+    pub batch_time: Duration,
+    pub rotation: Rotation,
+    pub otlp_headers: Secret,
+    pub otlp_ca: Option<PathBuf>,
+    pub clickhouse_password: Secret,
+    pub clickhouse_ca: Option<PathBuf>,
+    pub clickhouse_ttl: Duration,
+    pub metrics_listen: Option<SocketAddr>,
+    pub series: SeriesLimits,
+}
+
+/// The metrics are counted from now on, and are still to be served.
+pub(crate) fn start(
+    config: &ExportConfig,
+    folder: &Path,
+    node: &str,
+    writer: &mut Writer,
+) -> Result<(Exporters, Option<(MetricsServer, Metrics)>), Failure> {
+    let server = config.metrics_listen.map(MetricsServer::bind).transpose()?;
+    let (mut exporters, mut names) = (Exporters::new(folder, config.batch_time), Vec::new());
+    for target in &config.targets {
+        let name = target.to_string();
+        if names.contains(&name) {
+            return Err(Failure::new(format!("--export has {name} twice"), "give it once"));
+        }
+        match target {
+            Target::File(path) => exporters.spawn(&name, JsonLines::to_file(path, config.rotation)?, writer),
+            Target::StandardOutput => {
+                exporters.spawn(&name, JsonLines::to_standard_output(config.rotation), writer)
+            }
+            Target::Ipfix(host) => exporters.spawn(&name, Ipfix::new(host.clone(), node), writer),
+            Target::Otlp(url) => {
+                let sink = Otlp::new(url.clone(), config.otlp_headers.clone(), config.otlp_ca.clone())?;
+                exporters.spawn(&name, sink, writer)
+            }
+            Target::ClickHouse(_) => {
+                Err(Failure::new("this build cannot export to ClickHouse", "leave it out"))
+            }
+        }?;
+        names.push(name);
+    }
+    let metrics = server.map(|server| (server, Metrics::new(config.series)));
+    metrics.iter().try_for_each(|(_, metrics)| exporters.spawn_metrics(metrics.clone(), writer))?;
+    if config.interval < BUCKET && (metrics.is_some() || !names.is_empty()) {
+        writer.seal_every(config.interval);
+    }
+    Ok((exporters, metrics))
+}

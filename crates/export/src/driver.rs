@@ -1,0 +1,179 @@
+//! The loop of one exporter: read, send, and only then move the cursor.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use podwire_model::{ExportStatus, Health, Timestamp};
+use podwire_store::Tail;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::cursor::{Cursor, Place};
+use crate::{Delivery, Failure, Refusal, Sink, now};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+/// A loss stays in the health for this long, and is logged no more often.
+const LOSS_MEMORY: Duration = Duration::from_secs(300);
+
+/// What the loop shares with `status`.
+#[derive(Default)]
+pub(crate) struct Progress {
+    pub(crate) name: String,
+    pub(crate) current_at: Timestamp,
+    records: u64,
+    refused: u64,
+    overruns: u64,
+    failures: u64,
+    pub(crate) failure: Option<Failure>,
+    loss: Option<(Instant, Failure)>,
+}
+
+pub(crate) struct Driver<S> {
+    pub(crate) sink: S,
+    pub(crate) tail: Tail,
+    pub(crate) cursor: Option<Cursor>,
+    pub(crate) place: Place,
+    pub(crate) batch_time: Duration,
+    pub(crate) progress: Arc<Mutex<Progress>>,
+    /// Closes once the history has its last row.
+    pub(crate) stopping: watch::Receiver<()>,
+}
+
+impl<S: Sink> Driver<S> {
+    /// Once the agent stops, goes on until it has caught up or an attempt fails.
+    pub(crate) async fn run(mut self) {
+        let (mut in_hand, mut backoff) = (None, FIRST_BACKOFF);
+        loop {
+            let is_last = self.stopping.has_changed().is_err();
+            let pause = match self.step(&mut in_hand, is_last).await {
+                Ok(has_more) => {
+                    backoff = FIRST_BACKOFF;
+                    if has_more {
+                        continue;
+                    }
+                    self.batch_time
+                }
+                Err(failure) => {
+                    // A fleet that failed together must not come back together.
+                    let pause = backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
+                    backoff = (backoff * 2).min(LONGEST_BACKOFF);
+                    let pause = failure.retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER).max(pause);
+                    self.progress.lock().failed(failure);
+                    pause
+                }
+            };
+            if is_last {
+                return;
+            }
+            let _ = timeout(pause, self.stopping.changed()).await;
+        }
+    }
+
+    /// Delivers what is `in_hand`, or else the next portion. Says whether there may be more.
+    async fn step(
+        &mut self,
+        in_hand: &mut Option<(Delivery, Timestamp)>,
+        is_last: bool,
+    ) -> Result<bool, Failure> {
+        let was_in_hand = in_hand.is_some();
+        let (delivery, read_at) = match in_hand {
+            Some(waiting) => waiting,
+            None => in_hand.insert(self.read()?),
+        };
+        let Delivery { portion, idle, .. } = delivery;
+        if let (Some(silence), None, Some(_)) = (self.sink.wants_idle(), &idle, portion.complete_until) {
+            *idle = Some(self.tail.idle(*read_at - silence, *read_at)?);
+        }
+        if let Some(cursor) = self.cursor.as_ref().filter(|_| !portion.rows.is_empty()) {
+            cursor.save(Place { attempted: portion.through, ..self.place })?;
+            cursor.sync()?;
+        }
+        delivery.is_last = is_last;
+        let sent = self.sink.send(delivery).await;
+        delivery.is_repeat = true;
+        let refusal = sent?;
+
+        let (portion, before) = (&delivery.portion, self.place);
+        let latest = portion.rows.iter().map(|row| row.last_seen.min(*read_at)).max();
+        let current_at =
+            portion.complete_until.map_or(before.current_at.max(latest.unwrap_or_default()), |_| *read_at);
+        self.place = Place { delivered: portion.through, attempted: portion.through, current_at };
+        self.progress.lock().delivered(delivery, refusal, current_at);
+        let has_moved = (before.delivered, before.attempted) != (portion.through, portion.through);
+        let has_more = was_in_hand || (portion.complete_until.is_none() && has_moved);
+        *in_hand = None;
+        self.cursor.iter().try_for_each(|cursor| cursor.save(self.place))?;
+        Ok(has_more)
+    }
+
+    fn read(&mut self) -> Result<(Delivery, Timestamp), Failure> {
+        // A receiver knows a repeat by its bounds, so it must have the same ones.
+        let unsure = Some(self.place.attempted).filter(|attempted| *attempted > self.place.delivered);
+        let (read_at, portion) = (now(), self.tail.read(S::MAX_ROWS, unsure)?);
+        Ok((Delivery { portion, is_repeat: unsure.is_some(), is_last: false, idle: None }, read_at))
+    }
+}
+
+impl Progress {
+    pub(crate) fn new(name: &str, current_at: Timestamp) -> Self {
+        Self { name: name.to_owned(), current_at, ..Self::default() }
+    }
+
+    pub(crate) fn status(&self) -> ExportStatus {
+        let (health, trouble) = match (&self.failure, self.recent_loss()) {
+            (Some(failure), _) => (Health::Unavailable, Some(failure)),
+            (None, Some(loss)) => (Health::Degraded, Some(loss)),
+            (None, None) => (Health::Ok, None),
+        };
+        ExportStatus {
+            name: self.name.clone(),
+            health,
+            lag_seconds: now().since(self.current_at).as_secs(),
+            records: self.records,
+            refused: self.refused,
+            overruns: self.overruns,
+            failures: self.failures,
+            problem: trouble.map(|failure| failure.problem.clone()),
+            fix: trouble.map(|failure| failure.fix.clone()),
+        }
+    }
+
+    fn recent_loss(&self) -> Option<&Failure> {
+        self.loss.as_ref().filter(|(at, _)| at.elapsed() < LOSS_MEMORY).map(|(_, loss)| loss)
+    }
+
+    fn failed(&mut self, failure: Failure) {
+        if self.failure.as_ref().is_none_or(|known| known.fix != failure.fix) {
+            tracing::warn!("{}: {failure}", self.name);
+        }
+        (self.failures, self.failure) = (self.failures + 1, Some(failure));
+    }
+
+    fn delivered(&mut self, delivery: &Delivery, refusal: Option<Refusal>, current_at: Timestamp) {
+        if self.failure.take().is_some() {
+            tracing::info!("{}: delivering again", self.name);
+        }
+        let refused = refusal.as_ref().map_or(0, |refusal| refusal.records);
+        self.records += (delivery.portion.rows.len() as u64).saturating_sub(refused);
+        (self.refused, self.current_at) = (self.refused + refused, current_at);
+        if let Some(Refusal { records, reason }) = refusal {
+            let problem = format!("the receiver refused {records} records: {reason}");
+            self.lost(Failure::new(problem, "see its log; `podwire flows` still has them"));
+        }
+        for gap in &delivery.portion.lost {
+            self.overruns += 1;
+            let problem = format!("from {} to {}, {}", gap.from, gap.to, gap.reason);
+            self.lost(Failure::new(problem, "raise --retention or --max-disk"));
+        }
+    }
+
+    fn lost(&mut self, loss: Failure) {
+        if self.recent_loss().is_none_or(|known| known.fix != loss.fix) {
+            tracing::warn!("{}: {loss}", self.name);
+            self.loss = Some((Instant::now(), loss));
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The exporters of an agent, each on a thread of its own.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use podwire_model::ExportStatus;
+use podwire_store::{Start, Writer};
+use tokio::sync::watch;
+
+use crate::cursor::{Cursor, Place};
+use crate::driver::{Driver, Progress};
+use crate::{Failure, Metrics, Sink, now};
+
+/// How long receivers get to take the last records. The next run sends what is left.
+const FINISH_TIME: Duration = Duration::from_secs(5);
+/// The metrics are counted in this process, so there is nothing to gain by waiting longer.
+const METRICS_BATCH_TIME: Duration = Duration::from_millis(500);
+
+pub struct Exporters {
+    folder: PathBuf,
+    batch_time: Duration,
+    statuses: Statuses,
+    stop: watch::Sender<()>,
+    /// Each thread holds a sender, and sends nothing.
+    running: (SyncSender<Infallible>, Receiver<Infallible>),
+}
+
+/// How the exporters are doing.
+#[derive(Clone, Default)]
+pub struct Statuses(Vec<Arc<Mutex<Progress>>>);
+
+impl Exporters {
+    /// Cursors are kept in `folder`. An exporter that has caught up gathers records for `batch_time`.
+    pub fn new(folder: &Path, batch_time: Duration) -> Self {
+        let (stop, running) = (watch::Sender::new(()), mpsc::sync_channel(0));
+        Self { folder: folder.to_owned(), batch_time, statuses: Statuses::default(), stop, running }
+    }
+
+    /// `name` finds its cursor again in the next run.
+    pub fn spawn<S: Sink>(&mut self, name: &str, sink: S, writer: &Writer) -> Result<(), Failure> {
+        let (cursor, saved) = Cursor::open(&self.folder, name)?;
+        let tail = writer.tail(match saved {
+            Some(place) => Start::After { seq: place.delivered, time: place.current_at },
+            None if S::BACKFILLS => Start::Oldest,
+            None => Start::Now,
+        })?;
+        let place =
+            saved.unwrap_or(Place { delivered: tail.place(), attempted: tail.place(), current_at: now() });
+        // A full disk must not keep the agent from starting. The first delivery reports it.
+        let _ = cursor.save(place);
+        let progress = Arc::new(Mutex::new(Progress::new(name, place.current_at)));
+        self.statuses.0.push(progress.clone());
+        let (batch_time, stopping) = (self.batch_time, self.stop.subscribe());
+        self.run(Driver { sink, tail, cursor: Some(cursor), place, batch_time, progress, stopping })
+    }
+
+    /// Counters begin at zero with each run, as Prometheus expects, so this one needs no cursor.
+    pub fn spawn_metrics(&mut self, sink: Metrics, writer: &Writer) -> Result<(), Failure> {
+        self.run(Driver {
+            sink,
+            tail: writer.tail(Start::Now)?,
+            cursor: None,
+            place: Place::default(),
+            batch_time: METRICS_BATCH_TIME,
+            progress: Arc::new(Mutex::new(Progress::new("metrics", now()))),
+            stopping: self.stop.subscribe(),
+        })
+    }
+
+    pub fn statuses(&self) -> Statuses {
+        self.statuses.clone()
+    }
+
+    /// To be called once the writer is closed. Blocks.
+    pub fn finish(self) {
+        let (sender, receiver) = self.running;
+        drop((self.stop, sender));
+        if receiver.recv_timeout(FINISH_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("an exporter has not caught up in {FINISH_TIME:?}; the next run sends the rest");
+        }
+    }
+
+    fn run<S: Sink>(&self, driver: Driver<S>) -> Result<(), Failure> {
+        let running = self.running.0.clone();
+        let unstarted = |cause| {
+            Failure::new(
+                format!("cannot start an exporter: {cause}"),
+                "raise the limits on processes and open files",
+            )
+        };
+        let work = move || {
+            let _epitaph = Epitaph(driver.progress.clone());
+            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime.block_on(driver.run()),
+                Err(cause) => driver.progress.lock().failure = Some(unstarted(cause)),
+            }
+            drop(running);
+        };
+        thread::Builder::new().name("podwire-export".into()).spawn(work).map(drop).map_err(unstarted)
+    }
+}
+
+impl Statuses {
+    pub fn get(&self) -> Vec<ExportStatus> {
+        self.0.iter().map(|progress| progress.lock().status()).collect()
+    }
+}
+
+/// Shows in the status if the thread ends by a panic.
+struct Epitaph(Arc<Mutex<Progress>>);
+
+impl Drop for Epitaph {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let fix = "restart the agent, and please report this with its log";
+            self.0.lock().failure = Some(Failure::new("its thread failed, which is a bug", fix));
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! IPFIX over UDP (RFC 7011): flow records, and the NAT events of RFC 8158.
+
+mod message;
+mod records;
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use self::message::Encoder;
+use crate::{Delivery, Failure, Host, Refusal, Sink, now};
+
+/// Templates go before every delivery, so a collector that has restarted loses nothing; and this often without one.
+const IDLE_TEMPLATES: Duration = Duration::from_secs(15);
+/// A name may come to lead elsewhere.
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(300);
+/// UDP has no receipt, but a host that has no collector says so. This is how long that may take.
+const REFUSAL_TIME: Duration = Duration::from_millis(10);
+/// A collector's socket holds about 90 messages. These are the bursts, and the pause after each.
+const BURST: usize = 32;
+const PAUSE: Duration = Duration::from_millis(1);
+const SEND_TIME: Duration = Duration::from_secs(5);
+
+pub struct Ipfix {
+    host: Host,
+    encoder: Encoder,
+    session: Option<Session>,
+    /// Which of the host's addresses is tried next.
+    attempts: usize,
+}
+
+struct Session {
+    socket: UdpSocket,
+    peer: SocketAddr,
+    resolved: Instant,
+    templates_sent: Option<Instant>,
+}
+
+impl Ipfix {
+    /// The observation domain is the CRC-32 of `node`.
+    pub fn new(host: Host, node: &str) -> Self {
+        Self { host, encoder: Encoder::new(crc32fast::hash(node.as_bytes())), session: None, attempts: 0 }
+    }
+
+    async fn session(&mut self) -> Result<Session, Failure> {
+        let known = match self.session.take() {
+            Some(session) if session.resolved.elapsed() < RESOLVE_INTERVAL => return Ok(session),
+            stale => stale,
+        };
+        let addresses = self.host.resolve().await?;
+        if let Some(session) = known.filter(|session| addresses.contains(&session.peer)) {
+            return Ok(Session { resolved: Instant::now(), ..session });
+        }
+        let peer = addresses.iter().cycle().nth(self.attempts % addresses.len().max(1));
+        self.attempts += 1;
+        let connect = || {
+            let peer = *peer.ok_or(io::ErrorKind::AddrNotAvailable)?;
+            let any =
+                if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
+            socket.connect(peer)?;
+            socket.set_write_timeout(Some(SEND_TIME))?;
+            Ok(Session { socket, peer, resolved: Instant::now(), templates_sent: None })
+        };
+        connect().map_err(|cause| self.failure(&cause))
+    }
+
+    fn failure(&self, cause: &io::Error) -> Failure {
+        Failure::new(
+            format!("cannot send to {}: {cause}", self.host),
+            "check that a collector listens on that UDP port",
+        )
+    }
+}
+
+impl Sink for Ipfix {
+    const MAX_ROWS: usize = 8192;
+
+    async fn send(&mut self, delivery: &Delivery) -> Result<Option<Refusal>, Failure> {
+        let (mut session, rows) = (self.session().await?, &delivery.portion.rows);
+        if !rows.is_empty() || session.templates_sent.is_none_or(|at| at.elapsed() >= IDLE_TEMPLATES) {
+            // The templates also find out whether anyone is there, before any record is at stake.
+            let sent = session.send(&[self.encoder.templates(now())]);
+            sent.and_then(|()| session.send(&self.encoder.data(rows, now())))
+                .map_err(|cause| self.failure(&cause))?;
+            session.templates_sent = Some(Instant::now());
+        }
+        self.session = Some(session);
+        Ok(None)
+    }
+}
+
+impl Session {
+    fn send(&self, messages: &[Vec<u8>]) -> io::Result<()> {
+        for burst in messages.chunks(BURST) {
+            burst.iter().try_for_each(|message| self.socket.send(message).map(drop))?;
+            sleep(PAUSE);
+        }
+        sleep(REFUSAL_TIME);
+        self.socket.take_error()?.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,97 @@
+//! The exporters: one module for each outside format, and the loop that feeds each from the history.
+//! `docs/exports.md` has the reference.
+//!
+//! Internal to podwire: its items may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod cursor;
+mod driver;
+mod exporters;
+mod file;
+pub mod http;
+mod ipfix;
+mod metrics;
+mod otlp;
+mod pairs;
+mod secret;
+mod target;
+
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+
+use podwire_model::Timestamp;
+use podwire_store::{Portion, Sealed};
+
+pub use crate::exporters::{Exporters, Statuses};
+pub use crate::file::{JsonLines, Rotation};
+pub use crate::ipfix::Ipfix;
+pub use crate::metrics::{Metrics, MetricsServer, SeriesLimits};
+pub use crate::otlp::Otlp;
+pub use crate::pairs::{Pair, Traffic, Workload, traffic_by_pair};
+pub use crate::secret::Secret;
+pub use crate::target::{Host, HttpUrl, Target};
+
+/// A receiver of records. It has a thread to itself, so it may block.
+pub trait Sink: Send + 'static {
+    /// The most rows in one delivery.
+    const MAX_ROWS: usize;
+    /// Whether it gets the history that was there before it was first set up.
+    const BACKFILLS: bool = false;
+
+    /// Is called about once a second even with no rows. After a failure it gets the same rows again.
+    fn send(&mut self, delivery: &Delivery) -> impl Future<Output = Result<Option<Refusal>, Failure>>;
+
+    /// How long an open connection may be silent before the next delivery lists it as idle.
+    fn wants_idle(&self) -> Option<Duration> {
+        None
+    }
+}
+
+/// What a sink is given at one time.
+#[derive(Clone, Debug, Default)]
+pub struct Delivery {
+    pub portion: Portion,
+    /// An earlier attempt, in this run or the last, may have delivered some of it.
+    pub is_repeat: bool,
+    /// The agent is stopping.
+    pub is_last: bool,
+    /// Only if the sink asked for them, and has caught up.
+    pub idle: Option<Vec<Sealed>>,
+}
+
+/// Records that a receiver turned down, and that must not be sent again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub records: u64,
+    pub reason: String,
+}
+
+/// Why something could not be done. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{problem}; {fix}")]
+pub struct Failure {
+    pub problem: String,
+    pub fix: String,
+    /// How long the receiver asked to be left alone.
+    pub retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn new(problem: impl Display, fix: impl Display) -> Self {
+        Self { problem: problem.to_string(), fix: fix.to_string(), retry_after: None }
+    }
+}
+
+impl From<podwire_store::Error> for Failure {
+    fn from(error: podwire_store::Error) -> Self {
+        // The store's errors end in their cure.
+        let text = error.to_string();
+        let (problem, fix) = text.rsplit_once("; ").unwrap_or((&text, "restart the agent"));
+        Self::new(problem, fix)
+    }
+}
+
+pub fn now() -> Timestamp {
+    SystemTime::now().into()
+}

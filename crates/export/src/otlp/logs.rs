@@ -1,0 +1,140 @@
+//! Rows as log records, with the attribute names of OpenTelemetry's semantic conventions.
+//!
+//! The owner is the resource. What the conventions have no name for, such as NAT, begins `podwire.`.
+
+use std::collections::HashMap;
+
+use podwire_model::{Direction, Endpoint, Interval, Kind, Party, Proto, Record, Timestamp};
+use podwire_store::Sealed;
+
+use super::wire::{Attributes, Fields};
+
+const SEVERITY_INFO: u64 = 9;
+/// Those that have a `k8s.KIND.name`.
+const CONTROLLERS: [&str; 7] =
+    ["deployment", "statefulset", "daemonset", "cronjob", "job", "replicaset", "replicationcontroller"];
+
+/// An `ExportLogsServiceRequest`.
+pub(super) fn request(rows: &[Sealed], now: Timestamp) -> Vec<u8> {
+    let (mut places, mut by_owner) = (HashMap::new(), Vec::<Vec<&Interval>>::new());
+    for Sealed { interval, .. } in rows {
+        let Record { owner, node, cluster, .. } = &interval.record;
+        let place = *places.entry((&owner.identity, node, cluster)).or_insert(by_owner.len());
+        match by_owner.get_mut(place) {
+            Some(intervals) => intervals.push(interval),
+            None => by_owner.push(vec![interval]),
+        }
+    }
+    let mut request = Fields::default();
+    for intervals in by_owner {
+        request.nested(1, |resource_logs| {
+            resource_logs
+                .nested(1, |resource| describe_owner(&mut resource.attributes(1), &intervals[0].record));
+            resource_logs.nested(2, |scope_logs| {
+                scope_logs.nested(1, |scope| {
+                    scope.text(1, "podwire");
+                    scope.text(2, env!("CARGO_PKG_VERSION"));
+                });
+                intervals
+                    .iter()
+                    .for_each(|interval| scope_logs.nested(2, |log| log_record(log, interval, now)));
+            });
+        });
+    }
+    request.0
+}
+
+fn describe_owner(attributes: &mut Attributes, record: &Record) {
+    let who = &*record.owner.identity;
+    attributes.text("service.name", Some("podwire"));
+    attributes.text("host.name", Some(&record.node));
+    attributes.text("k8s.cluster.name", record.cluster.as_ref());
+    attributes.text("cloud.availability_zone", who.zone.as_ref());
+    attributes.text("cloud.region", who.region.as_ref());
+    attributes.text("podwire.owner.kind", Some(who.kind));
+    attributes.text("podwire.owner.name", who.name.as_ref());
+    attributes.text("podwire.owner.workload", who.workload.as_ref());
+    if who.kind == Kind::Pod {
+        attributes.text("k8s.node.name", Some(record.owner.node.as_ref().unwrap_or(&record.node)));
+        attributes.text("k8s.namespace.name", who.namespace.as_ref());
+        attributes.text("k8s.pod.name", who.name.as_ref());
+        attributes.text("k8s.pod.uid", who.uid.as_ref());
+        attributes.text("k8s.container.name", who.container.as_ref());
+        let kind = who.workload_kind.as_deref().unwrap_or_default().to_ascii_lowercase();
+        attributes.text(
+            &format!("k8s.{kind}.name"),
+            who.workload.as_ref().filter(|_| CONTROLLERS.contains(&&*kind)),
+        );
+        who.labels
+            .iter()
+            .for_each(|(key, value)| attributes.text(&format!("k8s.pod.label.{key}"), Some(value)));
+    } else if who.kind == Kind::Container {
+        attributes.text("container.name", who.name.as_ref());
+        attributes.text("container.id", who.uid.as_ref());
+    }
+}
+
+fn log_record(log: &mut Fields, interval: &Interval, now: Timestamp) {
+    let (record, nanos) =
+        (&interval.record, |time: Timestamp| time.millis().cast_unsigned().saturating_mul(1_000_000));
+    let (source, destination) = if record.direction == Direction::In {
+        (record.remote, record.local)
+    } else {
+        (record.local, record.remote)
+    };
+    log.fixed64(1, nanos(interval.to));
+    log.varint(2, SEVERITY_INFO);
+    log.nested(5, |body| body.text(1, format_args!("{} {source} -> {destination}", record.proto)));
+
+    let attributes = &mut log.attributes(6);
+    attributes.text("log.record.uid", Some(format_args!("{}-{}", record.id, interval.seq)));
+    attributes.text(
+        "network.transport",
+        Some(record.proto).filter(|proto| [Proto::TCP, Proto::UDP].contains(proto)),
+    );
+    attributes.text("network.type", Some(if record.local.ip.is_ipv4() { "ipv4" } else { "ipv6" }));
+    for (address, port, end) in [
+        ("source.address", "source.port", Some(source)),
+        ("destination.address", "destination.port", Some(destination)),
+        ("podwire.outside.address", "podwire.outside.port", record.outside),
+        ("podwire.backend.address", "podwire.backend.port", record.backend),
+        ("podwire.origin.address", "podwire.origin.port", record.origin),
+    ] {
+        attributes.text(address, end.map(|Endpoint { ip, .. }| ip));
+        attributes.int(port, end.and_then(|end| end.port));
+    }
+    attributes.int("process.pid", record.owner.pid);
+    attributes.text("process.executable.name", record.owner.process.as_ref());
+    attributes.text("dns.question.name", record.dns.as_ref());
+    attributes.text("podwire.id", Some(record.id));
+    attributes.text("podwire.proto", Some(record.proto));
+    attributes.text("podwire.direction", Some(record.direction));
+    attributes.text("podwire.outcome", Some(record.outcome));
+    attributes.text("podwire.start", Some(record.start));
+    attributes.text("podwire.from", Some(interval.from));
+    attributes.text("podwire.end", record.end);
+    attributes.flag("podwire.final", Some(interval.is_final));
+    attributes.flag("podwire.unresolved", record.unresolved.then_some(true));
+    attributes.flag("podwire.peer_unresolved", record.peer_unresolved.then_some(true));
+    attributes.flag("podwire.tunnel", record.tunnel.then_some(true));
+    attributes.int("podwire.tx_bytes", record.counts.map(|counts| counts.tx_bytes));
+    attributes.int("podwire.rx_bytes", record.counts.map(|counts| counts.rx_bytes));
+    attributes.int("podwire.tx_packets", record.counts.map(|counts| counts.tx_packets));
+    attributes.int("podwire.rx_packets", record.counts.map(|counts| counts.rx_packets));
+    describe_peer(attributes, &record.peer);
+
+    log.fixed64(11, nanos(now));
+    log.text(12, "podwire.flow");
+}
+
+fn describe_peer(attributes: &mut Attributes, peer: &Party) {
+    let who = &*peer.identity;
+    attributes.text("podwire.peer.kind", Some(who.kind));
+    attributes.text("podwire.peer.namespace", who.namespace.as_ref());
+    attributes.text("podwire.peer.name", who.name.as_ref());
+    attributes.text("podwire.peer.workload", who.workload.as_ref());
+    attributes.text("podwire.peer.service", peer.service_name());
+    attributes.text("podwire.peer.node", peer.node.as_ref());
+    attributes.text("podwire.peer.zone", who.zone.as_ref());
+    attributes.flag("podwire.peer.watched", peer.watched.then_some(true));
+}

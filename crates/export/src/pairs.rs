@@ -1,0 +1,68 @@
+//! Traffic between workloads, counted so that the sum over all nodes has each byte once.
+
+use std::sync::Arc;
+
+use podwire_model::{Direction, Kind, Party, Reach};
+use podwire_store::Sealed;
+
+/// An end of some traffic. What is unknown is empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Workload {
+    pub kind: Kind,
+    pub namespace: String,
+    /// A pod's top controller; or else the name of the pod, container, unit, Service or range.
+    pub name: String,
+    pub zone: String,
+    pub region: String,
+}
+
+/// From whom to whom.
+pub type Pair = [Workload; 2];
+
+/// What one end sent the other, and how many connections it began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub bytes: u64,
+    pub packets: u64,
+    pub connections: u64,
+}
+
+/// Both directions of a row. Takes every node that it names to have an agent.
+pub fn traffic_by_pair(row: &Sealed) -> impl Iterator<Item = (Pair, Traffic)> {
+    let record = &row.interval.record;
+    let reach: Reach =
+        [&record.owner.node, &record.peer.node].into_iter().flatten().map(Arc::clone).collect();
+    let (record, share) = reach.share(record, |_| true);
+    let connections = if row.is_first { share.connections } else { 0 };
+    let (begun, accepted) =
+        if record.direction == Direction::In { (0, connections) } else { (connections, 0) };
+    let (owner, peer) = (Workload::of(&record.owner), Workload::of(&record.peer));
+    let both = [
+        (
+            [owner.clone(), peer.clone()],
+            Traffic { bytes: share.tx_bytes, packets: share.tx_packets, connections: begun },
+        ),
+        ([peer, owner], Traffic { bytes: share.rx_bytes, packets: share.rx_packets, connections: accepted }),
+    ];
+    both.into_iter().filter(|(_, traffic)| *traffic != Traffic::default())
+}
+
+impl Workload {
+    fn of(party: &Party) -> Self {
+        let who = &*party.identity;
+        // A cluster has too many nodes for each to be a workload.
+        let name = who.workload.as_ref().or(who.name.as_ref().filter(|_| who.kind != Kind::Node));
+        let [namespace, name, zone, region] =
+            [who.namespace.as_ref(), name, who.zone.as_ref(), who.region.as_ref()]
+                .map(|text| text.cloned().unwrap_or_default());
+        Self { kind: who.kind, namespace, name, zone, region }
+    }
+}
+
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, more: Self) {
+        self.bytes = self.bytes.saturating_add(more.bytes);
+        self.packets = self.packets.saturating_add(more.packets);
+        self.connections = self.connections.saturating_add(more.connections);
+    }
+}

@@ -1,0 +1,75 @@
+//! Passwords and tokens.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use crate::Failure;
+
+const MAX_BYTES: u64 = 64 << 10;
+
+/// Where a secret is. Its value is in no `Debug` and no error.
+#[derive(Clone, Default)]
+pub enum Secret {
+    #[default]
+    None,
+    /// Read again for each request, so that it can rotate.
+    File(PathBuf),
+    Variable(&'static str, String),
+}
+
+impl Secret {
+    /// The file if one is given, or else the first of `variables` that is set.
+    pub fn find(file: Option<PathBuf>, variables: &[&'static str]) -> Self {
+        let set = |name: &&'static str| {
+            let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+            Some(Self::Variable(name, value.to_string_lossy().into_owned()))
+        };
+        file.map(Self::File).or_else(|| variables.iter().find_map(set)).unwrap_or_default()
+    }
+
+    /// Without the mark and the line ends that an editor or `echo` puts around it.
+    pub fn read(&self) -> Result<String, Failure> {
+        let text = match self {
+            Self::None => String::new(),
+            Self::Variable(_, value) => value.clone(),
+            Self::File(path) => {
+                let unread = |cause: &dyn fmt::Display| {
+                    Failure::new(
+                        format!("cannot read {self}: {cause}"),
+                        "give a short UTF-8 file that holds the secret",
+                    )
+                };
+                let mut text = String::new();
+                let length =
+                    File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text));
+                if length.map_err(|cause| unread(&cause))? as u64 > MAX_BYTES {
+                    return Err(unread(&"it is larger than 64KiB"));
+                }
+                if text.contains('\0') {
+                    return Err(unread(&"it is not UTF-8 text"));
+                }
+                text
+            }
+        };
+        Ok(text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).to_owned())
+    }
+}
+
+/// Its place, not its value.
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.write_str("none"),
+            Self::File(path) => path.display().fmt(f),
+            Self::Variable(name, _) => f.write_str(name),
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Secret({self})")
+    }
+}

@@ -1,0 +1,58 @@
+//! Real receivers for the exporters, as `scripts/setup-receivers.sh` unpacked them.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::requirements::require;
+use crate::{Host, Must, Output, Process, tools};
+
+const PLACES: [&str; 4] = ["usr/bin", "usr/sbin", "python/rotel", "python"];
+
+pub struct Receivers {
+    root: PathBuf,
+}
+
+impl Receivers {
+    /// Of `prometheus`, `promtool`, `nfcapd`, `nfdump`, `rotel-agent`, `chdb` and `clickhouse-server`.
+    /// Returns `None`, having reported a [`skip`](crate::skip), if one of `programs` is missing.
+    #[track_caller]
+    pub fn find(programs: &[&str]) -> Option<Self> {
+        let receivers = Self { root: tools::unpacked().unwrap_or_default().join("receivers") };
+        let has_all = programs.iter().all(|program| receivers.path(program).is_some());
+        require(has_all, &format!("it needs {}: run scripts/setup-receivers.sh", programs.join(", ")))
+            .then_some(receivers)
+    }
+
+    /// On `host`, or with none on this machine, where it must listen on loopback alone.
+    #[track_caller]
+    pub fn spawn(&self, host: Option<&Host>, program: &str, args: &[&str]) -> Process {
+        let path = self.path(program).ok_or("it was not unpacked").must(format_args!("find {program}"));
+        Process::spawn(program, self.command(host).arg(path).args(args))
+    }
+
+    /// Its standard output, once it has succeeded.
+    #[track_caller]
+    pub fn run(&self, host: Option<&Host>, program: &str, args: &[&str]) -> String {
+        let output = self.spawn(host, program, args).finish();
+        assert!(output.status.success(), "{program} {args:?}: {output:?}");
+        output.stdout
+    }
+
+    /// On this machine.
+    #[track_caller]
+    pub fn run_with_input(&self, program: &str, args: &[&str], input: &str) -> Output {
+        let path = self.path(program).ok_or("it was not unpacked").must(format_args!("find {program}"));
+        let pipe = ["sh", "-c", r#"printf %s "$0" | "$@""#, input];
+        Process::spawn(program, self.command(None).args(pipe).arg(path).args(args)).finish()
+    }
+
+    fn command(&self, host: Option<&Host>) -> Command {
+        let mut command = host.map_or_else(|| Command::new("env"), |host| host.command("env"));
+        command.arg(tools::library_path(&self.root, &self.root));
+        command
+    }
+
+    fn path(&self, program: &str) -> Option<PathBuf> {
+        PLACES.iter().map(|place| self.root.join(place).join(program)).find(|path| path.exists())
+    }
+}

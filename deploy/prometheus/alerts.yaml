@@ -1,0 +1,58 @@
+# Alert rules for podwire's agents. docs/exports.md has the metrics.
+groups:
+  - name: podwire
+    rules:
+      - alert: PodwireAgentDown
+        expr: up == 0 and on (job, instance) last_over_time(podwire_recording[1d])
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The agent at {{ $labels.instance }} cannot be scraped.
+          description: While it is down, nothing records that node's connections.
+      - alert: PodwireNotRecording
+        expr: podwire_recording == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The agent at {{ $labels.instance }} cannot write its history.
+          description: Run `podwire status` there for the cause and the cure.
+      - alert: PodwireSourceUnhealthy
+        expr: podwire_source_health{state!="ok"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The source {{ $labels.source }} at {{ $labels.instance }} is {{ $labels.state }}.
+          description: Records lack what it would add. Run `podwire status` there for the cure.
+      - alert: PodwireLosingRecords
+        expr: increase(podwire_losses_total{kind=~"overflow_packets|conntrack_resyncs|conntrack_entries_dropped|records_cut_short|changes_not_stored"}[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The agent at {{ $labels.instance }} has passed a bound ({{ $labels.kind }}).
+          description: Its history has a gap. Run `podwire status` there to see which limit to raise.
+      - alert: PodwireExportLagging
+        expr: podwire_export_lag_seconds > 600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.exporter }} at {{ $labels.instance }} is {{ $value | humanizeDuration }} behind."
+          description: The records wait on the node, and are lost if it goes or its retention passes.
+      - alert: PodwireExportLosingRecords
+        expr: increase(podwire_export_refused_records_total[10m]) > 0 or increase(podwire_export_overruns_total[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.exporter }} at {{ $labels.instance }} has lost records."
+          description: The receiver refused them, or they left the history first. Run `podwire status` there.
+      - alert: PodwireSeriesOverflow
+        expr: rate(podwire_packets_total{overflow="true"}[10m]) > 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: Some traffic at {{ $labels.instance }} has no series of its own.
+          description: Totals are still right. Raise --metrics-max-pairs to see whose it is.

@@ -1,0 +1,37 @@
+#!/bin/bash
+# Gives the lab real receivers for the exporters, in the cache: Debian's Prometheus and nfdump, and from PyPI the
+# OTLP collector Rotel and ClickHouse's own engine, chdb. With PODWIRE_FULL, also Debian's old ClickHouse server.
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# The lab looks in the same place: see crates/lab/src/receivers.rs.
+prefix=$tools/receivers
+
+if ! python3 -m pip --version >/dev/null 2>&1 && have apt-get; then
+  say "installing: python3-pip"
+  refresh_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
+    apt-get install -y -qq --no-install-recommends --no-remove python3-pip
+fi
+
+# from_apt PROGRAM PACKAGE
+from_apt() {
+  [ ! -e "$prefix/$1" ] || return 0
+  have apt-get && refresh_package_lists
+  if ! have apt-get || ! lacking=$(not_installed "$2"); then
+    say "apt cannot fetch $2, so the tests that need it will be skipped"
+    return
+  fi
+  mapfile -t libraries < <(grep -E '^(lib|clickhouse-common)' <<<"$lacking" | grep -v '^libjs')
+  unpack "$prefix" "$2" "${libraries[@]}"
+}
+
+from_apt usr/bin/promtool prometheus
+# Later releases of Debian and Ubuntu have it in a package of its own.
+from_apt usr/bin/promtool promtool
+from_apt usr/bin/nfdump nfdump
+[ -z "${PODWIRE_FULL:-}" ] || from_apt usr/sbin/clickhouse-server clickhouse-server
+# The engine needs neither pandas nor pyarrow for SQL, and they would double its size.
+[ -e "$prefix/python/chdb" ] || from_pypi "$prefix/python" --no-deps chdb-core==26.9.0 rotel==0.0.1a15 ||
+  say "pip cannot fetch chdb-core and rotel, so the tests that need them will be skipped"
