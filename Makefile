@@ -8,6 +8,9 @@ IN_VM := $(call runner,test-kernel.sh)
 # Lab tests mostly wait, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+.PHONY: release image deb test-source
 .PHONY: help demo test test-full test-kernel bench bench-history bench-cluster lint
 .NOTPARALLEL:
 
@@ -19,13 +22,31 @@ demo: ## Watch the agent on a throw-away node with real pods (options in ARGS)
 	cargo build -p podwire
 	cargo run $(AS_ROOT) -p podwire --example demo -- $(ARGS)
 
+release:
+	@scripts/setup.sh build
+	cargo build --release --locked -p podwire
+
+image: release ## Build an OCI image, with no container engine (IMAGE=NAME:TAG names it)
+	scripts/image.sh "$(TARGET)/release/podwire" "$(TARGET)/podwire-image.tar" $(IMAGE)
+
+deb: release ## Build a Debian package
+	scripts/deb.sh "$(TARGET)/release/podwire" "$(TARGET)"
+
 test: ## Run every test, as root (ARGS=NAME picks some)
 	@scripts/setup.sh build lab kubernetes
 	@scripts/setup-receivers.sh
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1
-test-full: test test-kernel ## The same with full counts, and then test-kernel
+test-full: test test-kernel test-source ## The same with full counts, and then test-kernel and test-source
+
+test-source: ## Package every crate, install the last commit with cargo, and run what that gives
+	@scripts/setup.sh build lab
+	cargo package --workspace --exclude podwire-lab --locked --allow-dirty
+	cargo install --git "file://$(CURDIR)" --rev "$$(git rev-parse HEAD)" --locked --debug --force \
+		--root "$(TARGET)/installed" --target-dir "$(TARGET)" podwire
+	PODWIRE_INSTALLED="$$(realpath "$(TARGET)/installed/bin/podwire")" \
+		cargo test $(AS_ROOT) -p podwire --test install -- --ignored --exact source::runs_outside_the_checkout
 
 test-kernel: export RUST_TEST_THREADS = 2
 test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on KERNEL_PACKAGE

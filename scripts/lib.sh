@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Shared by the scripts in this folder. Sourcing it changes nothing.
 
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/podwire
+cache=${XDG_CACHE_HOME:-~/.cache}/podwire
 # The lab looks in the same place: see crates/lab/src/tools.rs.
 # shellcheck disable=SC2034 # for the scripts that source this
 tools=${PODWIRE_LAB_TOOLS:-$cache/tools}
@@ -53,3 +53,9 @@ from_pypi() {
   say "installing into $1: ${*:2}"
   python3 -m pip install --quiet --disable-pip-version-check --upgrade --only-binary :all: --target "$@"
 }
+
+# version_of BINARY
+version_of() { "$1" --version | cut -d' ' -f2; }
+
+# This machine's, as Debian and OCI both call it.
+architecture() { uname -m | sed 's/^x86_64$/amd64/; s/^aarch64$/arm64/'; }

@@ -5,8 +5,8 @@ set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-programs=(etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl coredns)
-packages=(kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns)
+programs=(etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl coredns helm)
+packages=(kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns kubernetes-helm)
 # The lab looks in the same place: see crates/lab/src/kubernetes/programs.rs.
 prefix=$tools/kubernetes
 

@@ -46,6 +46,7 @@ want() {
       tool containernetworking-plugins
       tool busybox-static
       program setpriv util-linux
+      program strip binutils
       [ -e "$tools/.unpacked/servers" ] || servers="ngircd oidentd postgresql"
       ;;
     kubernetes)

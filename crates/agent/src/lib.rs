@@ -41,6 +41,7 @@ pub struct Config {
     pub cgroup: Option<PathBuf>,
     pub node_name: Option<String>,
     pub conntrack_file: Option<PathBuf>,
+    pub conntrack_settings: Option<PathBuf>,
     pub ebpf: bool,
     pub retention: Duration,
     pub max_disk: u64,

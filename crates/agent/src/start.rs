@@ -44,7 +44,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let public = PublicAddresses::new(&config.public_addresses);
 
     // The history counts as covered from when it is opened, so the kernel is watched before that.
-    let translator = Translator::open(config.conntrack_file.clone()).map_err(Error::ConntrackFile)?;
+    let translator = Translator::open(config.conntrack_file.clone(), config.conntrack_settings.as_deref())
+        .map_err(Error::ConntrackFile)?;
     let counter = Counter::attach(&config, &tree);
     if !translator.is_available() && !counter.is_counting() {
         return Err(Error::Blind { ebpf: counter.problem(), conntrack: translator.problem() });

@@ -1,6 +1,6 @@
 //! Conntrack's side of the kernel: the table from wherever it can be had, and recovery from its faults.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use podwire_flows::Tracker;
@@ -28,7 +28,7 @@ pub(crate) struct Translator {
 
 impl Translator {
     /// Only a file that was asked for and cannot be read is an error.
-    pub(crate) fn open(file: Option<PathBuf>) -> Result<Self, Error> {
+    pub(crate) fn open(file: Option<PathBuf>, settings: Option<&Path>) -> Result<Self, Error> {
         let (table, netlink_refusal) = match file {
             Some(file) => (Some(Conntrack::from_file(file)?), None),
             None => match Conntrack::over_netlink() {
@@ -36,7 +36,7 @@ impl Translator {
                 Err(refusal) => (Conntrack::from_file(PROCFS_TABLE.into()).ok(), Some(refusal)),
             },
         };
-        let accounting_refusal = conntrack::switch_on_accounting().err();
+        let accounting_refusal = conntrack::switch_on_accounting(settings).err();
         Ok(Self {
             table,
             netlink_refusal,

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 pub(crate) use self::transport::Transport;
 use crate::reader::{Fault, Reader};
 use crate::wire::Refusal;
-use crate::{Backend, Coverage, Credentials, Error, Event, FlowsQuery, HubUrl, query, server};
+use crate::{Backend, Coverage, Credentials, Error, Event, FlowsQuery, HubUrl, Kubectl, query, server};
 
 /// Several heartbeats long.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -76,6 +76,12 @@ impl Client {
     /// Asks a hub, which answers for its cluster. Reads the credentials once, and may block.
     pub fn of_hub(url: HubUrl, credentials: &Credentials) -> Result<Self, Error> {
         Ok(Self::over(Transport::Hub(url, credentials.load()?)).with_patience(HUB_PATIENCE))
+    }
+
+    /// Asks the hub that the chart installed, by a port-forward. Blocks.
+    pub fn of_cluster(kubectl: &Kubectl, credentials: &Credentials) -> Result<Self, Error> {
+        let (url, access) = kubectl.reach_hub(credentials)?;
+        Ok(Self::over(Transport::Hub(url, access)).with_patience(HUB_PATIENCE))
     }
 
     pub(crate) fn over(transport: Transport) -> Self {

@@ -11,6 +11,7 @@ use podwire_tls::{ClientConfig, Pem};
 
 use self::kubeconfig::Kubeconfig;
 use crate::Error;
+use crate::kubectl::PortForward;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Enough for a kubeconfig of hundreds of clusters.
@@ -35,6 +36,8 @@ pub struct Credentials {
 pub(crate) struct Access {
     pub(crate) tls: Arc<ClientConfig>,
     pub(crate) token: Option<String>,
+    /// Taken in place of the hub's own address.
+    pub(crate) through: Option<PortForward>,
 }
 
 #[derive(Default)]
@@ -43,10 +46,20 @@ struct Proof {
     certificate: Option<(Pem, Pem)>,
 }
 
+impl Proof {
+    fn trusting(self, ca: &Pem) -> Result<Access, Error> {
+        Ok(Access {
+            tls: podwire_tls::client_config(ca, self.certificate.as_ref())?,
+            token: self.token,
+            through: None,
+        })
+    }
+}
+
 impl Credentials {
     /// Blocks.
     pub(crate) fn load(&self) -> Result<Access, Error> {
-        let has_proof = self.token_file.is_some() || self.cert.is_some() || self.key.is_some();
+        let has_proof = self.has_proof();
         let kubeconfig = self.kubeconfig.as_deref().filter(|_| !has_proof || self.ca.is_none());
         let kubeconfig = kubeconfig.map(Kubeconfig::read).transpose()?;
         let of_pod = |name| Some(Path::new(SERVICE_ACCOUNT).join(name)).filter(|path| path.exists());
@@ -64,7 +77,21 @@ impl Credentials {
                 Proof { token: of_pod("token").as_deref().map(read_token).transpose()?, certificate: None }
             }
         };
-        Ok(Access { tls: podwire_tls::client_config(&ca, proof.certificate.as_ref())?, token: proof.token })
+        proof.trusting(&ca)
+    }
+
+    /// With what kubectl gave, where no flag says otherwise. Blocks.
+    pub(crate) fn load_with(&self, ca: Pem, kubeconfig: &str) -> Result<Access, Error> {
+        let proof = if self.has_proof() {
+            self.proof()
+        } else {
+            Kubeconfig::parse("the kubeconfig".as_ref(), kubeconfig)?.proof()
+        };
+        proof?.trusting(&self.ca.as_deref().map_or(Ok(ca), Pem::read)?)
+    }
+
+    fn has_proof(&self) -> bool {
+        self.token_file.is_some() || self.cert.is_some() || self.key.is_some()
     }
 
     pub(crate) async fn reload(&self) -> Result<Access, String> {

@@ -30,6 +30,10 @@ pub struct HubUrl {
 }
 
 impl HubUrl {
+    pub(crate) fn port(&self) -> u16 {
+        self.port
+    }
+
     pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>, String> {
         let host = self.name.to_str();
         let found = timeout(STEP_TIME, lookup_host((&*host, self.port))).await;
@@ -41,6 +45,9 @@ impl HubUrl {
     }
 
     pub(crate) async fn connect_to_any(&self, access: &Access) -> Result<TlsStream<TcpStream>, String> {
+        if let Some(forward) = &access.through {
+            return self.connect(forward.address, access).await;
+        }
         let mut causes = Vec::new();
         for address in self.resolve().await? {
             match self.connect(address, access).await {

@@ -60,6 +60,14 @@ pub(crate) enum Command {
     /// Watch a cluster for its agents, and answer the other commands for all of them
     #[command(after_help = HUB_HELP)]
     Hub(HubArgs),
+    /// Print the script with which a shell completes these commands
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each command
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
 }
 
 #[derive(Debug, Args)]

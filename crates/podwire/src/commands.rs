@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 pub(crate) mod flows;
 pub(crate) mod hub;
+pub(crate) mod manual;
 mod source;
 pub(crate) mod status;
 pub(crate) mod whois;

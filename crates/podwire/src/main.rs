@@ -45,6 +45,8 @@ fn run() -> anyhow::Result<u8> {
     match &cli.command {
         Command::Agent(_) => commands::agent::run(config::resolve(&matches, environment)?),
         Command::Hub(_) => commands::hub::run(config::resolve_hub(&matches, environment)?),
+        Command::Completions { shell } => commands::manual::print_completions(*shell),
+        Command::ManPages { folder } => commands::manual::write_pages(folder),
         Command::Status(hub) => runtime()?.block_on(commands::status::run(&source(hub, None)?, cli.output)),
         Command::Whois(args) => {
             let source = source(&args.hub, args.reading.data_dir.as_deref())?;

@@ -36,9 +36,13 @@ struct Variable {
 
 impl Kubeconfig {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
+        Self::parse(path, &read_text(path)?)
+    }
+
+    pub(super) fn parse(path: &Path, text: &str) -> Result<Self, Error> {
         let unusable = |cause: &str| problem(format!("cannot use {}: {cause}", path.display()));
         // The parser's message quotes the file, which holds secrets.
-        let file: Value = serde_saphyr::from_str(&read_text(path)?).map_err(|error| {
+        let file: Value = serde_saphyr::from_str(text).map_err(|error| {
             let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
             unusable(&format!("it is not YAML{line}; give a kubeconfig"))
         })?;

@@ -1,6 +1,7 @@
 //! The conntrack settings that the agent needs. Each belongs to one network namespace.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use podwire_model::Proto;
@@ -8,19 +9,22 @@ use podwire_model::Proto;
 use super::Entry;
 use crate::{Context, Error};
 
-fn path_of(setting: &str) -> String {
-    format!("/proc/sys/net/netfilter/nf_conntrack_{setting}")
+const FOLDER: &str = "/proc/sys/net/netfilter";
+
+fn path_of(folder: Option<&Path>, setting: &str) -> PathBuf {
+    folder.unwrap_or(FOLDER.as_ref()).join(format!("nf_conntrack_{setting}"))
 }
 
 /// Has the caller's namespace count, time and announce the entries that it makes from now on.
 ///
 /// The settings are left on at exit, so that connections which span a restart keep their counters.
-pub fn switch_on_accounting() -> Result<(), Error> {
+/// `folder` is a writable mount of the settings, for a container, whose own is read-only.
+pub fn switch_on_accounting(folder: Option<&Path>) -> Result<(), Error> {
     let switch_on = |name: &str| {
-        let path = path_of(name);
-        let value = fs::read_to_string(&path).while_trying_to(format!("read {path}"))?;
+        let path = path_of(folder, name);
+        let value = fs::read_to_string(&path).while_trying_to(format!("read {}", path.display()))?;
         if value.trim() == "0" {
-            fs::write(&path, "1").while_trying_to(format!("switch on {path}"))?;
+            fs::write(&path, "1").while_trying_to(format!("switch on {}", path.display()))?;
         }
         Ok(())
     };
@@ -50,7 +54,7 @@ impl Timeouts {
     /// Those of the caller's namespace.
     pub fn read() -> Self {
         let read = |name, default| {
-            fs::read_to_string(path_of(name))
+            fs::read_to_string(path_of(None, name))
                 .ok()
                 .and_then(|text| text.trim().parse().ok())
                 .unwrap_or(default)

@@ -131,12 +131,21 @@ impl ControlPlane {
     /// The same, where it may fail. A `--kubeconfig` among `args` replaces the administrator's.
     #[track_caller]
     pub fn try_kubectl(&self, args: &[&str]) -> Output {
-        let mut command = self.command(programs::path("kubectl"));
-        command.args(["--cache-dir=/run/kubectl", "--kubeconfig", &self.admin_kubeconfig]).args(args);
-        let name = format!("kubectl {}", args.join(" "));
-        let mut kubectl = Process::spawn(&name, &mut command);
-        wait_longer_for(SLOW, &format!("{name} to end"), || (!kubectl.is_running()).then_some(()));
-        kubectl.finish()
+        self.as_admin("kubectl", args)
+    }
+
+    /// Runs `kubectl` or `helm` as the administrator. kubectl finds plugins in [`Lab::files`].
+    #[track_caller]
+    pub fn as_admin(&self, program: &str, args: &[&str]) -> Output {
+        let (path, kubectl) = (programs::path(program), programs::path("kubectl"));
+        let kubectls = kubectl.parent().unwrap_or(&kubectl).display();
+        let mut command = self.command(path);
+        command.env("PATH", format!("{}:{kubectls}:/usr/sbin:/usr/bin:/sbin:/bin", self.files));
+        command.env("HOME", "/run/admin").env("KUBECONFIG", &self.admin_kubeconfig).args(args);
+        let name = format!("{program} {}", args.join(" "));
+        let mut process = Process::spawn(&name, &mut command);
+        wait_longer_for(SLOW, &format!("{name} to end"), || (!process.is_running()).then_some(()));
+        process.finish()
     }
 
     /// Creates or updates the objects in some YAML or JSON.

@@ -9,8 +9,8 @@ use crate::requirements::require;
 use crate::{Host, Must, Process, has_programs, tools};
 
 pub(crate) const CONTROL_PLANE: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
-pub(crate) const CLUSTER: [&str; 5] =
-    ["kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "coredns"];
+pub(crate) const CLUSTER: [&str; 6] =
+    ["kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "coredns", "helm"];
 
 #[track_caller]
 pub(crate) fn available(programs: &[&str]) -> bool {

@@ -36,6 +36,9 @@ pub(crate) struct AgentArgs {
     /// Read conntrack from a table such as /proc/net/nf_conntrack, where netlink is refused
     #[arg(long, value_name = "FILE")]
     pub(crate) conntrack_file: Option<PathBuf>,
+    /// A writable mount of /proc/sys/net/netfilter, for a container that is not privileged
+    #[arg(long, value_name = "DIR")]
+    pub(crate) conntrack_settings: Option<PathBuf>,
     /// Load no eBPF, and work from conntrack alone
     #[arg(long, value_name = "BOOL", value_parser = switch, action = ArgAction::Set, num_args = 0..=1)]
     #[arg(require_equals = true, default_missing_value = "true", default_value = "false")]

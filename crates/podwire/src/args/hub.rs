@@ -58,6 +58,9 @@ pub(crate) struct HubAccess {
     /// Ask this hub, which answers for the whole cluster [env: PODWIRE_HUB]
     #[arg(long, value_name = "URL", help_heading = HEADING)]
     pub(crate) hub: Option<HubUrl>,
+    /// Ask the hub of this context of kubectl's, by a port-forward
+    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    pub(crate) context: Option<String>,
     /// Whose authority and user to use [default: KUBECONFIG, ~/.kube/config, or the pod's account]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     pub(crate) kubeconfig: Option<PathBuf>,

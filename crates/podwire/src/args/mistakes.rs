@@ -14,7 +14,9 @@ pub(crate) fn explain(error: &Error) -> String {
         Some(name) => name,
         None => argument.split([' ', '[']).next().unwrap_or_default(),
     };
-    let commands: Vec<_> = Cli::command().get_subcommands().map(|each| each.get_name().to_owned()).collect();
+    let cli = Cli::command();
+    let shown = cli.get_subcommands().filter(|each| !each.is_hide_set());
+    let commands: Vec<_> = shown.map(|each| each.get_name().to_owned()).collect();
     let see_help = || {
         let command =
             std::env::args_os().skip(1).find_map(|word| commands.iter().find(|name| word == name.as_str()));

@@ -19,6 +19,7 @@ pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::
         cgroup: agent.cgroup,
         node_name: agent.node_name,
         conntrack_file: agent.conntrack_file,
+        conntrack_settings: agent.conntrack_settings,
         ebpf: !agent.no_ebpf,
         retention: agent.retention,
         max_disk: agent.max_disk,

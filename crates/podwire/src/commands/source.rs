@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use podwire_api::{Client, ClientError, Credentials, HubUrl};
+use podwire_api::{Client, ClientError, Credentials, HubUrl, Kubectl};
 
 use crate::args::{Cli, DEFAULT_DATA_DIR, HubAccess};
 
@@ -19,6 +19,15 @@ impl Source {
     pub(crate) fn choose(cli: &Cli, access: &HubAccess, data_dir: Option<&Path>) -> anyhow::Result<Self> {
         let is_local = data_dir.is_some() || cli.socket.is_some();
         ensure!(access.hub.is_none() || !is_local, "--hub cannot go with --socket or --data-dir: choose one");
+        let is_named = is_local || access.hub.is_some();
+        ensure!(
+            access.context.is_none() || !is_named,
+            "--context cannot go with --hub, --socket or --data-dir: choose one"
+        );
+        if !is_named && (access.context.is_some() || is_kubectl_plugin()) {
+            let kubectl = Kubectl { kubeconfig: access.kubeconfig.clone(), context: access.context.clone() };
+            return Ok(Self::Hub(Client::of_cluster(&kubectl, &credentials(access))?));
+        }
         let url = match &access.hub {
             None if !is_local => hub_from_environment()?,
             given => given.clone(),
@@ -26,7 +35,7 @@ impl Source {
         if let Some(url) = url {
             return Ok(Self::Hub(Client::of_hub(url, &credentials(access))?));
         }
-        let HubAccess { hub: _, kubeconfig, hub_ca, hub_token_file, hub_cert, hub_key } = access;
+        let HubAccess { hub: _, context: _, kubeconfig, hub_ca, hub_token_file, hub_cert, hub_key } = access;
         ensure!(
             [kubeconfig, hub_ca, hub_token_file, hub_cert, hub_key].iter().all(|flag| flag.is_none()),
             "--kubeconfig and the --hub-… flags are for asking a hub: add --hub URL"
@@ -46,6 +55,10 @@ impl Source {
             Self::Folder(folder) => Ok(podwire_agent::open_history(folder)?),
         }
     }
+}
+
+fn is_kubectl_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubectl-podwire"))
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

@@ -1,0 +1,64 @@
+{{/* Names are fixed, since a cluster has one podwire. */}}
+
+{{- define "podwire.selector" -}}
+app.kubernetes.io/name: podwire
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "podwire.metadata" -}}
+{{- $root := index . 0 }}{{ $component := index . 1 -}}
+name: podwire-{{ $component }}
+namespace: {{ $root.Release.Namespace }}
+labels:
+  {{- include "podwire.selector" $component | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* Takes the root and a component's values. */}}
+{{- define "podwire.placement" -}}
+{{- $root := index . 0 }}{{ $values := index . 1 -}}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
+priorityClassName: {{ $values.priorityClassName | quote }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
+{{- end }}
+
+{{- define "podwire.container" -}}
+{{- $root := index . 0 }}{{ $values := index . 1 }}{{ $image := $root.Values.image -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default $root.Chart.AppVersion | toString) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+resources: {{ toJson $values.resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "podwire.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* A map of settings as flags. A list repeats its flag. */}}
+{{- define "podwire.flags" -}}
+{{- range $name, $setting := . }}
+{{- range ternary $setting (list $setting) (kindIs "slice" $setting) }}
+{{- /* JSON writes a million in full, where Go's own form is 1e+06. */}}
+- {{ printf "--%s=%s" $name (ternary . (toJson .) (kindIs "string" .)) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "podwire.hubName" -}}
+podwire-hub.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "podwire.hubPods" -}}
+{{- $pods := list }}
+{{- range until (int .Values.hub.replicas) }}{{ $pods = append $pods (printf "podwire-hub-%d" .) }}{{ end }}
+{{- toJson $pods }}
+{{- end }}

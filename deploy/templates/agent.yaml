@@ -1,0 +1,76 @@
+{{- $agent := .Values.agent }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "podwire.metadata" (list . "agent") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "podwire.selector" "agent" | nindent 6 }}
+  # Two agents cannot share a node's history, so the old one stops first.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ toJson $agent.maxUnavailable }}}
+  template:
+    metadata:
+      labels:
+        {{- include "podwire.selector" "agent" | nindent 8 }}
+      annotations: {{ toJson $agent.podAnnotations }}
+    spec:
+      {{- include "podwire.placement" (list . $agent) | nindent 6 }}
+      serviceAccountName: podwire-agent
+      # Conntrack and pids are the node's.
+      hostNetwork: true
+      hostPID: true
+      dnsPolicy: ClusterFirstWithHostNet
+      containers:
+        - name: agent
+          {{- include "podwire.container" (list . $agent) | nindent 10 }}
+          args:
+            - agent
+            - --node-name=$(NODE_NAME)
+            - --hub=https://{{ include "podwire.hubName" . }}:7443
+            - --hub-ca=/etc/podwire/hub/ca.crt
+            - {{ printf "--cri=/run/runtime/%s" (base $agent.runtimeSocket) | quote }}
+            - --conntrack-settings=/run/netfilter
+            {{- include "podwire.flags" $agent.settings | trim | nindent 12 }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- range $agent.env }}
+            - {{ toJson . }}
+            {{- end }}
+          readinessProbe:
+            exec: {command: [podwire, status]}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, PERFMON, NET_ADMIN{{ if $agent.findOlderSockets }}, SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH{{ end }}]
+            seccompProfile: {type: RuntimeDefault}
+            # The runtime's own profiles forbid looking at other containers, and at its socket.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: history, mountPath: /var/lib/podwire}
+            - {name: socket, mountPath: /run/podwire}
+            - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+            # Containers' roots are mounted below it, and must not be held after they have gone.
+            - {name: runtime, mountPath: /run/runtime, readOnly: true, mountPropagation: HostToContainer}
+            - {name: netfilter, mountPath: /run/netfilter}
+            - {name: hub-ca, mountPath: /etc/podwire/hub, readOnly: true}
+      volumes:
+        - name: history
+          hostPath: {path: {{ $agent.dataDir | quote }}, type: DirectoryOrCreate}
+        - name: socket
+          hostPath: {path: /run/podwire, type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        # The folder, since a runtime that restarts makes a new socket.
+        - name: runtime
+          hostPath: {path: {{ dir $agent.runtimeSocket | quote }}, type: Directory}
+        - name: netfilter
+          hostPath: {path: /proc/sys/net/netfilter, type: Directory}
+        - name: hub-ca
+          configMap: {name: podwire-hub}

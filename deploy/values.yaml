@@ -1,0 +1,51 @@
+image:
+  # The name that `make image` gives. Set yours after pushing it to a registry.
+  repository: localhost/podwire
+  # Empty for the chart's own version.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+agent:
+  # k3s has /run/k3s/containerd/containerd.sock, and CRI-O /run/crio/crio.sock.
+  runtimeSocket: /run/containerd/containerd.sock
+  # On the node. Uninstalling leaves it there.
+  dataDir: /var/lib/podwire
+  # Adds SYS_ADMIN, SYS_PTRACE and DAC_READ_SEARCH. Without them, a connection that is older than the agent
+  # has no process, and its record does not carry on across an upgrade.
+  findOlderSockets: true
+  # Flags of `podwire agent`, such as {retention: 30d, range: [10.20.0.0/16=orders-db]}.
+  settings: {}
+  env: []
+  maxUnavailable: 10%
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  podAnnotations: {}
+
+hub:
+  replicas: 2
+  # In an upgrade, the time for agents to find a new replica before the next one stops.
+  minReadySeconds: 20
+  # Flags of `podwire hub`.
+  settings: {}
+  env: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  podAnnotations: {}
+
+# By default the chart makes a certificate that lasts ten years. `helm template`, as Argo CD runs it, would make
+# a new one each time, so there give your own.
+tls:
+  # A kubernetes.io/tls Secret for podwire-hub.NAMESPACE.svc, and its authority as PEM.
+  secretName: ""
+  ca: ""
+
+kubectl:
+  # Who may reach the hub by a port-forward. That alone shows them nothing.
+  groups: ["system:authenticated"]
