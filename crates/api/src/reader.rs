@@ -1,4 +1,4 @@
-//! Reads a body of JSON lines.
+//! Reads JSON lines.
 
 use std::time::Duration;
 
@@ -25,16 +25,29 @@ impl From<hyper::Error> for Fault {
     }
 }
 
+pub(crate) trait Source {
+    /// Its end is an error, since every reader knows its last line. Safe to cancel.
+    async fn read_into(&mut self, buffer: &mut BytesMut) -> Result<(), Fault>;
+}
+
+impl Source for Incoming {
+    async fn read_into(&mut self, buffer: &mut BytesMut) -> Result<(), Fault> {
+        let frame = self.frame().await.and_then(Result::ok).ok_or(Fault::CutShort)?;
+        buffer.extend_from_slice(&frame.into_data().unwrap_or_default());
+        Ok(())
+    }
+}
+
 #[derive(Debug)]
-pub(crate) struct Reader {
-    body: Incoming,
+pub(crate) struct Reader<S = Incoming> {
+    pub(crate) source: S,
     buffer: BytesMut,
     max_line_bytes: usize,
 }
 
-impl Reader {
-    pub(crate) fn new(body: Incoming, max_line_bytes: usize) -> Self {
-        Self { body, buffer: BytesMut::new(), max_line_bytes }
+impl<S: Source> Reader<S> {
+    pub(crate) fn new(source: S, max_line_bytes: usize) -> Self {
+        Self { source, buffer: BytesMut::new(), max_line_bytes }
     }
 
     /// `patience` is for each silence. Safe to cancel.
@@ -53,11 +66,7 @@ impl Reader {
             if searched > self.max_line_bytes {
                 return Err(Fault::Garbled("a line has no end".to_owned()));
             }
-            match timeout(patience, self.body.frame()).await {
-                Ok(Some(Ok(frame))) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
-                Ok(_) => return Err(Fault::CutShort),
-                Err(_) => return Err(Fault::Silent),
-            }
+            timeout(patience, self.source.read_into(&mut self.buffer)).await.map_err(|_| Fault::Silent)??;
         }
     }
 }

@@ -17,6 +17,7 @@ use std::time::Duration;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -69,7 +70,8 @@ impl Server {
             };
             match accepted {
                 Ok((stream, _)) => {
-                    drop(connections.spawn(converse(stream, routes.clone(), stopping.clone())))
+                    let trusted = is_trusted(&stream);
+                    connections.spawn(converse(stream, trusted, routes.clone(), stopping.clone()));
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a client of the API");
@@ -90,15 +92,23 @@ pub(crate) fn in_process(backend: Arc<impl Backend>) -> impl Fn() -> io::Result<
     let (routes, never_stops) = (Arc::new(Routes::new(backend)), watch::Sender::new(()));
     move || {
         let (ours, theirs) = UnixStream::pair()?;
-        tokio::spawn(converse(ours, routes.clone(), never_stops.subscribe()));
+        tokio::spawn(converse(ours, true, routes.clone(), never_stops.subscribe()));
         Ok(theirs)
     }
 }
 
-async fn converse(stream: UnixStream, routes: Arc<Routes<impl Backend>>, mut stopping: watch::Receiver<()>) {
-    // The socket's mode keeps others out; this holds even after someone has loosened it.
+/// The socket's mode keeps others out; this holds even after someone has loosened it.
+fn is_trusted(stream: &UnixStream) -> bool {
     let own_uid = rustix::process::geteuid().as_raw();
-    let trusted = stream.peer_cred().is_ok_and(|peer| [0, own_uid].contains(&peer.uid()));
+    stream.peer_cred().is_ok_and(|peer| [0, own_uid].contains(&peer.uid()))
+}
+
+pub(crate) async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    trusted: bool,
+    routes: Arc<Routes<impl Backend>>,
+    mut stopping: watch::Receiver<()>,
+) {
     let service = service_fn(|request: hyper::Request<_>| {
         let (routes, (head, _)) = (routes.clone(), request.into_parts());
         async move { Ok::<_, Infallible>(routes.respond(&head, trusted).await) }

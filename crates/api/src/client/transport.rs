@@ -7,15 +7,15 @@ use bytes::Bytes;
 use http::header::{HOST, HeaderValue};
 use http::uri::PathAndQuery;
 use http::{Request, Response};
-use http_body_util::{Either, Empty};
+use http_body_util::Empty;
 use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
 use crate::credentials::Access;
-use crate::link::{self, LinkBody};
+use crate::link::streams::Opener;
 use crate::reader::Fault;
 use crate::{ClientError, HubUrl};
 
@@ -25,45 +25,46 @@ pub(crate) enum Transport {
     InProcess(PathBuf, Box<dyn Fn() -> io::Result<UnixStream> + Send + Sync>),
     Hub(HubUrl, Access),
     /// From a hub to an agent.
-    Link(http2::SendRequest<LinkBody>),
+    Link(Opener),
 }
 
 impl Transport {
     pub(super) async fn send(&self, target: PathAndQuery) -> Result<Response<Incoming>, ClientError> {
         let mut request = Request::new(Empty::new());
-        *request.uri_mut() = target.clone().into();
+        *request.uri_mut() = target.into();
         request.headers_mut().insert(HOST, HeaderValue::from_static("podwire"));
         let response = match self {
             Self::Socket(path) => {
                 let stream = UnixStream::connect(path).await.map_err(|cause| unconnected(path, cause))?;
-                Self::exchange(stream, request).await
+                Self::exchange(stream, request, ()).await
             }
             Self::InProcess(name, connect) => {
-                Self::exchange(connect().map_err(|cause| unconnected(name, cause))?, request).await
+                Self::exchange(connect().map_err(|cause| unconnected(name, cause))?, request, ()).await
             }
             Self::Hub(url, access) => {
                 let unreached =
                     |cause| ClientError::Remote(format!("cannot reach the hub at {url}: {cause}"));
                 let stream = url.connect_to_any(access).await.map_err(unreached)?;
                 request.headers_mut().extend(url.headers(access));
-                Self::exchange(stream, request).await
+                Self::exchange(stream, request, ()).await
             }
-            Self::Link(sender) => {
-                let request = link::request(target, Either::Left(Empty::new()));
-                sender.clone().send_request(request).await.map_err(Fault::from)
+            Self::Link(opener) => {
+                let (stream, turn) = opener.open().await.map_err(|fault| self.fault(fault))?;
+                Self::exchange(stream, request, turn).await
             }
         };
         response.map_err(|fault| self.fault(fault))
     }
 
-    /// One request on a connection of its own, which the response may upgrade.
+    /// One request on a connection of its own, which the response may upgrade. `held` lasts as long.
     pub(crate) async fn exchange(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         request: Request<Empty<Bytes>>,
+        held: impl Send + 'static,
     ) -> Result<Response<Incoming>, Fault> {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         // It ends once the response has been read or dropped.
-        tokio::spawn(connection.with_upgrades());
+        tokio::spawn(async move { (connection.with_upgrades().await, drop(held)) });
         Ok(sender.send_request(request).await?)
     }
 

@@ -1,23 +1,18 @@
 //! The hub's end of a link.
 
-use std::time::Duration;
-
-use bytes::Bytes;
+use http::StatusCode;
 use http::header::{CONNECTION, HeaderValue, UPGRADE};
 use http::request::Parts;
-use http::uri::PathAndQuery;
-use http::{Method, StatusCode};
 use http_body_util::{Either, Full};
-use hyper::client::conn::http2;
-use hyper::rt::Executor;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioTimer;
 use podwire_model::Lookups;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, watch};
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
+use yamux::Mode;
 
-use super::{ASKS_PATH, CONNECTION_WINDOW, PING_INTERVAL, PROTOCOL, Reply, STREAM_WINDOW};
+use super::streams::{Connection, Stream};
+use super::{HEARTBEAT, PROTOCOL, Reply};
 use crate::Client;
 use crate::client::Transport;
 use crate::reader::{Fault, Reader};
@@ -63,59 +58,37 @@ pub fn switch_to_link() -> Response {
 
 /// Gives the client of the agent's API, and the agent's asks.
 pub async fn accept_link(upgrade: OnUpgrade) -> Result<(Client, Asks), String> {
-    let (_life, alive) = watch::channel(());
     let steps = async {
-        let (mut sender, connection) = http2::Builder::new(WhileLinked(alive.clone()))
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_INTERVAL)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(upgrade.await?)
-            .await?;
-        WhileLinked(alive).execute(connection);
-        let (replies, lines) = body::quiet_channel();
-        let mut request = super::request(PathAndQuery::from_static(ASKS_PATH), Either::Right(lines));
-        *request.method_mut() = Method::POST;
-        let reader = Reader::new(sender.send_request(request).await?.into_body(), MAX_ASK_BYTES);
-        Ok((Client::over(Transport::Link(sender)), Asks { reader, replies, _life }))
+        let mut connection = Connection::new(upgrade.await?, Mode::Server);
+        let lines = Reader::new(connection.accept().await?, MAX_ASK_BYTES);
+        let (opener, work) = connection.into_opener();
+        Ok((Client::over(Transport::Link(opener)), Asks { lines, link: tokio::spawn(work).abort_handle() }))
     };
-    timeout(PING_INTERVAL, steps).await.unwrap_or(Err(Fault::Silent)).map_err(|fault| fault.to_string())
+    timeout(HEARTBEAT, steps).await.unwrap_or(Err(Fault::Silent)).map_err(|fault| fault.to_string())
 }
 
-/// Runs a link's tasks until its [`Asks`] is dropped. Otherwise a stream that is open would keep the
-/// connection of a node whose credential has been revoked.
-#[derive(Clone)]
-struct WhileLinked(watch::Receiver<()>);
-
-impl<F: Future + Send + 'static> Executor<F> for WhileLinked {
-    fn execute(&self, task: F) {
-        let mut alive = self.0.clone();
-        tokio::spawn(async move {
-            tokio::select! {
-                _ = task => {}
-                _ = alive.changed() => {}
-            }
-        });
-    }
-}
-
-/// Dropping it closes the link.
+/// Dropping it closes the link, whatever requests are open.
 #[derive(Debug)]
 pub struct Asks {
-    reader: Reader,
-    replies: mpsc::Sender<Bytes>,
-    _life: watch::Sender<()>,
+    lines: Reader<Stream>,
+    link: AbortHandle,
 }
 
 impl Asks {
     /// An error is the end of the link. Safe to cancel.
     pub async fn next(&mut self) -> Result<Ask, String> {
-        self.reader.next(Duration::MAX).await.map_err(|fault| fault.to_string())
+        self.lines.next(2 * HEARTBEAT).await.map_err(|fault| fault.to_string())
     }
 
-    pub async fn reply(&mut self, reply: &Reply) -> Result<(), String> {
-        let sent = self.replies.send_timeout(body::line(reply).into(), 2 * PING_INTERVAL).await;
-        sent.map_err(|_| "it reads no replies".to_owned())
+    pub async fn reply(&mut self, reply: Reply) -> Result<(), String> {
+        let line = body::line(&reply);
+        drop(reply);
+        self.lines.send(line.into(), 2 * HEARTBEAT).await.map_err(|_| "it reads no replies".to_owned())
+    }
+}
+
+impl Drop for Asks {
+    fn drop(&mut self) {
+        self.link.abort();
     }
 }

@@ -9,31 +9,26 @@ use bytes::Bytes;
 use http::header::{CONNECTION, UPGRADE};
 use http::{Request, StatusCode};
 use http_body_util::Empty;
-use hyper::body::Incoming;
-use hyper::server::conn::http2;
-use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use tokio::sync::mpsc;
-use tokio::time::{interval, timeout};
+use podwire_model::Lookups;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use yamux::Mode;
 
 use super::accept::{Ask, LINK_PATH};
-use super::hubs::{Job, Slot};
-use super::{ASKS_PATH, CONNECTION_WINDOW, MAX_STREAMS, PING_INTERVAL, PROTOCOL, Reply};
+use super::hubs::Slot;
+use super::streams::{Connection, Stream};
+use super::{HEARTBEAT, PROTOCOL, Reply};
 use crate::client::Transport;
 use crate::credentials::Access;
 use crate::reader::{Fault, Reader};
-use crate::server::exchange::stream;
-use crate::server::{Routes, body};
+use crate::server::{Routes, body, converse};
 use crate::wire::Refusal;
 use crate::{Backend, Credentials, HubUrl};
 
 /// The hub asks the API server before it agrees.
 const OPEN_TIME: Duration = Duration::from_secs(15);
-/// A kubelet replaces a token two minutes or more before it expires.
-const TOKEN_INTERVAL: Duration = Duration::from_secs(10);
-/// A hub that answers pings but not asks is worth dialling again.
-const REPLY_TIME: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
@@ -50,34 +45,21 @@ impl<B: Backend> Dialler<B> {
         let access = self.credentials.reload().await?;
         let opened = timeout(OPEN_TIME, self.open(url, to, &access)).await;
         let link = opened.map_err(|_| Fault::Silent.to_string())??;
-        let (announce, mut announced) = mpsc::channel(1);
-        let service = service_fn(|request: Request<Incoming>| {
-            let (routes, announce, (head, replies)) =
-                (self.routes.clone(), announce.clone(), request.into_parts());
-            async move {
-                if head.uri.path() != ASKS_PATH {
-                    return Ok::<_, Infallible>(routes.respond(&head, true).await);
-                }
-                let (asks, lines) = body::quiet_channel();
-                let _ = announce.try_send((asks, Reader::new(replies, MAX_REPLY_BYTES)));
-                Ok(stream(lines))
-            }
-        });
-        let connection = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_INTERVAL)
-            .max_concurrent_streams(MAX_STREAMS)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_connection(link, service);
-        let asking = async {
-            let (asks, replies) =
-                timeout(OPEN_TIME, announced.recv()).await.ok().flatten().ok_or(Fault::Silent)?;
-            self.ask(slot.set_up(), asks, replies, access.token).await
+        let mut connection = Connection::new(link, Mode::Client);
+        let lines = Reader::new(connection.open().await.map_err(|fault| fault.to_string())?, MAX_REPLY_BYTES);
+        let ended = tokio::select! {
+            ended = self.answer(connection) => ended,
+            ended = self.ask(slot, lines, access.token) => ended,
         };
-        tokio::select! {
-            _ = connection => Err(Fault::CutShort.to_string()),
-            ended = asking => ended.map_err(|fault| fault.to_string()),
+        ended.map_err(|fault| fault.to_string())
+    }
+
+    async fn answer(&self, mut connection: Connection) -> Result<Infallible, Fault> {
+        let (mut requests, never_stops) = (JoinSet::new(), watch::Sender::new(()));
+        loop {
+            let stream = connection.accept().await?;
+            while requests.try_join_next().is_some() {}
+            requests.spawn(converse(stream, true, self.routes.clone(), never_stops.subscribe()));
         }
     }
 
@@ -89,7 +71,7 @@ impl<B: Backend> Dialler<B> {
             .body(Empty::new())
             .map_err(|error| error.to_string())?;
         request.headers_mut().extend(url.headers(access));
-        let response = Transport::exchange(url.connect(to, access).await?, request).await;
+        let response = Transport::exchange(url.connect(to, access).await?, request, ()).await;
         let response = response.map_err(|fault| fault.to_string())?;
         let status = response.status();
         if status == StatusCode::SWITCHING_PROTOCOLS {
@@ -104,30 +86,39 @@ impl<B: Backend> Dialler<B> {
     /// One batch at a time, so that replies need no numbers.
     async fn ask(
         &self,
-        mut jobs: mpsc::Receiver<Job>,
-        asks: mpsc::Sender<Bytes>,
-        mut replies: Reader,
+        slot: &Slot,
+        mut lines: Reader<Stream>,
         mut token: Option<String>,
     ) -> Result<Infallible, Fault> {
-        let send = async |line| asks.send_timeout(line, REPLY_TIME).await.map_err(|_| Fault::CutShort);
-        let mut rotation = interval(TOKEN_INTERVAL);
+        let heartbeat = Bytes::from(body::line(&Ask::LookUp(Lookups::default())));
+        exchange(&mut lines, heartbeat.clone()).await?.map_err(Fault::Garbled)?;
+        let (mut jobs, mut beats) = (slot.set_up(), interval_at(Instant::now() + HEARTBEAT, HEARTBEAT));
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 Some(job) = jobs.recv() => if !job.reply.is_closed() {
-                    send(job.line).await?;
-                    let _ = job.reply.send(replies.next(REPLY_TIME).await?);
+                    let _ = job.reply.send(exchange(&mut lines, job.line).await?);
                 },
-                unasked = replies.next::<Reply>(Duration::MAX) => {
+                unasked = lines.next::<Reply>(Duration::MAX) => {
                     return Err(unasked.err().unwrap_or(Fault::Garbled("a reply to nothing".to_owned())));
                 }
-                _ = rotation.tick(), if token.is_some() => {
-                    let latest = self.credentials.reload().await.ok().and_then(|access| access.token);
-                    if let Some(latest) = latest.filter(|latest| Some(latest) != token.as_ref()) {
-                        send(body::line(&Ask::Token(latest.clone())).into()).await?;
+                _ = beats.tick() => {
+                    exchange(&mut lines, heartbeat.clone()).await?.map_err(Fault::Garbled)?;
+                    // A kubelet replaces a token two minutes or more before it expires.
+                    if token.is_some()
+                        && let Ok(Access { token: Some(latest), .. }) = self.credentials.reload().await
+                        && Some(&latest) != token.as_ref()
+                    {
+                        lines.send(body::line(&Ask::Token(latest.clone())).into(), HEARTBEAT).await?;
                         token = Some(latest);
                     }
                 }
             }
         }
     }
+}
+
+async fn exchange(lines: &mut Reader<Stream>, ask: Bytes) -> Result<Reply, Fault> {
+    lines.send(ask, HEARTBEAT).await?;
+    lines.next(HEARTBEAT).await
 }

@@ -23,13 +23,7 @@ const STALL_TIME: Duration = Duration::from_secs(5 * 60);
 /// A body that has heartbeats, and its writer.
 pub fn channel() -> (Writer, Lines) {
     let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
-    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Some(Box::pin(sleep(HEARTBEAT))) })
-}
-
-/// A body that holds only what is sent to it.
-pub(crate) fn quiet_channel() -> (mpsc::Sender<Bytes>, Lines) {
-    let (sender, chunks) = mpsc::channel(1);
-    (sender, Lines { chunks, silence: None })
+    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Box::pin(sleep(HEARTBEAT)) })
 }
 
 /// Gathers lines into chunks. A chunk holds whole lines, so that a heartbeat can go between any two.
@@ -73,7 +67,7 @@ impl Writer {
 #[derive(Debug)]
 pub struct Lines {
     chunks: mpsc::Receiver<Bytes>,
-    silence: Option<Pin<Box<Sleep>>>,
+    silence: Pin<Box<Sleep>>,
 }
 
 impl Body for Lines {
@@ -86,14 +80,12 @@ impl Body for Lines {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let chunk = match self.chunks.poll_recv(context) {
             Poll::Ready(chunk) => chunk,
-            Poll::Pending if self.silence.as_mut().is_some_and(|it| it.as_mut().poll(context).is_ready()) => {
+            Poll::Pending if self.silence.as_mut().poll(context).is_ready() => {
                 Some(line(&Event::Alive {}).into())
             }
             Poll::Pending => return Poll::Pending,
         };
-        if let Some(silence) = &mut self.silence {
-            silence.as_mut().reset(Instant::now() + HEARTBEAT);
-        }
+        self.silence.as_mut().reset(Instant::now() + HEARTBEAT);
         Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }
 }

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -12,6 +13,8 @@ use crate::http::{Request, answer, serve};
 use crate::synthetic::Synthetic;
 
 const WATCHED_RESOURCES: usize = 8;
+/// A hub does not trust a watch that has been silent for long.
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) struct ApiServer {
     pub kubeconfig: NamedTempFile,
@@ -20,8 +23,14 @@ pub(crate) struct ApiServer {
 
 impl ApiServer {
     pub(crate) fn start(synthetic: Synthetic) -> Self {
-        let watches = Arc::new(Mutex::new(Vec::new()));
-        let opened = watches.clone();
+        let watches = Arc::new(Mutex::new(Vec::<TcpStream>::new()));
+        let (opened, idle) = (watches.clone(), Arc::downgrade(&watches));
+        std::thread::spawn(move || {
+            while let Some(watches) = idle.upgrade() {
+                send(&watches.lock(), r#"{"type":"BOOKMARK","object":{"metadata":{"resourceVersion":"1"}}}"#);
+                std::thread::sleep(BOOKMARK_INTERVAL);
+            }
+        });
         let kubeconfig = serve(move |request, mut stream| match request.resource() {
             "tokenreviews" => answer(&mut stream, 200, &user_of(&request).to_string()),
             "subjectaccessreviews" => answer(&mut stream, 200, r#"{"status":{"allowed":true}}"#),
@@ -40,9 +49,13 @@ impl ApiServer {
     }
 
     pub(crate) fn expire_watches(&self) {
-        for mut watch in self.watches.lock().drain(..) {
-            let _ = writeln!(watch, r#"{{"type":"ERROR","object":{{"code":410}}}}"#);
-        }
+        send(&std::mem::take(&mut *self.watches.lock()), r#"{"type":"ERROR","object":{"code":410}}"#);
+    }
+}
+
+fn send(watches: &[TcpStream], event: &str) {
+    for mut watch in watches {
+        let _ = writeln!(watch, "{event}");
     }
 }
 

@@ -97,7 +97,10 @@ async fn look_up(hub: &Hub, agents: &[Hubs], synthetic: Synthetic) {
             let (far_ends, expected): (Vec<_>, Vec<_>) =
                 questions.map(|(end, name)| ((end, at), name)).unzip();
             let findings = agent.look_up(&Lookups { far_ends, pods: Vec::new() }).await.unwrap();
-            assert!(findings.far_ends.iter().map(|found| &found.peer.identity.name).eq(&expected));
+            assert_eq!(
+                Vec::from_iter(findings.far_ends.iter().map(|it| it.peer.identity.name.clone())),
+                expected
+            );
         })
     };
     let batches = stream::iter((0..).zip(agents.iter().cycle()).take(BATCHES)).map(ask);

@@ -45,9 +45,9 @@ impl<C: Cluster> Hub<C> {
         loop {
             match asks.next().await? {
                 Ask::LookUp(lookups) if lookups.far_ends.len().max(lookups.pods.len()) > Hubs::MAX_BATCH => {
-                    asks.reply(&Err(format!("a batch holds at most {} look-ups", Hubs::MAX_BATCH))).await?;
+                    asks.reply(Err(format!("a batch holds at most {} look-ups", Hubs::MAX_BATCH))).await?;
                 }
-                Ask::LookUp(lookups) => asks.reply(&Ok(self.cluster.look_up(node, &lookups))).await?,
+                Ask::LookUp(lookups) => asks.reply(Ok(self.cluster.look_up(node, &lookups))).await?,
                 Ask::Token(token) => *credential.lock() = Credential::Token(token),
             }
         }
@@ -57,7 +57,8 @@ impl<C: Cluster> Hub<C> {
         loop {
             sleep(jittered(self.timing.recheck_interval)).await;
             let latest = credential.lock().clone();
-            match access::admit(&*self.cluster, &latest, node).await {
+            // Boxed, or every link would hold its room between checks.
+            match Box::pin(access::admit(&*self.cluster, &latest, node)).await {
                 // An outage of the API server must not cut off every node as well.
                 Err(refused) if refused.status != StatusCode::SERVICE_UNAVAILABLE => {
                     return Err(refused.reason);

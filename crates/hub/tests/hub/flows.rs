@@ -5,7 +5,7 @@ use podwire_model::{Field, Filter, Gap, Record, Sum, Total, Window};
 use serde_json::{Value, json};
 
 use crate::agent::{Script, pod, record, then, visit};
-use crate::rig::{N1, N2, N3, Rig, reasons};
+use crate::rig::{N1, N2, N3, Rig, comes_true, reasons};
 
 #[derive(Default)]
 struct Listing {
@@ -147,6 +147,19 @@ async fn a_stalled_reader_holds_up_no_other_question() {
     assert_eq!(list(&admin, &[], "proto").await.unwrap().sum().1, 40_000);
     assert!(admin.cluster_status().await.unwrap().recording);
     rig.agents[0].hubs.look_up(&Default::default()).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_agent_stops_following_for_a_user_who_has_left() {
+    let rig = Rig::start([Script::new(N1, &[])]).await;
+    let followers = || rig.agents[0].script.batches.receiver_count();
+    // More than a link has streams, so that one that was never freed would show.
+    for _ in 0..130 {
+        let events = rig.user("admin").follow(&Filter::default()).await.unwrap();
+        assert_eq!(followers(), 1);
+        drop(events);
+        assert!(comes_true(async || followers() == 0).await);
+    }
 }
 
 async fn next(events: &mut Events) -> Result<String, ClientError> {

@@ -7,7 +7,7 @@ use podwire_model::{FarEnd, Health, Lookups, Proto};
 
 use crate::agent::{Script, then};
 use crate::pki::Pki;
-use crate::rig::{Agent, Hub, N1, Rig, Scripted, comes_true};
+use crate::rig::{Agent, Hub, N1, N2, Rig, Scripted, comes_true, reasons};
 
 fn lookups(address: &str, count: usize) -> Lookups {
     let end = FarEnd { proto: Proto::TCP, address: address.parse().unwrap(), backend: address.parse().ok() };
@@ -116,4 +116,17 @@ async fn new_certificates_serve_new_clients_and_old_links_live() {
     }
     assert!(comes_true(async || client.cluster_status().await.is_ok()).await);
     assert!(client.cluster_status().await.unwrap().recording);
+}
+
+#[tokio::test]
+async fn a_link_that_is_silent_is_closed_and_one_that_is_idle_is_not() {
+    let rig = Rig::start([Script::new(N1, &[]), Script::new(N2, &[])]).await;
+    let (admin, batches) = (rig.user("admin"), &rig.agents[0].script.batches);
+    let _follower = admin.follow(&Default::default()).await.unwrap();
+    let _frozen = rig.agents[1].actor.freeze();
+    let is_unlinked = async || {
+        assert_eq!(batches.receiver_count(), 1);
+        reasons(&admin.cluster_status().await.unwrap().gaps) == ["node n2: its agent has no link to this hub"]
+    };
+    assert!(comes_true(is_unlinked).await);
 }
