@@ -49,3 +49,35 @@ tls:
 kubectl:
   # Who may reach the hub by a port-forward. That alone shows them nothing.
   groups: ["system:authenticated"]
+
+metrics:
+  # Opens this port on every node, with no authentication. It tells which workloads talk to which.
+  enabled: false
+  port: 9474
+  # A ServiceMonitor and alert rules for the Prometheus operator, with the labels that it selects by.
+  serviceMonitor: false
+  labels: {}
+
+clickhouse:
+  # Such as https://podwire@clickhouse.example:8443/podwire. Agents write there, and the hub answers from there.
+  url: ""
+  # A Secret with the key `password`.
+  passwordSecret: ""
+
+# Agents for a Konnectivity server, which runs beside the API server.
+tunnel:
+  # The server's host. Its certificate must come from the cluster's authority, or give settings.ca-cert.
+  server: ""
+  port: 8091
+  audience: system:konnectivity-server
+  # Flags of `podwire tunnel agent`. They may use $(NODE_NAME) and $(NODE_IP).
+  settings: {}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  podAnnotations: {}
+
+# For agents and the hub: Secrets to mount at /etc/podwire/NAME, for settings that name a file.
+mountedSecrets: []

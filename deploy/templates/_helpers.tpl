@@ -62,3 +62,26 @@ podwire-hub.{{ .Release.Namespace }}.svc
 {{- range until (int .Values.hub.replicas) }}{{ $pods = append $pods (printf "podwire-hub-%d" .) }}{{ end }}
 {{- toJson $pods }}
 {{- end }}
+
+{{- define "podwire.env" -}}
+{{- $root := index . 0 }}{{ $values := index . 1 }}
+{{- with $root.Values.clickhouse.passwordSecret }}
+- name: PODWIRE_CLICKHOUSE_PASSWORD
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
+{{- end }}
+{{- range $values.env }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "podwire.secretMounts" -}}
+{{- range $number, $name := .Values.mountedSecrets }}
+- {name: secret-{{ $number }}, mountPath: {{ printf "/etc/podwire/%s" $name | quote }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "podwire.secretVolumes" -}}
+{{- range $number, $name := .Values.mountedSecrets }}
+- {name: secret-{{ $number }}, secret: {secretName: {{ quote $name }}}}
+{{- end }}
+{{- end }}

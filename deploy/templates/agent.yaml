@@ -29,16 +29,20 @@ spec:
             - agent
             - --node-name=$(NODE_NAME)
             - --hub=https://{{ include "podwire.hubName" . }}:7443
-            - --hub-ca=/etc/podwire/hub/ca.crt
+            - --hub-ca=/run/hub/ca.crt
             - {{ printf "--cri=/run/runtime/%s" (base $agent.runtimeSocket) | quote }}
             - --conntrack-settings=/run/netfilter
+            {{- with .Values.clickhouse.url }}
+            - {{ printf "--export=clickhouse+%s" . | quote }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics-listen=[::]:{{ .Values.metrics.port }}
+            {{- end }}
             {{- include "podwire.flags" $agent.settings | trim | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            {{- range $agent.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "podwire.env" (list . $agent) | trim | nindent 12 }}
           readinessProbe:
             exec: {command: [podwire, status]}
             periodSeconds: 10
@@ -47,7 +51,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, NET_ADMIN{{ if $agent.findOlderSockets }}, SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH{{ end }}]
+              add: [BPF, PERFMON, NET_ADMIN{{ if $agent.findOlderSockets }}, SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH{{ end }}{{ if index $agent.settings "ident-listen" }}, NET_BIND_SERVICE{{ end }}]
             seccompProfile: {type: RuntimeDefault}
             # The runtime's own profiles forbid looking at other containers, and at its socket.
             appArmorProfile: {type: Unconfined}
@@ -59,7 +63,8 @@ spec:
             # Containers' roots are mounted below it, and must not be held after they have gone.
             - {name: runtime, mountPath: /run/runtime, readOnly: true, mountPropagation: HostToContainer}
             - {name: netfilter, mountPath: /run/netfilter}
-            - {name: hub-ca, mountPath: /etc/podwire/hub, readOnly: true}
+            - {name: hub-ca, mountPath: /run/hub, readOnly: true}
+            {{- include "podwire.secretMounts" . | trim | nindent 12 }}
       volumes:
         - name: history
           hostPath: {path: {{ $agent.dataDir | quote }}, type: DirectoryOrCreate}
@@ -74,3 +79,4 @@ spec:
           hostPath: {path: /proc/sys/net/netfilter, type: Directory}
         - name: hub-ca
           configMap: {name: podwire-hub}
+        {{- include "podwire.secretVolumes" . | trim | nindent 8 }}

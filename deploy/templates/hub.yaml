@@ -44,13 +44,14 @@ spec:
           {{- include "podwire.unprivileged" . | nindent 10 }}
           args:
             - hub
-            - --tls-cert=/etc/podwire/tls/tls.crt
-            - --tls-key=/etc/podwire/tls/tls.key
+            - --tls-cert=/run/tls/tls.crt
+            - --tls-key=/run/tls/tls.key
+            {{- with .Values.clickhouse.url }}
+            - {{ printf "--clickhouse=%s" . | quote }}
+            {{- end }}
             {{- include "podwire.flags" $hub.settings | trim | nindent 12 }}
           env:
-            {{- range $hub.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "podwire.env" (list . $hub) | trim | nindent 12 }}
           ports: [{name: https, containerPort: 7443}]
           readinessProbe:
             httpGet: {scheme: HTTPS, port: https, path: /healthz}
@@ -58,7 +59,9 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 10
           volumeMounts:
-            - {name: tls, mountPath: /etc/podwire/tls, readOnly: true}
+            - {name: tls, mountPath: /run/tls, readOnly: true}
+            {{- include "podwire.secretMounts" . | trim | nindent 12 }}
       volumes:
         - name: tls
           secret: {secretName: {{ .Values.tls.secretName | default "podwire-hub" | quote }}}
+        {{- include "podwire.secretVolumes" . | trim | nindent 8 }}
