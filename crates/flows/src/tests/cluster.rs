@@ -1,6 +1,7 @@
 //! The cluster's answers come late, or not at all.
 
-use podwire_model::{Finding, Findings, Identity, Kind, Party};
+use podwire_kernel::{Opener, Socket, SocketUse, Survey};
+use podwire_model::{Change, Finding, Findings, Identity, Kind, Party};
 
 use super::*;
 
@@ -145,4 +146,35 @@ fn a_connection_that_is_older_than_the_watch_gets_its_peer_from_later_traffic() 
     node.answer(&pod("web"), true);
     node.wait(ms(1000));
     assert_eq!(node.peers(), [Some("web")]);
+}
+
+#[test]
+fn a_restart_keeps_a_confirmed_peer_and_asks_again_about_any_other() {
+    for (was_confirmed, expected) in [(true, "first"), (false, "second")] {
+        let (mut before, tuple) = (Node::with(true), tuple(Proto::TCP, "192.0.2.11:4000", "10.244.2.2:80"));
+        before.rows([connecting(1, tuple, before.soon(1), before.soon(2))]);
+        before.answer(&pod("first"), was_confirmed);
+        before.rows([]);
+        let record = before.records()[0].clone();
+        let unfinished = Change { last_seen: record.start, anchor: Some(before.tracker.anchor(1)), record };
+
+        let mut after = Node::with(true);
+        let socket = Socket {
+            cookie: 1,
+            cgroup: CGROUP,
+            tuple,
+            usage: SocketUse::Connected(Opener::Local),
+            process: None,
+        };
+        after.tracker.adopt(
+            Survey { sockets: vec![socket], ..Survey::default() },
+            vec![unfinished],
+            after.now,
+        );
+        after.rows([connected(1, tuple, after.soon(1), after.soon(2))]);
+        after.answer(&pod("second"), true);
+        after.rows([]);
+        assert_eq!((after.peers(), after.records()[0].peer_unresolved), (vec![Some(expected)], false));
+        assert_eq!(after.records()[0].id, before.records()[0].id);
+    }
 }
