@@ -85,7 +85,7 @@ impl Credentials {
         let proof = if self.has_proof() {
             self.proof()
         } else {
-            Kubeconfig::parse("the kubeconfig".as_ref(), kubeconfig)?.proof()
+            Kubeconfig::parse("the kubeconfig".as_ref(), kubeconfig)?.merged_proof()
         };
         proof?.trusting(&self.ca.as_deref().map_or(Ok(ca), Pem::read)?)
     }

@@ -57,12 +57,25 @@ impl Kubeconfig {
         Ok(Self { path: path.to_owned(), cluster: part("cluster"), user: part("user") })
     }
 
+    /// Of one that was merged from several files, so that nothing says what a relative path starts from.
+    pub(super) fn merged_proof(&self) -> Result<Proof, Error> {
+        let command = text(&self.user["exec"], "command").filter(|command| command.contains('/'));
+        match command.or(text(&self.user, "tokenFile")).filter(|path| Path::new(path).is_relative()) {
+            Some(path) => Err(self.error(format!("{path} is a relative path; write it in full"))),
+            None => self.proof(),
+        }
+    }
+
     pub(super) fn ca(&self) -> Result<Pem, Error> {
         self.pem(&self.cluster, "certificate-authority")?
             .ok_or_else(|| self.error("its cluster has no certificate-authority; give --hub-ca"))
     }
 
     pub(super) fn proof(&self) -> Result<Proof, Error> {
+        if text(&self.user, "as").is_some() {
+            return Err(self
+                .error("its user impersonates another, which a hub cannot do; use that one's own context"));
+        }
         let token = match (text(&self.user, "tokenFile"), text(&self.user, "token")) {
             (Some(file), _) => Some(read_token(&self.beside(file))?),
             (None, token) => token.map(|token| checked_token(token, &self.path)).transpose()?,
@@ -123,4 +136,24 @@ impl Kubeconfig {
 
 fn text<'a>(section: &'a Value, key: &str) -> Option<&'a str> {
     section[key].as_str().filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merged_file_never_runs_a_relative_path_or_drops_an_impersonation() {
+        for (user, cause) in [
+            (
+                json!({"exec": {"apiVersion": "v1", "command": "./bin/login"}}),
+                "./bin/login is a relative path",
+            ),
+            (json!({"token": "secret", "as": "reader"}), "impersonates"),
+        ] {
+            let kubeconfig = Kubeconfig { path: "merged".into(), cluster: Value::Null, user };
+            let error = kubeconfig.merged_proof().err().unwrap().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
 }

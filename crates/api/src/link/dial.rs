@@ -11,9 +11,9 @@ use http::{Request, StatusCode};
 use http_body_util::Empty;
 use hyper::upgrade::Upgraded;
 use podwire_model::Lookups;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
 use yamux::Mode;
 
 use super::accept::{Ask, LINK_PATH};
@@ -29,6 +29,8 @@ use crate::{Backend, Credentials, HubUrl};
 
 /// The hub asks the API server before it agrees.
 const OPEN_TIME: Duration = Duration::from_secs(15);
+/// A kubelet replaces a token two minutes or more before it expires.
+const TOKEN_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
@@ -47,9 +49,11 @@ impl<B: Backend> Dialler<B> {
         let link = opened.map_err(|_| Fault::Silent.to_string())??;
         let mut connection = Connection::new(link, Mode::Client);
         let lines = Reader::new(connection.open().await.map_err(|fault| fault.to_string())?, MAX_REPLY_BYTES);
+        let (news, new_tokens) = mpsc::channel(1);
         let ended = tokio::select! {
             ended = self.answer(connection) => ended,
-            ended = self.ask(slot, lines, access.token) => ended,
+            ended = self.ask(slot, lines, new_tokens) => ended,
+            ended = self.watch_token(access.token, news) => ended,
         };
         ended.map_err(|fault| fault.to_string())
     }
@@ -88,7 +92,7 @@ impl<B: Backend> Dialler<B> {
         &self,
         slot: &Slot,
         mut lines: Reader<Stream>,
-        mut token: Option<String>,
+        mut new_tokens: mpsc::Receiver<String>,
     ) -> Result<Infallible, Fault> {
         let heartbeat = Bytes::from(body::line(&Ask::LookUp(Lookups::default())));
         exchange(&mut lines, heartbeat.clone()).await?.map_err(Fault::Garbled)?;
@@ -104,17 +108,28 @@ impl<B: Backend> Dialler<B> {
                 }
                 _ = beats.tick() => {
                     exchange(&mut lines, heartbeat.clone()).await?.map_err(Fault::Garbled)?;
-                    // A kubelet replaces a token two minutes or more before it expires.
-                    if token.is_some()
-                        && let Ok(Access { token: Some(latest), .. }) = self.credentials.reload().await
-                        && Some(&latest) != token.as_ref()
-                    {
-                        lines.send(body::line(&Ask::Token(latest.clone())).into(), HEARTBEAT).await?;
-                        token = Some(latest);
-                    }
                 }
+                Some(token) = new_tokens.recv() => lines.send(body::line(&Ask::Token(token)).into(), HEARTBEAT).await?,
             }
         }
+    }
+
+    /// Apart from the asks, since a login plugin can take long.
+    async fn watch_token(
+        &self,
+        mut token: Option<String>,
+        news: mpsc::Sender<String>,
+    ) -> Result<Infallible, Fault> {
+        while token.is_some() {
+            sleep(TOKEN_INTERVAL).await;
+            if let Ok(Access { token: Some(latest), .. }) = self.credentials.reload().await
+                && Some(&latest) != token.as_ref()
+            {
+                token = Some(latest.clone());
+                news.send(latest).await.map_err(|_| Fault::CutShort)?;
+            }
+        }
+        std::future::pending().await
     }
 }
 

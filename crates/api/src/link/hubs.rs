@@ -20,7 +20,8 @@ use crate::{Credentials, Error, HubUrl};
 const NAME: &str = "hub";
 /// For a batch, shared out among the hubs that are left to try.
 const DEADLINE: Duration = Duration::from_secs(4);
-/// A hub that has failed is asked last for this long.
+/// A hub is asked last for this long after it has failed, or after it was linked: it may have just started,
+/// and then knows less of the past than the others.
 const DISFAVOUR: Duration = Duration::from_secs(30);
 const QUEUED_BATCHES: usize = 16;
 const DIALLING: &str = "dialling";
@@ -56,7 +57,7 @@ impl Hubs {
         let mut slots: Vec<_> = self.names.lock().values().flatten().flatten().cloned().collect();
         slots.retain(|slot| slot.is_up());
         fastrand::shuffle(&mut slots);
-        slots.sort_by_cached_key(|slot| slot.failed.lock().filter(|when| when.elapsed() < DISFAVOUR));
+        slots.sort_by_cached_key(|slot| slot.doubted.lock().filter(|when| when.elapsed() < DISFAVOUR));
         let (line, deadline) =
             (Bytes::from(body::line(&Ask::LookUp(lookups.clone()))), Instant::now() + DEADLINE);
         let mut error = "no hub is linked".to_owned();
@@ -74,7 +75,7 @@ impl Hubs {
                 Ok(Err(cause)) => cause,
                 Err(_) => "it is too slow".to_owned(),
             };
-            *slot.failed.lock() = Some(Instant::now());
+            *slot.doubted.lock() = Some(Instant::now());
             error = format!("the hub at {} gave no names: {cause}", slot.address);
         }
         self.is_failing.store(!slots.is_empty(), Relaxed);
@@ -129,7 +130,7 @@ pub(super) struct Slot {
     jobs: Mutex<Option<mpsc::Sender<Job>>>,
     /// Why it has no link.
     cause: Mutex<String>,
-    failed: Mutex<Option<Instant>>,
+    doubted: Mutex<Option<Instant>>,
 }
 
 pub(super) struct Job {
@@ -139,7 +140,7 @@ pub(super) struct Job {
 
 impl Slot {
     pub(super) fn new(address: SocketAddr) -> Self {
-        Self { address, jobs: None.into(), cause: DIALLING.to_owned().into(), failed: None.into() }
+        Self { address, jobs: None.into(), cause: DIALLING.to_owned().into(), doubted: None.into() }
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -156,6 +157,7 @@ impl Slot {
         tracing::info!(address = %self.address, "linked to a hub");
         let (sender, receiver) = mpsc::channel(QUEUED_BATCHES);
         *self.jobs.lock() = Some(sender);
+        *self.doubted.lock() = Some(Instant::now());
         receiver
     }
 

@@ -34,7 +34,7 @@ use crate::synthetic::Synthetic;
 const DIALLED_AT_ONCE: usize = 100;
 const ASKING_AT_ONCE: usize = 16;
 const BATCH: usize = 64;
-const BATCHES: usize = 20_000;
+const BATCHES: usize = 10_000;
 /// As long as a service account's.
 const TOKEN_BYTES: usize = 1200;
 
