@@ -26,7 +26,7 @@ use crate::agents::Agent;
 
 /// Each may hold as many groups as the whole sum does.
 const ADDED_AT_ONCE: usize = 16;
-const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends";
+const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends, or at neither";
 const MAX_PASSES: usize = 4;
 /// For one node, however busy it says that it is.
 const ADDING_TIME: Duration = Duration::from_secs(10 * 60);
@@ -84,10 +84,7 @@ impl Pass<'_> {
 
     async fn groups_of(&self, agent: &Agent) -> Result<Groups, Gap> {
         let records = FlowsQuery { group_by: None, ..self.query.clone() };
-        // Only a record can tell whether its other end is included too.
-        let treats_ends_alike =
-            |condition: &Condition| matches!(condition.subject().0, Attribute::Proto | Attribute::Outcome);
-        if *self.scope != Scope::Everything || !self.query.filter.conditions().all(treats_ends_alike) {
+        if !self.includes_ends_alike() {
             return self.add_records(agent, records, |_| true).await;
         }
         let Some((mut groups, left_out)) = self.add_rollups(agent).await? else {
@@ -167,10 +164,14 @@ impl Pass<'_> {
             if !self.scope.shows(&record) || !is_wanted(&record) {
                 continue;
             }
-            if is_unplaced(&record) {
-                self.place(agent, &mut record);
-            }
-            let (group, share) = self.reach.share(&record, included);
+            let holder = is_unplaced(&record).then(|| self.place(agent, &mut record));
+            let (group, share) = self.reach.share(&record, |far_end| match &holder {
+                // The far end knows itself, and most likely could not name this end either.
+                Some(holder) => {
+                    included(&Record { owner: holder.clone(), peer: record.peer.clone(), ..far_end.clone() })
+                }
+                None => included(far_end),
+            });
             totals.add_sum(&group, share);
         }
         let mut groups = Groups::default();
@@ -180,20 +181,30 @@ impl Pass<'_> {
 
     /// No hub could be asked in time, so the peer may be on a node that counts the same bytes. It gets its
     /// node and no name, since its record has none.
-    fn place(&self, agent: &Agent, record: &mut Record) {
-        let holder = |end: Endpoint| (self.holder)(end.ip, record.start);
-        let Party { identity, node, .. } = holder(record.true_remote());
+    fn place(&self, agent: &Agent, record: &mut Record) -> Party {
+        let holder_of = |end: Endpoint| (self.holder)(end.ip, record.start);
+        let holder = holder_of(record.true_remote());
         if record.direction == Direction::Forward && record.owner.node.is_none() {
-            record.owner.node = holder(record.local).node;
+            record.owner.node = holder_of(record.local).node;
         }
-        record.peer.node = node;
-        let has_received = record.counted_once().rx_bytes > 0;
-        if record.peer.node.is_none() && identity.kind == Kind::Unknown && has_received {
+        record.peer.node.clone_from(&holder.node);
+        let is_in_doubt = match &holder.node {
+            Some(_) => !self.includes_ends_alike(),
+            None => holder.identity.kind == Kind::Unknown,
+        };
+        if is_in_doubt && record.counted_once().rx_bytes > 0 {
             let (doubt, mut gaps) = (gap(&agent.node, self.query.window, UNPLACED), self.gaps.lock());
             if !gaps.contains(&doubt) {
                 gaps.push(doubt);
             }
         }
+        holder
+    }
+
+    /// If not, only a record can tell whether its other end is included too.
+    fn includes_ends_alike(&self) -> bool {
+        let is_alike = |it: &Condition| matches!(it.subject().0, Attribute::Proto | Attribute::Outcome);
+        *self.scope == Scope::Everything && self.query.filter.conditions().all(is_alike)
     }
 
     fn without_gap(&self, event: Event) -> Option<Event> {

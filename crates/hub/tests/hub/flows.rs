@@ -78,13 +78,19 @@ async fn every_grouping_counts_each_byte_and_connection_once() {
 #[tokio::test]
 async fn peers_that_no_hub_named_in_time_are_placed_when_they_are_added_up() {
     let unknown = || json!({"peer": {"kind": "unknown"}, "peer_unresolved": true});
-    let call = |to| record("out", pod("shop", "cart"), "192.0.2.11:1", to, unknown());
-    let called = record("in", pod("shop", "web"), "192.0.2.12:80", "192.0.2.11:1", unknown());
-    let calls = [call("192.0.2.12:80"), call("203.0.113.5:80")];
+    let call = |to| record("out", pod("shop", "cart"), "10.9.1.1:1", to, unknown());
+    let called = record("in", pod("shop", "web"), "10.9.1.2:80", "10.9.1.1:1", unknown());
+    let calls = [call("10.9.1.2:80"), call("203.0.113.5:80")];
     let mut rig = Rig::start([Script::new(N1, &calls), Script::new(N2, &[called])]).await;
-    for conditions in [&[][..], &["port=80"], &["namespace=shop"]] {
-        let listing = list(&rig.user("admin"), conditions, "proto").await.unwrap();
-        assert_eq!((listing.sum(), listing.gaps.len()), ((10200, 2), 0), "{conditions:?}");
+    for (user, conditions, doubts) in [
+        ("admin", &[][..], 0),
+        ("admin", &["port=80"], 2),
+        ("admin", &["namespace=shop"], 2),
+        ("admin", &["pod=cart"], 1),
+        ("shop", &[], 2),
+    ] {
+        let listing = list(&rig.user(user), conditions, "proto").await.unwrap();
+        assert_eq!((listing.sum(), listing.gaps.len()), ((10200, 2), doubts), "{user} {conditions:?}");
     }
 
     rig.link("n3", Script::new(N3, &[call("10.9.9.9:80")])).await;

@@ -106,8 +106,8 @@ impl Agent {
 }
 
 /// A cluster in which a token is its user's name, up to a `+`. `admin` may read everything, and another
-/// user the namespace of its own name. The node `nK` has the address 192.0.2.1K, a Service has
-/// 10.96.0.80, and nobody knows who has 10.9.9.9.
+/// user the namespace of its own name. The node `nK` has the address 192.0.2.1K and a pod of `shop`
+/// at 10.9.1.K, a Service has 10.96.0.80, and nobody knows who has 10.9.9.9.
 #[derive(Default)]
 pub(crate) struct Scripted {
     pub members: Mutex<Vec<Member>>,
@@ -123,9 +123,12 @@ impl Cluster for Scripted {
 
     fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings {
         let find = |ip: String| {
-            let node = ip.strip_prefix("192.0.2.1").map(|number| Arc::from(format!("n{number}")));
+            let number = ip.strip_prefix("192.0.2.1").or(ip.strip_prefix("10.9.1."));
+            let node = number.map(|number| Arc::from(format!("n{number}")));
             let mut identity = Identity::of_kind(Kind::External);
-            if node.is_some() {
+            if ip.starts_with("10.9.1.") {
+                (identity.kind, identity.namespace) = (Kind::Pod, Some("shop".into()));
+            } else if node.is_some() {
                 identity.kind = Kind::Node;
             } else if ip == "10.96.0.80" {
                 (identity.kind, identity.service_namespace) = (Kind::Service, Some("shop".into()));
