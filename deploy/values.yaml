@@ -53,6 +53,8 @@ kubectl:
 metrics:
   # Opens this port on every node, with no authentication. It tells which workloads talk to which.
   enabled: false
+  # 0.0.0.0 where the kernel has no IPv6. The hub then needs settings.listen too.
+  address: "[::]"
   port: 9474
   # A ServiceMonitor and alert rules for the Prometheus operator, with the labels that it selects by.
   serviceMonitor: false

@@ -14,13 +14,31 @@ labels:
   app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* A map whose values must be text, which `--set a=true` does not give. */}}
+{{- define "podwire.texts" -}}
+{{- $texts := dict }}
+{{- range $key, $value := . }}{{ $_ := set $texts $key (toString $value) }}{{ end }}
+{{- toJson $texts }}
+{{- end }}
+
+{{- define "podwire.clickhouse" -}}
+{{- $url := .Values.clickhouse.url | trim | trimPrefix "clickhouse+" }}
+{{- if regexMatch "://[^/@]*:[^/@]*@|[?]" $url }}
+{{- fail "clickhouse.url has a password or a query, which anyone could read in a pod: use clickhouse.passwordSecret" }}
+{{- end }}
+{{- $url }}
+{{- end }}
+
 {{/* Takes the root and a component's values. */}}
 {{- define "podwire.placement" -}}
 {{- $root := index . 0 }}{{ $values := index . 1 -}}
 enableServiceLinks: false
-imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range $root.Values.image.pullSecrets }}
+  - {{ ternary (dict "name" .) . (kindIs "string" .) | toJson }}
+  {{- end }}
 priorityClassName: {{ $values.priorityClassName | quote }}
-nodeSelector: {{ toJson $values.nodeSelector }}
+nodeSelector: {{ include "podwire.texts" $values.nodeSelector }}
 tolerations: {{ toJson $values.tolerations }}
 {{- end }}
 
@@ -58,6 +76,8 @@ podwire-hub.{{ .Release.Namespace }}.svc
 {{- end }}
 
 {{- define "podwire.hubPods" -}}
+{{- /* A role that names no pods would be for all of them. */}}
+{{- if lt (int .Values.hub.replicas) 1 }}{{ fail "hub.replicas must be 1 or more: agents need a hub" }}{{ end }}
 {{- $pods := list }}
 {{- range until (int .Values.hub.replicas) }}{{ $pods = append $pods (printf "podwire-hub-%d" .) }}{{ end }}
 {{- toJson $pods }}

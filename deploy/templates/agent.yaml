@@ -1,4 +1,5 @@
 {{- $agent := .Values.agent }}
+{{- $runtime := trimPrefix "unix://" $agent.runtimeSocket }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -14,7 +15,7 @@ spec:
     metadata:
       labels:
         {{- include "podwire.selector" "agent" | nindent 8 }}
-      annotations: {{ toJson $agent.podAnnotations }}
+      annotations: {{ include "podwire.texts" $agent.podAnnotations }}
     spec:
       {{- include "podwire.placement" (list . $agent) | nindent 6 }}
       serviceAccountName: podwire-agent
@@ -30,13 +31,13 @@ spec:
             - --node-name=$(NODE_NAME)
             - --hub=https://{{ include "podwire.hubName" . }}:7443
             - --hub-ca=/run/hub/ca.crt
-            - {{ printf "--cri=/run/runtime/%s" (base $agent.runtimeSocket) | quote }}
+            - {{ printf "--cri=/run/runtime/%s" (base $runtime) | quote }}
             - --conntrack-settings=/run/netfilter
-            {{- with .Values.clickhouse.url }}
+            {{- with include "podwire.clickhouse" . }}
             - {{ printf "--export=clickhouse+%s" . | quote }}
             {{- end }}
             {{- if .Values.metrics.enabled }}
-            - --metrics-listen=[::]:{{ .Values.metrics.port }}
+            - --metrics-listen={{ .Values.metrics.address }}:{{ .Values.metrics.port }}
             {{- end }}
             {{- include "podwire.flags" $agent.settings | trim | nindent 12 }}
           env:
@@ -74,7 +75,7 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         # The folder, since a runtime that restarts makes a new socket.
         - name: runtime
-          hostPath: {path: {{ dir $agent.runtimeSocket | quote }}, type: Directory}
+          hostPath: {path: {{ dir $runtime | quote }}, type: Directory}
         - name: netfilter
           hostPath: {path: /proc/sys/net/netfilter, type: Directory}
         - name: hub-ca

@@ -18,7 +18,6 @@ metadata:
 spec:
   replicas: {{ $hub.replicas }}
   serviceName: podwire-hub
-  podManagementPolicy: Parallel
   minReadySeconds: {{ $hub.minReadySeconds }}
   selector:
     matchLabels:
@@ -27,7 +26,7 @@ spec:
     metadata:
       labels:
         {{- include "podwire.selector" "hub" | nindent 8 }}
-      annotations: {{ toJson $hub.podAnnotations }}
+      annotations: {{ include "podwire.texts" $hub.podAnnotations }}
     spec:
       {{- include "podwire.placement" (list . $hub) | nindent 6 }}
       serviceAccountName: podwire-hub
@@ -46,7 +45,7 @@ spec:
             - hub
             - --tls-cert=/run/tls/tls.crt
             - --tls-key=/run/tls/tls.key
-            {{- with .Values.clickhouse.url }}
+            {{- with include "podwire.clickhouse" . }}
             - {{ printf "--clickhouse=%s" . | quote }}
             {{- end }}
             {{- include "podwire.flags" $hub.settings | trim | nindent 12 }}
@@ -54,7 +53,7 @@ spec:
             {{- include "podwire.env" (list . $hub) | trim | nindent 12 }}
           ports: [{name: https, containerPort: 7443}]
           readinessProbe:
-            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            httpGet: {scheme: HTTPS, port: https, path: /readyz}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 10

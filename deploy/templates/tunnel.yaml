@@ -21,7 +21,7 @@ spec:
     metadata:
       labels:
         {{- include "podwire.selector" "tunnel" | nindent 8 }}
-      annotations: {{ toJson $tunnel.podAnnotations }}
+      annotations: {{ include "podwire.texts" $tunnel.podAnnotations }}
     spec:
       {{- include "podwire.placement" (list . $tunnel) | nindent 6 }}
       serviceAccountName: podwire-tunnel

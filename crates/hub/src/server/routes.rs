@@ -12,7 +12,7 @@ use podwire_api::Event;
 use podwire_api::serving::{
     LINK_PATH, Refused, Response, Route, Turns, Writer, channel, claimed_node, json, stream, switch_to_link,
 };
-use podwire_model::Filter;
+use podwire_model::{Filter, Health};
 use podwire_tls::CertificateDer;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -56,6 +56,10 @@ impl<C: Cluster> Routes<C> {
         let (upgrade, (head, _)) = (hyper::upgrade::on(&mut request), request.into_parts());
         let result = match head.uri.path() {
             "/healthz" => Ok(json(&"ok")),
+            "/readyz" if self.hub.cluster.sources().iter().any(|it| it.health == Health::Unavailable) => {
+                Err(Refused::new(StatusCode::SERVICE_UNAVAILABLE, "it has not listed the cluster's pods yet"))
+            }
+            "/readyz" => Ok(json(&"ok")),
             LINK_PATH => self.link(&head, &caller, upgrade).await,
             _ => self.query(&head, &caller).await,
         };

@@ -1,4 +1,6 @@
-use podwire_lab::{Bound, Cluster, Lab, Listen, Output, Serve, wait_longer_for};
+use podwire_lab::{
+    Authority, Bound, Certificate, Cluster, Lab, Listen, Output, Serve, full, wait_longer_for,
+};
 use podwire_model::Timestamp;
 use serde_json::{Value, json};
 
@@ -11,11 +13,13 @@ const NAMESPACE: &str = "observe";
 struct Release<'a>(&'a Cluster);
 
 impl Release<'_> {
-    /// Installs or upgrades, and waits until every hub hears from every node.
-    fn roll_out(&self, more: &[&str]) {
+    fn upgrade(&self, more: &[&str]) {
         let chart = format!("{CHECKOUT}/deploy");
         let args = ["upgrade", "--install", "podwire", &chart, "-n", NAMESPACE, "--create-namespace"];
-        let helm = self.0.as_admin("helm", &[&args, &["--set=hub.minReadySeconds=0"][..], more].concat());
+        let helm = self.0.as_admin(
+            "helm",
+            &[&args[..], if full() { &[] } else { &["--set=hub.minReadySeconds=0"][..] }, more].concat(),
+        );
         assert!(helm.status.success(), "{helm:?}");
         for part in ["daemonset/podwire-agent", "statefulset/podwire-hub"] {
             let output = self.0.try_kubectl(&["-n", NAMESPACE, "rollout", "status", "--timeout=100s", part]);
@@ -25,6 +29,11 @@ impl Release<'_> {
                 self.0.kubectl(&["-n", NAMESPACE, "describe", "pods"])
             );
         }
+    }
+
+    /// Installs or upgrades, and waits until a hub hears from every node that all is well.
+    fn roll_out(&self, more: &[&str]) {
+        self.upgrade(more);
         self.eventually(&["status"], |answers| {
             let nodes = answers[0]["nodes"].as_array().unwrap();
             let mut sources =
@@ -73,6 +82,9 @@ fn the_chart_installs_names_a_deleted_pod_and_upgrades_under_traffic() {
     names_a_deleted_pod(&lab, &release);
     rbac_decides_for_the_plugins_user(&release);
     upgrades_under_traffic(&release);
+    if full() {
+        works_with_fewer_rights_and_a_certificate_of_ones_own(&lab, &release);
+    }
 }
 
 fn names_a_deleted_pod(lab: &Lab, release: &Release) {
@@ -137,7 +149,7 @@ fn upgrades_under_traffic(release: &Release) {
 
     // A round trip or a visit that fails ends the test.
     std::thread::scope(|scope| {
-        let changes = ["--set=agent.settings.retention=7d", "--set=hub.settings.node-timeout=6s"];
+        let changes = ["--set=metrics.enabled=true", "--set=hub.settings.node-timeout=6s"];
         let upgrade = scope.spawn(move || release.roll_out(&changes));
         let visitor = cart.traffic("visitor");
         while !upgrade.is_finished() {
@@ -147,6 +159,10 @@ fn upgrades_under_traffic(release: &Release) {
         }
     });
     assert_eq!(certificate(), first_certificate);
+    let metrics = release
+        .0
+        .run("busybox", &["wget", "-qO-", &format!("http://{}/metrics", release.0.node(1).v4(9474))]);
+    assert!(metrics.contains("podwire_recording 1"), "{metrics}");
 
     let sent = |record: &Value| record["tx_bytes"].as_u64().unwrap();
     let after = release.eventually(&of_client, |records| sent(&records[0]) > sent(&before[0]));
@@ -162,6 +178,20 @@ fn upgrades_under_traffic(release: &Release) {
             time(gaps[0], "to").since(time(gaps[0], "from"))
         );
     }
+}
+
+fn works_with_fewer_rights_and_a_certificate_of_ones_own(lab: &Lab, release: &Release) {
+    let authority = Authority::new(lab);
+    let Certificate { cert, key } = authority.server(&[&format!("podwire-hub.{NAMESPACE}.svc")]);
+    release.0.kubectl(&["-n", NAMESPACE, "create", "secret", "tls", "own", "--cert", &cert, "--key", &key]);
+    let ca = format!("--set-file=tls.ca={}", authority.files().cert);
+    release.upgrade(&["--set=tls.secretName=own,agent.findOlderSockets=false", &ca]);
+
+    let (cart, web) = (release.0.pod("shop", "cart"), release.0.pod("shop", "web"));
+    let server = web.traffic("server");
+    let to = web.v4(server.serve_tcp(Listen::V4(8081), Serve::greet("web")));
+    cart.traffic("modest").visit(to, 1, 0..0);
+    release.eventually(&["flows", "--process", "modest"], |records| records[0]["peer"]["name"] == "web");
 }
 
 fn now() -> Timestamp {

@@ -6,6 +6,7 @@ mod deb;
 mod source;
 #[path = "../support/mod.rs"]
 mod support;
+mod values;
 
 use podwire_lab::{Lab, Listen, Node, Serve, wait_for};
 use serde_json::json;

@@ -1,0 +1,53 @@
+//! The chart's other values, judged by a real API server and by the binary.
+
+use podwire_lab::{ControlPlane, Lab, Output};
+use serde_json::json;
+
+use crate::CHECKOUT;
+
+fn render(plane: &ControlPlane, values: &str) -> Output {
+    plane.as_admin("helm", &["template", "podwire", &format!("{CHECKOUT}/deploy"), "--set", values])
+}
+
+#[test]
+fn values_as_people_type_them_are_taken_or_refused_with_the_cure() {
+    let Some(lab) = Lab::start_with_control_plane() else { return };
+    let plane = lab.control_plane().start();
+    for (values, cure) in [
+        ("hub.replicas=0", "1 or more"),
+        ("clickhouse.url=https://me:secret@db/flows", "clickhouse.passwordSecret"),
+        ("tls.secretName=own", "tls.ca"),
+        ("metrics.serviceMonitor=true", "metrics.enabled"),
+    ] {
+        let output = render(&plane, values);
+        assert!(!output.status.success() && output.stderr.contains(cure), "{output:?}");
+    }
+
+    let operators = ["ServiceMonitor", "PrometheusRule"].map(|kind| {
+        let (plural, group) = (kind.to_lowercase() + "s", "monitoring.coreos.com");
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                     "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
+        })
+    });
+    plane.apply(&json!({"apiVersion": "v1", "kind": "List", "items": operators}).to_string());
+    plane.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
+    let values = "image.pullSecrets={login},image.tag=2,agent.podAnnotations.scrape=true,mountedSecrets={otlp},\
+        agent.runtimeSocket=unix:///run/crio/crio.sock,agent.settings.table-rows=1000000,\
+        agent.settings.range={10.1.0.0/16=db,10.2.0.0/16=cache},tunnel.server=cp.example,\
+        clickhouse.url=https://me@db.example/flows,clickhouse.passwordSecret=db,\
+        metrics.enabled=true,metrics.serviceMonitor=true,metrics.labels.release=prometheus";
+    let manifests = format!("{}/manifests.yaml", lab.files());
+    std::fs::write(&manifests, render(&plane, values).stdout).unwrap();
+    plane.kubectl(&["create", "--validate=strict", "-f", &manifests]);
+
+    let pod = &plane.get(&["daemonset/podwire-agent"])["spec"]["template"]["spec"];
+    assert!(pod["volumes"].to_string().contains(r#""path":"/run/crio""#), "{pod}");
+    assert!(
+        plane.get(&["prometheusrule/podwire-agent"])["spec"]["groups"][0]["rules"][0]["alert"].is_string()
+    );
+}
