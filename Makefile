@@ -11,7 +11,7 @@ export RUST_TEST_THREADS ?= 4
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: release image deb test-source
-.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster lint
+.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster bench-tunnel lint
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -64,6 +64,10 @@ bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FU
 bench-cluster: ## Measure a hub with 5,000 linked nodes and 150,000 pods
 	@scripts/setup.sh build
 	cargo bench -p podwire-hub --bench cluster -- $(ARGS)
+
+bench-tunnel: ## Measure the tunnel beside haproxy, and beside the Konnectivity in the folder KONNECTIVITY
+	@scripts/setup.sh build lab kubernetes relay
+	cargo bench $(AS_ROOT) -p podwire --bench tunnel -- $(ARGS)
 
 lint: ## Run rustfmt, clippy and shellcheck
 	@scripts/setup.sh build lint

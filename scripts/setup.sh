@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs what is missing for the given groups. Starts and enables no service, and leaves the network alone.
 #
-#   scripts/setup.sh [build] [lab] [kubernetes] [lint] [vm]        (default: all but vm)
+#   scripts/setup.sh [build] [lab] [kubernetes] [lint] [vm] [relay]        (default: all but the last two)
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -65,7 +65,12 @@ want() {
       tool busybox-static
       have qemu-system-x86_64 || [ -e "$tools/.unpacked/qemu" ] || emulator=qemu-system-x86
       ;;
-    *) die "no group is called '$1': choose from build, lab, kubernetes, lint and vm" ;;
+    relay)
+      tool haproxy
+      library liblua5.3.so.0 liblua5.3-0
+      library libopentracing-c-wrapper.so.0 libopentracing-c-wrapper0
+      ;;
+    *) die "no group is called '$1': choose from build, lab, kubernetes, lint, vm and relay" ;;
   esac
 }
 

@@ -50,6 +50,12 @@ pub(crate) struct Call<'a> {
     pub body: Option<serde_json::Value>,
 }
 
+impl Call<'_> {
+    fn method(&self) -> Method {
+        if self.body.is_some() { Method::POST } else { Method::GET }
+    }
+}
+
 /// The API server's account of a failure.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -80,21 +86,32 @@ impl Api {
     }
 
     pub(crate) async fn json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Error> {
+        self.json_by(call.method(), call).await
+    }
+
+    pub(crate) async fn json_by<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        call: Call<'_>,
+    ) -> Result<T, Error> {
         let action = call.action;
-        let whole = async { read(action, self.open(call).await?, MAX_ANSWER_BYTES).await };
+        let whole = async { read(action, self.send(method, call).await?, MAX_ANSWER_BYTES).await };
         let bytes = within(DEADLINE, action, whole).await?;
         serde_json::from_slice(&bytes).map_err(|error| Error::malformed(action, &error))
     }
 
     /// The body of a successful answer, still to be read.
     pub(crate) async fn open(&self, call: Call<'_>) -> Result<Body, Error> {
+        self.send(call.method(), call).await
+    }
+
+    async fn send(&self, method: Method, call: Call<'_>) -> Result<Body, Error> {
         let Call { action, path, accept, body } = call;
-        let request = Request::builder().uri(path).header(header::ACCEPT, accept);
+        let request = Request::builder().method(method).uri(path).header(header::ACCEPT, accept);
         let request = match body {
-            Some(body) => request
-                .method(Method::POST)
-                .header(header::CONTENT_TYPE, JSON)
-                .body(Body::from(body.to_string().into_bytes())),
+            Some(body) => {
+                request.header(header::CONTENT_TYPE, JSON).body(Body::from(body.to_string().into_bytes()))
+            }
             None => request.body(Body::empty()),
         };
         let request = request.map_err(|error| Error::unreachable(action, &error))?;

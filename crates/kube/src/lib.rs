@@ -7,6 +7,7 @@
 mod api;
 mod cluster;
 mod fetch;
+mod lease;
 mod objects;
 mod review;
 mod view;
@@ -14,6 +15,7 @@ mod watch;
 
 pub use api::{Api, Error};
 pub use cluster::{Cluster, Scope, Watchers};
+pub use lease::{LeaseCall, LeaseVerb, Leases};
 pub use podwire_model::NamedRange;
 pub use review::{Reviewer, User};
 pub use view::{NodeLife, Nodes};

@@ -79,6 +79,7 @@ struct Review {
 struct Outcome {
     authenticated: bool,
     user: User,
+    audiences: Vec<String>,
     allowed: bool,
 }
 
@@ -89,18 +90,26 @@ impl Reviewer {
 
     /// `None` if the cluster does not accept the token.
     pub async fn authenticate(&self, token: &str) -> Result<Option<User>, Error> {
+        self.authenticate_for(token, None).await
+    }
+
+    /// The same for a token that was made for `audience`, in place of the API server itself.
+    pub async fn authenticate_for(&self, token: &str, audience: Option<&str>) -> Result<Option<User>, Error> {
         if token.is_empty() || token.len() > MAX_TOKEN_BYTES {
             return Ok(None);
         }
-        let key = Digest::of(token);
+        let spec = json!({"token": token, "audiences": audience.as_slice()});
+        let key = Digest::of(&spec.to_string());
         if let Some(user) = self.users.get(&key, Instant::now()) {
             return Ok(user);
         }
-        let body = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token}});
+        let body = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": spec});
         let path = "/apis/authentication.k8s.io/v1/tokenreviews";
         let Review { status } =
             self.ask("create tokenreviews.authentication.k8s.io", path, Some(body)).await?;
-        let user = (status.authenticated && !status.user.name.is_empty()).then_some(status.user);
+        // An authenticator that knows nothing of audiences would accept a token made for any.
+        let is_for_us = audience.is_none_or(|ours| status.audiences.iter().any(|it| it == ours));
+        let user = (status.authenticated && is_for_us && !status.user.name.is_empty()).then_some(status.user);
         self.users.put(key, user.clone(), user.is_some(), Instant::now());
         Ok(user)
     }

@@ -33,6 +33,7 @@ mod helper;
 mod host;
 mod kubernetes;
 mod lab;
+mod long_path;
 mod node;
 mod pod;
 mod process;
@@ -54,6 +55,7 @@ pub use kubernetes::{
     ProxyMode,
 };
 pub use lab::Lab;
+pub use long_path::LongPath;
 pub use node::{CgroupView, Node, NodeBuilder};
 pub use pod::{Pod, PodBuilder};
 pub use process::{Output, Process};

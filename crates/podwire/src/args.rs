@@ -5,6 +5,7 @@ mod exports;
 mod filters;
 mod hub;
 mod mistakes;
+mod tunnel;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,6 +17,7 @@ pub(crate) use self::agent::{AgentArgs, DEFAULT_DATA_DIR};
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
 pub(crate) use self::mistakes::{explain, nearest, reason};
+pub(crate) use self::tunnel::{Tunnel, command_line};
 use crate::output::Format;
 use crate::time::{Clock, DateOrder, Zone};
 use crate::{address, units};
@@ -60,6 +62,9 @@ pub(crate) enum Command {
     /// Watch a cluster for its agents, and answer the other commands for all of them
     #[command(after_help = HUB_HELP)]
     Hub(HubArgs),
+    /// Let the API server reach nodes that it has no route to, as a drop-in Konnectivity
+    #[command(subcommand)]
+    Tunnel(Tunnel),
     /// Print the script with which a shell completes these commands
     Completions {
         #[arg(ignore_case = true)]

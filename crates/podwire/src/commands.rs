@@ -6,6 +6,7 @@ pub(crate) mod hub;
 pub(crate) mod manual;
 mod source;
 pub(crate) mod status;
+pub(crate) mod tunnel;
 pub(crate) mod whois;
 
 pub(crate) use self::source::{Source, suggest_folder};

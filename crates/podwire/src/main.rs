@@ -28,12 +28,12 @@ fn main() -> ExitCode {
             return 0;
         }
         output::note(&one_line(&error));
-        EXIT_ERROR
+        if commands::tunnel::is_invoked() { commands::tunnel::EXIT_ERROR } else { EXIT_ERROR }
     }))
 }
 
 fn run() -> anyhow::Result<u8> {
-    let matches = match Cli::command().try_get_matches() {
+    let matches = match Cli::command().try_get_matches_from(args::command_line()) {
         Ok(matches) => matches,
         Err(error) if error.use_stderr() => anyhow::bail!(args::explain(&error)),
         Err(help) => return Ok(help.print().map(|()| 0)?),
@@ -45,6 +45,7 @@ fn run() -> anyhow::Result<u8> {
     match &cli.command {
         Command::Agent(_) => commands::agent::run(config::resolve(&matches, environment)?),
         Command::Hub(_) => commands::hub::run(config::resolve_hub(&matches, environment)?),
+        Command::Tunnel(half) => commands::tunnel::run(half),
         Command::Completions { shell } => commands::manual::print_completions(*shell),
         Command::ManPages { folder } => commands::manual::write_pages(folder),
         Command::Status(hub) => runtime()?.block_on(commands::status::run(&source(hub, None)?, cli.output)),

@@ -48,7 +48,7 @@ impl ClientCa {
 }
 
 /// RFC 5280, section 4.1.
-fn subject(certificate: &[u8]) -> ASN1Result<Subject> {
+pub(crate) fn subject(certificate: &[u8]) -> ASN1Result<Subject> {
     let to_be_signed = yasna::parse_der(certificate, elements)?.into_iter().next().unwrap_or_default();
     let fields = yasna::parse_der(&to_be_signed, elements)?;
     let has_version =
@@ -72,10 +72,10 @@ fn subject(certificate: &[u8]) -> ASN1Result<Subject> {
     Ok(subject)
 }
 
-fn elements(sequence: BERReader) -> ASN1Result<Vec<Vec<u8>>> {
+pub(crate) fn elements(sequence: BERReader) -> ASN1Result<Vec<Vec<u8>>> {
     sequence.collect_sequence_of(|element| element.read_der())
 }
 
-fn is_tagged(element: &[u8], tag: Tag) -> ASN1Result<bool> {
+pub(crate) fn is_tagged(element: &[u8], tag: Tag) -> ASN1Result<bool> {
     Ok(yasna::parse_der(element, |reader| reader.read_tagged_der())?.tag() == tag)
 }

@@ -43,7 +43,7 @@ pub fn client_config(ca: &Pem, own: Option<&(Pem, Pem)>) -> Result<Arc<ClientCon
     }))
 }
 
-fn unsupported(cause: rustls::Error) -> Error {
+pub(crate) fn unsupported(cause: rustls::Error) -> Error {
     Error { name: "TLS".to_owned(), problem: cause.to_string() }
 }
 

@@ -4,11 +4,15 @@
 
 mod client_ca;
 mod config;
+mod mutual;
+mod names;
 mod pem;
 mod reloading;
 
 pub use client_ca::{ClientCa, Subject};
 pub use config::{client_config, server_config};
+pub use mutual::{Acceptor, Connector, KeyPair, Policy};
+pub use names::Names;
 pub use pem::Pem;
 pub use reloading::Reloading;
 pub use rustls::pki_types::{CertificateDer, ServerName};

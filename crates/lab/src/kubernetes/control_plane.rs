@@ -137,15 +137,21 @@ impl ControlPlane {
     /// Runs `kubectl` or `helm` as the administrator. kubectl finds plugins in [`Lab::files`].
     #[track_caller]
     pub fn as_admin(&self, program: &str, args: &[&str]) -> Output {
+        let mut process = self.spawn_as_admin(program, args);
+        let what = format!("{program} {} to end", args.join(" "));
+        wait_longer_for(SLOW, &what, || (!process.is_running()).then_some(()));
+        process.finish()
+    }
+
+    /// The same, in the background.
+    #[track_caller]
+    pub fn spawn_as_admin(&self, program: &str, args: &[&str]) -> Process {
         let (path, kubectl) = (programs::path(program), programs::path("kubectl"));
         let kubectls = kubectl.parent().unwrap_or(&kubectl).display();
         let mut command = self.command(path);
         command.env("PATH", format!("{}:{kubectls}:/usr/sbin:/usr/bin:/sbin:/bin", self.files));
         command.env("HOME", "/run/admin").env("KUBECONFIG", &self.admin_kubeconfig).args(args);
-        let name = format!("{program} {}", args.join(" "));
-        let mut process = Process::spawn(&name, &mut command);
-        wait_longer_for(SLOW, &format!("{name} to end"), || (!process.is_running()).then_some(()));
-        process.finish()
+        Process::spawn(&format!("{program} {}", args.join(" ")), &mut command)
     }
 
     /// Creates or updates the objects in some YAML or JSON.

@@ -64,6 +64,16 @@ impl Authority {
         self.issue(&subject(user, groups), "extendedKeyUsage = clientAuth", VALID)
     }
 
+    /// `names` are alternative names as OpenSSL writes them, such as `IP:192.0.2.7,URI:x:y`.
+    #[track_caller]
+    pub fn client_with_names(&self, user: &str, names: &str) -> Certificate {
+        self.issue(
+            &subject(user, &[]),
+            &format!("extendedKeyUsage = clientAuth\nsubjectAltName = {names}"),
+            VALID,
+        )
+    }
+
     #[track_caller]
     pub fn expired_client(&self, user: &str, groups: &[&str]) -> Certificate {
         self.issue(&subject(user, groups), "extendedKeyUsage = clientAuth", EXPIRED)

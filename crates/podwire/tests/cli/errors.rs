@@ -17,7 +17,7 @@ fn assert_one_line(ran: &Ran, words: &str) {
 fn a_mistake_is_named_with_the_right_form() {
     let agent = Agent::with(vec![]);
     for (line, words) in [
-        ("", "name a command: agent, status, whois, flows, hub"),
+        ("", "name a command: agent, status, whois, flows, hub, tunnel"),
         ("flow", "did you mean flows?"),
         ("flows --namspace shop", "\"--namspace\"; did you mean --namespace?"),
         ("flows shop", "unexpected argument \"shop\"; see `podwire flows --help`"),

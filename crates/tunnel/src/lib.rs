@@ -1,0 +1,30 @@
+//! Konnectivity's protocol, server and agent.
+//!
+//! `wire` has the formats, `relay` what both sides do with links and tunnels, and `server` and `agent` the rest of
+//! their decisions. None of those reads a clock or opens a socket: `shell` does, and the tests simulate both.
+//!
+//! Internal to podwire: its items may change in any release.
+
+mod agent;
+mod metrics;
+mod net;
+mod queue;
+mod record;
+mod relay;
+mod schedule;
+mod server;
+mod shell;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod wire;
+
+pub use agent::{AgentRules, Allowed, CountSource, Search};
+pub use ipnet::IpNet;
+pub use podwire_tls::{KeyPair, Policy};
+pub use server::{Mode, ServerRules, Strategy};
+pub use shell::{
+    Account, AgentConfig, Common, Error, Front, LeaseRules, Listen, Rate, ServerConfig, Stopped, run_agent,
+    run_server,
+};
+pub use wire::split_address;

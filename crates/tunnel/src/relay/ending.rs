@@ -1,0 +1,195 @@
+//! How a tunnel ends. Each side passes on all that it has before it says so, and a failure never looks clean.
+
+use std::time::{Duration, Instant};
+
+use super::tunnel::{Local, Remote, Tunnel};
+use super::{End, Relay, Side, Timer, TunnelId};
+use crate::net::Net;
+use crate::record::{Outcome, Record};
+use crate::wire::grpc::{Code, Status};
+use crate::wire::packet::{self, Abort, Packet};
+
+/// kube-apiserver fails a CONNECT, and its gRPC library drops data, if bytes come right behind the reply.
+const HOLD: Duration = Duration::from_millis(20);
+/// Konnectivity's agent drops what it has not yet written when it is asked to close, so we ask only after a lull.
+const LULL: Duration = Duration::from_secs(1);
+/// A tunnel that is over its limit slows down its link, so it gets no longer than this to show progress.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+/// For the bytes that came before an abort to be read.
+const AFTER_ABORT: Duration = Duration::from_secs(5);
+/// For a destination to read on, after its client has left.
+const AFTER_CLIENT: Duration = Duration::from_secs(60);
+
+const STUCK: &str = "the reader is stuck, and this link's peer cannot pause a single tunnel";
+const ABANDONED: &str = "the client has left, and the destination has read nothing for 60 s";
+
+/// What becomes of a tunnel in which nothing more happens.
+enum Fate {
+    Release,
+    Close,
+    Abort(&'static str),
+}
+
+impl Tunnel {
+    fn fate(&self, side: Side) -> Option<(Instant, Fate)> {
+        let has_client_left = if side == Side::Server { self.is_deaf } else { self.remote == Remote::Closed };
+        if self.is_held && (!self.inbound.is_empty() || self.remote != Remote::Open) {
+            Some((self.opened + HOLD, Fate::Release))
+        } else if let Some((since, _)) = self.pace {
+            Some((since + STUCK_AFTER, Fate::Abort(STUCK)))
+        } else if let Remote::Aborted(_) = self.remote {
+            Some((self.progress + AFTER_ABORT, Fate::Abort("")))
+        } else if self.awaits_lull(side) {
+            Some((self.progress + LULL, Fate::Close))
+        } else {
+            has_client_left.then_some((self.progress + AFTER_CLIENT, Fate::Abort(ABANDONED)))
+        }
+    }
+
+    fn has_sent_all(&self) -> bool {
+        self.is_remote_reading() && self.local != Local::Open && self.outbound.is_empty()
+    }
+
+    fn awaits_lull(&self, side: Side) -> bool {
+        side == Side::Server && self.credit.is_none() && self.sent > 0 && self.has_sent_all()
+    }
+}
+
+impl<N: Net> Relay<N> {
+    /// Ends a tunnel now, with an error at both ends.
+    pub(crate) fn abort(&mut self, id: TunnelId, reason: &str) {
+        let Some(tunnel) = self.tunnels.get(&id) else { return };
+        if tunnel.is_remote_reading() {
+            let packet = match (tunnel.credit, self.side) {
+                (Some(_), _) => Packet::Abort(Abort { connect_id: id.number, reason: reason.to_owned() }),
+                (None, Side::Server) => Packet::close_request(id.number),
+                (None, Side::Agent) => Packet::close_response(id.number, reason),
+            };
+            self.connections.send(id.link, packet);
+        }
+        let reason =
+            if let Remote::Aborted(first) = &tunnel.remote { first.to_string() } else { reason.to_owned() };
+        self.remove(id, Some(reason));
+    }
+
+    pub(super) fn remote_ended(&mut self, id: TunnelId, how: Remote) {
+        let Some(tunnel) = self.tunnels.get_mut(&id).filter(|tunnel| tunnel.is_remote_reading()) else {
+            return;
+        };
+        (tunnel.remote, tunnel.progress) = (how, self.now);
+        if !tunnel.is_remote_reading() {
+            tunnel.outbound.clear();
+        }
+        self.to_deliver.add(id);
+    }
+
+    /// A gRPC client's call has ended.
+    pub(super) fn client_left(&mut self, id: TunnelId, fault: Option<&str>) {
+        let Some(tunnel) = self.tunnels.get_mut(&id) else { return };
+        tunnel.end = None;
+        tunnel.local = fault.map_or(Local::Ended, |fault| Local::Failed(fault.into()));
+        tunnel.deafen(self.now);
+        self.to_deliver.add(id);
+    }
+
+    /// Takes whatever steps towards the end have become possible.
+    pub(super) fn settle(&mut self, id: TunnelId) {
+        let Some(tunnel) = self.tunnels.get_mut(&id) else { return };
+        if tunnel.has_sent_all() {
+            if let Local::Failed(reason) = &tunnel.local {
+                let whose = if self.side == Side::Server { "client" } else { "destination" };
+                let reason = format!("the {whose} failed: {reason}");
+                return self.abort(id, &reason);
+            } else if tunnel.credit.is_some() && !tunnel.is_deaf {
+                if !std::mem::replace(&mut tunnel.has_sent_end, true) {
+                    self.connections.send(id.link, Packet::End(packet::End { connect_id: id.number }));
+                }
+            } else if !tunnel.awaits_lull(self.side) {
+                return self.close(id);
+            }
+        }
+        if tunnel.inbound.is_empty() && !tunnel.is_held {
+            match (&tunnel.remote, tunnel.end) {
+                (Remote::Open, _) | (Remote::Ended, None) => {}
+                (Remote::Ended, Some(End::Socket(_))) if tunnel.has_sent_end => return self.remove(id, None),
+                (Remote::Ended, Some(End::Socket(socket))) => {
+                    if !std::mem::replace(&mut tunnel.has_finished_writing, true) {
+                        self.net.finish(socket);
+                    }
+                }
+                // A gRPC client knows no half-close.
+                (Remote::Ended, Some(End::Call(call))) => {
+                    self.send(call, Packet::close_response(id.number, ""));
+                    return self.finish_call(call, &Status::OK);
+                }
+                (Remote::Closed, _) => return self.remove(id, None),
+                (Remote::Aborted(_), _) => return self.abort(id, ""),
+            }
+        }
+        if let Some((deadline, _)) = tunnel.fate(self.side) {
+            self.timers.wake_by(Timer::Tunnel(id), deadline);
+        }
+    }
+
+    pub(super) fn check_tunnel(&mut self, id: TunnelId) {
+        let Some(tunnel) = self.tunnels.get_mut(&id) else { return };
+        match tunnel.fate(self.side) {
+            Some((deadline, _)) if self.now < deadline => self.timers.wake_by(Timer::Tunnel(id), deadline),
+            Some((_, Fate::Release)) => {
+                tunnel.is_held = false;
+                self.to_deliver.add(id);
+            }
+            Some((_, Fate::Close)) => self.close(id),
+            Some((_, Fate::Abort(reason))) => self.abort(id, reason),
+            None => {}
+        }
+    }
+
+    /// Tells the peer that we neither send nor want any more. What has come is still delivered.
+    fn close(&mut self, id: TunnelId) {
+        let packet = match self.side {
+            Side::Server => Packet::close_request(id.number),
+            Side::Agent => Packet::close_response(id.number, ""),
+        };
+        self.send(id.link, packet);
+        self.remote_ended(id, Remote::Closed);
+    }
+
+    fn remove(&mut self, id: TunnelId, failure: Option<String>) {
+        let Some(mut tunnel) = self.tunnels.remove(&id) else { return };
+        self.timers.cancel(Timer::Tunnel(id));
+        tunnel.window.release(&mut self.budget);
+        self.metrics.full_client_queues.follow(&mut tunnel.is_outbound_full, false);
+        if tunnel.excess > 0 {
+            self.metrics.full_link_queues.follow(&mut true, false);
+            self.links.entry(id.link).and_modify(|link| link.excess -= tunnel.excess);
+            self.invite_more(id.link, None);
+        }
+        match tunnel.end {
+            Some(End::Socket(socket)) => {
+                self.by_socket.remove(&socket);
+                if failure.is_some() { self.net.reset(socket) } else { self.net.close(socket) }
+            }
+            Some(End::Call(call)) => {
+                self.send(call, Packet::close_response(id.number, failure.as_deref().unwrap_or_default()));
+                let status = failure.as_ref().map_or(Status::OK, |it| Status::new(Code::Unavailable, it));
+                self.finish_call(call, &status);
+            }
+            None => {}
+        }
+        let (up, down) = match self.side {
+            Side::Server => (tunnel.sent, tunnel.received),
+            Side::Agent => (tunnel.received, tunnel.sent),
+        };
+        let duration = self.now - tunnel.opened;
+        self.metrics.connection_duration.observe(duration);
+        self.records.push(Record {
+            peer: Some(tunnel.peer),
+            destination: tunnel.destination,
+            bytes_up: up,
+            bytes_down: down,
+            duration,
+            outcome: failure.map_or(Outcome::Closed, Outcome::Aborted),
+        });
+    }
+}

@@ -1,0 +1,201 @@
+//! Agents' links: their admission, and their standing.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use podwire_tls::Names;
+
+use super::Server;
+use super::routes::Standing;
+use crate::net::Net;
+use crate::relay::{CallId, INITIAL_CREDIT, Relay, read_credit};
+use crate::throttle::throttled;
+use crate::wire::grpc::{Code, Status};
+use crate::wire::hpack::Headers;
+use crate::wire::identifiers::Identifiers;
+use crate::wire::metadata;
+use crate::wire::packet::{MAX_TEXT, Packet};
+
+/// A probe is a request to close this tunnel, which no agent has. Every agent answers that, in the order of its
+/// stream. So unlike a ping, it proves that the dials before it were taken, and no balancer can answer for it.
+const PROBE_ID: i64 = -1;
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Begins a certificate's URI that allows identifiers: `podwire:cidr=10.244.1.0/24`.
+const URI_SCHEME: &str = "podwire:";
+
+pub(super) struct Agent {
+    pub(super) id: Arc<str>,
+    identifiers: Identifiers,
+    credit: Option<usize>,
+    is_draining: bool,
+    is_suspect: bool,
+    /// When a probe went out that has no answer yet.
+    probed: Option<Instant>,
+}
+
+impl Agent {
+    fn read(headers: &Headers) -> Result<Self, String> {
+        let id = headers.only(metadata::AGENT_ID)?;
+        if id.len() > MAX_TEXT {
+            return Err(format!("the agent's ID is longer than {MAX_TEXT} bytes"));
+        }
+        let identifiers = match headers.first(metadata::IDENTIFIERS) {
+            Some(_) => Identifiers::parse(headers.only(metadata::IDENTIFIERS)?)?,
+            None => Identifiers::default(),
+        };
+        let credit = read_credit(headers);
+        Ok(Self { id: id.into(), identifiers, credit, is_draining: false, is_suspect: false, probed: None })
+    }
+
+    fn standing(&self) -> Standing {
+        match (self.is_suspect, self.is_draining) {
+            (true, _) => Standing::Suspect,
+            (false, true) => Standing::Draining,
+            (false, false) => Standing::Healthy,
+        }
+    }
+
+    fn check_against(&self, names: &Names) -> Result<(), String> {
+        let node = names.common_name.strip_prefix("system:node:").unwrap_or(&names.common_name);
+        let is_named = |name: &str| match name.parse::<IpAddr>() {
+            Ok(address) if names.addresses.contains(&address) => true,
+            _ => {
+                !name.is_empty() && [node, &names.common_name].contains(&name)
+                    || names.dns.iter().any(|it| it == name)
+            }
+        };
+        let granted =
+            names.uris.iter().filter_map(|uri| Identifiers::parse(uri.strip_prefix(URI_SCHEME)?).ok());
+        let granted: Vec<_> = granted.collect();
+        let is_granted = |range| granted.iter().flat_map(|it| &it.ranges).any(|wider| wider.contains(range));
+        let Identifiers { hosts, ranges, is_default_route, .. } = &self.identifiers;
+        let (claim, cure) = if !is_named(&self.id) {
+            (format!("the ID {:?}", self.id), "as its common name or an alternative name".to_owned())
+        } else if let Some(host) = hosts.iter().find(|host| !is_named(host)) {
+            (format!("the host {host:?}"), "as an alternative name".to_owned())
+        } else if let Some(range) = ranges.iter().find(|range| !is_granted(*range)) {
+            (format!("the range {range}"), format!("as the URI {URI_SCHEME}cidr={range}"))
+        } else if *is_default_route && !granted.iter().any(|it| it.is_default_route) {
+            ("the default route".to_owned(), format!("as the URI {URI_SCHEME}default-route=true"))
+        } else {
+            return Ok(());
+        };
+        Err(format!("the agent claims {claim}, which its certificate must have {cure}"))
+    }
+}
+
+impl Server {
+    /// The verdict on a token from [`Server::reviews`].
+    pub(crate) fn reviewed(
+        &mut self,
+        relay: &mut Relay<impl Net>,
+        call: CallId,
+        verdict: Result<(), String>,
+    ) {
+        match (self.applicants.remove(&call), verdict) {
+            (Some(agent), Ok(())) => self.admit(relay, call, agent),
+            (Some(agent), Err(reason)) => self.refuse_agent(relay, call, &agent.id, &reason),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn consider_agent(&mut self, relay: &mut Relay<impl Net>, call: CallId, headers: &Headers) {
+        let checked = Agent::read(headers).and_then(|agent| {
+            if let Some(Some(names)) = self.agent_sockets.get(&call.socket) {
+                agent.check_against(names)?;
+            }
+            let token = || {
+                let token = headers.only(metadata::AUTHORIZATION)?.strip_prefix("Bearer ");
+                token.ok_or_else(|| "the authorization does not begin with \"Bearer \"".to_owned())
+            };
+            Ok((agent, self.needs_token.then(token).transpose()?))
+        });
+        match checked {
+            Ok((agent, None)) => self.admit(relay, call, agent),
+            Ok((agent, Some(token))) => {
+                self.applicants.insert(call, agent);
+                self.reviews.push((call, token.to_owned()));
+            }
+            Err(reason) => {
+                let id = headers.first(metadata::AGENT_ID).filter(|id| id.len() <= MAX_TEXT);
+                self.refuse_agent(relay, call, id.unwrap_or_default(), &reason);
+            }
+        }
+    }
+
+    pub(super) fn packet_from_agent(&mut self, relay: &mut Relay<impl Net>, link: CallId, packet: Packet) {
+        match packet {
+            Packet::DialResponse(response) => self.dial_answered(relay, link, &response),
+            Packet::CloseDial(close) => self.dial_declined(relay, link, close.random),
+            Packet::Drain(_) => {
+                self.applicants.entry(link).and_modify(|agent| agent.is_draining = true);
+                if let Some(id) = self.change_agent(link, |agent| agent.is_draining = true) {
+                    throttled!(self.link_log, relay.now, info, agent = %id, "an agent is draining");
+                }
+            }
+            Packet::CloseResponse(response) if response.connect_id == PROBE_ID => {
+                if let Some(id) =
+                    self.change_agent(link, |agent| (agent.probed, agent.is_suspect) = (None, false))
+                {
+                    throttled!(self.link_log, relay.now, info, agent = %id, "an agent takes dials again");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Probes the link, unless a probe is out. Returns whether that has been out for too long.
+    pub(super) fn is_unresponsive(&mut self, relay: &mut Relay<impl Net>, link: CallId) -> bool {
+        let Some(agent) = self.agents.get_mut(&link) else { return true };
+        let probed = *agent.probed.get_or_insert_with(|| {
+            relay.send(link, Packet::close_request(PROBE_ID));
+            relay.now
+        });
+        let is_overdue = relay.now >= probed + PROBE_TIMEOUT;
+        if let Some(id) = self.change_agent(link, |agent| agent.is_suspect = is_overdue) {
+            throttled!(self.link_log, relay.now, warn, agent = %id, "an agent takes no dials; others are preferred");
+        }
+        is_overdue
+    }
+
+    pub(super) fn agent_left(&mut self, relay: &mut Relay<impl Net>, link: CallId, status: &Status) {
+        self.applicants.remove(&link);
+        let Some(agent) = self.agents.get(&link) else { return };
+        throttled!(self.link_log, relay.now, info, agent = %agent.id, reason = %status, "an agent has left");
+        self.routes.remove(link, &agent.identifiers);
+        self.rescue_dials(relay, link);
+        self.agents.remove(&link);
+    }
+
+    fn admit(&mut self, relay: &mut Relay<impl Net>, call: CallId, agent: Agent) {
+        let (count, credit) = (self.rules.count.to_string(), INITIAL_CREDIT.to_string());
+        let mut fields =
+            vec![(metadata::SERVER_ID, self.rules.id.as_str()), (metadata::SERVER_COUNT, &count)];
+        fields.extend(agent.credit.map(|_| (metadata::CREDIT, credit.as_str())));
+        relay.respond(call, &fields);
+        relay.open_link(call, agent.id.clone(), agent.credit);
+        let flow_control = agent.credit.is_some();
+        throttled!(self.link_log, relay.now, info, agent = %agent.id, flow_control, "an agent has connected");
+        self.routes.add(call, &agent.identifiers, agent.standing());
+        self.agents.insert(call, agent);
+    }
+
+    fn refuse_agent(&mut self, relay: &mut Relay<impl Net>, call: CallId, id: &str, reason: &str) {
+        let status = Status::new(Code::Unknown, reason);
+        throttled!(self.refusal_log, relay.now, warn, agent = %id, reason = %status, "refused an agent");
+        relay.finish_call(call, &status);
+    }
+
+    /// Returns the agent's ID if its standing is now another.
+    fn change_agent(&mut self, link: CallId, change: impl FnOnce(&mut Agent)) -> Option<Arc<str>> {
+        let agent = self.agents.get_mut(&link)?;
+        let before = agent.standing();
+        change(agent);
+        (agent.standing() != before).then(|| {
+            self.routes.remove(link, &agent.identifiers);
+            self.routes.add(link, &agent.identifiers, agent.standing());
+            agent.id.clone()
+        })
+    }
+}

@@ -1,0 +1,199 @@
+//! The server's decisions: whom to admit, which agent takes a dial, and what a client is told.
+
+mod agents;
+mod clients;
+mod dials;
+mod routes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use podwire_tls::Names;
+
+use self::agents::Agent;
+use self::clients::Client;
+use self::routes::Routes;
+pub use self::routes::Strategy;
+use crate::net::{Net, Socket};
+use crate::relay::{CallId, End, Keepalive, Notice, Peer, Relay, Role};
+use crate::schedule::Timers;
+use crate::throttle::{Throttle, throttled};
+use crate::wire::grpc::{CONNECT_PATH, Code, PROXY_PATH, Status};
+use crate::wire::hpack::Headers;
+
+/// As gRPC has it.
+const CLIENT_PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What clients speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Grpc,
+    HttpConnect,
+}
+
+/// How a server behaves, apart from where it listens.
+#[derive(Clone, Debug)]
+pub struct ServerRules {
+    pub mode: Mode,
+    pub id: String,
+    pub count: usize,
+    pub strategies: Vec<Strategy>,
+    /// The longest silence before an agent is pinged. A third of `link_timeout` is, too.
+    pub keepalive: Duration,
+    /// The silence after which an agent's link is closed.
+    pub link_timeout: Duration,
+    pub client_keepalive: Duration,
+    pub dial_timeout: Option<Duration>,
+    /// Whether an agent may claim only what its certificate names.
+    pub checks_identity: bool,
+}
+
+pub(crate) struct Server {
+    /// Tokens for the driver to have reviewed. It answers with [`Server::reviewed`].
+    pub(crate) reviews: Vec<(CallId, String)>,
+    rules: ServerRules,
+    needs_token: bool,
+    is_stopping: bool,
+    /// The connections on the agents' port, with what their certificates name if that is checked.
+    agent_sockets: BTreeMap<Socket, Option<Box<Names>>>,
+    /// Agents whose tokens are under review.
+    applicants: BTreeMap<CallId, Agent>,
+    agents: BTreeMap<CallId, Agent>,
+    routes: Routes,
+    /// Clients that have no tunnel yet.
+    clients: BTreeMap<End, Client>,
+    client_calls: BTreeSet<CallId>,
+    /// Whose dial each link has been asked for, under which number.
+    asked: BTreeMap<(CallId, i64), End>,
+    last_dial: i64,
+    timers: Timers<End>,
+    dial_log: Throttle,
+    link_log: Throttle,
+    refusal_log: Throttle,
+}
+
+impl Server {
+    pub(crate) fn new(rules: ServerRules, needs_token: bool) -> Self {
+        Self {
+            reviews: Vec::new(),
+            routes: Routes::new(rules.strategies.clone()),
+            rules,
+            needs_token,
+            is_stopping: false,
+            agent_sockets: BTreeMap::new(),
+            applicants: BTreeMap::new(),
+            agents: BTreeMap::new(),
+            clients: BTreeMap::new(),
+            client_calls: BTreeSet::new(),
+            asked: BTreeMap::new(),
+            last_dial: 0,
+            timers: Timers::new(),
+            dial_log: Throttle::default(),
+            link_log: Throttle::default(),
+            refusal_log: Throttle::default(),
+        }
+    }
+
+    /// `can_tell_hang_up`: whether the socket shows the difference between a close and a half-close.
+    pub(crate) fn accept_client(
+        &mut self,
+        relay: &mut Relay<impl Net>,
+        socket: Socket,
+        can_tell_hang_up: bool,
+    ) {
+        match self.rules.mode {
+            Mode::Grpc => {
+                let keepalive = Keepalive { idle: self.rules.client_keepalive, timeout: CLIENT_PING_TIMEOUT };
+                relay.attach(socket, Peer::Client, keepalive);
+            }
+            Mode::HttpConnect => {
+                self.await_request(relay, End::Socket(socket), can_tell_hang_up);
+                self.read_request(relay, socket);
+            }
+        }
+    }
+
+    pub(crate) fn accept_agent(&mut self, relay: &mut Relay<impl Net>, socket: Socket, names: Names) {
+        let idle = self.rules.keepalive.min(self.rules.link_timeout / 3);
+        relay.attach(socket, Peer::Agent, Keepalive { idle, timeout: self.rules.link_timeout - idle });
+        self.agent_sockets.insert(socket, self.rules.checks_identity.then(|| Box::new(names)));
+    }
+
+    /// From now on no call is accepted. Links stay, so that open tunnels can finish.
+    pub(crate) fn begin_to_stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    pub(crate) fn is_idle(&self, relay: &Relay<impl Net>) -> bool {
+        self.asked.is_empty() && relay.is_idle()
+    }
+
+    fn requested(&mut self, relay: &mut Relay<impl Net>, call: CallId, headers: &Headers) {
+        let is_agent = self.agent_sockets.contains_key(&call.socket);
+        match headers.first(":path").unwrap_or_default() {
+            _ if self.is_stopping => {
+                relay.finish_call(call, &Status::new(Code::Unavailable, "the server is stopping"))
+            }
+            CONNECT_PATH if is_agent => self.consider_agent(relay, call, headers),
+            PROXY_PATH if !is_agent => {
+                relay.respond(call, &[]);
+                self.client_calls.insert(call);
+                self.await_request(relay, End::Call(call), true);
+            }
+            path => {
+                relay.finish_call(call, &Status::new(Code::Unimplemented, format!("unknown method {path}")))
+            }
+        }
+    }
+}
+
+impl<N: Net> Role<N> for Server {
+    fn notice(&mut self, relay: &mut Relay<N>, notice: Notice) {
+        match notice {
+            Notice::Headers(call, headers) => self.requested(relay, call, &headers),
+            Notice::Packet(call, packet) if self.client_calls.contains(&call) => {
+                self.packet_from_client(relay, call, packet);
+            }
+            Notice::Packet(call, packet) => self.packet_from_agent(relay, call, packet),
+            Notice::EarlyData(call) => self.dismiss(relay, call, 0, "backend not initialized"),
+            Notice::Ended(call, _) if self.client_calls.remove(&call) => {
+                self.client_left(relay, End::Call(call))
+            }
+            Notice::Ended(call, status) => self.agent_left(relay, call, &status),
+            Notice::Disconnected(socket, reason) => {
+                let peer = if self.agent_sockets.remove(&socket).is_some() { "an agent" } else { "a client" };
+                if let Some(reason) = reason {
+                    throttled!(self.refusal_log, relay.now, debug, %reason, "the connection of {peer} has ended");
+                }
+            }
+        }
+    }
+
+    fn ready(&mut self, relay: &mut Relay<N>, socket: Socket) {
+        self.read_request(relay, socket);
+    }
+
+    fn tick(&mut self, relay: &mut Relay<N>) {
+        while let Some(client) = self.timers.pop_due(relay.now) {
+            self.check_client(relay, client);
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    fn publish(&self, relay: &Relay<N>) {
+        let metrics = &relay.metrics;
+        metrics.links.set(self.agents.len());
+        metrics.tunnels.set(relay.tunnel_count());
+        metrics.pending_dials.set(self.asked.len());
+        metrics.grpc_clients.set(self.client_calls.len());
+        if self.rules.mode == Mode::HttpConnect {
+            metrics.http_clients.set(self.clients.len() + relay.tunnel_count());
+        }
+        for strategy in Strategy::ALL {
+            metrics.backends[strategy as usize].set(self.routes.count(strategy));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Listening sockets.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::fs::Mode;
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use super::Error;
+use crate::throttle::{Throttle, throttled};
+
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+/// After `accept` has failed, most likely for want of descriptors.
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Where to listen for TCP.
+#[derive(Clone, Debug)]
+pub struct Listen {
+    /// An address or a name. Empty means every address of both families.
+    pub host: String,
+    pub port: u16,
+    /// The flag that sets the port.
+    pub flag: &'static str,
+}
+
+impl Listen {
+    pub(super) fn bind(&self) -> Result<TcpListener, Error> {
+        let Self { host, port, flag } = self;
+        let bind = || match host.trim_matches(['[', ']']) {
+            "" | "0.0.0.0" | "::" => match bind_tcp((Ipv6Addr::UNSPECIFIED, *port).into()) {
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                    bind_tcp((Ipv4Addr::UNSPECIFIED, *port).into())
+                }
+                outcome => outcome,
+            },
+            host => {
+                let address = (host, *port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+                bind_tcp(address.ok_or(io::ErrorKind::AddrNotAvailable)?)
+            }
+        };
+        bind().map_err(|cause| Error::Listen { place: format!("{host}:{port}"), flag, cause })
+    }
+}
+
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Runs `serve` for each connection, at most `limit` at once. The rest wait in the kernel.
+pub(super) async fn accept_each<F>(
+    listener: TcpListener,
+    limit: usize,
+    serve: impl Fn(TcpStream, SocketAddr) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let (places, mut throttle) = (Arc::new(Semaphore::new(limit)), Throttle::default());
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let serving = serve(stream, peer);
+                tokio::spawn(async move {
+                    serving.await;
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                throttled!(throttle, Instant::now(), warn, %error, "cannot accept a connection");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// A listening Unix socket, whose file goes with it.
+pub(super) struct UnixListener {
+    pub(super) socket: Socket,
+    path: PathBuf,
+    file: Option<(u64, u64)>,
+}
+
+impl UnixListener {
+    /// A name that begins with `@` is an abstract one.
+    pub(super) fn bind(path: &Path, replaces: bool) -> Result<Self, Error> {
+        let bind = || {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+            let is_leftover = |found: std::fs::Metadata| found.file_type().is_socket() || found.len() == 0;
+            if replaces && path.symlink_metadata().is_ok_and(is_leftover) {
+                std::fs::remove_file(path)?;
+            }
+            let name = path.to_str().and_then(|path| path.strip_prefix('@'));
+            let address =
+                name.map_or_else(|| SockAddr::unix(path), |name| SockAddr::unix(format!("\0{name}")))?;
+            let mask = rustix::process::umask(Mode::RWXO);
+            let bound = socket.bind(&address);
+            rustix::process::umask(mask);
+            bound.and_then(|()| socket.listen(BACKLOG))?;
+            Ok(Self { socket, path: path.into(), file: identify(path) })
+        };
+        bind().map_err(|cause| Error::Listen { place: path.display().to_string(), flag: "--uds-name", cause })
+    }
+
+    pub(super) fn accept(&self) -> io::Result<Socket> {
+        use rustix::net::{SocketFlags, accept_with};
+        Ok(accept_with(&self.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into())
+    }
+}
+
+impl Drop for UnixListener {
+    fn drop(&mut self) {
+        // Our successor may have put its own there already.
+        if self.file.is_some() && identify(&self.path) == self.file {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn identify(path: &Path) -> Option<(u64, u64)> {
+    path.symlink_metadata().ok().map(|file| (file.dev(), file.ino()))
+}

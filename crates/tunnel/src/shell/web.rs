@@ -1,0 +1,127 @@
+//! The health and admin ports.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, LOCATION};
+use hyper::http::uri::Authority;
+use hyper::server::conn::http1;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+
+use super::listen::accept_each;
+use super::{Common, Error};
+use crate::metrics::Metrics;
+use crate::relay::Side;
+
+const MAX_CONNECTIONS: usize = 512;
+const MAX_HEAD: usize = 16 << 10;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// Ends a client that never reads its answers.
+const MAX_LIFETIME: Duration = Duration::from_secs(3600);
+const NO_PROFILES: &str =
+    "These profiles are Go's, and podwire has none. Use perf, and the process_* metrics.\n";
+
+type Reply = Response<Full<Bytes>>;
+
+struct Site {
+    side: Side,
+    is_admin: bool,
+    has_profiling: bool,
+    health_port: u16,
+    metrics: Arc<Metrics>,
+}
+
+pub(super) fn serve(side: Side, common: &Common, metrics: &Arc<Metrics>) -> Result<(), Error> {
+    for (listen, is_admin) in [(&common.health, false), (&common.admin, true)] {
+        let (has_profiling, health_port) = (common.has_profiling, common.health.port);
+        let site = Arc::new(Site { side, is_admin, has_profiling, health_port, metrics: metrics.clone() });
+        tokio::spawn(accept_each(listen.bind()?, MAX_CONNECTIONS, move |stream, _| {
+            let site = site.clone();
+            let service = hyper::service::service_fn(move |it| {
+                std::future::ready(Ok::<_, Infallible>(site.answer(&it)))
+            });
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new())
+                .header_read_timeout(HEAD_TIMEOUT)
+                .max_buf_size(MAX_HEAD)
+                .half_close(true);
+            let connection = http.serve_connection(TokioIo::new(stream), service);
+            async move { _ = tokio::time::timeout(MAX_LIFETIME, connection).await }
+        }));
+    }
+    Ok(())
+}
+
+impl Site {
+    fn answer<B>(&self, request: &Request<B>) -> Reply {
+        match (request.uri().path(), self.is_admin, self.side) {
+            ("/metrics", true, Side::Agent) => self.redirect(request),
+            ("/metrics", ..) => {
+                let mut reply = reply(StatusCode::OK, self.metrics.render());
+                let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+                reply.headers_mut().insert(CONTENT_TYPE, kind);
+                reply
+            }
+            ("/healthz", false, _) => reply(StatusCode::OK, "ok"),
+            ("/readyz" | "/ready", false, Side::Server) => self.server_readiness(),
+            ("/readyz" | "/ready", false, Side::Agent) => {
+                let query = request.uri().query().unwrap_or_default();
+                self.agent_readiness(
+                    form_urlencoded::parse(query.as_bytes()).any(|(key, _)| key == "verbose"),
+                )
+            }
+            ("/debug/pprof" | "/debug/pprof/", true, _) if self.has_profiling => {
+                reply(StatusCode::OK, NO_PROFILES)
+            }
+            (path, true, _) if self.has_profiling && path.starts_with("/debug/pprof/") => {
+                reply(StatusCode::NOT_IMPLEMENTED, NO_PROFILES)
+            }
+            _ => reply(StatusCode::NOT_FOUND, "404 page not found\n"),
+        }
+    }
+
+    fn server_readiness(&self) -> Reply {
+        if self.metrics.is_stopping.load(Relaxed) {
+            reply(StatusCode::INTERNAL_SERVER_ERROR, "the server is stopping")
+        } else if self.metrics.has_backend() {
+            reply(StatusCode::OK, "ok")
+        } else {
+            reply(StatusCode::INTERNAL_SERVER_ERROR, "no connection to any proxy agent")
+        }
+    }
+
+    fn agent_readiness(&self, is_verbose: bool) -> Reply {
+        let (links, known) = (self.metrics.links.get(), self.metrics.known_servers.get());
+        if links == 0 {
+            let checks = "[+]ping ok\n[-]server-connected failed: no servers connected\n";
+            return reply(StatusCode::SERVICE_UNAVAILABLE, checks);
+        }
+        // One link is enough to be of use, so a gap is shown and fails nothing.
+        let gap = (links < known).then(|| {
+            format!("[!]all-servers: connected to {links} of {known}; if a balancer hides some, list them in --proxy-server-host\n")
+        });
+        let checks = format!("[+]ping ok\n[+]server-connected ok\n{}check passed\n", gap.unwrap_or_default());
+        reply(StatusCode::OK, if is_verbose { checks } else { "ok".to_owned() })
+    }
+
+    fn redirect<B>(&self, request: &Request<B>) -> Reply {
+        let named = request.headers().get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+        let host = named.as_ref().map_or("localhost", Authority::host);
+        let mut reply = reply(StatusCode::MOVED_PERMANENTLY, "");
+        let location = HeaderValue::try_from(format!("http://{host}:{}/metrics", self.health_port));
+        reply.headers_mut().extend(location.map(|location| (LOCATION, location)));
+        reply
+    }
+}
+
+fn reply(status: StatusCode, text: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(text.into()));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    reply
+}

@@ -1,0 +1,16 @@
+//! Whole servers and agents on a simulated network, with a virtual clock.
+
+mod bad_input;
+mod cluster;
+mod links;
+mod model;
+mod party;
+mod world;
+
+/// `make test-full` sets the variable.
+fn seeds(short: u64) -> std::ops::Range<u64> {
+    match std::env::var("PODWIRE_SEED").map(|seed| seed.parse().unwrap()) {
+        Ok(seed) => seed..seed + 1,
+        Err(_) => 0..if std::env::var_os("PODWIRE_FULL").is_some() { 20 * short } else { short },
+    }
+}
