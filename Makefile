@@ -11,7 +11,7 @@ export RUST_TEST_THREADS ?= 4
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: release image deb test-source
-.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster bench-tunnel lint
+.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster bench-tunnel bench-exports lint
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -69,8 +69,14 @@ bench-tunnel: ## Measure the tunnel beside haproxy, and beside the Konnectivity 
 	@scripts/setup.sh build lab kubernetes relay
 	cargo bench $(AS_ROOT) -p podwire --bench tunnel -- $(ARGS)
 
-lint: ## Run rustfmt, clippy and shellcheck
+bench-exports: ## Measure each exporter into its real receiver, and ClickHouse's bytes a row
+	@scripts/setup.sh build
+	@scripts/setup-receivers.sh
+	cargo bench -p podwire-clickhouse --bench exports -- $(ARGS)
+
+lint: ## Run rustfmt, clippy, shellcheck, ruff and mypy
 	@scripts/setup.sh build lint
 	cargo fmt --all --check
+	scripts/lint-python.sh
 	cargo clippy --workspace --all-targets -- -D warnings
 	find . \( -name .git -o -name target \) -prune -o -name '*.sh' -exec shellcheck -x .ci/run {} +

@@ -50,6 +50,12 @@ unpack() (
 
 # from_pypi FOLDER ARGUMENT...: packages into a folder of their own, with no build scripts.
 from_pypi() {
+  if ! python3 -m pip --version >/dev/null 2>&1 && have apt-get; then
+    say "installing: python3-pip"
+    refresh_package_lists
+    as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
+      apt-get install -y -qq --no-install-recommends --no-remove python3-pip
+  fi
   say "installing into $1: ${*:2}"
   python3 -m pip install --quiet --disable-pip-version-check --upgrade --only-binary :all: --target "$@"
 }

@@ -8,13 +8,6 @@ set -euo pipefail
 # The lab looks in the same place: see crates/lab/src/receivers.rs.
 prefix=$tools/receivers
 
-if ! python3 -m pip --version >/dev/null 2>&1 && have apt-get; then
-  say "installing: python3-pip"
-  refresh_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
-    apt-get install -y -qq --no-install-recommends --no-remove python3-pip
-fi
-
 # from_apt PROGRAM PACKAGE
 from_apt() {
   [ ! -e "$prefix/$1" ] || return 0

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use podwire_clickhouse::{Inserter, Settings};
 use podwire_export::{
     Exporters, Failure, Ipfix, JsonLines, Metrics, MetricsServer, Otlp, Rotation, Secret, SeriesLimits,
     Target,
@@ -53,8 +54,15 @@ pub(crate) fn start(
                 let sink = Otlp::new(url.clone(), config.otlp_headers.clone(), config.otlp_ca.clone())?;
                 exporters.spawn(&name, sink, writer)
             }
-            Target::ClickHouse(_) => {
-                Err(Failure::new("this build cannot export to ClickHouse", "leave it out"))
+            Target::ClickHouse(url) => {
+                let (password, ca) = (config.clickhouse_password.clone(), config.clickhouse_ca.clone());
+                let sink = Inserter::new(
+                    Settings { url: url.clone(), password, ca },
+                    config.clickhouse_ttl,
+                    node,
+                    folder,
+                )?;
+                exporters.spawn(&name, sink, writer)
             }
         }?;
         names.push(name);

@@ -24,6 +24,16 @@ pub trait Backend: Send + Sync + 'static {
     /// that [`Self::coverage`] returned. May block, and so may `each` while the client is slow.
     fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure>;
 
+    /// The same for the records that pass `filter`. For each that does not, `each` may get `None`.
+    fn matching_flows(
+        &self,
+        window: Window,
+        filter: &Filter,
+        each: &mut dyn FnMut(Option<Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        self.flows(window, &mut |record| each(Some(record).filter(|record| filter.matches(record))))
+    }
+
     /// The totals of the records that pass `filter`. `keep_going` must be asked often. May block.
     fn totals(
         &self,

@@ -113,7 +113,15 @@ impl<S: Sink> Driver<S> {
         // A receiver knows a repeat by its bounds, so it must have the same ones.
         let unsure = Some(self.place.attempted).filter(|attempted| *attempted > self.place.delivered);
         let (read_at, portion) = (now(), self.tail.read(S::MAX_ROWS, unsure)?);
-        Ok((Delivery { portion, is_repeat: unsure.is_some(), is_last: false, idle: None }, read_at))
+        Ok((
+            Delivery {
+                portion,
+                is_sequel: self.place.delivered > 0,
+                is_repeat: unsure.is_some(),
+                ..Delivery::default()
+            },
+            read_at,
+        ))
     }
 }
 

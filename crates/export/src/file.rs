@@ -41,7 +41,10 @@ impl JsonLines {
 
     fn write(&mut self, delivery: &Delivery) -> io::Result<()> {
         let (mut rows, mut lines) = (&delivery.portion.rows[..], Vec::new());
-        let Some(path) = self.path.as_deref().filter(|_| !rows.is_empty()) else {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let Some(path) = self.path.as_deref() else {
             rows.iter().try_for_each(|row| push(&mut lines, row))?;
             let mut out = io::stdout().lock();
             return out.write_all(&lines).and_then(|()| out.flush());

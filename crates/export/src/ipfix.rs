@@ -17,6 +17,8 @@ const IDLE_TEMPLATES: Duration = Duration::from_secs(15);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(300);
 /// UDP has no receipt, but a host that has no collector says so. This is how long that may take.
 const REFUSAL_TIME: Duration = Duration::from_millis(10);
+/// The same at first and after a failure, when a far collector is worth waiting for.
+const FIRST_REFUSAL_TIME: Duration = Duration::from_millis(300);
 /// A collector's socket holds about 90 messages. These are the bursts, and the pause after each.
 const BURST: usize = 32;
 const PAUSE: Duration = Duration::from_millis(1);
@@ -97,7 +99,7 @@ impl Session {
             burst.iter().try_for_each(|message| self.socket.send(message).map(drop))?;
             sleep(PAUSE);
         }
-        sleep(REFUSAL_TIME);
+        sleep(if self.templates_sent.is_some() { REFUSAL_TIME } else { FIRST_REFUSAL_TIME });
         self.socket.take_error()?.map_or(Ok(()), Err)
     }
 }

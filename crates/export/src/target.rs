@@ -98,8 +98,16 @@ impl HttpUrl {
         if url.path.is_empty() {
             url.path = "podwire".into();
         }
-        let is_plain = url.path.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-        is_plain.then_some(url).ok_or("its path is not a database's name of letters, digits, _ and -".into())
+        Self::database(&url.path).map(|_| url)
+    }
+
+    /// A name that needs no escape in SQL.
+    pub fn database(name: &str) -> Result<String, String> {
+        let is_plain =
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+        is_plain
+            .then(|| name.to_owned())
+            .ok_or("a database's name is made of letters, digits, _ and -".into())
     }
 
     fn read(text: &str, is_tls: bool, usual_port: u16) -> Result<Self, String> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use podwire_clickhouse::Archive;
 use podwire_model::NamedRange;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,6 +29,7 @@ pub struct Config {
     pub client_ca: Option<PathBuf>,
     pub ranges: Vec<NamedRange>,
     pub timing: Timing,
+    pub clickhouse: Option<podwire_clickhouse::Settings>,
 }
 
 /// Why a hub cannot start.
@@ -39,6 +41,8 @@ pub enum Error {
     Tls(#[from] podwire_tls::Error),
     #[error(transparent)]
     Kubernetes(#[from] podwire_kube::Error),
+    #[error(transparent)]
+    ClickHouse(#[from] podwire_clickhouse::Failure),
     #[error("cannot listen at {0}: {1}; choose another --listen")]
     Listen(SocketAddr, io::Error),
     #[error("cannot start: {0}")]
@@ -70,6 +74,7 @@ async fn serve(config: &Config, cluster: impl Cluster) -> Result<(), Error> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let tls = podwire_tls::server_config(&config.tls_cert, &config.tls_key)?;
     let server = Server::bind(config.listen, tls).map_err(|cause| Error::Listen(config.listen, cause))?;
+    let server = server.with_archive(config.clickhouse.clone().map(Archive::new).transpose()?);
     tracing::info!("listening at {}", server.address()?);
     let stop = async {
         tokio::select! {

@@ -7,6 +7,7 @@ mod access;
 mod agents;
 mod cluster;
 mod daemon;
+mod direct;
 mod kubernetes;
 mod query;
 mod server;
@@ -15,11 +16,13 @@ mod standalone;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use podwire_clickhouse::Archive;
 use podwire_model::Timestamp;
 
 use crate::agents::Agents;
 pub use crate::cluster::{Cluster, Credential, Member, Right, Roster, User};
 pub use crate::daemon::{Config, Error, run};
+pub use crate::direct::ask_directly;
 pub use crate::server::{Server, Timing};
 pub use crate::standalone::Standalone;
 
@@ -29,6 +32,7 @@ struct Hub<C> {
     agents: Agents,
     timing: Timing,
     started: Timestamp,
+    archive: Option<Arc<Archive>>,
 }
 
 fn now() -> Timestamp {

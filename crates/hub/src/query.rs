@@ -1,5 +1,6 @@
 //! Answers for a cluster, by asking its agents. What a node could not give is a gap that names it.
 
+mod archived;
 mod flows;
 mod follow;
 mod hops;

@@ -14,6 +14,7 @@ use std::time::Duration;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use podwire_clickhouse::Archive;
 use podwire_tls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -53,6 +54,7 @@ pub struct Timing {
 pub struct Server {
     listener: TcpListener,
     tls: Arc<ServerConfig>,
+    archive: Option<Arc<Archive>>,
 }
 
 impl Server {
@@ -61,7 +63,13 @@ impl Server {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        Ok(Self { listener: socket.listen(BACKLOG)?, tls })
+        Ok(Self { listener: socket.listen(BACKLOG)?, tls, archive: None })
+    }
+
+    /// Has the past answered from ClickHouse.
+    #[must_use]
+    pub fn with_archive(self, archive: Option<Archive>) -> Self {
+        Self { archive: archive.map(Arc::new), ..self }
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -70,7 +78,13 @@ impl Server {
 
     /// At `shutdown` it closes every link and connection. A stream then lacks its `end`.
     pub async fn serve(self, cluster: Arc<impl Cluster>, timing: Timing, shutdown: impl Future) {
-        let hub = Arc::new(Hub { cluster, agents: Agents::default(), timing, started: now() });
+        let hub = Arc::new(Hub {
+            cluster,
+            agents: Agents::default(),
+            timing,
+            started: now(),
+            archive: self.archive,
+        });
         let (_stop, stopping) = watch::channel(());
         let (routes, acceptor) = (Arc::new(Routes::new(hub, stopping)), TlsAcceptor::from(self.tls));
         let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));

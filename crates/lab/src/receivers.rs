@@ -46,6 +46,21 @@ impl Receivers {
         Process::spawn(program, self.command(None).args(pipe).arg(path).args(args)).finish()
     }
 
+    /// ClickHouse's engine behind an HTTP front, with its data in `folder`. `settings` are the front's:
+    /// an address, a port, the password of the user `default`, and for TLS a certificate and its key.
+    /// Returns the port too.
+    #[track_caller]
+    pub fn clickhouse(&self, host: Option<&Host>, folder: &str, settings: &[&str]) -> (Process, u16) {
+        let front = concat!(env!("CARGO_MANIFEST_DIR"), "/src/clickhouse.py");
+        let mut command = self.command(host);
+        command.arg(format!("PYTHONPATH={}", self.root.join("python").display()));
+        let mut process =
+            Process::spawn("ClickHouse", command.args(["python3", "-S", front, folder]).args(settings));
+        process.wait_for_output(".\n");
+        let port = process.stdout().split([' ', '.']).find_map(|word| word.parse().ok());
+        (process, port.ok_or("it names none").must("find ClickHouse's port"))
+    }
+
     fn command(&self, host: Option<&Host>) -> Command {
         let mut command = host.map_or_else(|| Command::new("env"), |host| host.command("env"));
         command.arg(tools::library_path(&self.root, &self.root));

@@ -6,7 +6,7 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::condition::{Attribute, Condition, Side};
+pub use self::condition::{Attribute, Condition, Side, Test};
 use crate::{Direction, Endpoint, Party, Record};
 
 /// Conditions on a connection. Those of one flag are alternatives, and all the flags must hold.
@@ -32,6 +32,15 @@ impl Filter {
 
     pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
         self.required.iter().flatten().chain(&self.excluded)
+    }
+
+    /// The alternatives of each flag.
+    pub fn required(&self) -> impl Iterator<Item = &[Condition]> {
+        self.required.iter().map(Vec::as_slice)
+    }
+
+    pub fn excluded(&self) -> &[Condition] {
+        &self.excluded
     }
 
     pub fn matches(&self, record: &Record) -> bool {

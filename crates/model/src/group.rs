@@ -8,7 +8,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::field::{Field, FieldValue, GroupBy};
+pub use self::field::{Field, FieldValue, GroupBy, Grouping};
 use crate::{Counts, Record, is_false};
 
 /// Adds records up.
@@ -85,10 +85,16 @@ impl Totals {
 
     /// Adds traffic that is already counted once to the group of `like`.
     pub fn add_sum(&mut self, like: &Record, sum: Sum) {
+        if sum != Sum::default() {
+            self.add_to_group(self.by.values(like), sum);
+        }
+    }
+
+    /// The same for the group that has these values, in the order of [`GroupBy::keys`].
+    pub fn add_to_group(&mut self, key: Vec<Option<FieldValue>>, sum: Sum) {
         if sum == Sum::default() {
             return;
         }
-        let key = self.by.values(like);
         if self.groups.len() < self.max_groups {
             *self.groups.entry(key).or_default() += sum;
         } else if let Some(group) = self.groups.get_mut(&key) {

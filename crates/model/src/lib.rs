@@ -18,14 +18,15 @@ mod time;
 mod whois;
 
 pub use cluster::{FarEnd, Finding, Findings, Lookups};
-pub use filter::{Attribute, Condition, Filter, Side};
+pub use filter::{Attribute, Condition, Filter, Side, Test};
 pub use gap::Gap;
-pub use group::{Field, FieldValue, GroupBy, Sum, Total, Totals};
+pub use group::{Field, FieldValue, GroupBy, Grouping, Sum, Total, Totals};
 pub use net::{Endpoint, Proto, Tuple};
 pub use owner::{Identity, Kind, NamedPort, Party};
 pub use range::{NamedRange, Ranges};
 pub use reach::Reach;
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
+pub use selector::{LabelTest, Selector};
 pub use status::{ClusterStatus, ExportStatus, Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};
 pub use whois::{Answer, Matches, PublicAddress, Question, Verdict, When};

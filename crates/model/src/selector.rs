@@ -9,10 +9,10 @@ const FORM: &str = "a label selector such as app=web, app!=web, 'tier in (a,b)',
 
 /// Requirements that must all hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Selector(Vec<(String, Test)>);
+pub struct Selector(Vec<(String, LabelTest)>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Test {
+pub enum LabelTest {
     Exists,
     Absent,
     In(Vec<String>),
@@ -23,17 +23,22 @@ enum Test {
 }
 
 impl Selector {
+    /// Each with its label's key.
+    pub fn requirements(&self) -> impl Iterator<Item = (&str, &LabelTest)> {
+        self.0.iter().map(|(key, test)| (key.as_str(), test))
+    }
+
     pub(crate) fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|(key, test)| {
             let value = labels.get(key);
             let number = || value.and_then(|value| value.parse::<i64>().ok());
             match test {
-                Test::Exists => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::In(set) => value.is_some_and(|value| set.contains(value)),
-                Test::NotIn(set) => value.is_none_or(|value| !set.contains(value)),
-                Test::Above(bound) => number().is_some_and(|number| number > *bound),
-                Test::Below(bound) => number().is_some_and(|number| number < *bound),
+                LabelTest::Exists => value.is_some(),
+                LabelTest::Absent => value.is_none(),
+                LabelTest::In(set) => value.is_some_and(|value| set.contains(value)),
+                LabelTest::NotIn(set) => value.is_none_or(|value| !set.contains(value)),
+                LabelTest::Above(bound) => number().is_some_and(|number| number > *bound),
+                LabelTest::Below(bound) => number().is_some_and(|number| number < *bound),
             }
         })
     }
@@ -52,27 +57,27 @@ impl FromStr for Selector {
     }
 }
 
-fn requirement(text: &str) -> Option<(String, Test)> {
+fn requirement(text: &str) -> Option<(String, LabelTest)> {
     let text = text.trim();
     if let Some(key) = text.strip_prefix('!') {
-        return is_label_key(key.trim()).then(|| (key.trim().to_owned(), Test::Absent));
+        return is_label_key(key.trim()).then(|| (key.trim().to_owned(), LabelTest::Absent));
     }
     let (key, rest) = text.split_at(text.find(|c| !is_name_char(c) && c != '/').unwrap_or(text.len()));
     let rest = rest.trim_start();
     let test = if rest.is_empty() {
-        Test::Exists
+        LabelTest::Exists
     } else if let Some(one) = rest.strip_prefix("!=") {
-        Test::NotIn(vec![value(one)?])
+        LabelTest::NotIn(vec![value(one)?])
     } else if let Some(one) = rest.strip_prefix("==").or_else(|| rest.strip_prefix('=')) {
-        Test::In(vec![value(one)?])
+        LabelTest::In(vec![value(one)?])
     } else if let Some(bound) = rest.strip_prefix('>') {
-        Test::Above(bound.trim().parse().ok()?)
+        LabelTest::Above(bound.trim().parse().ok()?)
     } else if let Some(bound) = rest.strip_prefix('<') {
-        Test::Below(bound.trim().parse().ok()?)
+        LabelTest::Below(bound.trim().parse().ok()?)
     } else if let Some(many) = rest.strip_prefix("notin") {
-        Test::NotIn(set(many)?)
+        LabelTest::NotIn(set(many)?)
     } else {
-        Test::In(set(rest.strip_prefix("in")?)?)
+        LabelTest::In(set(rest.strip_prefix("in")?)?)
     };
     is_label_key(key).then(|| (key.to_owned(), test))
 }

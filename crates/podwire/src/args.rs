@@ -1,6 +1,7 @@
 //! The command line, and its help.
 
 mod agent;
+mod clickhouse;
 mod exports;
 mod filters;
 mod hub;
@@ -14,6 +15,8 @@ use clap::{Args, Parser, Subcommand};
 use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
 
 pub(crate) use self::agent::{AgentArgs, DEFAULT_DATA_DIR};
+use self::clickhouse::Fleet;
+pub(crate) use self::clickhouse::SchemaArgs;
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
 pub(crate) use self::mistakes::{explain, nearest, reason};
@@ -73,6 +76,8 @@ pub(crate) enum Command {
     /// Write a man page for each command
     #[command(hide = true)]
     ManPages { folder: PathBuf },
+    /// Print the SQL that makes podwire's tables in ClickHouse, to adapt for a replicated or sharded one
+    ClickhouseSchema(SchemaArgs),
 }
 
 #[derive(Debug, Args)]
@@ -119,6 +124,8 @@ pub(crate) struct Reading {
     /// Read a copy of an agent's folder, with no agent running
     #[arg(long, value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) fleet: Box<Fleet>,
 }
 
 impl Reading {

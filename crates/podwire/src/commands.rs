@@ -1,6 +1,7 @@
 //! One module for each command. Each `run` returns the exit status.
 
 pub(crate) mod agent;
+pub(crate) mod clickhouse;
 pub(crate) mod flows;
 pub(crate) mod hub;
 pub(crate) mod manual;

@@ -48,13 +48,14 @@ fn run() -> anyhow::Result<u8> {
         Command::Tunnel(half) => commands::tunnel::run(half),
         Command::Completions { shell } => commands::manual::print_completions(*shell),
         Command::ManPages { folder } => commands::manual::write_pages(folder),
+        Command::ClickhouseSchema(args) => commands::clickhouse::print_schema(args),
         Command::Status(hub) => runtime()?.block_on(commands::status::run(&source(hub, None)?, cli.output)),
         Command::Whois(args) => {
-            let source = source(&args.hub, args.reading.data_dir.as_deref())?;
+            let source = commands::clickhouse::source(&cli, &args.hub, &args.reading)?;
             runtime()?.block_on(commands::whois::run(&source, args, cli.output)).map_err(suggest_folder)
         }
         Command::Flows(args) => {
-            let source = source(&args.hub, args.reading.data_dir.as_deref())?;
+            let source = commands::clickhouse::source(&cli, &args.hub, &args.reading)?;
             runtime()?.block_on(commands::flows::run(&source, args, cli.output)).map_err(suggest_folder)
         }
     }

@@ -33,8 +33,8 @@ fn search(backend: &impl Backend, query: FlowsQuery, output: &mut Blocking) -> R
     output.writer.push(&Event::Coverage(Coverage { window, gaps: gaps.clone() }));
     output.flush();
     match query.group_by {
-        None => backend.flows(window, &mut |record| {
-            if query.filter.matches(&record) {
+        None => backend.matching_flows(window, &query.filter, &mut |record| {
+            if let Some(record) = record {
                 output.writer.push(&Event::Record(record));
             }
             output.keep_up()

@@ -21,15 +21,15 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 const LINES_OF_A_CHUNK: usize = 64;
 
 /// What a query will cover, and the agents that will serve it.
-pub(crate) struct Survey {
-    pub(crate) coverage: Coverage,
+struct Survey {
+    coverage: Coverage,
     agents: Vec<Agent>,
 }
 
 impl<C: Cluster> Hub<C> {
     /// Agents round a window to their own buckets. All get the widest, so that two ends of a connection
     /// count the same time.
-    pub(crate) async fn survey(&self, asked: Window) -> Survey {
+    async fn survey(&self, asked: Window) -> Survey {
         let linked = self.agents.linked();
         let ask = |agent: Agent| async move { agent.client.coverage(asked).await };
         let answers: Vec<_> = self.ask_each(linked.clone(), deadline(), ask).collect().await;
@@ -51,6 +51,13 @@ impl<C: Cluster> Hub<C> {
         Survey { coverage: Coverage { window, gaps }, agents }
     }
 
+    pub(crate) async fn coverage(&self, window: Window) -> Coverage {
+        match self.archive_for(window).await {
+            Some((_, coverage)) => coverage,
+            None => self.survey(window).await.coverage,
+        }
+    }
+
     /// Breaks if the client has left.
     pub(crate) async fn flows(
         &self,
@@ -58,6 +65,9 @@ impl<C: Cluster> Hub<C> {
         scope: &Scope,
         writer: &mut Writer,
     ) -> ControlFlow<()> {
+        if let Some((archive, coverage)) = self.archive_for(query.window).await {
+            return super::archived::flows(archive, coverage, &query, scope, writer).await;
+        }
         let Survey { coverage, agents } = self.survey(query.window).await;
         let query = FlowsQuery { window: coverage.window, ..query };
         let mut told: HashSet<(Timestamp, String)> =

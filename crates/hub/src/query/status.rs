@@ -25,7 +25,7 @@ impl<C: Cluster> Hub<C> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             started: self.started,
             recording: gaps.is_empty() && !nodes.is_empty() && nodes.iter().all(|node| node.recording),
-            sources: self.cluster.sources(),
+            sources: self.cluster.sources().into_iter().chain(self.archive_status().await).collect(),
             nodes,
             gaps,
         }

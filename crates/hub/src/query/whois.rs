@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use futures_util::StreamExt;
 use http::StatusCode;
 use podwire_api::serving::Refused;
+use podwire_clickhouse::Failure;
 use podwire_model::{
-    Answer, Endpoint, FarEnd, Finding, Identity, Kind, Lookups, Party, Proto, Question, Record, Timestamp,
-    When, Window,
+    Answer, Endpoint, FarEnd, Finding, Gap, Identity, Kind, Lookups, Party, Proto, Question, Record,
+    Timestamp, When, Window,
 };
 use tokio::time::Instant;
 
@@ -20,15 +21,29 @@ use crate::{Cluster, Hub, now};
 impl<C: Cluster> Hub<C> {
     pub(crate) async fn whois(&self, question: Question, scope: &Scope) -> Result<Answer, Refused> {
         let deadline = deadline();
-        let mut evidence = match self.ask_holder(question, deadline).await {
-            Some(evidence) => evidence,
-            None => self.ask_all(question, deadline).await,
+        let agents = async {
+            match self.ask_holder(question, deadline).await {
+                Some(evidence) => evidence,
+                None => self.ask_every_agent(question, deadline).await,
+            }
         };
+        let mut evidence = self.archived_or(question, None, deadline, agents).await;
         self.join_hops(&question, &mut evidence, deadline).await;
         check_visible(scope, &evidence.ends, evidence.omitted > 0)?;
         let held = question.address.map(|end| self.holder(end.ip, window_of(&question).until.min(now())));
         evidence.service = held.and_then(|found| found.peer.service_name());
         Ok(evidence.judge(&question))
+    }
+
+    /// From ClickHouse alone, whose failure is then an error.
+    pub(crate) async fn archived_whois(&self, question: Question) -> Option<Result<Answer, Failure>> {
+        let deadline = deadline();
+        let mut evidence = match self.ask_archive(question, None, deadline).await? {
+            Ok(evidence) => evidence,
+            Err(failure) => return Some(Err(failure)),
+        };
+        self.join_hops(&question, &mut evidence, deadline).await;
+        Some(Ok(evidence.judge(&question)))
     }
 
     /// A token is made from a secret of one node, so at most one knows it.
@@ -61,7 +76,7 @@ impl<C: Cluster> Hub<C> {
         let (ip, window) = (question.address?.ip, window_of(&question));
         let then = self.holder(ip, window.until.min(now()));
         if let Some(node) = then.peer.node.filter(|_| then.is_final && then.since <= window.since) {
-            return Some(self.ask_node(&node, question, deadline).await);
+            return Some(self.ask_agent(&node, question, deadline).await);
         }
         // The hub has not seen the whole of that time. A node's own address stays put, unlike a pod's,
         // so it is enough that the node does not disown it.
@@ -70,7 +85,7 @@ impl<C: Cluster> Hub<C> {
             Some(node) => Some(node).filter(|_| identity.kind == Kind::Node || question.when.is_none()),
             None => self.only_agent_at(ip).map(|agent| agent.node),
         }?;
-        let evidence = self.ask_node(&node, question, deadline).await;
+        let evidence = self.ask_agent(&node, question, deadline).await;
         (evidence.is_ours || !evidence.gaps.is_empty()).then_some(evidence)
     }
 
@@ -87,6 +102,34 @@ impl<C: Cluster> Hub<C> {
     }
 
     pub(super) async fn ask_node(&self, node: &str, question: Question, deadline: Instant) -> Evidence {
+        self.archived_or(question, Some(node), deadline, self.ask_agent(node, question, deadline)).await
+    }
+
+    pub(super) async fn ask_all(&self, question: Question, deadline: Instant) -> Evidence {
+        self.archived_or(question, None, deadline, self.ask_every_agent(question, deadline)).await
+    }
+
+    /// If ClickHouse fails, that matters only where the `agents` leave a gap.
+    async fn archived_or(
+        &self,
+        question: Question,
+        only: Option<&str>,
+        deadline: Instant,
+        agents: impl Future<Output = Evidence>,
+    ) -> Evidence {
+        let failure = match self.ask_archive(question, only, deadline).await {
+            Some(Ok(evidence)) => return evidence,
+            Some(Err(failure)) => Some(failure),
+            None => None,
+        };
+        let (mut evidence, Window { since: from, until: to }) = (agents.await, window_of(&question));
+        if let Some(failure) = failure.filter(|_| !evidence.gaps.is_empty() || !evidence.is_ours) {
+            evidence.gaps.push(Gap { from, to, reason: failure.to_string() });
+        }
+        evidence
+    }
+
+    async fn ask_agent(&self, node: &str, question: Question, deadline: Instant) -> Evidence {
         let mut evidence = Evidence::default();
         let answer = match self.agents.get(node) {
             Some(agent) => in_time(self.timing.node_timeout, deadline, agent.client.whois(question)).await,
@@ -99,7 +142,7 @@ impl<C: Cluster> Hub<C> {
         evidence
     }
 
-    pub(super) async fn ask_all(&self, question: Question, deadline: Instant) -> Evidence {
+    async fn ask_every_agent(&self, question: Question, deadline: Instant) -> Evidence {
         let (agents, window, mut evidence) =
             (self.agents.linked(), window_of(&question), Evidence::default());
         evidence.gaps = self.absences(window, &agents);

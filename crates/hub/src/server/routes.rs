@@ -108,7 +108,7 @@ impl<C: Cluster> Routes<C> {
             Route::Status => return Ok(json(&hub.status().await)),
             Route::Whois(question) => return Ok(json(&hub.whois(question, &scope).await?)),
             Route::Token(token) => return Ok(json(&hub.token(&token, &scope).await?)),
-            Route::Coverage(window) => return Ok(json(&hub.survey(window).await.coverage)),
+            Route::Coverage(window) => return Ok(json(&hub.coverage(window).await)),
             Route::Flows(query) => self.spawn(async move {
                 let (_turn, abandoned) = (turn, writer.abandonment());
                 tokio::select! {

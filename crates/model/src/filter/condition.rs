@@ -74,8 +74,9 @@ pub struct Condition {
     test: Test,
 }
 
+/// A condition's value, as it was understood. Where there is none here, it is the text as given.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Test {
+pub enum Test {
     Namespace,
     Pod { namespace: Option<String>, prefix: String },
     Workload { qualifier: Option<String>, name: String },
@@ -95,12 +96,12 @@ enum Test {
     Node,
 }
 
-/// The kernel keeps this many bytes of a process's name.
-const COMM_LEN: usize = 15;
-/// The length of the container IDs that `docker ps` shows.
-const SHORT_ID_LEN: usize = 12;
-
 impl Condition {
+    /// The kernel keeps this many bytes of a process's name.
+    pub const COMM_LEN: usize = 15;
+    /// The length of the container IDs that `docker ps` shows.
+    pub const SHORT_ID_LEN: usize = 12;
+
     pub fn new(attribute: Attribute, side: Side, value: &str) -> Result<Self, ParseError> {
         let text = value.trim();
         let not = |expected| ParseError::new(value, expected);
@@ -166,12 +167,16 @@ impl Condition {
         (self.attribute, self.side)
     }
 
+    pub fn test(&self) -> &Test {
+        &self.test
+    }
+
     pub(super) fn same_flag(&self, other: &Self) -> bool {
         (self.attribute, self.side) == (other.attribute, other.side)
     }
 
     /// Whether it is one of the plain flags that together name a workload, at one end.
-    pub(super) fn names_workload(&self) -> bool {
+    pub fn names_workload(&self) -> bool {
         self.side == Side::Either
             && matches!(
                 self.test,
@@ -217,13 +222,13 @@ impl Condition {
             Test::Direction(direction) => record.direction == *direction,
             Test::Outcome(outcome) => record.outcome == *outcome,
             Test::Process => end.party.process.as_deref().is_some_and(|process| {
-                process == text || (process.len() == COMM_LEN && text.starts_with(process))
+                process == text || (process.len() == Self::COMM_LEN && text.starts_with(process))
             }),
             Test::Pid(pid) => end.party.pid == Some(*pid),
             Test::Container => {
                 let id = who.uid.as_deref().filter(|_| who.kind == Kind::Container);
                 [who.container.as_deref(), name_of(Kind::Container)].contains(&Some(text))
-                    || (text.len() >= SHORT_ID_LEN && id.is_some_and(|id| id.starts_with(text)))
+                    || (text.len() >= Self::SHORT_ID_LEN && id.is_some_and(|id| id.starts_with(text)))
             }
             Test::Unit => name_of(Kind::Unit)
                 .is_some_and(|name| name == text || name.strip_suffix(".service") == Some(text)),

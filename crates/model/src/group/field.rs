@@ -13,7 +13,7 @@ const MAX_FIELDS: usize = 12;
 
 /// The fields of `--group-by`, in order, written with commas between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct GroupBy(Vec<Part>);
+pub struct GroupBy(Vec<Grouping>);
 
 /// What a group has in one field.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,8 +23,9 @@ pub enum FieldValue {
     Text(String),
 }
 
+/// A field, or the key of one of the owner's labels.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Part {
+pub enum Grouping {
     Field(Field),
     Label(String),
 }
@@ -70,27 +71,31 @@ named_enum! {
 impl GroupBy {
     /// The fields' names in JSON and CSV.
     pub fn keys(&self) -> Vec<String> {
-        self.0.iter().map(Part::key).collect()
+        self.0.iter().map(Grouping::key).collect()
+    }
+
+    pub fn groupings(&self) -> impl Iterator<Item = &Grouping> {
+        self.0.iter()
     }
 
     /// The fields other than the owner's labels.
     pub fn fields(&self) -> impl Iterator<Item = Field> {
         self.0.iter().filter_map(|part| match part {
-            Part::Field(field) => Some(*field),
-            Part::Label(_) => None,
+            Grouping::Field(field) => Some(*field),
+            Grouping::Label(_) => None,
         })
     }
 
     pub(super) fn values(&self, record: &Record) -> Vec<Option<FieldValue>> {
-        let value = |field: &Part| match field {
-            Part::Field(fixed) => fixed.value(record),
-            Part::Label(key) => record.owner.identity.labels.get(key).cloned().map(FieldValue::Text),
+        let value = |field: &Grouping| match field {
+            Grouping::Field(fixed) => fixed.value(record),
+            Grouping::Label(key) => record.owner.identity.labels.get(key).cloned().map(FieldValue::Text),
         };
         self.0.iter().map(value).collect()
     }
 }
 
-impl Part {
+impl Grouping {
     fn key(&self) -> String {
         self.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
     }
@@ -172,7 +177,7 @@ impl Party {
     }
 }
 
-impl FromStr for Part {
+impl FromStr for Grouping {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -189,8 +194,8 @@ impl FromStr for GroupBy {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let asked = text.split(',').map(str::parse).collect::<Result<Vec<Part>, _>>()?;
-        let mut fields: Vec<Part> = Vec::new();
+        let asked = text.split(',').map(str::parse).collect::<Result<Vec<Grouping>, _>>()?;
+        let mut fields: Vec<Grouping> = Vec::new();
         for field in &asked {
             for field in
                 field.needs().filter(|needed| !asked.contains(needed)).into_iter().chain([field.clone()])
@@ -211,7 +216,7 @@ impl FromStr for GroupBy {
     }
 }
 
-impl fmt::Display for Part {
+impl fmt::Display for Grouping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Field(fixed) => fixed.fmt(f),
@@ -222,7 +227,7 @@ impl fmt::Display for Part {
 
 impl fmt::Display for GroupBy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(Part::to_string).collect::<Vec<_>>().join(","))
+        f.write_str(&self.0.iter().map(Grouping::to_string).collect::<Vec<_>>().join(","))
     }
 }
 

@@ -9,6 +9,7 @@ use podwire_agent::ExportConfig;
 use podwire_export::{Rotation, Secret, SeriesLimits, Target};
 
 use super::agent::{at_least, between, disk_size, listen_address};
+use super::clickhouse::{self, ClickHouseAccess};
 use super::hub::up_to;
 
 const HEADING: &str = "Exports";
@@ -44,8 +45,8 @@ pub(crate) struct ExportArgs {
     #[command(flatten)]
     clickhouse: ClickHouseAccess,
     /// How long ClickHouse keeps records, if the agent makes its tables
-    #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = at_least("1d"))]
-    #[arg(allow_hyphen_values = true, help_heading = HEADING)]
+    #[arg(long, value_name = "DURATION", default_value = clickhouse::DEFAULT_TTL, value_parser = at_least("1d"))]
+    #[arg(allow_hyphen_values = true, help_heading = clickhouse::HEADING)]
     clickhouse_ttl: Duration,
     /// Serve Prometheus's /metrics and /healthz here, such as [::]:9474
     #[arg(long, value_name = "ADDR:PORT", value_parser = listen_address, help_heading = HEADING)]
@@ -58,23 +59,6 @@ pub(crate) struct ExportArgs {
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = at_least("1s"))]
     #[arg(allow_hyphen_values = true, help_heading = HEADING)]
     metrics_expiry: Duration,
-}
-
-// What all that speak to ClickHouse share. A doc comment here would replace their help.
-#[derive(Debug, Args)]
-pub(crate) struct ClickHouseAccess {
-    /// The password of ClickHouse's user [default: the one in PODWIRE_CLICKHOUSE_PASSWORD]
-    #[arg(long, value_name = "FILE", help_heading = "ClickHouse")]
-    pub(crate) clickhouse_password_file: Option<PathBuf>,
-    /// The authority of ClickHouse's certificate [default: the system's]
-    #[arg(long, value_name = "FILE", help_heading = "ClickHouse")]
-    pub(crate) clickhouse_ca: Option<PathBuf>,
-}
-
-impl ClickHouseAccess {
-    pub(crate) fn password(&self) -> Secret {
-        Secret::find(self.clickhouse_password_file.clone(), &["PODWIRE_CLICKHOUSE_PASSWORD"])
-    }
 }
 
 impl From<ExportArgs> for ExportConfig {

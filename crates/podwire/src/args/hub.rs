@@ -50,6 +50,8 @@ pub(crate) struct HubArgs {
     /// off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub(crate) log_level: LevelFilter,
+    #[command(flatten)]
+    pub(crate) fleet: Box<super::Fleet>,
 }
 
 // What the commands that can ask a hub share. A doc comment here would replace their help.

@@ -33,8 +33,8 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         "-f cannot go with --since or --until: it starts now; leave out -f to see the history"
     );
     ensure!(
-        !source.is_folder(),
-        "-f needs a running agent: leave out --data-dir, or use --since in place of -f"
+        !source.has_only_the_past(),
+        "-f needs a running agent: leave out --data-dir or --clickhouse, or use --since in place of -f"
     );
     let events = source.client()?.follow(&args.filters.0).await?;
     let header = records::titles(INTERVAL_CSV).chain(records::titles(RECORD_CSV));

@@ -17,6 +17,7 @@ pub(crate) fn run(args: HubArgs) -> anyhow::Result<u8> {
         kubeconfig: args.kubeconfig,
         client_ca: args.client_ca,
         ranges: args.range,
+        clickhouse: args.fleet.settings(),
         timing: Timing { node_timeout: args.node_timeout, recheck_interval: args.recheck_interval },
     })?;
     Ok(0)

@@ -10,6 +10,7 @@ use crate::args::{Cli, DEFAULT_DATA_DIR, HubAccess};
 pub(crate) enum Source {
     Agent(Client),
     Hub(Client),
+    ClickHouse(Client),
     /// A history with no agent behind it.
     Folder(PathBuf),
 }
@@ -44,14 +45,14 @@ impl Source {
             .map_or_else(|| Self::Agent(Client::new(cli.socket())), |dir| Self::Folder(dir.to_owned())))
     }
 
-    pub(crate) fn is_folder(&self) -> bool {
-        matches!(self, Self::Folder(_))
+    pub(crate) fn has_only_the_past(&self) -> bool {
+        matches!(self, Self::Folder(_) | Self::ClickHouse(_))
     }
 
     /// Needs the runtime.
     pub(crate) fn client(&self) -> anyhow::Result<Client> {
         match self {
-            Self::Agent(client) | Self::Hub(client) => Ok(client.clone()),
+            Self::Agent(client) | Self::Hub(client) | Self::ClickHouse(client) => Ok(client.clone()),
             Self::Folder(folder) => Ok(podwire_agent::open_history(folder)?),
         }
     }

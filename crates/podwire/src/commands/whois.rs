@@ -17,7 +17,8 @@ use crate::questions::Asked;
 use crate::time::Precision;
 use crate::{address, time, units};
 
-const NEEDS_TIME: &str = "a folder has no live connections: give a time with --at, or leave out --data-dir";
+const NEEDS_TIME: &str =
+    "a history has no live connections: give a time with --at, or leave out --data-dir or --clickhouse";
 
 pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
     let (clock, words) = (args.reading.clock(), args.address.join(" "));
@@ -46,7 +47,7 @@ pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> an
         asked.address.or(asked.peer).is_some(),
         "whois needs an address, --peer or both, as in `podwire whois 192.0.2.11:37250`"
     );
-    ensure!(asked.moment.is_some() || !source.is_folder(), NEEDS_TIME);
+    ensure!(asked.moment.is_some() || !source.has_only_the_past(), NEEDS_TIME);
     ensure!(asked.moment.is_some() || args.within.is_none(), "--within is a margin around a time: add --at");
     // A reply is easiest to check against its report in the report's own zone.
     time::show_in(asked.moment.as_ref().filter(|_| clock.zone.is_local).map_or(&clock.zone, |at| &at.zone));

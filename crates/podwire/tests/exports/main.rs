@@ -1,6 +1,7 @@
 //! The real agent, exporting to real receivers.
 #![cfg(test)]
 
+mod clickhouse;
 mod file;
 mod ipfix;
 mod otlp;
@@ -42,12 +43,25 @@ fn exporter_when(agent: &Agent, health: &str) -> Value {
 
 /// The body of a response from a port on `host`'s loopback, if it is a success.
 fn post(host: &Host, port: u16, method_and_path: &str, body: &str) -> Option<String> {
+    let form = "Content-Type: application/x-www-form-urlencoded\r\n";
+    request(host, port, method_and_path, form, body)
+        .filter(|(status, _)| *status == 200)
+        .map(|(_, body)| body)
+}
+
+fn request(
+    host: &Host,
+    port: u16,
+    method_and_path: &str,
+    headers: &str,
+    body: &str,
+) -> Option<(u16, String)> {
     let mut stream = host.in_netns(|| TcpStream::connect(("127.0.0.1", port))).ok()?;
     stream.set_read_timeout(Some(patience())).ok()?;
-    let head = format!("Content-Type: application/x-www-form-urlencoded\r\nContent-Length: {}", body.len());
-    stream.write_all(format!("{method_and_path} HTTP/1.0\r\n{head}\r\n\r\n{body}").as_bytes()).ok()?;
+    let head = format!("{method_and_path} HTTP/1.0\r\n{headers}Content-Length: {}", body.len());
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()?;
     let mut response = String::new();
     stream.read_to_string(&mut response).ok()?;
     let (head, body) = response.split_once("\r\n\r\n")?;
-    head.split(' ').nth(1).filter(|code| *code == "200").map(|_| body.to_owned())
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
 }

@@ -39,7 +39,7 @@ pub(super) async fn run(
     let (client, within) = (source.client()?, args.within.unwrap_or(When::DEFAULT_WITHIN));
     let mut printer = Printer::new(format, within, lines.len())?;
     let mut started = lines.into_iter().map(|(line, asked)| {
-        let asked = asked.and_then(|asked| match asked.moment.is_none() && source.is_folder() {
+        let asked = asked.and_then(|asked| match asked.moment.is_none() && source.has_only_the_past() {
             true => Err(anyhow!(NEEDS_TIME)),
             false => Ok(asked),
         });

@@ -1,0 +1,99 @@
+//! Questions to a fleet's history.
+
+mod connections;
+mod coverage;
+mod totals;
+mod whois;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use podwire_export::Failure;
+use podwire_model::{Filter, Record, SourceStatus, Window};
+
+use self::connections::{Connections, Decoder};
+pub use self::coverage::{NodeCoverage, Survey};
+pub use self::whois::Answers;
+use crate::Settings;
+use crate::server::{Rows, Server};
+use crate::sql::view::View;
+use crate::sql::{Query, all, filter};
+
+/// A total over weeks says nothing until it is done.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Those whose records a user may see. `None` is everything.
+pub type Namespaces<'a> = Option<&'a BTreeSet<String>>;
+
+pub struct Archive {
+    server: Server,
+}
+
+/// Records, as they arrive.
+pub struct Listing<'a> {
+    rows: Rows<'a>,
+    decoder: Decoder,
+}
+
+impl Archive {
+    /// Touches no network.
+    pub fn new(settings: Settings) -> Result<Self, Failure> {
+        Ok(Self { server: Server::new(settings, PATIENCE)? })
+    }
+
+    pub fn name(&self) -> String {
+        self.server.url().to_string()
+    }
+
+    pub async fn status(&self) -> SourceStatus {
+        let mut query = Query::default();
+        query.text =
+            "SELECT uniqExact(node) FROM coverage WHERE kind = 'covered' AND written > now() - 300".into();
+        match self.server.select_all(&query, |row| row.number()).await {
+            Ok(nodes) => {
+                let nodes = nodes.first().unwrap_or(&0);
+                SourceStatus::ok(
+                    "clickhouse",
+                    format!("reading {}; nodes that export to it: {nodes}", self.name()),
+                )
+            }
+            Err(failure) => SourceStatus::unavailable("clickhouse", failure.problem, failure.fix),
+        }
+    }
+
+    /// One record for each end of each connection, in the order in which they ended, and then the open ones.
+    /// `window` is a [`Survey`]'s.
+    pub async fn flows(
+        &self,
+        window: Window,
+        filter: &Filter,
+        visible: Namespaces<'_>,
+    ) -> Result<Listing<'_>, Failure> {
+        let mut query = Query::default();
+        let connections = Connections::filtered(window, filter, visible, &mut query);
+        query.text = format!(
+            "SELECT {} FROM {connections} ORDER BY NOT final, if(final, end, start), node, id",
+            Decoder::columns()
+        );
+        Ok(Listing { rows: self.server.select(&query).await?, decoder: Decoder::default() })
+    }
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Archive").field(&self.name()).finish()
+    }
+}
+
+impl Listing<'_> {
+    pub async fn next(&mut self) -> Result<Option<Record>, Failure> {
+        self.rows.next(|row| self.decoder.record(row)).await
+    }
+}
+
+/// Whether a record passes the filter, and may be seen.
+fn included(filter: &Filter, visible: Namespaces, view: &View, query: &mut Query) -> String {
+    let may_see = visible.map(|names| format!("has({}, {})", query.texts(names), view.owner["namespace"]));
+    all(may_see.into_iter().chain([filter::matches(filter, view, query)]))
+}

@@ -1,0 +1,129 @@
+//! Which times ClickHouse has of which nodes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use podwire_export::Failure;
+use podwire_model::{Gap, Timestamp, Window};
+
+use super::Archive;
+use crate::sql::Query;
+
+const BEFORE_HISTORY: &str = "before the history began";
+const EXPIRED: &str = "older than ClickHouse keeps";
+const NOT_EXPORTED: &str = "not in ClickHouse: its agent has stopped, or is behind";
+const NOBODY: &str = "no node has exported this time to ClickHouse";
+/// A node that has been silent for this long is taken to have left, unless it is the one in question.
+const PRESUMED_GONE: Duration = Duration::from_secs(3600);
+const MINUTE_MILLIS: i64 = 60_000;
+const MAX_GAPS_OF_A_NODE: usize = 64;
+
+/// What is known of a window.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub window: Window,
+    pub nodes: BTreeMap<String, NodeCoverage>,
+    /// The part of the window that is before the history of every node.
+    pub gaps: Vec<Gap>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeCoverage {
+    /// When its first history began.
+    pub since: Timestamp,
+    /// How far its rows are complete.
+    pub until: Timestamp,
+    /// Those that touch the window, from `since` on.
+    pub gaps: Vec<Gap>,
+}
+
+impl Archive {
+    /// Counts belong to whole minutes, so this widens the window to them.
+    pub async fn survey(&self, asked: Window) -> Result<Survey, Failure> {
+        let down = |millis: i64| Timestamp::from_millis(millis / MINUTE_MILLIS * MINUTE_MILLIS);
+        let window = Window {
+            since: down(asked.since.millis()),
+            until: down(asked.until.millis() + MINUTE_MILLIS - 1),
+        };
+        self.survey_of(window, None).await
+    }
+
+    /// Of `only` these nodes, or else of all that were there.
+    pub(super) async fn survey_of(&self, window: Window, only: Option<&[&str]>) -> Result<Survey, Failure> {
+        let mut query = Query::default();
+        let (since, until) = (query.time(window.since), query.time(window.until));
+        let (chosen, present) = match only {
+            Some(nodes) => (format!("node IN {}", query.texts(nodes)), "true".to_owned()),
+            None => {
+                let heard = query.time(window.since - PRESUMED_GONE);
+                (
+                    "true".to_owned(),
+                    format!("min(since) < {until} AND max(greatest(written, until)) >= {heard}"),
+                )
+            }
+        };
+        query.text = format!(
+            "SELECT 'covered', node, toUnixTimestamp64Milli(min(since)), toUnixTimestamp64Milli(max(until)), ''
+             FROM coverage WHERE kind = 'covered' AND {chosen} GROUP BY node, history HAVING {present}
+             UNION ALL (
+                 SELECT 'gap', node, toUnixTimestamp64Milli(since), toUnixTimestamp64Milli(max(until)), detail
+                 FROM (SELECT * FROM coverage WHERE kind = 'gap' AND {chosen} AND since < {until} AND until >= {since})
+                 GROUP BY node, since, detail ORDER BY since LIMIT {MAX_GAPS_OF_A_NODE} BY node)
+             UNION ALL SELECT 'oldest', '', toUnixTimestamp64Milli(min(since)), toInt64(0), '' FROM coverage WHERE kind = 'covered'
+             UNION ALL SELECT 'kept', '', toUnixTimestamp64Milli(min(latest)), toInt64(0), '' FROM flows"
+        );
+        let read = |row: &mut crate::server::Row| {
+            Some((row.text()?, row.text()?, row.time()?, row.time()?, row.text()?))
+        };
+        let mut rows = self.server.select_all(&query, read).await?;
+        rows.sort();
+
+        let time_of = |kind| rows.iter().find(|row| row.0 == kind).map_or(Timestamp::MIN, |row| row.2);
+        // Whole days expire.
+        let (oldest, kept) =
+            (time_of("oldest"), Timestamp::from_millis(time_of("kept").millis() / 86_400_000 * 86_400_000));
+        let mut nodes = BTreeMap::<String, NodeCoverage>::new();
+        let add = |node: &mut NodeCoverage, from, to, reason: &str| {
+            node.gaps.extend(within(window, from, to, reason))
+        };
+        for (kind, name, from, to, reason) in &rows {
+            match (kind.as_str(), nodes.get_mut(name)) {
+                ("covered", None) => drop(nodes.insert(
+                    name.clone(),
+                    NodeCoverage { since: *from, until: *to.max(from), gaps: Vec::new() },
+                )),
+                // The node had an earlier disk.
+                ("covered", Some(node)) => {
+                    add(node, node.until.min(*from), *from, NOT_EXPORTED);
+                    node.until = node.until.max(*to).max(*from);
+                }
+                ("gap", Some(node)) => node.gaps.push(Gap { from: *from, to: *to, reason: reason.clone() }),
+                _ => {}
+            }
+        }
+        for node in nodes.values_mut() {
+            add(node, node.until, Timestamp::MAX, NOT_EXPORTED);
+            add(node, node.since.min(kept), kept, EXPIRED);
+            if only.is_some() {
+                add(node, Timestamp::MIN, node.since, BEFORE_HISTORY);
+            }
+            node.gaps.sort_by_key(|gap| (gap.from, gap.to));
+        }
+        let gaps = match only {
+            Some(_) => None,
+            None if nodes.is_empty() && window.until > oldest => {
+                within(window, Timestamp::MIN, Timestamp::MAX, NOBODY)
+            }
+            None => within(window, Timestamp::MIN, oldest, BEFORE_HISTORY),
+        };
+        Ok(Survey { window, nodes, gaps: gaps.into_iter().collect() })
+    }
+}
+
+/// An end of time becomes the window's edge.
+fn within(window: Window, from: Timestamp, to: Timestamp, reason: &str) -> Option<Gap> {
+    let gap =
+        Some(Gap { from, to, reason: reason.to_owned() }).filter(|gap| from < to && gap.touches(window))?;
+    let from = if from == Timestamp::MIN { window.since } else { from };
+    Some(Gap { from, to: if to == Timestamp::MAX { window.until } else { to }, ..gap })
+}

@@ -1,0 +1,76 @@
+//! Totals, with each byte and each connection counted once across the fleet.
+
+use podwire_export::Failure;
+use podwire_model::{FieldValue, Filter, Gap, GroupBy, Sum, Totals, Window};
+
+use super::connections::{self, Connections};
+use super::{Archive, Namespaces, included};
+use crate::server::Row;
+use crate::sql::{Query, share};
+
+const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends";
+
+impl Archive {
+    /// With a gap if they may be too high. `window` is a [`Survey`](super::Survey)'s.
+    pub async fn totals(
+        &self,
+        window: Window,
+        filter: &Filter,
+        by: &GroupBy,
+        visible: Namespaces<'_>,
+    ) -> Result<(Totals, Option<Gap>), Failure> {
+        let mut query = Query::default();
+        let (connections, reach) = (
+            Connections::filtered(window, filter, visible, &mut query),
+            Connections::nodes(window, &mut query),
+        );
+        let shares = share::shares(
+            &connections,
+            by,
+            &reach,
+            &|view, query| included(filter, visible, view, query),
+            &mut query,
+        );
+        let groups: Vec<_> = (0..by.keys().len()).map(|place| format!("g{place}")).collect();
+        let (fields, groups) = (groups.len(), groups.join(", "));
+        // A hop that stands in for its target gives what it sent on as what the target received.
+        let sums = |unit| {
+            (
+                format!("sumIf(tx_{unit}, sends AND NOT stands_in) AS sent_{unit}"),
+                format!(
+                    "sumIf(rx_{unit}, receives) + sumIf(tx_{unit}, sends AND stands_in) AS received_{unit}"
+                ),
+            )
+        };
+        let [(sent_bytes, received_bytes), (sent_packets, received_packets)] = ["bytes", "packets"].map(sums);
+        query.text = format!(
+            "SELECT {groups}, {sent_bytes}, {received_bytes}, {sent_packets}, {received_packets}, countIf(connects) AS connections,
+                    sum(sent_bytes) OVER (), sum(received_bytes) OVER (), sum(sent_packets) OVER (), sum(received_packets) OVER (),
+                    sum(connections) OVER (), sum(sumIf(rx_bytes, is_unplaced)) OVER ()
+             FROM {shares}
+             GROUP BY {groups} ORDER BY sent_bytes + received_bytes DESC, connections DESC LIMIT {}",
+            Totals::MAX_GROUPS
+        );
+
+        let sum = |row: &mut Row| Some((connections::counts(row)?, row.number()?));
+        let read = |row: &mut Row| {
+            let values = (0..fields).map(|_| serde_json::from_value::<Option<FieldValue>>(row.value()?).ok());
+            Some((values.collect::<Option<Vec<_>>>()?, sum(row)?, sum(row)?, row.flag()?))
+        };
+        let (mut rows, mut totals) =
+            (self.server.select(&query).await?, Totals::new(by.clone(), Totals::MAX_GROUPS));
+        let (mut left, mut has_unplaced) = (None, false);
+        while let Some((values, (counts, connections), of_all, is_unplaced)) = rows.next(read).await? {
+            totals.add_to_group(values, Sum::new(counts, connections));
+            let (counts_left, connections_left) = left.unwrap_or(of_all);
+            left = Some((counts_left.since(counts), connections_left.saturating_sub(connections)));
+            has_unplaced = is_unplaced;
+        }
+        left.into_iter()
+            .for_each(|(counts, connections)| totals.add_to_overflow(Sum::new(counts, connections)));
+        Ok((
+            totals,
+            has_unplaced.then(|| Gap { from: window.since, to: window.until, reason: UNPLACED.to_owned() }),
+        ))
+    }
+}

@@ -1,0 +1,221 @@
+//! The exporter. Each row lands once, through any outage and any restart.
+//!
+//! ClickHouse drops an insert whose token it remembers, which settles a race with an attempt that is still
+//! under way. But a fleet makes it forget within seconds. So before a repeat, this also asks what has landed.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::hash::Hasher;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use podwire_export::{Delivery, Failure, Refusal, Sink, Traffic, now, traffic_by_pair};
+use podwire_model::{Identity, Timestamp};
+use podwire_store::Sealed;
+use siphasher::sip::SipHasher13;
+
+use crate::notes::{Notes, REFRESH};
+use crate::server::Server;
+use crate::sql::Query;
+use crate::tables::{COVERAGE, CoverageRow, FLOWS, FlowRow, HOURLY, HourRow, Origin, Table};
+use crate::{Settings, native, schema};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const HOUR_MILLIS: i64 = 3_600_000;
+const HISTORY_FILE: &str = "history.id";
+
+pub struct Inserter {
+    server: Server,
+    ttl: Duration,
+    origin: Origin,
+    /// The tables are checked at first, and after any failure.
+    is_prepared: bool,
+    /// The latest row that ClickHouse had of this history at that check, and when it was told of it.
+    known: (u64, Timestamp),
+    /// The last delivery had rows that ClickHouse knew, so the next may have some that it was not told of.
+    is_skipping: bool,
+    notes: Notes,
+    refreshed: Option<Instant>,
+}
+
+impl Inserter {
+    /// Touches no network. `folder` is the history's.
+    pub fn new(settings: Settings, ttl: Duration, node: &str, folder: &Path) -> Result<Self, Failure> {
+        Ok(Self {
+            server: Server::new(settings, PATIENCE)?,
+            ttl,
+            origin: Origin { node: node.into(), history: history_id(folder)? },
+            is_prepared: false,
+            known: (0, Timestamp::MIN),
+            is_skipping: false,
+            notes: Notes::default(),
+            refreshed: None,
+        })
+    }
+
+    async fn deliver(&mut self, delivery: &Delivery) -> Result<(), Failure> {
+        let (known_seq, known_at) = self.known;
+        // A cursor is new when the server's URL is. By the time, a number that a power cut has freed is told apart.
+        let is_new = |row: &&Sealed| row.interval.seq > known_seq || row.last_seen > known_at;
+        let rows: Vec<_> = delivery.portion.rows.iter().filter(is_new).collect();
+        let has_skipped = rows.len() < delivery.portion.rows.len();
+        if !rows.is_empty() {
+            let is_repeat = delivery.is_repeat || has_skipped || self.is_skipping;
+            self.insert_flows(&rows, is_repeat).await?;
+            self.insert_hours(&rows, delivery.portion.through, is_repeat).await?;
+        }
+        self.is_skipping = has_skipped && rows.is_empty();
+        for idle in delivery.idle.iter().flat_map(|idle| idle.chunks(Self::MAX_ROWS)) {
+            self.insert(&FLOWS, &self.flow_rows(idle.iter(), true), fastrand::u64(..)).await?;
+        }
+        // Last, since it vouches for the rest.
+        let written = now();
+        let (news, notes) = self.notes.after(delivery, written);
+        let row =
+            |note| CoverageRow { origin: self.origin.clone(), note, written, seq: delivery.portion.through };
+        self.insert(&COVERAGE, &news.into_iter().map(row).collect::<Vec<_>>(), fastrand::u64(..)).await?;
+        self.notes = notes;
+        self.refreshed = delivery.idle.as_ref().map(|_| Instant::now()).or(self.refreshed);
+        Ok(())
+    }
+
+    async fn insert_flows(&self, rows: &[&Sealed], is_repeat: bool) -> Result<(), Failure> {
+        let key = |row: &Sealed| (row.interval.seq, row.interval.record.id.0);
+        let mut landed = HashSet::new();
+        if let ([first, .., last] | [first @ last], true) = (rows, is_repeat) {
+            let mut query = Query::default();
+            query.text = format!(
+                "SELECT seq, id FROM flows WHERE {} AND latest >= {} AND seq BETWEEN {} AND {} AND NOT heartbeat",
+                self.ours(&mut query),
+                query.time(rows.iter().map(|row| row.last_seen).min().unwrap_or_default()),
+                query.number(first.interval.seq),
+                query.number(last.interval.seq),
+            );
+            landed.extend(self.server.select_all(&query, |row| Some((row.number()?, row.number()?))).await?);
+        }
+        let missing = rows.iter().copied().filter(|row| !landed.contains(&key(row)));
+        let token = fingerprint(missing.clone().flat_map(|row| <[u64; 2]>::from(key(row))));
+        self.insert(&FLOWS, &self.flow_rows(missing, false), token).await
+    }
+
+    /// Each row bears the end of its delivery, and merges keep the greatest.
+    async fn insert_hours(&self, rows: &[&Sealed], seq: u64, is_repeat: bool) -> Result<(), Failure> {
+        let mut sums = HashMap::<_, Traffic>::new();
+        for row in rows {
+            let hour = Timestamp::from_millis(row.last_seen.millis() / HOUR_MILLIS * HOUR_MILLIS);
+            traffic_by_pair(row)
+                .for_each(|(pair, traffic)| *sums.entry((hour, pair)).or_default() += traffic);
+        }
+        if let Some(first) = sums.keys().map(|(hour, _)| *hour).min().filter(|_| is_repeat) {
+            let mut query = Query::default();
+            query.text = format!(
+                "SELECT DISTINCT toUInt64(hour) * 1000 FROM hourly WHERE {} AND hour >= {} AND seq >= {}",
+                self.ours(&mut query),
+                query.time(first),
+                query.number(seq),
+            );
+            let landed = self.server.select_all(&query, |row| row.time()).await?;
+            sums.retain(|(hour, _), _| !landed.contains(hour));
+        }
+        let token = fingerprint(
+            [seq, sums.len() as u64].into_iter().chain(rows.iter().map(|row| row.interval.record.id.0)),
+        );
+        let row = |((hour, pair), traffic)| HourRow { origin: self.origin.clone(), hour, pair, traffic, seq };
+        let mut rows: Vec<_> = sums.into_iter().map(row).collect();
+        // ClickHouse numbers the parts of an insert, and a repeat must have them in the same order.
+        rows.sort_unstable_by_key(|row| row.hour);
+        self.insert(&HOURLY, &rows, token).await
+    }
+
+    async fn insert<Row>(&self, table: &Table<Row>, rows: &[Row], token: u64) -> Result<(), Failure> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let columns: Vec<_> = table.names().map(|name| format!("`{name}`")).collect();
+        let token = format!("{:016x}-{token:016x}", self.origin.history);
+        self.server.insert(table.name, &columns.join(","), &native::block(&table.columns, rows), &token).await
+    }
+
+    async fn ask_known(&self) -> Result<(u64, Timestamp), Failure> {
+        let mut query = Query::default();
+        query.text = format!(
+            "SELECT argMax(seq, written), toUnixTimestamp64Milli(max(written)) FROM coverage WHERE kind = 'covered' AND {}",
+            self.ours(&mut query)
+        );
+        let known = self.server.select_all(&query, |row| Some((row.number()?, row.time()?))).await?;
+        Ok(known.first().copied().unwrap_or_default())
+    }
+
+    fn ours(&self, query: &mut Query) -> String {
+        format!(
+            "node = {} AND history = {}",
+            query.text_parameter(&self.origin.node),
+            query.number(self.origin.history)
+        )
+    }
+
+    fn flow_rows<'a>(&self, rows: impl Iterator<Item = &'a Sealed>, is_heartbeat: bool) -> Vec<FlowRow> {
+        let mut known = HashMap::<*const Identity, Arc<str>>::new();
+        let mut json = |identity: &Arc<Identity>| {
+            let make = || serde_json::to_string(identity).unwrap_or_default().into();
+            known.entry(Arc::as_ptr(identity)).or_insert_with(make).clone()
+        };
+        let row = |sealed: &Sealed| {
+            let record = &sealed.interval.record;
+            let identities = [json(&record.owner.identity), json(&record.peer.identity)];
+            FlowRow { origin: self.origin.clone(), sealed: sealed.clone(), is_heartbeat, identities }
+        };
+        rows.map(row).collect()
+    }
+}
+
+impl Sink for Inserter {
+    const MAX_ROWS: usize = 32_768;
+    const BACKFILLS: bool = true;
+
+    async fn send(&mut self, delivery: &Delivery) -> Result<Option<Refusal>, Failure> {
+        if !std::mem::take(&mut self.is_prepared) {
+            schema::prepare(&self.server, self.ttl).await?;
+            self.known = self.ask_known().await?;
+            if delivery.is_sequel && self.known.1 == Timestamp::MIN {
+                tracing::warn!(
+                    "ClickHouse no longer has this node's earlier records, which will be a gap there"
+                );
+                (self.notes, self.refreshed) = (Notes::after_a_wipe(now()), None);
+            }
+        }
+        self.deliver(delivery).await?;
+        self.is_prepared = true;
+        Ok(None)
+    }
+
+    /// With these, an open connection always has a row in the last hour, and a query need look no further back.
+    fn wants_idle(&self) -> Option<Duration> {
+        self.refreshed.is_none_or(|at| at.elapsed() >= REFRESH).then_some(REFRESH)
+    }
+}
+
+fn fingerprint(numbers: impl Iterator<Item = u64>) -> u64 {
+    let mut hasher = SipHasher13::new();
+    numbers.for_each(|number| hasher.write(&number.to_le_bytes()));
+    hasher.finish()
+}
+
+/// Tells this folder's sequence numbers from those of an earlier node of the same name.
+fn history_id(folder: &Path) -> Result<u64, Failure> {
+    let path = folder.join(HISTORY_FILE);
+    let kept = || {
+        let text = fs::read(&path)
+            .or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(Vec::new()) } else { Err(cause) })?;
+        if let Ok(id) = u64::from_str_radix(String::from_utf8_lossy(&text).trim(), 16) {
+            return Ok(id);
+        }
+        let (id, mut file) = (fastrand::u64(..), File::create(&path)?);
+        writeln!(file, "{id:016x}").and_then(|()| file.sync_all()).map(|()| id)
+    };
+    kept().map_err(|cause| {
+        Failure::new(format!("cannot keep {}: {cause}", path.display()), "check the disk under --data-dir")
+    })
+}

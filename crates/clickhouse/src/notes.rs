@@ -1,0 +1,76 @@
+//! Decides what the `coverage` table must be told. No I/O.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use podwire_export::Delivery;
+use podwire_model::Timestamp;
+
+use crate::tables::Note;
+
+/// Each costs an insert, so how far the rows reach is told no more often than this.
+const COVERED_INTERVAL: Duration = Duration::from_secs(5);
+/// How often silent connections and the node's addresses are told again.
+pub(crate) const REFRESH: Duration = Duration::from_secs(25 * 60);
+/// An address that is not told again is the node's for this long.
+const ADDRESS_LEASE: Duration = Duration::from_secs(2 * 3600);
+
+#[derive(Clone, Default)]
+pub(crate) struct Notes {
+    /// The gaps and addresses of the latest slice. An address that is still held ends at `Timestamp::MAX`.
+    told: HashSet<Note>,
+    covered: Option<Note>,
+    told_at: Timestamp,
+    wiped_at: Option<Timestamp>,
+}
+
+impl Notes {
+    /// For a database that has lost what it was told up to `now`.
+    pub(crate) fn after_a_wipe(now: Timestamp) -> Self {
+        Self { wiped_at: Some(now), ..Self::default() }
+    }
+
+    /// What to insert after `delivery`, and what is known once that has succeeded.
+    pub(crate) fn after(&self, delivery: &Delivery, now: Timestamp) -> (Vec<Note>, Self) {
+        let portion = &delivery.portion;
+        let note = |kind, since, until, detail, inside| Note { kind, since, until, detail, inside };
+        let gaps = portion.gaps.iter().chain(&portion.lost);
+        let gaps = gaps.map(|gap| note("gap", gap.from, gap.to, gap.reason.clone(), String::new()));
+        let addresses = portion.addresses.iter().map(|held| {
+            let inside = held.inside.map(|ip| ip.to_string()).unwrap_or_default();
+            note(
+                "address",
+                held.since,
+                held.until.unwrap_or(Timestamp::MAX),
+                held.address.to_string(),
+                inside,
+            )
+        });
+        let told: HashSet<_> = gaps.chain(addresses).collect();
+        let is_refresh = delivery.idle.is_some();
+        let news = told
+            .iter()
+            .filter(|note| !self.told.contains(note) || (is_refresh && note.until == Timestamp::MAX));
+        let lease = |note: &Note| Note {
+            until: if note.until == Timestamp::MAX { now + ADDRESS_LEASE } else { note.until },
+            ..note.clone()
+        };
+        let mut news: Vec<_> = news.map(lease).collect();
+        let wipe =
+            |at| note("gap", portion.began.min(at), at, "ClickHouse lost its tables".into(), String::new());
+        news.extend(self.wiped_at.map(wipe));
+
+        // Until it has caught up it claims no time, but it does say that the node has a history.
+        let (since, until) =
+            self.covered.as_ref().map_or((portion.began, Timestamp::MIN), |it| (it.since, it.until));
+        let until = portion.complete_until.unwrap_or(until);
+        let covered = Some(note("covered", since, until, String::new(), String::new()))
+            .filter(|_| since != Timestamp::MAX);
+        let is_due = now.millis().abs_diff(self.told_at.millis()) >= COVERED_INTERVAL.as_millis() as u64;
+        if is_due || delivery.is_last || is_refresh || !news.is_empty() {
+            news.extend(covered.clone());
+            return (news, Self { told, covered, told_at: now, wiped_at: None });
+        }
+        (news, Self { told, covered, told_at: self.told_at, wiped_at: None })
+    }
+}

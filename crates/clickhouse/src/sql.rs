@@ -1,0 +1,104 @@
+//! SQL from the model's filters, groupings and rule for counting once. No I/O.
+//!
+//! Each of these mirrors code in `podwire_model`, and the tests hold the two to the same answers.
+
+pub(crate) mod filter;
+pub(crate) mod share;
+pub(crate) mod view;
+
+use std::net::IpAddr;
+
+use podwire_model::Timestamp;
+
+use crate::native::{LAST_MILLIS, mapped};
+
+/// A statement whose values travel beside it. Each method returns what stands for its value.
+pub(crate) struct Query {
+    pub(crate) text: String,
+    pub(crate) needs_database: bool,
+    /// By their names in the URL, and escaped as in the TabSeparated format.
+    parameters: Vec<(String, String)>,
+}
+
+impl Default for Query {
+    fn default() -> Self {
+        Self { text: String::new(), needs_database: true, parameters: Vec::new() }
+    }
+}
+
+impl Query {
+    pub(crate) fn without_database() -> Self {
+        Self { needs_database: false, ..Self::default() }
+    }
+
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.parameters.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub(crate) fn text_parameter(&mut self, text: &str) -> String {
+        self.add("String", escaped(text))
+    }
+
+    pub(crate) fn texts(&mut self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+        let quoted: Vec<_> = texts.into_iter().map(|text| format!("'{}'", escaped(text.as_ref()))).collect();
+        self.add("Array(String)", format!("[{}]", quoted.join(",")))
+    }
+
+    pub(crate) fn number(&mut self, number: impl Into<u64>) -> String {
+        self.add("UInt64", number.into().to_string())
+    }
+
+    pub(crate) fn numbers(&mut self, numbers: impl Iterator<Item = u64>) -> String {
+        self.add(
+            "Array(UInt64)",
+            format!("[{}]", numbers.map(|it| it.to_string()).collect::<Vec<_>>().join(",")),
+        )
+    }
+
+    pub(crate) fn signed(&mut self, number: i64) -> String {
+        self.add("Int64", number.to_string())
+    }
+
+    pub(crate) fn time(&mut self, time: Timestamp) -> String {
+        format!("fromUnixTimestamp64Milli({}, 'UTC')", self.signed(time.millis().min(LAST_MILLIS)))
+    }
+
+    pub(crate) fn address(&mut self, ip: IpAddr) -> String {
+        self.add("IPv6", mapped(ip).to_string())
+    }
+
+    fn add(&mut self, kind: &str, value: String) -> String {
+        let place =
+            self.parameters.iter().position(|(_, known)| *known == value).unwrap_or(self.parameters.len());
+        if place == self.parameters.len() {
+            self.parameters.push((format!("param_p{place}"), value));
+        }
+        format!("{{p{place}:{kind}}}")
+    }
+}
+
+/// True of none.
+pub(crate) fn all(conditions: impl IntoIterator<Item = String>) -> String {
+    joined(conditions, " AND ", "true")
+}
+
+pub(crate) fn any(conditions: impl IntoIterator<Item = String>) -> String {
+    joined(conditions, " OR ", "false")
+}
+
+fn joined(conditions: impl IntoIterator<Item = String>, operator: &str, of_none: &str) -> String {
+    match &Vec::from_iter(conditions)[..] {
+        [] => of_none.to_owned(),
+        [one] => format!("({one})"),
+        many => format!("(({}))", many.join(&format!("){operator}("))),
+    }
+}
+
+fn escaped(text: &str) -> String {
+    let one = |c: char| match c {
+        '\\' | '\'' => format!("\\{c}"),
+        c if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
+        c => c.to_string(),
+    };
+    text.chars().map(one).collect()
+}

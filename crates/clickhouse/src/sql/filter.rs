@@ -1,0 +1,131 @@
+//! A filter as a condition on a view.
+
+use podwire_model::{Condition, Filter, Kind, LabelTest, Side, Test};
+
+use super::view::{End, Party, View};
+use super::{Query, all, any};
+
+/// One end of a connection.
+struct Place<'a> {
+    party: &'a Party,
+    addresses: Vec<&'a End>,
+    is_ours: bool,
+}
+
+pub(crate) fn matches(filter: &Filter, view: &View, query: &mut Query) -> String {
+    let places = [
+        Place { party: &view.owner, addresses: vec![&view.local, &view.outside], is_ours: true },
+        Place {
+            party: &view.peer,
+            addresses: vec![&view.remote, &view.backend, &view.origin],
+            is_ours: false,
+        },
+    ];
+    let mut one_of = |conditions: &[Condition], places: &[Place]| {
+        let pairs =
+            conditions.iter().flat_map(|condition| places.iter().map(move |place| (condition, place)));
+        any(pairs.map(|(condition, place)| holds(condition, view, place, query)))
+    };
+    let (naming, others): (Vec<_>, Vec<_>) = filter.required().partition(|flag| flag[0].names_workload());
+    let is_named = any(places.chunks(1).map(|place| all(naming.iter().map(|flag| one_of(flag, place)))));
+    let others = all(others.iter().map(|flag| one_of(flag, &places)));
+    all([is_named, others, format!("NOT {}", one_of(filter.excluded(), &places))])
+}
+
+fn holds(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {
+    let direction = &view.direction;
+    let side = match (condition.subject().1, place.is_ours) {
+        (Side::Either, _) => None,
+        (Side::From, true) | (Side::To, false) => Some(format!("{direction} IN ('out', 'forward')")),
+        (Side::From, false) | (Side::To, true) => Some(format!("{direction} = 'in'")),
+    };
+    all(side.into_iter().chain([test(condition, view, place, query)]))
+}
+
+fn test(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {
+    let (text, who) = (query.text_parameter(condition.value()), place.party);
+    let mut is = |expression: &str, value: &str| format!("{expression} = {}", query.text_parameter(value));
+    let at_any_address = |test: &dyn Fn(&End) -> String| {
+        any(place.addresses.iter().map(|end| format!("{} AND {}", end.is_there, test(end))))
+    };
+    match condition.test() {
+        Test::Namespace => format!("{} = {text}", who["namespace"]),
+        Test::Pod { namespace, prefix } => {
+            let namespace = namespace.as_ref().map(|namespace| is(&who["namespace"], namespace));
+            let name = who.name_if(Kind::Pod);
+            all(namespace
+                .into_iter()
+                .chain([format!("{name} != '' AND startsWith({name}, {})", query.text_parameter(prefix))]))
+        }
+        Test::Workload { qualifier, name } => {
+            let qualifier = qualifier.as_ref().map(|asked| {
+                any([
+                    is(&who["namespace"], asked),
+                    is(&format!("lower({})", who["workload_kind"]), &asked.to_ascii_lowercase()),
+                ])
+            });
+            all(qualifier.into_iter().chain([is(&who["workload"], name)]))
+        }
+        Test::Service { namespace, name } => {
+            let namespace = namespace.as_ref().map(|namespace| is(&who["service_namespace"], namespace));
+            all(namespace.into_iter().chain([is(&who["service"], name)]))
+        }
+        Test::Fqdn(pattern) => {
+            let pattern =
+                pattern.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%");
+            format!("{0} != '' AND {0} LIKE {1}", view.dns, query.text_parameter(&pattern))
+        }
+        Test::Label(selector) => {
+            let requirements = selector
+                .requirements()
+                .map(|(key, test)| label_test(&who.label(&query.text_parameter(key)), test, query));
+            all([format!("{} IN ('pod', 'container')", who["kind"])].into_iter().chain(requirements))
+        }
+        Test::Ip(range) => {
+            let (first, last) = (query.address(range.network()), query.address(range.broadcast()));
+            let family = if range.addr().is_ipv4() { "" } else { "NOT " };
+            at_any_address(&|end| {
+                format!("{} BETWEEN {first} AND {last} AND {family}({})", end.ip, end.is_ipv4())
+            })
+        }
+        Test::Port(port) => {
+            let port = query.number(*port);
+            at_any_address(&|end| end.has_port(&port))
+        }
+        Test::Proto(proto) => is("proto", &proto.to_string()),
+        Test::Direction(direction) => is(&view.direction, direction.name()),
+        Test::Outcome(outcome) => is("outcome", outcome.name()),
+        Test::Process => {
+            let (process, cut) = (&who["process"], Condition::COMM_LEN);
+            format!("{process} = {text} OR (length({process}) = {cut} AND startsWith({text}, {process}))")
+        }
+        Test::Pid(pid) => format!("{0} != 0 AND {0} = {1}", who["pid"], query.number(*pid)),
+        Test::Container => {
+            let is_id = condition.value().len() >= Condition::SHORT_ID_LEN;
+            let by_id = is_id
+                .then(|| format!("{} = 'container' AND startsWith({}, {text})", who["kind"], who["uid"]));
+            any([&who["container"], &who.name_if(Kind::Container)]
+                .map(|name| format!("{name} = {text}"))
+                .into_iter()
+                .chain(by_id))
+        }
+        Test::Unit => format!("{0} = {text} OR {0} = concat({text}, '.service')", who.name_if(Kind::Unit)),
+        Test::Kind(kind) => is(&who["kind"], kind.name()),
+        Test::Node => format!("{} = {text} OR {} = {text}", view.node, who["node"]),
+    }
+}
+
+fn label_test(value: &str, test: &LabelTest, query: &mut Query) -> String {
+    match test {
+        LabelTest::Exists => format!("{value} IS NOT NULL"),
+        LabelTest::Absent => format!("{value} IS NULL"),
+        LabelTest::In(set) => format!("has({}, {value})", query.texts(set)),
+        LabelTest::NotIn(set) => format!("NOT has({}, {value})", query.texts(set)),
+        LabelTest::Above(bound) => {
+            format!("ifNull(toInt64OrNull({value}) > {}, false)", query.signed(*bound))
+        }
+        LabelTest::Below(bound) => {
+            format!("ifNull(toInt64OrNull({value}) < {}, false)", query.signed(*bound))
+        }
+    }
+}

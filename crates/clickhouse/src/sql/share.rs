@@ -1,0 +1,69 @@
+//! What a connection adds to a total, and to which group: `podwire_model::Reach` in SQL.
+
+use podwire_model::{GroupBy, Grouping, Kind};
+
+use super::Query;
+use super::view::{Party, View, choose};
+
+/// A subquery over `connections`, with their counts: `sends`, `receives` and `connects` say which counts belong in the total,
+/// `is_unplaced` whether its far end may count them too, and `g0`, `g1` and so on give its group.
+///
+/// `reach` is a subquery for the nodes whose records go into the total.
+pub(crate) fn shares(
+    connections: &str,
+    by: &GroupBy,
+    reach: &str,
+    included: &dyn Fn(&View, &mut Query) -> String,
+    query: &mut Query,
+) -> String {
+    let stored = View::stored();
+    let far_end = stored.far_end();
+    let (has_far_end, has_near_end) = (included(&far_end, query), included(&far_end.far_end(), query));
+    let (has_outside, has_backend) = (&stored.outside.is_there, &stored.backend.is_there);
+    // In a subquery of their own, since the server would analyse an alias anew at each use.
+    let facts = format!(
+        "toBool({has_far_end}) AS has_far_end, toBool({has_near_end}) AS has_near_end,
+         peer_node != node AND peer_node GLOBAL IN ({reach}) AS reaches_peer,
+         owner_node != node AND owner_node GLOBAL IN ({reach}) AS from_watched"
+    );
+    let shares = format!(
+        "direction = 'forward' AS is_hop,
+         has_far_end AND reaches_peer AS to_watched,
+
+         NOT tunnel AND NOT (owner_kind = 'pod' AND peer_kind = 'pod' AND owner_namespace = peer_namespace
+                             AND owner_name = peer_name AND owner_uid = peer_uid) AS adds,
+         peer_watched AND (is_hop OR has_far_end) AS has_twin,
+         adds AND NOT has_twin AS own_received,
+         adds AND (NOT has_twin OR direction IN ('out', 'forward')
+                   OR (direction = 'unknown' AND (local_ip, local_port) > (remote_ip, remote_port))) AS own_connection,
+
+         to_watched AND direction = 'out' AND {has_outside} AND peer_kind != 'service' AND NOT has_near_end AS is_left_to_server,
+         NOT from_watched AND NOT (to_watched AND NOT {has_outside}) AS onward,
+         is_hop AND to_watched AS stands_in,
+
+         adds AND if(is_hop, onward, NOT is_left_to_server) AS sends,
+         own_received AND NOT to_watched AND NOT (is_hop AND from_watched AND NOT {has_backend}) AS receives,
+         own_connection AND multiIf(is_hop, onward, NOT to_watched, true, is_left_to_server, false,
+                                    direction = 'out' OR (direction = 'unknown' AND node > peer_node)) AS connects,
+         receives AND peer_node = '' AND peer_kind = 'unknown' AS is_unplaced"
+    );
+    // The hop only stands in for the target, which could not see who sent this.
+    let peer = Party::choose("owner_node != ''", &stored.owner, &Party::of_kind(Kind::External));
+    let target = View {
+        owner: far_end.owner.clone().set("node", "''"),
+        peer,
+        remote: stored.local.clone(),
+        ..far_end
+    };
+    let groups = by.groupings().enumerate().map(|(place, grouping)| {
+        let [hops, others] = [&target, &stored].map(|view| match grouping {
+            Grouping::Field(field) => view.field(*field),
+            Grouping::Label(key) => view.owner.label(&query.text_parameter(key)),
+        });
+        format!("{} AS g{place}", choose("stands_in", &hops, &others))
+    });
+    let groups = groups.collect::<Vec<_>>().join(", ");
+    format!(
+        "(SELECT tx_bytes, rx_bytes, tx_packets, rx_packets, {shares}, {groups} FROM (SELECT *, {facts} FROM {connections}))"
+    )
+}

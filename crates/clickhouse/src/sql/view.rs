@@ -1,0 +1,230 @@
+//! A record whose fields are SQL expressions.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use podwire_model::{Field, Kind};
+
+use crate::tables::{ENDS, IDENTITY_TEXTS};
+
+const NO_ADDRESS: &str = "toIPv6('::')";
+const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
+
+/// Its protocol and outcome are always the columns of those names.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(crate) node: String,
+    pub(crate) direction: String,
+    pub(crate) dns: String,
+    pub(crate) owner: Party,
+    pub(crate) peer: Party,
+    pub(crate) local: End,
+    pub(crate) remote: End,
+    pub(crate) outside: End,
+    pub(crate) backend: End,
+    pub(crate) origin: End,
+}
+
+/// By the names of its columns, without `owner_` or `peer_`.
+#[derive(Clone)]
+pub(crate) struct Party(BTreeMap<&'static str, String>);
+
+#[derive(Clone)]
+pub(crate) struct End {
+    pub(crate) ip: String,
+    pub(crate) port: String,
+    pub(crate) is_there: String,
+}
+
+/// `if`, without the branches that cannot matter: a view of a view would otherwise be very long.
+pub(crate) fn choose(condition: &str, then: &str, otherwise: &str) -> String {
+    match condition {
+        _ if then == otherwise => then.to_owned(),
+        "true" => then.to_owned(),
+        "false" => otherwise.to_owned(),
+        _ => format!("if({condition}, {then}, {otherwise})"),
+    }
+}
+
+impl View {
+    /// The row itself.
+    pub(crate) fn stored() -> Self {
+        let [local, remote, outside, backend, origin] = ENDS.map(|name| End {
+            ip: format!("{name}_ip"),
+            port: format!("{name}_port"),
+            is_there: if ENDS[..2].contains(&name) {
+                "true".into()
+            } else {
+                format!("({name}_ip != {NO_ADDRESS})")
+            },
+        });
+        let [owner, peer] = ["owner", "peer"].map(|prefix| Party::with(|field| format!("{prefix}_{field}")));
+        let [node, direction, dns] = ["node", "direction", "dns"].map(String::from);
+        Self { node, direction, dns, owner, peer, local, remote, outside, backend, origin }
+    }
+
+    pub(crate) fn seen_as(&self) -> End {
+        self.outside.or(&self.local)
+    }
+
+    pub(crate) fn true_remote(&self) -> End {
+        self.backend.or(&self.origin.or(&self.remote))
+    }
+
+    /// The record of the other end, as far as this one can tell.
+    pub(crate) fn far_end(&self) -> Self {
+        let Self { node, direction, owner, peer, .. } = self;
+        let knows_nat = format!("({direction} = 'in' OR {})", peer["watched"]);
+        let is_hidden = format!("({} AND NOT {knows_nat})", self.outside.is_there);
+        let mut ours =
+            Party::choose(&is_hidden, &Party::of_kind(Kind::Node).set("name", node), owner).set("node", node);
+        for (field, unknown) in [("container", "''"), ("process", "''"), ("pid", "0")] {
+            ours.0.insert(field, choose(&peer["watched"], &ours[field], unknown));
+        }
+        Self {
+            node: choose(&format!("{} != ''", peer["node"]), &peer["node"], node),
+            direction: format!(
+                "transform({direction}, ['out', 'forward', 'in'], ['in', 'in', 'out'], 'unknown')"
+            ),
+            dns: "''".into(),
+            owner: peer.clone(),
+            peer: ours,
+            local: self.true_remote(),
+            remote: self.seen_as(),
+            outside: End { is_there: knows_nat.clone(), ..self.remote.clone() },
+            backend: End { is_there: knows_nat, ..self.local.clone() },
+            origin: End { is_there: "false".into(), ..self.local.clone() },
+        }
+    }
+
+    /// `NULL` where it is unknown.
+    pub(crate) fn field(&self, field: Field) -> String {
+        let (owner, peer) = (&self.owner, &self.peer);
+        let text = match field {
+            Field::Pid => return format!("nullIf(toUInt32({}), 0)", owner["pid"]),
+            Field::Port => {
+                let (direction, dialled) = (&self.direction, self.backend.or(&self.remote).port);
+                let port = choose(&format!("{direction} = 'in'"), &self.local.port, &dialled);
+                return format!("if({HAS_PORTS} AND {direction} != 'unknown', {port}, NULL)");
+            }
+            Field::Namespace => owner["namespace"].clone(),
+            Field::Workload => owner["workload"].clone(),
+            Field::Pod => owner.name_if(Kind::Pod),
+            Field::Container => first_known(&owner["container"], &owner.name_if(Kind::Container)),
+            Field::Unit => owner.name_if(Kind::Unit),
+            Field::Owner => owner.full_name(),
+            Field::Kind => owner["kind"].clone(),
+            Field::Process => owner["process"].clone(),
+            Field::Node => self.node.clone(),
+            Field::Zone => owner["zone"].clone(),
+            Field::Region => owner["region"].clone(),
+            Field::Service => first_known(&peer.service_name(), &owner.service_name()),
+            Field::Dns => self.dns.clone(),
+            Field::Proto => "proto".into(),
+            Field::Direction => self.direction.clone(),
+            Field::Outcome => "outcome".into(),
+            Field::LocalIp => self.local.address_text(),
+            Field::RemoteIp => self.remote.address_text(),
+            Field::Peer => first_known(&peer.full_name(), &self.true_remote().address_text()),
+            Field::PeerKind => peer["kind"].clone(),
+            Field::PeerNamespace => peer["namespace"].clone(),
+            Field::PeerWorkload => peer["workload"].clone(),
+            Field::PeerPod => peer.name_if(Kind::Pod),
+            Field::PeerNode => peer["node"].clone(),
+            Field::PeerZone => peer["zone"].clone(),
+            Field::PeerRegion => peer["region"].clone(),
+            Field::OriginNode => owner["node"].clone(),
+        };
+        format!("nullIf({text}, '')")
+    }
+}
+
+fn first_known(one: &str, other: &str) -> String {
+    choose(&format!("{one} != ''"), one, other)
+}
+
+impl Party {
+    fn with(expression: impl Fn(&str) -> String) -> Self {
+        let others = ["kind", "identity", "process", "node", "pid", "watched"];
+        Self(
+            IDENTITY_TEXTS
+                .iter()
+                .map(|(name, _)| *name)
+                .chain(others)
+                .map(|field| (field, expression(field)))
+                .collect(),
+        )
+    }
+
+    pub(crate) fn of_kind(kind: Kind) -> Self {
+        Self::with(|field| match field {
+            "kind" => format!("'{kind}'"),
+            "pid" => "0".into(),
+            "watched" => "false".into(),
+            _ => "''".into(),
+        })
+    }
+
+    pub(crate) fn choose(condition: &str, then: &Self, otherwise: &Self) -> Self {
+        Self::with(|field| choose(condition, &then[field], &otherwise[field]))
+    }
+
+    #[must_use]
+    pub(crate) fn set(mut self, field: &'static str, expression: &str) -> Self {
+        self.0.insert(field, expression.to_owned());
+        self
+    }
+
+    pub(crate) fn name_if(&self, kind: Kind) -> String {
+        choose(&format!("{} = '{kind}'", self["kind"]), &self["name"], "''")
+    }
+
+    /// `NULL` where it has none with that key.
+    pub(crate) fn label(&self, key: &str) -> String {
+        format!("JSONExtract({}, 'labels', {key}, 'Nullable(String)')", self["identity"])
+    }
+
+    fn service_name(&self) -> String {
+        let (namespace, name) = (&self["service_namespace"], &self["service"]);
+        format!("if({namespace} != '' AND {name} != '', concat({namespace}, '/', {name}), '')")
+    }
+
+    fn full_name(&self) -> String {
+        let (namespace, name, kind, process) =
+            (&self["namespace"], &self["name"], &self["kind"], &self["process"]);
+        format!(
+            "multiIf({name} = '', if({kind} = 'process', {process}, ''), {namespace} = '', {name}, concat({namespace}, '/', {name}))"
+        )
+    }
+}
+
+impl Index<&str> for Party {
+    type Output = String;
+
+    fn index(&self, field: &str) -> &String {
+        &self.0[field]
+    }
+}
+
+impl End {
+    fn or(&self, other: &Self) -> Self {
+        let either = |ours: &str, theirs: &str| choose(&self.is_there, ours, theirs);
+        Self {
+            ip: either(&self.ip, &other.ip),
+            port: either(&self.port, &other.port),
+            is_there: either("true", &other.is_there),
+        }
+    }
+
+    pub(crate) fn has_port(&self, port: &str) -> String {
+        format!("{HAS_PORTS} AND {} = {port}", self.port)
+    }
+
+    pub(crate) fn is_ipv4(&self) -> String {
+        format!("{} BETWEEN toIPv6('0.0.0.0') AND toIPv6('255.255.255.255')", self.ip)
+    }
+
+    fn address_text(&self) -> String {
+        format!("substring(toString({}), if({}, 8, 1))", self.ip, self.is_ipv4())
+    }
+}

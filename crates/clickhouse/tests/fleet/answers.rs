@@ -1,0 +1,200 @@
+//! One suite of queries, put to each node's SQLite and to ClickHouse.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use podwire_clickhouse::Archive;
+use podwire_export::now;
+use podwire_model::{
+    Attribute, Change, Endpoint, Field, Filter, Gap, PublicAddress, Question, Reach, Record, Timestamp,
+    Totals, Verdict, When, Window,
+};
+
+use crate::made_up::{self, NODES, ODD, address_of};
+use crate::rig::{Engine, Node, status_when};
+
+const HOURS: u64 = 4;
+const PUBLIC: &str = "203.0.113.9";
+const FILTERS: &str = "|namespace=shop|namespace=shop&pod=cart|from-namespace=bank&to-pod=shop/|pod=shop/we&pod=odd
+    |workload=deployment/cart&not-workload=bank/cart|to-service=shop/web|service=cart|fqdn=a_b.*&fqdn=*.shop.*|to-fqdn=*
+    |label=app in (web,cart),rank!=7|label=rank>0&label=rank<0&label=rank=|from-label=!app&to-label=app|ip=10.0.0.0/8
+    |from-ip=192.0.2.11&from-ip=fd00::/8|ip=::/0&not-port=80|to-port=8080|from-port=40000&proto=udp|direction=in&direction=forward
+    |outcome=refused&pid=4121|process=a-long-name-cut-short|container=nginx&container=0123456789ab&container=redis
+    |unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD";
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// Hours of traffic up to a moment ago, with a restart and a loss in them, all exported.
+fn live(node: &Node, engine: &Engine, random: &mut Rng, began: Timestamp, count: u64) {
+    let (until, mut due) = (began + seconds(HOURS * 3600), BTreeMap::<_, Vec<Change>>::new());
+    for id in 0..count {
+        let start = began + Duration::from_millis(id * HOURS * 3_600_000 / count + random.u64(..1000));
+        let record = made_up::record(random, node.name, id, start);
+        for change in made_up::life(random, record, until) {
+            due.entry(change.last_seen).or_default().push(change);
+        }
+    }
+    let mut writer = node.writer(began);
+    let public = PublicAddress { outside: PUBLIC.parse().unwrap(), inside: address_of(node.name) };
+    writer
+        .set_addresses(&[public.inside], if node.name == "n1" { std::slice::from_ref(&public) } else { &[] });
+    let loss = Gap { from: began + seconds(5000), to: began + seconds(5400), reason: ODD.into() };
+    writer.write(&[], &[loss], began).unwrap();
+    let (mut previous, halfway) = (began, due.len() / 2);
+    for (nth, (time, changes)) in due.into_iter().enumerate() {
+        if nth == halfway {
+            writer.close(previous).unwrap();
+            writer = node.writer(time);
+        }
+        writer.write(&changes, &[], time).unwrap();
+        previous = time;
+    }
+    let exporters = node.exporters(engine, "url", &writer);
+    writer.close(until).unwrap();
+    let complete = format!(
+        "SELECT max(toUnixTimestamp64Milli(until)) FROM podwire.coverage WHERE kind = 'covered' AND node = '{}'",
+        node.name
+    );
+    status_when(&exporters, |status| {
+        status.records > 0 && engine.sql(&complete) == until.millis().to_string()
+    });
+    exporters.finish();
+}
+
+fn stored(nodes: &[Node], window: Window) -> Vec<Record> {
+    let mut records = Vec::new();
+    for node in nodes {
+        let each = |record| {
+            records.push(record);
+            ControlFlow::Continue(())
+        };
+        node.reader.flows(window, each).unwrap();
+    }
+    records
+}
+
+async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, random: &mut Rng) {
+    let reach: Reach = NODES.into_iter().map(Arc::from).collect();
+    let fields: Vec<_> = Field::ALL.iter().map(|field| field.name()).chain(["label:rank"]).collect();
+    let (mut groupings, mut attributes) = (fields.chunks(4).cycle(), BTreeSet::new());
+    for (nth, conditions) in FILTERS.split('|').chain([""; 3]).enumerate() {
+        let conditions = conditions.trim().split('&').filter(|it| !it.is_empty());
+        let filter =
+            Filter::from(conditions.map(|it| it.replace("ODD", ODD).parse().unwrap()).collect::<Vec<_>>());
+        attributes.extend(filter.conditions().map(|condition| condition.subject().0));
+        let since = began + seconds(random.u64(..HOURS * 3600 - 5000));
+        let window = archive
+            .survey(Window { since, until: since + seconds(random.u64(2000..4000)) })
+            .await
+            .unwrap()
+            .window;
+        let visible = (nth % 4 == 1).then(|| BTreeSet::from(["shop".to_owned(), ODD.to_owned()]));
+        let may_see = |record: &Record| {
+            visible
+                .as_ref()
+                .is_none_or(|it| record.owner.identity.namespace.iter().any(|name| it.contains(name)))
+        };
+        let included = |record: &Record| filter.matches(record) && may_see(record);
+
+        let mut expected: Vec<_> = stored(nodes, window).into_iter().filter(included).collect();
+        let (mut listing, mut listed) =
+            (archive.flows(window, &filter, visible.as_ref()).await.unwrap(), Vec::new());
+        while let Some(record) = listing.next().await.unwrap() {
+            listed.push(record);
+        }
+        [&mut expected, &mut listed]
+            .into_iter()
+            .for_each(|all| all.sort_by_key(|it| (it.node.clone(), it.id)));
+        assert!(!expected.is_empty(), "nothing passes {filter:?}");
+        listed
+            .iter()
+            .zip(&expected)
+            .for_each(|(listed, expected)| assert_eq!(listed, expected, "{filter:?} {window:?}"));
+        assert_eq!(listed.len(), expected.len(), "{filter:?}");
+
+        // The server takes most of a second to plan each.
+        if nth % 3 != 0 && !podwire_lab::full() {
+            continue;
+        }
+        let by: podwire_model::GroupBy = groupings.next().unwrap().join(",").parse().unwrap();
+        let mut totals = Totals::new(by.clone(), Totals::MAX_GROUPS);
+        for record in &expected {
+            let (group, share) = reach.share(record, included);
+            totals.add_sum(&group, share);
+        }
+        let summed = archive.totals(window, &filter, &by, visible.as_ref()).await.unwrap().0;
+        assert_eq!(Vec::from_iter(summed.finish()), Vec::from_iter(totals.finish()), "{filter:?} by {by}");
+    }
+    assert_eq!(Vec::from_iter(attributes), Attribute::ALL);
+}
+
+async fn compare_whois(archive: &Archive, nodes: &[Node], began: Timestamp, random: &mut Rng, count: usize) {
+    let records =
+        stored(nodes, Window { since: began + seconds(120), until: began + seconds(HOURS * 3600 - 600) });
+    let mut verdicts = BTreeSet::new();
+    for nth in 0..count {
+        let record = &records[random.usize(..records.len())];
+        let node = nodes.iter().find(|node| node.name == &*record.node).unwrap();
+        let at = match nth % 5 {
+            0 => began + seconds(random.u64(..HOURS * 3600 - 600)),
+            1 => record.end.unwrap_or(record.start).min(began + seconds(HOURS * 3600 - 600)),
+            _ => record.start,
+        };
+        let (ours, theirs) = (record.seen_as(), Some(record.true_remote()));
+        let (address, peer) = match nth % 7 {
+            0 => (None, theirs),
+            1 => (Some(record.local), None),
+            2 => (Some(Endpoint { ip: PUBLIC.parse().unwrap(), ..ours }), None),
+            3 => (Some(Endpoint { port: None, ..ours }), theirs),
+            4 => (Some(Endpoint::new(address_of(node.name), Some(1))), None),
+            _ => (Some(ours), theirs),
+        };
+        let when = When { at, within: seconds(random.u64(..40)) };
+        let question =
+            Question { address, peer, proto: random.bool().then_some(record.proto), when: Some(when) };
+        let expected = node.reader.whois(&question, &[], &mut || ControlFlow::Continue(())).unwrap();
+        assert_eq!(
+            archive.whois(&question, when, Some(node.name)).await.unwrap().nodes[node.name],
+            expected,
+            "{question:?}"
+        );
+        // A node's own address needs no hint as to where to look.
+        if address.is_some_and(|end| end.ip == address_of(node.name)) {
+            assert_eq!(
+                Vec::from_iter(archive.whois(&question, when, None).await.unwrap().nodes),
+                [(node.name.to_owned(), expected.clone())]
+            );
+        }
+        verdicts.insert(expected.answer);
+    }
+    assert_eq!(Vec::from_iter(verdicts), Verdict::ALL);
+}
+
+#[tokio::test]
+async fn sqlite_and_clickhouse_give_the_same_answers() {
+    let Some(engine) = Engine::start() else { return };
+    let (mut random, nodes, began) = (Rng::with_seed(7), NODES.map(Node::new), now() - seconds(HOURS * 3600));
+    nodes.iter().for_each(|node| live(node, &engine, &mut random, began, 500));
+    let (archive, rounds) = (engine.archive(), if podwire_lab::full() { 8 } else { 1 });
+    for _ in 0..rounds {
+        compare_flows(&archive, &nodes, began, &mut random).await;
+        compare_whois(&archive, &nodes, began, &mut random, 35).await;
+    }
+
+    let everything = Window { since: began - seconds(60), until: now() + seconds(60) };
+    let survey = archive.survey(everything).await.unwrap();
+    for node in &nodes {
+        let told =
+            |gaps: &[Gap]| gaps.iter().filter(|gap| gap.from > began).map(|gap| gap.from).collect::<Vec<_>>();
+        assert_eq!(told(&survey.nodes[node.name].gaps), told(&node.reader.gaps(survey.window).unwrap()));
+    }
+    assert_eq!(
+        survey.gaps,
+        [Gap { from: survey.window.since, to: began, reason: "before the history began".into() }]
+    );
+}

@@ -1,0 +1,188 @@
+//! Lost replies, other people's tables, and nodes that come and go.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::time::Duration;
+
+use fastrand::Rng;
+use podwire_clickhouse::{Archive, Settings, schema};
+use podwire_export::{HttpUrl, Secret, now};
+use podwire_model::{
+    Change, Counts, Direction, Filter, Health, Party, Question, Record, Timestamp, Verdict, When, Window,
+};
+
+use crate::made_up::{address_of, record};
+use crate::rig::{Engine, Node, TTL, status_when};
+
+/// Whole connections of 100 bytes, out through n1's address.
+fn brief(ids: std::ops::Range<u64>, at: Timestamp) -> Vec<Change> {
+    let pod = serde_json::json!({"kind": "pod", "namespace": "shop", "name": "cart"});
+    let plain = Record {
+        end: Some(at),
+        direction: Direction::Out,
+        owner: serde_json::from_value::<Party>(pod).unwrap(),
+        peer: serde_json::from_value(serde_json::json!({"kind": "external"})).unwrap(),
+        outside: "192.0.2.11:40000".parse().ok(),
+        counts: Some(Counts { tx_bytes: 100, ..Counts::default() }),
+        proto: podwire_model::Proto::TCP,
+        unresolved: false,
+        peer_unresolved: false,
+        tunnel: false,
+        ..record(&mut Rng::with_seed(1), "n1", 0, at)
+    };
+    let change = |id| Change {
+        record: Record { id: podwire_model::FlowId(id), ..plain.clone() },
+        last_seen: at,
+        anchor: None,
+    };
+    ids.map(change).collect()
+}
+
+const TOTALS: &str =
+    "SELECT (SELECT count() FROM podwire.flows), sum(bytes), sum(connections) FROM podwire.hourly";
+
+#[test]
+fn neither_lost_replies_nor_a_new_url_make_a_row_land_twice() {
+    let Some(engine) = Engine::start() else { return };
+    // As in a fleet, which makes the server forget a token within seconds.
+    let forgetful =
+        schema("podwire", TTL).replace("deduplication_window = 10000", "deduplication_window = 0");
+    forgetful.split_terminator(";\n").for_each(|statement| drop(engine.sql(statement)));
+    let (node, yesterday) = (Node::new("n1"), now() - Duration::from_secs(86_400));
+    let mut writer = node.writer(now());
+    // In two partitions.
+    writer.write(&[brief(0..5, yesterday), brief(5..10, now())].concat(), &[], now()).unwrap();
+    engine.post("/lose?replies=3", "");
+    let exporters = node.exporters(&engine, "old", &writer);
+    assert_eq!(status_when(&exporters, |status| status.records == 10).failures, 3);
+    exporters.finish();
+    assert_eq!(engine.sql(TOTALS), "10\t1000\t10");
+
+    writer.write(&brief(10..15, now()), &[], now()).unwrap();
+    status_when(&node.exporters(&engine, "new", &writer), |status| status.records == 15);
+    assert_eq!(engine.sql(TOTALS), "15\t1500\t15");
+}
+
+#[test]
+fn a_repeat_that_the_check_cannot_see_is_dropped_by_its_token() {
+    let Some(engine) = Engine::start() else { return };
+    let node = Node::new("n1");
+    let mut writer = node.writer(now());
+    writer.write(&brief(0..10, now()), &[], now()).unwrap();
+    engine.post("/lose?replies=1000", "");
+    let exporters = node.exporters(&engine, "url", &writer);
+    status_when(&exporters, |status| status.failures > 0);
+    // As on a replica that is behind, the rows that have landed cannot be found.
+    assert_eq!(engine.sql("SELECT count() FROM podwire.flows"), "10");
+    engine.sql("DELETE FROM podwire.flows WHERE true");
+    let so_far = exporters.statuses().get()[0].failures;
+    status_when(&exporters, |status| status.failures >= so_far + 2);
+    assert_eq!(engine.sql("SELECT count() FROM podwire.flows"), "0");
+}
+
+#[test]
+fn a_database_that_was_dropped_is_made_again_and_claims_none_of_what_it_lost() {
+    let Some(engine) = Engine::start() else { return };
+    let node = Node::new("n1");
+    let mut writer = node.writer(now());
+    writer.write(&brief(0..1, now()), &[], now()).unwrap();
+    let exporters = node.exporters(&engine, "url", &writer);
+    status_when(&exporters, |status| status.records == 1);
+    engine.sql("DROP DATABASE podwire SYNC");
+    writer.write(&brief(1..2, now()), &[], now()).unwrap();
+    status_when(&exporters, |status| status.records == 2);
+    assert_eq!(engine.sql("SELECT id FROM podwire.flows"), "1");
+    assert_eq!(
+        engine.sql("SELECT DISTINCT detail FROM podwire.coverage WHERE kind = 'gap'"),
+        "ClickHouse lost its tables"
+    );
+}
+
+#[test]
+fn our_own_tables_are_migrated_and_an_operators_are_used_as_they_are() {
+    let Some(engine) = Engine::start() else { return };
+    let node = Node::new("n1");
+    let mut writer = node.writer(now());
+    let exporters = node.exporters(&engine, "url", &writer);
+    writer.write(&brief(0..1, now()), &[], now()).unwrap();
+    status_when(&exporters, |status| status.records == 1);
+    engine.sql("ALTER TABLE podwire.flows DROP COLUMN tunnel");
+    writer.write(&brief(1..2, now()), &[], now()).unwrap();
+    status_when(&exporters, |status| status.records == 2);
+    assert_eq!(engine.sql("SELECT count() FROM podwire.flows WHERE NOT tunnel"), "2");
+    exporters.finish();
+
+    engine.sql("ALTER TABLE podwire.flows DROP COLUMN tunnel");
+    engine.sql("RENAME TABLE podwire.flows TO podwire.flows_local");
+    engine.sql("CREATE TABLE podwire.flows AS podwire.flows_local ENGINE = Buffer(podwire, flows_local, 1, 0, 0, 0, 0, 0, 0)");
+    let exporters = node.exporters(&engine, "url", &writer);
+    writer.write(&brief(2..3, now()), &[], now()).unwrap();
+    let fix = status_when(&exporters, |status| status.health == Health::Unavailable).fix.unwrap();
+    let alter = &fix[fix.find("ALTER").unwrap()..];
+    engine.sql(&alter.replace(".flows", ".flows_local"));
+    engine.sql(alter);
+    status_when(&exporters, |status| status.records == 1);
+    assert_eq!(engine.sql("SELECT count() FROM podwire.flows_local"), "3");
+    assert_eq!(engine.sql("SELECT engine FROM system.tables WHERE name = 'flows'"), "Buffer");
+}
+
+#[tokio::test]
+async fn an_address_that_passed_from_a_vanished_node_to_a_new_one_is_each_ones_in_its_time() {
+    let Some(engine) = Engine::start() else { return };
+    let ago = |minutes: u64| now() - Duration::from_secs(60 * minutes);
+    for (name, from, until) in [("n1", 50, 40), ("n2", 20, 1)] {
+        let node = Node::new(name);
+        let mut writer = node.writer(ago(from));
+        writer.set_addresses(&[address_of("n1")], &[]);
+        writer.write(&[], &[], ago(from)).unwrap();
+        writer.write(&brief(0..1, ago(from - 5)), &[], ago(until)).unwrap();
+        status_when(&node.exporters(&engine, "url", &writer), |status| status.records == 1);
+    }
+    let archive = engine.archive();
+    for (minutes, expected) in [
+        (45, ("n1", Verdict::Exact)),
+        (43, ("n1", Verdict::None)),
+        (30, ("n1", Verdict::NotRecorded)),
+        (15, ("n2", Verdict::Exact)),
+        (10, ("n2", Verdict::None)),
+    ] {
+        let when = When { at: ago(minutes), within: Duration::from_secs(50) };
+        let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
+        let answers = archive.whois(&question, when, None).await.unwrap();
+        assert_eq!(
+            Vec::from_iter(answers.nodes.iter().map(|(node, it)| (node.as_str(), it.answer))),
+            [expected],
+            "{minutes}"
+        );
+    }
+    let plan = "EXPLAIN indexes = 1 SELECT id FROM podwire.flows WHERE hasAny([local_ip, remote_ip, outside_ip, backend_ip, origin_ip], [toIPv6('203.0.113.1')])";
+    assert!(
+        engine.sql(plan).split("Name: addresses").nth(1).unwrap().contains("Granules: 0/"),
+        "{}",
+        engine.sql(plan)
+    );
+}
+
+/// The two forms that ClickHouse's documentation gives for an error after the status has been sent.
+#[tokio::test]
+async fn an_error_in_the_middle_of_a_result_is_no_short_result() {
+    for body in [
+        "Code: 241. DB::Exception: Memory limit exceeded\n",
+        "\r\n__exception__\r\ntag\r\nCode: 241. DB::Exception: Memory limit\n",
+    ] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = HttpUrl::of_clickhouse(&format!("http://{}", listener.local_addr().unwrap())).unwrap();
+        let server = std::thread::spawn(move || {
+            let mut stream = BufReader::new(listener.accept().unwrap().0);
+            while stream.read_line(&mut String::new()).unwrap() > 2 {}
+            write!(stream.get_mut(), "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+            stream
+        });
+        let archive = Archive::new(Settings { url, password: Secret::None, ca: None }).unwrap();
+        let mut listing =
+            archive.flows(Window { since: now(), until: now() }, &Filter::default(), None).await.unwrap();
+        assert!(listing.next().await.unwrap_err().to_string().contains("Memory limit"));
+        server.join().unwrap();
+    }
+}

@@ -1,0 +1,7 @@
+//! Real histories, exported to ClickHouse's real engine.
+#![cfg(test)]
+
+mod answers;
+mod faults;
+mod made_up;
+mod rig;
