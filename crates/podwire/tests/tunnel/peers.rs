@@ -38,7 +38,8 @@ fn both_pairings_carry_bytes_and_errors() {
             let mut download = server.dial(&file);
             download.write_all(b"?").unwrap();
             assert!(read_all(download).unwrap() == noise(20 << 20), "{makers:?} {mode:?}");
-            check_uploads(rig, &server);
+            // Konnectivity's server can put a greeting before its own reply.
+            check_uploads(rig, &server, if makers.0 == Podwire { b"hello" } else { b"" });
             for (address, status, words) in
                 [("127.0.0.1:1", " 502 ", "connection refused"), (&hole, " 504 ", "i/o timeout")]
             {
@@ -71,7 +72,7 @@ fn only_the_stuck_tunnel_is_closed() {
 
             let (server, agent) = pair(rig, (Konnectivity, Podwire), mode, "");
             let (mut neighbour, mut stalled) = (server.dial(&echo), server.dial(&deaf));
-            fill(&mut stalled);
+            let _ = stalled.write_all(&vec![0; 32 << 20]);
             agent.wait_for_metric("aborted_connections_total", 1);
             neighbour.echo(&noise(100_000));
         }

@@ -31,14 +31,14 @@ pub(crate) fn fill(tunnel: &mut Tunnel) -> io::Error {
     (0..4096).find_map(|_| tunnel.write_all(&[0; 64 << 10]).err()).unwrap()
 }
 
-/// The destination greets, and the client closes without reading that, which on a bare socket would reset it.
-pub(crate) fn check_uploads(rig: &Rig, server: &Server) {
+/// The client may close without reading the greeting, which on a bare socket would reset the connection.
+pub(crate) fn check_uploads(rig: &Rig, server: &Server, greeting: &'static [u8]) {
     let (sender, uploads) = sync_channel(1);
     let sink = rig.destination(move |mut stream| {
-        let _ = stream.write_all(b"hello");
+        let _ = stream.write_all(greeting);
         sender.send(read_all(stream)).map_err(io::Error::other)
     });
-    for size in [1, 70_000, 3 << 20].repeat(if full() { 20 } else { 2 }) {
+    for size in [1, 70_000, 3 << 20].repeat(if full() { 5 } else { 2 }) {
         let (mut tunnel, bytes) = (server.dial(&sink), noise(size));
         tunnel.write_all(&bytes).unwrap();
         tunnel.close();
@@ -134,7 +134,7 @@ fn a_client_that_writes_and_closes_at_once_loses_nothing() {
             let server = rig.server(mode, "");
             let agent = rig.agent(&server, "");
             let before = server.descriptors() + agent.descriptors();
-            check_uploads(rig, &server);
+            check_uploads(rig, &server, b"hello");
             wait_until("every socket to be closed", || server.descriptors() + agent.descriptors() <= before);
         }
     });

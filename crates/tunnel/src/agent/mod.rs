@@ -116,6 +116,8 @@ impl Agent {
             (metadata::CREDIT, &credit),
         ];
         fields.extend(authorization.as_deref().map(|value| (metadata::AUTHORIZATION, value)));
+        fields
+            .extend(self.links.values().filter_map(|link| Some((metadata::LINKED, link.server.as_deref()?))));
         if let Some(call) = relay.request(socket, &fields) {
             self.links.insert(call, Link { address, server: None, last_tunnel: 0 });
         }
@@ -153,7 +155,7 @@ impl Agent {
             relay.set_keepalive(call.socket, Keepalive { idle: half, timeout: half });
         }
         let (address, flow_control) = (&self.rules.servers[link.address], credit.is_some());
-        throttled!(self.link_log, relay.now, info, %server, %address, flow_control, "connected to a server");
+        tracing::info!(%server, %address, flow_control, "connected to a server");
         link.server = Some(server.clone());
         relay.open_link(call, server, credit);
     }

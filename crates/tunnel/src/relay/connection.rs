@@ -17,7 +17,7 @@ use crate::wire::packet::{Packet, PacketType, clip};
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CLIENT_STREAMS: usize = 16_384;
 /// More than one only behind a balancer that joins agents' streams.
-const MAX_AGENT_STREAMS: usize = 100;
+const MAX_AGENT_STREAMS: usize = 8;
 /// Data waits for room, so only a peer that asks for answers and reads none can pile up this much.
 const MAX_UNSENT: usize = 16 << 20;
 const MAX_UNSENT_TO_STRANGER: usize = 64 << 10;

@@ -17,11 +17,11 @@ const LULL: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 /// For the bytes that came before an abort to be read.
 const AFTER_ABORT: Duration = Duration::from_secs(5);
-/// For a destination to read on, after its client has left.
-const AFTER_CLIENT: Duration = Duration::from_secs(60);
+/// For one end to read on, after the other has left.
+const AFTER_CLOSE: Duration = Duration::from_secs(60);
 
 const STUCK: &str = "the reader is stuck, and this link's peer cannot pause a single tunnel";
-const ABANDONED: &str = "the client has left, and the destination has read nothing for 60 s";
+const ABANDONED: &str = "one end has left, and the other has read nothing for 60 s";
 
 /// What becomes of a tunnel in which nothing more happens.
 enum Fate {
@@ -32,7 +32,12 @@ enum Fate {
 
 impl Tunnel {
     fn fate(&self, side: Side) -> Option<(Instant, Fate)> {
-        let has_client_left = if side == Side::Server { self.is_deaf } else { self.remote == Remote::Closed };
+        // A client that only pauses may take its time over what a destination has left for it.
+        let is_abandoned = if side == Side::Server {
+            self.is_deaf || self.is_unheard
+        } else {
+            self.remote == Remote::Closed
+        };
         if self.is_held && (!self.inbound.is_empty() || self.remote != Remote::Open) {
             Some((self.opened + HOLD, Fate::Release))
         } else if let Some((since, _)) = self.pace {
@@ -42,7 +47,7 @@ impl Tunnel {
         } else if self.awaits_lull(side) {
             Some((self.progress + LULL, Fate::Close))
         } else {
-            has_client_left.then_some((self.progress + AFTER_CLIENT, Fate::Abort(ABANDONED)))
+            is_abandoned.then_some((self.progress + AFTER_CLOSE, Fate::Abort(ABANDONED)))
         }
     }
 

@@ -63,6 +63,8 @@ pub(super) struct Tunnel {
     pub(super) pace: Option<(Instant, u64)>,
     /// Our end reads no more, so inbound bytes are dropped.
     pub(super) is_deaf: bool,
+    /// Our end has more to say after the other has closed. It may be stuck in a write, and never read again.
+    pub(super) is_unheard: bool,
     /// Why a write failed, if that was not a close in good order.
     pub(super) write_error: Option<Box<str>>,
     /// Inbound bytes wait until the client has had time to see that the dial succeeded.
@@ -125,6 +127,7 @@ impl<N: Net> Relay<N> {
             excess: 0,
             pace: None,
             is_deaf: false,
+            is_unheard: false,
             write_error: None,
             is_held: self.side == Side::Server,
             has_sent_end: false,
@@ -261,6 +264,9 @@ impl<N: Net> Relay<N> {
                         tunnel.deafen(self.now);
                     }
                 }
+                tunnel.is_unheard |= tunnel.remote == Remote::Closed
+                    && tunnel.local == Local::Open
+                    && self.net.is_readable(socket);
                 if count > 0 && count < tunnel.inbound.len() {
                     self.to_deliver.add(id);
                 }

@@ -101,6 +101,11 @@ impl Server {
     }
 
     pub(super) fn consider_agent(&mut self, relay: &mut Relay<impl Net>, call: CallId, headers: &Headers) {
+        // The agent was looking for another. Admitting it would cost a token review, and could get it dials.
+        if headers.all(metadata::LINKED).any(|id| id == self.rules.id) {
+            self.introduce(relay, call, false);
+            return relay.finish_call(call, &Status::OK);
+        }
         let checked = Agent::read(headers).and_then(|agent| {
             if let Some(Some(names)) = self.agent_sockets.get(&call.socket) {
                 agent.check_against(names)?;
@@ -168,12 +173,16 @@ impl Server {
         self.agents.remove(&link);
     }
 
-    fn admit(&mut self, relay: &mut Relay<impl Net>, call: CallId, agent: Agent) {
+    fn introduce(&self, relay: &mut Relay<impl Net>, call: CallId, has_credit: bool) {
         let (count, credit) = (self.rules.count.to_string(), INITIAL_CREDIT.to_string());
         let mut fields =
             vec![(metadata::SERVER_ID, self.rules.id.as_str()), (metadata::SERVER_COUNT, &count)];
-        fields.extend(agent.credit.map(|_| (metadata::CREDIT, credit.as_str())));
+        fields.extend(has_credit.then_some((metadata::CREDIT, credit.as_str())));
         relay.respond(call, &fields);
+    }
+
+    fn admit(&mut self, relay: &mut Relay<impl Net>, call: CallId, agent: Agent) {
+        self.introduce(relay, call, agent.credit.is_some());
         relay.open_link(call, agent.id.clone(), agent.credit);
         let flow_control = agent.credit.is_some();
         throttled!(self.link_log, relay.now, info, agent = %agent.id, flow_control, "an agent has connected");

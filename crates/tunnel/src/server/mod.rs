@@ -17,7 +17,7 @@ pub use self::routes::Strategy;
 use crate::net::{Net, Socket};
 use crate::relay::{CallId, End, Keepalive, Notice, Peer, Relay, Role};
 use crate::schedule::Timers;
-use crate::throttle::{Throttle, throttled};
+use crate::throttle::Throttle;
 use crate::wire::grpc::{CONNECT_PATH, Code, PROXY_PATH, Status};
 use crate::wire::hpack::Headers;
 
@@ -161,10 +161,8 @@ impl<N: Net> Role<N> for Server {
             }
             Notice::Ended(call, status) => self.agent_left(relay, call, &status),
             Notice::Disconnected(socket, reason) => {
-                let peer = if self.agent_sockets.remove(&socket).is_some() { "an agent" } else { "a client" };
-                if let Some(reason) = reason {
-                    throttled!(self.refusal_log, relay.now, debug, %reason, "the connection of {peer} has ended");
-                }
+                let is_agent = self.agent_sockets.remove(&socket).is_some();
+                tracing::debug!(is_agent, reason, "a connection has ended");
             }
         }
     }

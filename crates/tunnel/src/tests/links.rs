@@ -6,7 +6,9 @@ use super::cluster::{Cluster, SECOND};
 use super::party::Party;
 use super::seeds;
 use super::world::{BLACK_HOLE, REFUSING};
+use crate::relay::CallId;
 use crate::server::Mode;
+use crate::wire::packet::Packet;
 
 const MODES: [Mode; 2] = [Mode::Grpc, Mode::HttpConnect];
 
@@ -189,4 +191,33 @@ fn a_greeting_does_not_come_on_the_heels_of_the_reply() {
         assert!(took > Duration::from_millis(10), "{took:?}");
         cluster.wait(SECOND, |_| client.work().end == Some(Ok(())) && client.received == 20);
     }
+}
+
+#[test]
+fn a_client_that_writes_to_a_closed_destination_and_never_reads_is_given_up() {
+    let mut cluster = Cluster::new(0, Mode::HttpConnect).start(1);
+    let (mut client, mut destination) = cluster.open();
+    (client.to_send, client.is_paused) = (usize::MAX, true);
+    (destination.to_send, destination.is_paused) = (usize::MAX, true);
+    let until = cluster.now() + SECOND;
+    cluster.wait(2 * SECOND, |cluster| {
+        client.work().sent + destination.work().sent > 0 && cluster.now() > until
+    });
+    // As Konnectivity's agent does when its destination closes.
+    let link = CallId { socket: cluster.sockets_of(1)[0], stream: 1 };
+    cluster.agents.get_mut(&1).unwrap().relay.send(link, Packet::close_response(1, ""));
+    let took = cluster.wait(62 * SECOND, |cluster| cluster.server().relay.tunnel_count() == 0);
+    assert!(took > 59 * SECOND, "{took:?}");
+}
+
+#[test]
+fn a_look_for_more_servers_makes_no_second_link() {
+    let mut cluster = Cluster::new(0, Mode::Grpc).start(1);
+    let (until, mut has_looked) = (cluster.now() + 40 * SECOND, false);
+    cluster.wait(41 * SECOND, |cluster| {
+        has_looked |= cluster.sockets_of(1).len() == 2;
+        assert_eq!(cluster.server().relay.metrics.links.get(), 1);
+        cluster.now() > until
+    });
+    assert!(has_looked);
 }

@@ -16,6 +16,8 @@ pub(crate) mod metadata {
     pub(crate) const AUTHORIZATION: &str = "authorization";
     pub(crate) const SERVER_ID: &str = "serverid";
     pub(crate) const SERVER_COUNT: &str = "servercount";
+    /// One for each server that the agent has a link to. Such a server only says who it is.
+    pub(crate) const LINKED: &str = "podwire-linked";
     /// Its presence offers or accepts credit, half-close and abort. Its value is the credit with which each
     /// tunnel may begin to send to the header's sender.
     pub(crate) const CREDIT: &str = "podwire-credit";
