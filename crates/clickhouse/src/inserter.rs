@@ -9,7 +9,7 @@ use std::hash::Hasher;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use podwire_export::{Delivery, Failure, Refusal, Sink, Traffic, now, traffic_by_pair};
 use podwire_model::{Identity, Timestamp};
@@ -37,7 +37,8 @@ pub struct Inserter {
     /// The last delivery had rows that ClickHouse knew, so the next may have some that it was not told of.
     is_skipping: bool,
     notes: Notes,
-    refreshed: Option<Instant>,
+    /// When the idle connections that were last sent were read.
+    refreshed: Option<Timestamp>,
 }
 
 impl Inserter {
@@ -77,7 +78,7 @@ impl Inserter {
             |note| CoverageRow { origin: self.origin.clone(), note, written, seq: delivery.portion.through };
         self.insert(&COVERAGE, &news.into_iter().map(row).collect::<Vec<_>>(), fastrand::u64(..)).await?;
         self.notes = notes;
-        self.refreshed = delivery.idle.as_ref().map(|_| Instant::now()).or(self.refreshed);
+        self.refreshed = delivery.idle.as_ref().map(|_| delivery.read_at).or(self.refreshed);
         Ok(())
     }
 
@@ -193,7 +194,7 @@ impl Sink for Inserter {
 
     /// With these, an open connection always has a row in the last hour, and a query need look no further back.
     fn wants_idle(&self) -> Option<Duration> {
-        self.refreshed.is_none_or(|at| at.elapsed() >= REFRESH).then_some(REFRESH)
+        self.refreshed.is_none_or(|at| now().since(at).max(at.since(now())) >= REFRESH).then_some(REFRESH)
     }
 }
 

@@ -73,19 +73,15 @@ impl<S: Sink> Driver<S> {
     }
 
     /// Delivers what is `in_hand`, or else the next portion. Says whether there may be more.
-    async fn step(
-        &mut self,
-        in_hand: &mut Option<(Delivery, Timestamp)>,
-        is_last: bool,
-    ) -> Result<bool, Failure> {
+    async fn step(&mut self, in_hand: &mut Option<Delivery>, is_last: bool) -> Result<bool, Failure> {
         let was_in_hand = in_hand.is_some();
-        let (delivery, read_at) = match in_hand {
+        let delivery = match in_hand {
             Some(waiting) => waiting,
             None => in_hand.insert(self.read()?),
         };
-        let Delivery { portion, idle, .. } = delivery;
+        let (read_at, Delivery { portion, idle, .. }) = (delivery.read_at, &mut *delivery);
         if let (Some(silence), None, Some(_)) = (self.sink.wants_idle(), &idle, portion.complete_until) {
-            *idle = Some(self.tail.idle(*read_at - silence, *read_at)?);
+            *idle = Some(self.tail.idle(read_at - silence, read_at)?);
         }
         if let Some(cursor) = self.cursor.as_ref().filter(|_| !portion.rows.is_empty()) {
             cursor.save(Place { attempted: portion.through, ..self.place })?;
@@ -97,9 +93,9 @@ impl<S: Sink> Driver<S> {
         let refusal = sent?;
 
         let (portion, before) = (&delivery.portion, self.place);
-        let latest = portion.rows.iter().map(|row| row.last_seen.min(*read_at)).max();
+        let latest = portion.rows.iter().map(|row| row.last_seen.min(read_at)).max();
         let current_at =
-            portion.complete_until.map_or(before.current_at.max(latest.unwrap_or_default()), |_| *read_at);
+            portion.complete_until.map_or(before.current_at.max(latest.unwrap_or_default()), |_| read_at);
         self.place = Place { delivered: portion.through, attempted: portion.through, current_at };
         self.progress.lock().delivered(delivery, refusal, current_at);
         let has_moved = (before.delivered, before.attempted) != (portion.through, portion.through);
@@ -109,19 +105,12 @@ impl<S: Sink> Driver<S> {
         Ok(has_more)
     }
 
-    fn read(&mut self) -> Result<(Delivery, Timestamp), Failure> {
+    fn read(&mut self) -> Result<Delivery, Failure> {
         // A receiver knows a repeat by its bounds, so it must have the same ones.
         let unsure = Some(self.place.attempted).filter(|attempted| *attempted > self.place.delivered);
         let (read_at, portion) = (now(), self.tail.read(S::MAX_ROWS, unsure)?);
-        Ok((
-            Delivery {
-                portion,
-                is_sequel: self.place.delivered > 0,
-                is_repeat: unsure.is_some(),
-                ..Delivery::default()
-            },
-            read_at,
-        ))
+        let (is_sequel, is_repeat) = (self.place.delivered > 0, unsure.is_some());
+        Ok(Delivery { portion, read_at, is_sequel, is_repeat, ..Delivery::default() })
     }
 }
 

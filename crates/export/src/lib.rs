@@ -52,6 +52,8 @@ pub trait Sink: Send + 'static {
 #[derive(Clone, Debug, Default)]
 pub struct Delivery {
     pub portion: Portion,
+    /// Long ago, if the receiver has been down since.
+    pub read_at: Timestamp,
     /// Earlier ones have been taken, in this run or another.
     pub is_sequel: bool,
     /// An earlier attempt, in this run or the last, may have delivered some of it.

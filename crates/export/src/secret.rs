@@ -29,7 +29,7 @@ impl Secret {
         file.map(Self::File).or_else(|| variables.iter().find_map(set)).unwrap_or_default()
     }
 
-    /// Without the mark and the line ends that an editor or `echo` puts around it.
+    /// Without what an editor or `echo` puts around it. Only a variable can have spaces at its ends.
     pub fn read(&self) -> Result<String, Failure> {
         let text = match self {
             Self::None => String::new(),
@@ -50,10 +50,10 @@ impl Secret {
                 if text.contains('\0') {
                     return Err(unread(&"it is not UTF-8 text"));
                 }
-                text
+                text.trim_start_matches('\u{feff}').trim().to_owned()
             }
         };
-        Ok(text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).to_owned())
+        Ok(text.trim_matches(['\r', '\n']).to_owned())
     }
 }
 

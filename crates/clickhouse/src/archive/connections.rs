@@ -44,8 +44,8 @@ impl Connections {
         };
         let joined = Self::joined(&rows, &format!("last_seen >= {since} AND last_seen < {until}"));
         format!(
-            "(SELECT * FROM {joined} WHERE {wanted} AND (latest >= {since} OR (NOT final AND node GLOBAL IN ({}))))",
-            Self::nodes(window, query)
+            "(SELECT * FROM {joined} WHERE {wanted} AND (latest >= {since} OR (NOT final AND (node, history) GLOBAL IN ({}))))",
+            Self::exporting("node, history", window, query)
         )
     }
 
@@ -58,11 +58,11 @@ impl Connections {
         )
     }
 
-    /// A subquery: the nodes that were exporting in `window`, or have since.
-    pub(super) fn nodes(window: Window, query: &mut Query) -> String {
+    /// A subquery: these columns of the histories that were exporting in `window`, or have since.
+    pub(super) fn exporting(columns: &str, window: Window, query: &mut Query) -> String {
         let (since, until) = (query.time(window.since), query.time(window.until));
         format!(
-            "SELECT node FROM coverage WHERE kind = 'covered' AND since < {until} AND greatest(written, until) >= {since}"
+            "SELECT {columns} FROM coverage WHERE kind = 'covered' AND since < {until} AND greatest(written, until) >= {since}"
         )
     }
 

@@ -33,6 +33,8 @@ pub struct NodeCoverage {
     pub since: Timestamp,
     /// How far its rows are complete.
     pub until: Timestamp,
+    /// The same for each of its histories. What one left open did not live on into the next.
+    pub(super) histories: BTreeMap<u64, Timestamp>,
     /// Those that touch the window, from `since` on.
     pub gaps: Vec<Gap>,
 }
@@ -63,7 +65,7 @@ impl Archive {
             }
         };
         query.text = format!(
-            "SELECT 'covered', node, toUnixTimestamp64Milli(min(since)), toUnixTimestamp64Milli(max(until)), ''
+            "SELECT 'covered', node, toUnixTimestamp64Milli(min(since)), toUnixTimestamp64Milli(max(until)), toString(history)
              FROM coverage WHERE kind = 'covered' AND {chosen} GROUP BY node, history HAVING {present}
              UNION ALL (
                  SELECT 'gap', node, toUnixTimestamp64Milli(since), toUnixTimestamp64Milli(max(until)), detail
@@ -86,20 +88,17 @@ impl Archive {
         let add = |node: &mut NodeCoverage, from, to, reason: &str| {
             node.gaps.extend(within(window, from, to, reason))
         };
-        for (kind, name, from, to, reason) in &rows {
-            match (kind.as_str(), nodes.get_mut(name)) {
-                ("covered", None) => drop(nodes.insert(
-                    name.clone(),
-                    NodeCoverage { since: *from, until: *to.max(from), gaps: Vec::new() },
-                )),
-                // The node had an earlier disk.
-                ("covered", Some(node)) => {
-                    add(node, node.until.min(*from), *from, NOT_EXPORTED);
-                    node.until = node.until.max(*to).max(*from);
-                }
-                ("gap", Some(node)) => node.gaps.push(Gap { from: *from, to: *to, reason: reason.clone() }),
-                _ => {}
-            }
+        for (_, name, from, to, history) in rows.iter().filter(|row| row.0 == "covered") {
+            let first = || NodeCoverage { since: *from, until: *from, ..NodeCoverage::default() };
+            let node = nodes.entry(name.clone()).or_insert_with(first);
+            // Since the end of an earlier disk, if it had one.
+            add(node, node.until, *from, NOT_EXPORTED);
+            node.until = node.until.max(*to).max(*from);
+            node.histories.extend(history.parse().ok().zip(Some(*to)));
+        }
+        for (_, name, from, to, reason) in rows.iter().filter(|row| row.0 == "gap") {
+            let gap = Gap { from: *from, to: *to, reason: reason.clone() };
+            nodes.entry(name.clone()).and_modify(|node| node.gaps.push(gap));
         }
         for node in nodes.values_mut() {
             add(node, node.until, Timestamp::MAX, NOT_EXPORTED);

@@ -22,7 +22,7 @@ impl Archive {
         let mut query = Query::default();
         let (connections, reach) = (
             Connections::filtered(window, filter, visible, &mut query),
-            Connections::nodes(window, &mut query),
+            Connections::exporting("node", window, &mut query),
         );
         let shares = share::shares(
             &connections,

@@ -42,6 +42,7 @@ struct Claim {
 
 struct Candidate {
     record: Record,
+    history: u64,
     earliest: Timestamp,
     latest: Timestamp,
 }
@@ -172,7 +173,7 @@ impl Archive {
             .flatten());
         let at = query.signed(when.at.millis());
         query.text = format!(
-            "SELECT {}, toUnixTimestamp64Milli(earliest) AS low, toUnixTimestamp64Milli(latest) AS high FROM {}
+            "SELECT {}, history, toUnixTimestamp64Milli(earliest) AS low, toUnixTimestamp64Milli(latest) AS high FROM {}
              WHERE latest >= {} OR NOT final ORDER BY greatest(low - {at}, if(final, {at} - high, 0), 0), start DESC LIMIT {}",
             Decoder::columns(),
             Connections::joined(&rows, "true"),
@@ -181,7 +182,12 @@ impl Archive {
         );
         let mut decoder = Decoder::default();
         let read = |row: &mut _| {
-            Some(Candidate { record: decoder.record(row)?, earliest: row.time()?, latest: row.time()? })
+            Some(Candidate {
+                record: decoder.record(row)?,
+                history: row.number()?,
+                earliest: row.time()?,
+                latest: row.time()?,
+            })
         };
         self.server.select_all(&query, read).await
     }
@@ -263,8 +269,9 @@ fn judge(
     let timeless = Question { when: None, ..*question };
     let (mut from_outside, mut from_inside, mut through) =
         (Matches::new(question), Matches::new(question), None);
-    for Candidate { record, earliest, latest } in candidates {
-        let latest = if record.end.is_none() { coverage.until.max(*latest) } else { *latest };
+    for Candidate { record, history, earliest, latest } in candidates {
+        let open_until = coverage.histories.get(history).filter(|_| record.end.is_none());
+        let latest = *open_until.unwrap_or(latest).max(latest);
         let lived_in =
             |part: Window| *earliest < part.until.min(window.until) && latest >= part.since.max(window.since);
         let mut mapped = claims

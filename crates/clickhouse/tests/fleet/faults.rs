@@ -163,6 +163,28 @@ async fn an_address_that_passed_from_a_vanished_node_to_a_new_one_is_each_ones_i
     );
 }
 
+#[tokio::test]
+async fn what_a_node_left_open_on_a_lost_disk_is_not_open_on_its_next() {
+    let Some(engine) = Engine::start() else { return };
+    let ago = |minutes: u64| now() - Duration::from_secs(60 * minutes);
+    let mut open = brief(0..1, ago(20));
+    open[0].record.end = None;
+    for (from, changes, until) in [(21, open, 18), (15, brief(1..2, ago(2)), 1)] {
+        let node = Node::new("n1");
+        let mut writer = node.writer(ago(from));
+        writer.set_addresses(&[address_of("n1")], &[]);
+        writer.write(&[], &[], ago(from)).unwrap();
+        writer.write(&changes, &[], ago(until)).unwrap();
+        status_when(&node.exporters(&engine, "url", &writer), |status| status.records == 1);
+    }
+    let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
+    for (minutes, expected) in [(19, Verdict::Exact), (16, Verdict::NotRecorded), (10, Verdict::None)] {
+        let when = When { at: ago(minutes), within: Duration::from_secs(5) };
+        let answers = engine.archive().whois(&question, when, None).await.unwrap();
+        assert_eq!(answers.nodes["n1"].answer, expected, "{minutes}");
+    }
+}
+
 /// The two forms that ClickHouse's documentation gives for an error after the status has been sent.
 #[tokio::test]
 async fn an_error_in_the_middle_of_a_result_is_no_short_result() {
