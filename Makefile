@@ -11,7 +11,7 @@ export RUST_TEST_THREADS ?= 4
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: release image deb test-source
-.PHONY: help demo test test-full test-kernel bench bench-history bench-cluster bench-tunnel bench-exports lint
+.PHONY: help demo test test-full test-kernel bench bench-net bench-history bench-cluster bench-tunnel bench-exports lint
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -35,6 +35,7 @@ deb: release ## Build a Debian package
 test: ## Run every test, as root (ARGS=NAME picks some)
 	@scripts/setup.sh build lab kubernetes
 	@scripts/setup-receivers.sh
+	@scripts/setup-engines.sh
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1
@@ -56,6 +57,11 @@ test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on
 bench: ## Measure the agent, as ratios in one run (ARGS=NAME picks one)
 	@scripts/setup.sh build lab kubernetes
 	cargo bench $(AS_ROOT) -p podwire --bench agent -- $(ARGS)
+
+bench-net: ## Measure attaching, beside cnitool
+	@scripts/setup.sh build lab
+	@PODWIRE_FULL=1 scripts/setup-engines.sh
+	cargo bench $(AS_ROOT) -p podwire --bench net -- $(ARGS)
 
 bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FULL=1 for ten million)
 	@scripts/setup.sh build

@@ -40,6 +40,7 @@ want() {
       program conntrack
       program ethtool
       program socat
+      program strace
       library libseccomp.so.2 libseccomp2
       tool containerd
       tool runc

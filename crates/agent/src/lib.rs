@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod archive;
+mod attachments;
 mod backend;
 mod cluster;
 mod compaction;
@@ -39,6 +40,10 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub cri: Cri,
     pub cgroup: Option<PathBuf>,
+    pub net_state_dir: PathBuf,
+    /// A host and a port.
+    pub nomad: Option<String>,
+    pub nomad_token_file: Option<PathBuf>,
     pub node_name: Option<String>,
     pub conntrack_file: Option<PathBuf>,
     pub conntrack_settings: Option<PathBuf>,

@@ -62,7 +62,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
             Tokens::open_or_create(&config.data_dir)?,
         )?),
     };
-    let (directory, _watchers) = watch_directory(tree, &config.cri).await;
+    let (directory, mut watchers) = watch_directory(tree, &config.cri).await;
+    crate::attachments::watch(&mut watchers, &config).await;
 
     let settings = Settings {
         cluster_name: config.cluster_name.as_deref().map(Arc::from),

@@ -14,10 +14,12 @@ mod shared;
 mod source;
 mod state;
 mod watch;
+mod workloads;
 
 pub use cgroup::CgroupTree;
 pub use error::Error;
 pub use shared::SharedDirectory;
 pub use source::{NoRuntime, Report, Source};
-pub use state::{Container, Directory, Listing, Naming, Network, Pod};
+pub use state::{Container, Directory, Engine, Listing, Naming, Network, Pod, Workload};
 pub use watch::{Watchers, watch, watch_source};
+pub use workloads::{Attachments, NomadApi};

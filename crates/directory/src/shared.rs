@@ -29,6 +29,9 @@ pub(crate) struct Shared {
     pub(crate) pod_cgroups_changed: Notify,
     pub(crate) listings: watch::Sender<Progress>,
     pub(crate) scans: watch::Sender<Progress>,
+    pub(crate) workloads_wanted: watch::Sender<()>,
+    /// By [`crate::Engine`].
+    pub(crate) engines: [watch::Sender<Progress>; 4],
     /// Wakes the cgroup watcher, where there is one.
     pub(crate) bell: std::sync::OnceLock<Bell>,
 }
@@ -65,6 +68,7 @@ impl SharedDirectory {
     /// Never blocks, and may be called with a guard held. Requests share refreshes.
     pub fn request_refresh(&self) {
         self.0.listing_wanted.notify_one();
+        self.0.workloads_wanted.send_replace(());
         if let Some(bell) = self.0.bell.get() {
             bell.ring();
         }
@@ -78,7 +82,14 @@ impl SharedDirectory {
         let scanned = async {
             if self.0.bell.get().is_some() { wait(&self.0.scans, asked, deadline).await } else { Ok(()) }
         };
-        tokio::try_join!(listed, scanned).map(drop)
+        // An engine that fails leaves its own workloads pending, and nothing else.
+        let engines = async {
+            for engine in self.0.engines.iter().filter(|engine| engine.borrow().began.is_some()) {
+                let _ = wait(engine, asked, deadline.saturating_sub(asked.elapsed())).await;
+            }
+            Ok(())
+        };
+        tokio::try_join!(listed, scanned, engines).map(drop)
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::Error;
 use crate::cgroup::{self, CgroupTree};
 use crate::cri::Cri;
 use crate::shared::{Progress, Shared, SharedDirectory};
 use crate::source::{self, Source};
 use crate::state::CGROUPS;
+use crate::workloads::{self, Attachments, NomadApi};
+use crate::{Engine, Error};
 
 /// A hanging runtime may delay the start no longer.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(2);
@@ -23,7 +24,17 @@ const TICK: Duration = Duration::from_millis(500);
 #[must_use = "the directory goes stale once this is dropped"]
 pub struct Watchers {
     shared: Arc<Shared>,
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
+}
+
+impl Watchers {
+    /// Adds the workloads outside Kubernetes: attachments, Docker's and Podman's containers, and Nomad's
+    /// allocations. Returns after a first look at the attachments.
+    pub async fn watch_workloads(&mut self, attachments: Attachments, nomad: Option<NomadApi>) {
+        workloads::spawn(&mut self.tasks, &self.shared, attachments, nomad);
+        let mut progress = self.shared.engines[Engine::Attachments as usize].subscribe();
+        let _ = timeout(FIRST_ATTEMPT, progress.wait_for(|listing| listing.began.is_some())).await;
+    }
 }
 
 impl Drop for Watchers {
@@ -62,7 +73,7 @@ pub async fn watch_source(
     let mut tasks = JoinSet::new();
     tasks.spawn(source::run(source, shared.clone()));
     tasks.spawn(tick(shared.clone()));
-    let watchers = Watchers { shared: shared.clone(), _tasks: tasks };
+    let watchers = Watchers { shared: shared.clone(), tasks };
 
     let first_look = async {
         if shared.bell.get().is_some() {

@@ -1,4 +1,4 @@
-//! What the kernel knows about connections: conntrack, sockets, addresses and clocks.
+//! The kernel's network: conntrack, sockets, addresses and clocks to read; namespaces, links and nftables to change.
 //!
 //! Internal to podwire: its items may change in any release.
 
@@ -6,15 +6,22 @@ mod addresses;
 mod clock;
 pub mod conntrack;
 mod diag;
+mod links;
+mod namespace;
 mod netlink;
+pub mod nftables;
 mod process;
+mod raw;
 mod survey;
+pub mod xtables;
 
 use std::io;
 
 pub use addresses::Addresses;
 pub use clock::{Clock, boot_id};
 pub use diag::has_socket;
+pub use links::{Address, Link, LinkChange, Links, Mac, Route, Veth};
+pub use namespace::{Namespace, NamespaceId};
 pub use process::{Process, shares_the_nodes_pids};
 pub use survey::{Opener, Socket, SocketUse, Survey};
 
@@ -24,6 +31,12 @@ pub use survey::{Opener, Socket, SocketUse, Survey};
 pub struct Error {
     action: String,
     cause: io::Error,
+}
+
+impl Error {
+    pub fn kind(&self) -> io::ErrorKind {
+        self.cause.kind()
+    }
 }
 
 trait Context<T> {

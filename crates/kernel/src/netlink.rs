@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
@@ -14,7 +14,11 @@ const HEADER: usize = 16;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
 const REQUEST: u16 = 1;
+const ACK: u16 = 4;
 const DUMP: u16 = 0x300;
+pub(crate) const EXCLUSIVE: u16 = 0x200;
+pub(crate) const CREATE: u16 = 0x400;
+pub(crate) const APPEND: u16 = 0x800;
 const NESTED: u16 = 0x8000;
 const ATTRIBUTE_TYPE: u16 = 0x3fff;
 
@@ -64,6 +68,35 @@ impl Netlink {
         self.exchange(kind, REQUEST | DUMP, payload, each)
     }
 
+    /// Sends a request that changes something, and waits for its acknowledgement.
+    pub(crate) fn change(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
+        self.exchange(kind, REQUEST | ACK | flags, payload, |_| {})
+    }
+
+    /// Sends messages made by [`frame`] in one datagram. The kernel works through them within the call, and
+    /// answers only those that fail.
+    pub(crate) fn send_all(&mut self, datagram: &[u8]) -> io::Result<()> {
+        if datagram.len() > DATAGRAM {
+            sockopt::set_socket_send_buffer_size_force(&self.socket, datagram.len() + DATAGRAM)?;
+        }
+        retry_on_intr(|| net::send(&self.socket, datagram, SendFlags::empty()))?;
+        let mut first = Ok(());
+        loop {
+            match self.notifications() {
+                Ok(None) => return first,
+                Ok(Some(replies)) => {
+                    first = replies.filter(|each| each.kind == ERROR).map(status).fold(first, Result::and);
+                }
+                Err(Errno::NOBUFS) => first = first.and(Err(Errno::NOBUFS.into())),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+    }
+
+    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
     /// The next datagram of notifications, if one is waiting.
     pub(crate) fn notifications(&mut self) -> Result<Option<impl Iterator<Item = Message<'_>>>, Errno> {
         match self.receive(RecvFlags::DONTWAIT) {
@@ -82,16 +115,7 @@ impl Netlink {
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
-        let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?;
-        let request = [
-            &length.to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &flags.to_ne_bytes(),
-            &sequence.to_ne_bytes(),
-            &[0; 4],
-            payload,
-        ]
-        .concat();
+        let request = frame(kind, flags, sequence, payload);
         retry_on_intr(|| net::send(&self.socket, &request, SendFlags::empty()))?;
         loop {
             // Replies to a request that was given up are passed over.
@@ -99,10 +123,7 @@ impl Netlink {
                 messages(self.receive(RecvFlags::empty())?).filter(|each| each.sequence == sequence)
             {
                 if message.kind == ERROR || message.kind == DONE {
-                    return match field(message.payload, 0).map_or(0, i32::from_ne_bytes) {
-                        0.. => Ok(()),
-                        errno => Err(io::Error::from_raw_os_error(errno.saturating_neg())),
-                    };
+                    return status(message);
                 }
                 each(message.payload);
                 if flags & DUMP == 0 {
@@ -115,6 +136,27 @@ impl Netlink {
     fn receive(&mut self, flags: RecvFlags) -> Result<&[u8], Errno> {
         let (length, _) = retry_on_intr(|| net::recv(&self.socket, &mut self.buffer[..], flags))?;
         Ok(self.buffer.get(..length).unwrap_or_default())
+    }
+}
+
+pub(crate) fn frame(kind: u16, flags: u16, sequence: u32, payload: &[u8]) -> Vec<u8> {
+    let length = u32::try_from(HEADER + payload.len()).unwrap_or(u32::MAX);
+    let flags = flags | REQUEST;
+    [
+        &length.to_ne_bytes()[..],
+        &kind.to_ne_bytes(),
+        &flags.to_ne_bytes(),
+        &sequence.to_ne_bytes(),
+        &[0; 4],
+        payload,
+    ]
+    .concat()
+}
+
+fn status(message: Message<'_>) -> io::Result<()> {
+    match field(message.payload, 0).map_or(0, i32::from_ne_bytes) {
+        0.. => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.saturating_neg())),
     }
 }
 
@@ -158,6 +200,22 @@ pub(crate) fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
         .ok()
 }
 
+pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+/// The text before the first NUL.
+pub(crate) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+pub(crate) fn put_text(request: &mut Vec<u8>, kind: u16, text: &str) {
+    put(request, kind, &[text.as_bytes(), &[0]].concat());
+}
+
 pub(crate) fn put(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
     put_with(request, kind, |request| request.extend_from_slice(value));
 }
@@ -166,7 +224,7 @@ pub(crate) fn put_nested(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce
     put_with(request, kind | NESTED, contents);
 }
 
-fn put_with(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
+pub(crate) fn put_with(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
     let start = request.len();
     request.extend_from_slice(&[0, 0]);
     request.extend_from_slice(&kind.to_ne_bytes());

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde_json::json;
@@ -68,8 +68,14 @@ impl Containerd {
         *self.process.lock() = Some(process);
     }
 
-    pub(crate) fn start(node: &Host, number: u8, view: CgroupView, pod_addresses: u8) -> Self {
-        configure(node, number, pod_addresses);
+    pub(crate) fn start(
+        node: &Host,
+        number: u8,
+        view: CgroupView,
+        pod_addresses: u8,
+        driver: Option<&Path>,
+    ) -> Self {
+        configure(node, number, pod_addresses, driver);
         let has_v1 = node.cgroup.v1_controllers().any(|controllers| controllers == "devices");
         let containerd = Self {
             host: node.with_cgroup(node.cgroup.child("system.slice/containerd.service").created()),
@@ -108,8 +114,15 @@ impl Containerd {
     }
 }
 
-fn configure(node: &Host, number: u8, pod_addresses: u8) {
-    let plugins = tools::cni_plugins().expect("the CNI plugins are missing: run scripts/setup.sh lab");
+fn configure(node: &Host, number: u8, pod_addresses: u8, driver: Option<&Path>) {
+    let mut plugins = tools::cni_plugins().expect("the CNI plugins are missing: run scripts/setup.sh lab");
+    if let Some(podwire) = driver {
+        // containerd runs `loopback` whatever the network says.
+        let script =
+            format!("mkdir -p /run/lab/bin; ln -s {podwire:?} {:?} /run/lab/bin", plugins.join("loopback"));
+        node.sh(&script);
+        plugins = "/run/lab/bin".into();
+    }
     let config = format!(
         r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
@@ -129,7 +142,7 @@ options = {{ BinaryName = "/run/lab/runc" }}
     );
     let last = pod_addresses + 1;
     let (net4, net6) = (format!("10.244.{number}."), format!("fd00:244:{number}::"));
-    let network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [
+    let mut network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [
         {"type": "bridge", "bridge": "cni0", "isGateway": true, "ipMasq": true, "hairpinMode": true, "ipam": {
             "type": "host-local",
             "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
@@ -141,6 +154,14 @@ options = {{ BinaryName = "/run/lab/runc" }}
         {"type": "portmap", "capabilities": {"portMappings": true}},
     ]});
 
+    if driver.is_some() {
+        let mut plugin = network["plugins"][0].take();
+        plugin["type"] = "podwire".into();
+        plugin["capabilities"] = json!({"portMappings": true});
+        plugin["ipMasqExcept"] = json!(["10.244.0.0/16", "fd00:244::/32"]);
+        network["plugins"] = json!([plugin]);
+    }
+
     let dir = node.path("/run/lab");
     fs::create_dir_all(dir.join("cni"))
         .and_then(|()| fs::write(dir.join("cni/lab.conflist"), network.to_string()))
@@ -149,6 +170,9 @@ options = {{ BinaryName = "/run/lab/runc" }}
         .and_then(|()| fs::set_permissions(dir.join("runc"), fs::Permissions::from_mode(0o755)))
         .must("configure containerd");
 
+    if driver.is_some() {
+        return;
+    }
     // The plugin would make the bridge too, but one that changes its address and loses its carrier with its
     // pods, and then drops the next pod's first packets. An idle port keeps this one up.
     node.ip("link add cni0 address 02:00:00:00:00:02 type bridge mcast_snooping 0

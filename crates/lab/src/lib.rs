@@ -28,6 +28,7 @@
 mod cgroup;
 mod containerd;
 mod cri;
+mod engines;
 mod guest;
 mod helper;
 mod host;
@@ -44,9 +45,11 @@ mod rewrite;
 mod servers;
 mod tools;
 mod traffic;
+mod visitor;
 mod wait;
 
 pub use containerd::Containerd;
+pub use engines::{cni_plugins, engine};
 pub use guest::{Guest, GuestBuilder};
 pub use helper::{Helper, HelperFn, helper_main};
 pub use host::{Host, Proto};
@@ -65,6 +68,7 @@ pub use rewrite::Rewrite;
 pub use rustix::process::Signal;
 pub use servers::Servers;
 pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
+pub use visitor::Visitor;
 pub use wait::{patience, wait_for, wait_longer_for, wait_until};
 
 /// Panics with what the lab was trying to do, and why it could not.

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -29,6 +30,7 @@ pub struct NodeBuilder<'lab> {
     view: CgroupView,
     containerd: bool,
     pod_addresses: u8,
+    driver: Option<PathBuf>,
 }
 
 /// A node, whose link to the switch is `eth0`. Its programs run in the root of its cgroup tree.
@@ -51,6 +53,11 @@ impl<'lab> NodeBuilder<'lab> {
     /// Runs containerd on the node. Make the lab with [`Lab::start_with_containerd`].
     pub fn with_containerd(self) -> Self {
         Self { containerd: true, ..self }
+    }
+
+    /// Has containerd use this `podwire` binary as its only CNI plugin, in place of `bridge` and `portmap`.
+    pub fn built_in_driver(self, podwire: Option<&Path>) -> Self {
+        Self { driver: podwire.map(Path::to_owned), ..self }
     }
 
     /// Leaves pods only `count` addresses of each family. With one, each pod gets that of the last.
@@ -84,7 +91,8 @@ impl<'lab> NodeBuilder<'lab> {
         make_router(&host);
         masquerade_guests(&host, number);
 
-        let start_containerd = || Arc::new(Containerd::start(&host, number, view, self.pod_addresses));
+        let start_containerd =
+            || Arc::new(Containerd::start(&host, number, view, self.pod_addresses, self.driver.as_deref()));
         Node {
             containerd: self.containerd.then(start_containerd),
             host,
@@ -97,7 +105,7 @@ impl<'lab> NodeBuilder<'lab> {
     }
 
     pub(crate) fn new(lab: &'lab Lab, number: u8) -> Self {
-        Self { lab, number, view: CgroupView::default(), containerd: false, pod_addresses: 253 }
+        Self { lab, number, view: CgroupView::default(), containerd: false, pod_addresses: 253, driver: None }
     }
 }
 

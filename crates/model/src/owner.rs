@@ -9,10 +9,12 @@ use crate::{Proto, is_false, named_enum};
 
 named_enum! {
     /// What sort of thing an owner or a peer is.
-    Kind, "one of pod, container, unit, process, service, node, range, external or unknown" {
+    Kind, "one of pod, container, attachment, unit, process, service, node, range, external or unknown" {
         Pod = "pod",
         /// A container outside Kubernetes: Docker's, Podman's or Nomad's.
         Container = "container",
+        /// A workload of `podwire net`.
+        Attachment = "attachment",
         /// A systemd unit.
         Unit = "unit",
         /// A process that belongs to none of the above.
@@ -25,6 +27,13 @@ named_enum! {
         Range = "range",
         External = "external",
         Unknown = "unknown",
+    }
+}
+
+impl Kind {
+    /// Whether it can have a network namespace, and so addresses that pass to another when it goes.
+    pub fn is_contained(self) -> bool {
+        matches!(self, Self::Pod | Self::Container | Self::Attachment)
     }
 }
 
@@ -102,9 +111,9 @@ impl Identity {
         Self { name: Some(name.to_owned()), ..Self::of_kind(kind) }
     }
 
-    /// Whether both are the same pod, container or unit. Two containers of a pod are one owner.
+    /// Whether both are the same pod, container, attachment or unit. Two containers of a pod are one owner.
     pub fn same_workload(&self, other: &Self) -> bool {
-        matches!(self.kind, Kind::Pod | Kind::Container | Kind::Unit)
+        (self.kind.is_contained() || self.kind == Kind::Unit)
             && (self.kind, &self.namespace, &self.name, &self.uid)
                 == (other.kind, &other.namespace, &other.name, &other.uid)
     }

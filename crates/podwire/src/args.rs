@@ -6,6 +6,7 @@ mod exports;
 mod filters;
 mod hub;
 mod mistakes;
+mod net;
 mod tunnel;
 
 use std::path::PathBuf;
@@ -20,6 +21,7 @@ pub(crate) use self::clickhouse::SchemaArgs;
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
 pub(crate) use self::mistakes::{explain, nearest, reason};
+pub(crate) use self::net::{NetArgs, NetCommand};
 pub(crate) use self::tunnel::{Tunnel, command_line};
 use crate::output::Format;
 use crate::time::{Clock, DateOrder, Zone};
@@ -52,7 +54,7 @@ impl Cli {
 pub(crate) enum Command {
     /// Record this node's connections, and answer the other commands
     #[command(after_help = AGENT_HELP)]
-    Agent(AgentArgs),
+    Agent(Box<AgentArgs>),
     /// Show whether the agent is recording, what it has lost and what to fix
     #[command(after_help = STATUS_HELP)]
     Status(HubAccess),
@@ -62,6 +64,8 @@ pub(crate) enum Command {
     /// List, follow or add up connections, with their owners and bytes
     #[command(after_help = FLOWS_HELP)]
     Flows(FlowsArgs),
+    /// Give workloads a network through CNI, and leave nothing behind
+    Net(NetArgs),
     /// Watch a cluster for its agents, and answer the other commands for all of them
     #[command(after_help = HUB_HELP)]
     Hub(HubArgs),

@@ -5,6 +5,7 @@ pub(crate) mod clickhouse;
 pub(crate) mod flows;
 pub(crate) mod hub;
 pub(crate) mod manual;
+pub(crate) mod net;
 mod source;
 pub(crate) mod status;
 pub(crate) mod tunnel;

@@ -30,6 +30,7 @@ pub(crate) fn resolve(
     let (cli, ident_rules) = merge(matches, environment)?;
     let socket = cli.socket();
     let Command::Agent(agent) = cli.command else { bail!("the command is not agent") };
+    let agent = *agent;
     Ok(Settings { socket, agent, ident_rules })
 }
 

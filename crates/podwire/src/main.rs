@@ -21,6 +21,9 @@ use crate::commands::{Source, suggest_folder};
 const EXIT_ERROR: u8 = 2;
 
 fn main() -> ExitCode {
+    if let Some(status) = commands::net::as_plugin() {
+        return status;
+    }
     let result = run();
     output::progress::clear();
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -49,6 +52,7 @@ fn run() -> anyhow::Result<u8> {
         Command::Completions { shell } => commands::manual::print_completions(*shell),
         Command::ManPages { folder } => commands::manual::write_pages(folder),
         Command::ClickhouseSchema(args) => commands::clickhouse::print_schema(args),
+        Command::Net(args) => commands::net::run(args, cli.output),
         Command::Status(hub) => runtime()?.block_on(commands::status::run(&source(hub, None)?, cli.output)),
         Command::Whois(args) => {
             let source = commands::clickhouse::source(&cli, &args.hub, &args.reading)?;

@@ -97,6 +97,7 @@ impl Watcher {
     }
 
     fn announce(&self, pods_changed: bool) {
+        self.shared.workloads_wanted.send_replace(());
         if pods_changed {
             self.shared.pod_cgroups_changed.notify_one();
         }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::path::{Place, PodPlace};
 use super::remembered::Remembered;
 use super::timeline::Moment;
+use super::workloads::Workloads;
 
 #[derive(Debug)]
 pub(super) struct Cgroup {
@@ -56,7 +57,7 @@ impl Cgroups {
     }
 
     /// Returns whether it is new, and a pod's.
-    pub(super) fn insert(&mut self, id: u64, path: &str, now: Moment) -> bool {
+    pub(super) fn insert(&mut self, id: u64, path: &str, now: Moment, workloads: &mut Workloads) -> bool {
         if self.by_id.live().contains_key(&id) {
             return false;
         }
@@ -64,13 +65,19 @@ impl Cgroups {
         if let Some(container) = place.pod().and_then(|pod| pod.container.as_ref()) {
             *self.containers.entry(container.clone()).or_default() += 1;
         }
+        if let Place::Engine(place) = &place {
+            workloads.arrive(place.engine, &place.id, now);
+        }
         let is_pod = place.pod().is_some();
         self.by_id.insert(id, Cgroup { place, learnt: now });
         is_pod
     }
 
     /// Returns whether it existed, and was a pod's.
-    pub(super) fn remove(&mut self, id: u64, now: Moment) -> bool {
+    pub(super) fn remove(&mut self, id: u64, now: Moment, workloads: &mut Workloads) -> bool {
+        if let Some(Cgroup { place: Place::Engine(place), .. }) = self.by_id.live().get(&id) {
+            workloads.depart(place.engine, &place.id, now);
+        }
         let pod = self.by_id.live().get(&id).and_then(|cgroup| cgroup.place.pod());
         if let Some(container) = pod.and_then(|pod| pod.container.as_ref())
             && let Some(count) = self.containers.get_mut(container)
@@ -90,15 +97,16 @@ impl Cgroups {
         &mut self,
         began: Moment,
         found: impl IntoIterator<Item = (u64, &'a str)>,
+        workloads: &mut Workloads,
     ) -> bool {
         let mut missing: HashSet<u64> = self.by_id.live().keys().copied().collect();
         let mut pods_changed = false;
         for (id, path) in found {
             missing.remove(&id);
-            pods_changed |= self.insert(id, path, began);
+            pods_changed |= self.insert(id, path, began, workloads);
         }
         for id in missing {
-            pods_changed |= self.remove(id, began);
+            pods_changed |= self.remove(id, began, workloads);
         }
         self.scanned = Some(began);
         pods_changed

@@ -7,6 +7,7 @@ mod path;
 mod pods;
 mod remembered;
 mod timeline;
+mod workloads;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,9 +18,12 @@ use podwire_model::{Health, Identity, Kind, SourceStatus, Timestamp};
 use cgroups::Cgroups;
 use leases::{Claim, Leases};
 pub use listing::{Container, Listing, Network, Pod};
+pub(crate) use path::is_uuid;
 use path::{Place, PodPlace};
 use pods::Pods;
 use timeline::{Moment, Timeline};
+use workloads::Workloads;
+pub use workloads::{Engine, Workload};
 
 pub(crate) const CGROUPS: &str = "cgroups";
 pub(crate) const CRI: &str = "cri";
@@ -64,6 +68,7 @@ pub struct Directory {
     cgroups: Cgroups,
     pods: Pods,
     leases: Leases,
+    workloads: Workloads,
     runtime: Runtime,
     /// When the latest successful listing began.
     listed: Option<Moment>,
@@ -87,6 +92,7 @@ impl Directory {
             cgroups: Cgroups::default(),
             pods: Pods::default(),
             leases: Leases::default(),
+            workloads: Workloads::default(),
             runtime: Runtime::Absent,
             listed: None,
             cgroup_status: SourceStatus::ok(CGROUPS, "not watched"),
@@ -106,18 +112,26 @@ impl Directory {
             Place::Ordinary => Naming::Settled(None),
             Place::Named(identity) => Naming::Settled(Some(identity.clone())),
             Place::Pod(place) => self.pod_at(place, cgroup.learnt),
+            Place::Engine(place) => {
+                let owner = self.workloads.owner(place, cgroup.learnt);
+                Naming::settled_if(owner.is_settled(), Some(owner.into_inner()))
+            }
         }
     }
 
-    /// The pod that held `ip` at `at`; an identity of kind unknown where that is contested or unsure.
+    /// The workload that held `ip` at `at`; an identity of kind unknown where that is contested or unsure.
     pub fn holder(&self, ip: IpAddr, at: Timestamp) -> Naming<Option<Arc<Identity>>> {
+        let (ip, at) = (ip.to_canonical(), self.timeline.moment(at));
+        self.workloads.holder(ip, at, self.pod_holding(ip, at), &self.unknown)
+    }
+
+    fn pod_holding(&self, ip: IpAddr, at: Moment) -> Naming<Option<Arc<Identity>>> {
         if self.runtime == Runtime::Absent {
             return Naming::Settled(None);
         }
-        let at = self.timeline.moment(at);
         let listed = self.listed_since(at);
         let complete = listed && !self.pods.awaits_addresses(at);
-        match self.leases.claim(ip.to_canonical(), at) {
+        match self.leases.claim(ip, at) {
             Claim::Nobody => Naming::settled_if(complete, None),
             Claim::Unsure => Naming::settled_if(complete, Some(self.unknown.clone())),
             Claim::Ending(lease) => Naming::settled_if(complete, Some(lease.identity.clone())),
@@ -133,7 +147,7 @@ impl Directory {
         self.pods.running()
     }
 
-    /// The state of `cgroups` and of `cri`.
+    /// The state of `cgroups`, of `cri`, and of each engine that has a part on this node.
     pub fn sources(&self) -> Vec<SourceStatus> {
         let cgroups = if self.cgroup_status.health != Health::Unavailable && self.containers_are_elsewhere() {
             SourceStatus::degraded(
@@ -150,7 +164,7 @@ impl Directory {
         } else {
             self.cgroup_status.clone()
         };
-        vec![cgroups, self.runtime_status.clone()]
+        [cgroups, self.runtime_status.clone()].into_iter().chain(self.workloads.statuses()).collect()
     }
 
     fn pod_at(&self, place: &PodPlace, learnt: Moment) -> Naming<Option<Arc<Identity>>> {
@@ -189,16 +203,17 @@ impl Directory {
         let now = self.timeline.advance(now);
         self.cgroups.expire(now);
         self.pods.expire(now);
+        self.workloads.expire(now);
     }
 
     /// Returns whether the runtime has to be asked whose it is.
     pub fn cgroup_created(&mut self, id: u64, path: &str, now: Timestamp) -> bool {
-        self.cgroups.insert(id, path, self.timeline.moment(now))
+        self.cgroups.insert(id, path, self.timeline.moment(now), &mut self.workloads)
     }
 
     /// Returns whether it was a pod's.
     pub fn cgroup_removed(&mut self, id: u64, now: Timestamp) -> bool {
-        self.cgroups.remove(id, self.timeline.moment(now))
+        self.cgroups.remove(id, self.timeline.moment(now), &mut self.workloads)
     }
 
     /// Every cgroup that a scan of the whole tree found. Returns whether a pod's came or went.
@@ -207,7 +222,7 @@ impl Directory {
         began: Timestamp,
         found: impl IntoIterator<Item = (u64, &'a str)>,
     ) -> bool {
-        self.cgroups.replace(self.timeline.moment(began), found)
+        self.cgroups.replace(self.timeline.moment(began), found, &mut self.workloads)
     }
 
     /// With [`Health::Unavailable`] no scan will come, so no miss waits for one.

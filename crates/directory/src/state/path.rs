@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use podwire_model::{Identity, Kind};
 
+use super::workloads::Engine;
+
 /// The units of runtimes and kubelets, below which pods are found on some nodes.
 const RUNTIME_UNITS: &[&str] = &[
     "containerd.service",
@@ -39,6 +41,17 @@ pub(super) enum Place {
     Named(Arc<Identity>),
     /// The runtime has the names.
     Pod(PodPlace),
+    /// Docker, Podman or Nomad has them.
+    Engine(EnginePlace),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct EnginePlace {
+    pub(super) engine: Engine,
+    /// A container's or an allocation's.
+    pub(super) id: String,
+    /// The owner if the engine does not know it.
+    pub(super) fallback: Arc<Identity>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -67,11 +80,21 @@ impl Place {
                 return Self::in_pod(uid, container);
             }
             if let Some(found) = container(parent, name) {
-                return found.place(trusted);
+                let place = found.place(trusted);
+                // A user's own containers are not the node's engines', whatever IDs the user gives them.
+                return if unit.is_some_and(|unit| unit.starts_with("user@")) {
+                    place
+                } else {
+                    place.with_engine()
+                };
             }
-            let task = || nomad_task(grandparent, parent, name).or_else(|| lxc_container(name));
+            let task = || {
+                nomad_task(grandparent, parent, name)
+                    .or_else(|| lxc_container(name))
+                    .or_else(|| attachment(name))
+            };
             if trusted && let Some(identity) = task() {
-                return Self::Named(identity.into());
+                return Self::Named(identity.into()).with_engine();
             }
             if unit.is_none() && is_unit(name) {
                 unit = Some(name);
@@ -84,7 +107,17 @@ impl Place {
     pub(super) fn pod(&self) -> Option<&PodPlace> {
         match self {
             Self::Pod(place) => Some(place),
-            Self::Ordinary | Self::Named(_) => None,
+            Self::Ordinary | Self::Named(_) | Self::Engine(_) => None,
+        }
+    }
+
+    fn with_engine(self) -> Self {
+        let Self::Named(identity) = &self else { return self };
+        let engine =
+            Engine::ALL.into_iter().find(|engine| identity.runtime.as_deref() == Some(engine.name()));
+        match (engine, identity.uid.clone()) {
+            (Some(engine), Some(id)) => Self::Engine(EnginePlace { engine, id, fallback: identity.clone() }),
+            _ => self,
         }
     }
 
@@ -168,7 +201,7 @@ fn nomad_task(grandparent: &str, parent: &str, name: &str) -> Option<Identity> {
     })
 }
 
-fn is_uuid(text: &str) -> bool {
+pub(crate) fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
@@ -177,6 +210,12 @@ fn is_uuid(text: &str) -> bool {
 fn lxc_container(name: &str) -> Option<Identity> {
     let name = name.strip_prefix("lxc.payload.").filter(|name| !name.is_empty())?;
     Some(Identity { runtime: Some("lxc".to_owned()), ..Identity::named(Kind::Container, name) })
+}
+
+/// The cgroup of `podwire net run`.
+fn attachment(name: &str) -> Option<Identity> {
+    let id = name.strip_prefix("podwire-")?.strip_suffix(".attachment").filter(|id| !id.is_empty())?;
+    Some(Identity::named(Kind::Attachment, id))
 }
 
 fn is_unit(name: &str) -> bool {

@@ -42,6 +42,11 @@ impl<K: Clone + Eq + Hash, V> Remembered<K, V> {
         self.live.values().chain(self.gone.values().map(|(_, value)| value))
     }
 
+    /// The keys that were retired less than `span` before `now`.
+    pub(super) fn lately_gone(&self, now: Moment, span: Duration) -> impl Iterator<Item = &K> {
+        self.departures.iter().rev().take_while(move |(left, _)| now.since(*left) < span).map(|(_, key)| key)
+    }
+
     pub(super) fn insert(&mut self, key: K, value: V) {
         self.gone.remove(&key);
         self.live.insert(key, value);

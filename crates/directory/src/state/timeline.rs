@@ -46,6 +46,10 @@ impl Timeline {
         self.moment(now)
     }
 
+    pub(super) fn present(&self) -> Moment {
+        self.moment(self.now)
+    }
+
     /// A time in the future that the clock has shown before was read before the step.
     pub(super) fn moment(&self, time: Timestamp) -> Moment {
         match self.before_step {

@@ -5,6 +5,7 @@ mod addresses;
 mod cgroups;
 mod model;
 mod paths;
+mod workloads;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -234,8 +234,7 @@ impl Tracker {
             .cgroup()
             .map_or(Naming::Settled(None), |cgroup| directory.cgroup(cgroup, now.timestamp_of(flow.first)));
         let (Naming::Settled(workload) | Naming::Pending(workload)) = &by_cgroup;
-        let is_container =
-            workload.as_ref().is_some_and(|identity| matches!(identity.kind, Kind::Pod | Kind::Container));
+        let is_container = workload.as_ref().is_some_and(|identity| identity.kind.is_contained());
         if is_container || self.is_node_address(flow.record.local.ip) {
             return by_cgroup;
         }

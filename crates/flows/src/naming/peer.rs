@@ -100,7 +100,7 @@ impl Tracker {
         let Some(flow) = self.flows.get(key).filter(|flow| flow.names.peer_settled) else { return true };
         let (ip, peer) = (flow.record.true_remote().ip, &flow.record.peer);
         match directory.holder(ip, at) {
-            Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind == Kind::Pod => {
+            Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind.is_contained() => {
                 holder.same_workload(&peer.identity)
                     || peer.identity.kind == Kind::Unknown && peer.node.is_none()
             }
@@ -173,7 +173,7 @@ impl Tracker {
 
 /// Each network namespace has a loopback of its own.
 fn can_reach(flow: &Flow, other: &Flow) -> bool {
-    let is_contained = |flow: &Flow| matches!(flow.record.owner.identity.kind, Kind::Pod | Kind::Container);
+    let is_contained = |flow: &Flow| flow.record.owner.identity.kind.is_contained();
     match flow.netns.zip(other.netns) {
         _ if !other.record.local.ip.is_loopback() => true,
         Some((ours, theirs)) => ours == theirs,

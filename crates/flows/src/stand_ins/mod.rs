@@ -10,7 +10,7 @@ use std::time::Duration;
 use podwire_directory::{Directory, Naming};
 use podwire_kernel::Clock;
 use podwire_kernel::conntrack::{Entry, Key};
-use podwire_model::{Counts, Direction, Kind, Outcome, Proto};
+use podwire_model::{Counts, Direction, Outcome, Proto};
 
 use self::place::Place;
 use crate::Tracker;
@@ -168,10 +168,10 @@ impl Tracker {
         let holder_at = |time| directory.holder(flow.record.local.ip, time);
         let has_successor = holder_at(now.timestamp())
             .into_inner()
-            .is_some_and(|holder| holder.kind == Kind::Pod && !holder.same_workload(owner));
+            .is_some_and(|holder| holder.kind.is_contained() && !holder.same_workload(owner));
         let has_left =
             holder_at((now.timestamp() - RUNTIME_PATIENCE).max(flow.names.at)) == Naming::Settled(None);
-        if owner.kind == Kind::Pod && !flow.record.unresolved && (has_successor || has_left) {
+        if owner.kind.is_contained() && !flow.record.unresolved && (has_successor || has_left) {
             self.give_up(Some(key));
             if let Some(tracked) = self.nat.get_mut(claim.id) {
                 tracked.end_mut(claim.side).stand_in = None;

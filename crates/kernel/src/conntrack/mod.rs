@@ -2,6 +2,7 @@
 
 mod entry;
 mod file;
+mod forget;
 mod line;
 mod message;
 mod settings;
@@ -10,6 +11,7 @@ mod socket;
 use std::path::{Path, PathBuf};
 
 pub use entry::{Entry, Event, Key, Progress};
+pub use forget::forget_udp;
 use podwire_model::Tuple;
 pub use settings::{Timeouts, switch_on_accounting};
 

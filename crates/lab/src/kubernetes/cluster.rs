@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Deref;
+use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub struct ClusterBuilder<'lab> {
     plane: ControlPlaneBuilder<'lab>,
     nodes: u8,
     proxy: ProxyMode,
+    driver: Option<PathBuf>,
 }
 
 /// A dual-stack cluster, which dereferences to its [`ControlPlane`].
@@ -42,6 +44,11 @@ impl<'lab> ClusterBuilder<'lab> {
         Self { proxy, ..self }
     }
 
+    /// Wires pods with this `podwire` binary, in place of `bridge` and `portmap`.
+    pub fn built_in_driver(self, podwire: impl Into<PathBuf>) -> Self {
+        Self { driver: Some(podwire.into()), ..self }
+    }
+
     /// Adds flags to the API server's. They are split at white space.
     pub fn api_server_flags(self, flags: &str) -> Self {
         Self { plane: self.plane.api_server_flags(flags), ..self }
@@ -50,10 +57,12 @@ impl<'lab> ClusterBuilder<'lab> {
     /// Returns once pods can be scheduled, and names resolved on every node.
     #[track_caller]
     pub fn start(self) -> Cluster {
-        let Self { plane, nodes, proxy } = self;
+        let Self { plane, nodes, proxy, driver } = self;
         let lab = plane.lab;
         let plane = plane.launch();
-        let nodes: Vec<_> = (0..nodes).map(|_| lab.node().with_containerd().start()).collect();
+        let nodes: Vec<_> = (0..nodes)
+            .map(|_| lab.node().with_containerd().built_in_driver(driver.as_deref()).start())
+            .collect();
         nodes.iter().for_each(|node| worker::route_pods(node, &nodes));
         plane.wait_until_ready();
 
@@ -82,7 +91,7 @@ impl<'lab> ClusterBuilder<'lab> {
     }
 
     pub(crate) fn new(lab: &'lab Lab) -> Self {
-        Self { plane: ControlPlaneBuilder::new(lab), nodes: 2, proxy: ProxyMode::default() }
+        Self { plane: ControlPlaneBuilder::new(lab), nodes: 2, proxy: ProxyMode::default(), driver: None }
     }
 }
 

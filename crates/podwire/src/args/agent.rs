@@ -30,6 +30,15 @@ pub(crate) struct AgentArgs {
     /// The cgroup whose sockets are counted [default: the cgroup2 mount]
     #[arg(long, value_name = "DIR")]
     pub(crate) cgroup: Option<PathBuf>,
+    /// The journals of `podwire net`, which name its workloads
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/podwire/net")]
+    pub(crate) state_dir: PathBuf,
+    /// The node's Nomad agent, which is asked only about allocations that are seen here; or none
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:4646", value_parser = super::net::nomad)]
+    pub(crate) nomad: String,
+    /// A file with a Nomad token that may read jobs
+    #[arg(long, value_name = "FILE")]
+    pub(crate) nomad_token_file: Option<PathBuf>,
     /// This node's name in records [default: the host name]
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     pub(crate) node_name: Option<String>,

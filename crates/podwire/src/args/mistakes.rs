@@ -14,14 +14,8 @@ pub(crate) fn explain(error: &Error) -> String {
         Some(name) => name,
         None => argument.split([' ', '[']).next().unwrap_or_default(),
     };
-    let cli = Cli::command();
-    let shown = cli.get_subcommands().filter(|each| !each.is_hide_set());
-    let commands: Vec<_> = shown.map(|each| each.get_name().to_owned()).collect();
-    let see_help = || {
-        let command =
-            std::env::args_os().skip(1).find_map(|word| commands.iter().find(|name| word == name.as_str()));
-        format!("see `podwire {}--help`", command.map(|name| format!("{name} ")).unwrap_or_default())
-    };
+    let (typed, commands) = typed_commands();
+    let see_help = || format!("see `podwire {typed}--help`");
     let guess = |kind| context(error, kind).pop().map(|name| format!("did you mean {name}?"));
     match error.kind() {
         ErrorKind::InvalidValue if context(error, ContextKind::InvalidValue).concat().is_empty() => {
@@ -66,6 +60,25 @@ pub(crate) fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>
         .filter(|(score, _)| *score > 0.7)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
+}
+
+/// The commands that were typed, each with a space after it, and those that can follow them.
+fn typed_commands() -> (String, Vec<String>) {
+    let cli = Cli::command();
+    let (mut typed, mut command) = (String::new(), &cli);
+    for word in std::env::args_os().skip(1) {
+        if let Some(inner) = command.find_subcommand(word) {
+            (typed, command) = (format!("{typed}{} ", inner.get_name()), inner);
+        }
+    }
+    (
+        typed,
+        command
+            .get_subcommands()
+            .filter(|each| !each.is_hide_set())
+            .map(|each| each.get_name().to_owned())
+            .collect(),
+    )
 }
 
 /// A command that has this flag, where the flag was typed before any command.

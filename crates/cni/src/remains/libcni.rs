@@ -1,0 +1,31 @@
+//! The cache that containerd, CRI-O, Nomad, Podman and cnitool keep through the reference library.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::{Result, files};
+
+const FOLDER: &str = "/var/lib/cni/results";
+
+/// An attachment for which ADD has succeeded, and DEL has not.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Cached {
+    pub(crate) container_id: String,
+    pub(crate) network_name: String,
+    pub(crate) if_name: String,
+    /// Absent in older files.
+    pub(crate) netns: Option<PathBuf>,
+    /// The file's name, which begins with the network's. It is all that an empty or very old file tells.
+    #[serde(skip)]
+    pub(crate) name: String,
+}
+
+pub(crate) fn cached() -> Result<Vec<Cached>> {
+    let read = |name: String| {
+        let bytes = files::read(&Path::new(FOLDER).join(&name), 16 << 20).unwrap_or_default();
+        Cached { name, ..serde_json::from_slice(&bytes).unwrap_or_default() }
+    };
+    Ok(files::names(Path::new(FOLDER))?.into_iter().map(read).collect())
+}

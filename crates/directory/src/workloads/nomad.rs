@@ -1,0 +1,157 @@
+//! Nomad's API. Each question goes on to its servers, so an allocation is asked about only while it is new.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::StatusCode;
+use podwire_model::{Identity, Kind};
+use serde::Deserialize;
+use tokio::net::TcpStream;
+
+use super::folder::Folder;
+use super::http::{self, Failure};
+use super::{Api, PERIOD};
+use crate::shared::{Shared, now};
+use crate::state::is_uuid;
+use crate::{Error, Workload};
+
+/// Nomad names an allocation's network namespace for it.
+const NAMESPACES: &str = "/run/netns";
+/// A client reports an allocation's address to the servers some time after it has it.
+const ADDRESS_WAIT: Duration = Duration::from_secs(30);
+/// One round of questions ends after this, so that the answers so far are of use.
+const ROUND: Duration = Duration::from_secs(2);
+
+/// Where the node's Nomad agent listens, for plain HTTP.
+#[derive(Clone, Debug)]
+pub struct NomadApi {
+    /// A host and a port.
+    pub address: String,
+    /// Has a token that may read jobs. It is read anew for each round.
+    pub token_file: Option<PathBuf>,
+}
+
+pub(super) struct Nomad {
+    api: NomadApi,
+    first_answered: HashMap<String, Instant>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Allocation {
+    name: String,
+    namespace: String,
+    #[serde(rename = "JobID")]
+    job_id: String,
+    job: Option<Job>,
+    network_status: Option<NetworkStatus>,
+}
+
+#[derive(Deserialize)]
+struct Job {
+    /// Of a periodic or dispatched job's run.
+    #[serde(rename = "ParentID")]
+    parent_id: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NetworkStatus {
+    #[serde(rename = "Address")]
+    first: String,
+    #[serde(rename = "AddressIPv6")]
+    ipv6: String,
+}
+
+impl Nomad {
+    pub(super) fn new(api: NomadApi) -> Self {
+        Self { api, first_answered: HashMap::new() }
+    }
+
+    async fn allocation(&self, id: &str, token: Option<&str>) -> Result<Option<Workload>, Error> {
+        let (path, header) = (
+            format!("/v1/allocation/{id}?stale=true&namespace=*"),
+            token.map(|token| ("X-Nomad-Token", token)),
+        );
+        let allocation: Allocation =
+            match http::get(TcpStream::connect(&self.api.address), &path, header).await {
+                Ok(allocation) => allocation,
+                Err(Failure::Status(StatusCode::NOT_FOUND)) => return Ok(None),
+                Err(failure) => {
+                    let fix = match failure {
+                        Failure::Status(StatusCode::FORBIDDEN) => {
+                            "give --nomad-token-file a token that has read-job"
+                        }
+                        _ => "give --nomad the address at which its agent speaks plain HTTP, or none",
+                    };
+                    return Err(Error::new(format!("{} {failure}", self.origin()), fix));
+                }
+            };
+        let parent = allocation.job.and_then(|job| job.parent_id).filter(|parent| !parent.is_empty());
+        let identity = Identity {
+            namespace: Some(allocation.namespace),
+            uid: Some(id.to_owned()),
+            runtime: Some("nomad".to_owned()),
+            workload: Some(parent.unwrap_or(allocation.job_id)),
+            workload_kind: Some("Job".to_owned()),
+            ..Identity::named(Kind::Container, &allocation.name)
+        };
+        let NetworkStatus { first, ipv6 } = allocation.network_status.unwrap_or_default();
+        let addresses = [first, ipv6].iter().filter_map(|text| text.parse().ok()).collect();
+        Ok(Some(Workload { id: id.to_owned(), identity: identity.into(), addresses, at: now(), task: None }))
+    }
+}
+
+impl Api for Nomad {
+    fn origin(&self) -> String {
+        format!("the API at http://{}", self.api.address)
+    }
+
+    async fn ask(&mut self, wanted: &[String], known: &mut Vec<Workload>) -> Result<(), Error> {
+        let read = |path: &PathBuf| {
+            let problem = |cause| {
+                Error::new(format!("cannot read {}: {cause}", path.display()), "check --nomad-token-file")
+            };
+            std::fs::read_to_string(path).map_err(problem)
+        };
+        let token = self.api.token_file.as_ref().map(read).transpose()?;
+        let token = token.as_deref().map(|token| token.trim_start_matches('\u{feff}').trim());
+        known.retain(|each| wanted.contains(&each.id));
+        self.first_answered.retain(|id, _| wanted.contains(id));
+
+        let is_complete = |id: &String| known.iter().any(|each| each.id == *id && !each.addresses.is_empty());
+        let is_awaited =
+            |id: &String| self.first_answered.get(id).is_none_or(|first| first.elapsed() < ADDRESS_WAIT);
+        let mut due: Vec<_> =
+            wanted.iter().filter(|id| is_uuid(id) && !is_complete(id) && is_awaited(id)).collect();
+        due.sort_by_key(|id| self.first_answered.contains_key(*id));
+        let began = Instant::now();
+        for id in due.into_iter().take_while(|_| began.elapsed() < ROUND) {
+            let answer = self.allocation(id, token).await?;
+            self.first_answered.entry(id.clone()).or_insert(began);
+            known.retain(|each| each.id != *id);
+            known.extend(answer);
+        }
+        // An allocation keeps its address while its tasks restart.
+        known.iter_mut().for_each(|each| each.at = now());
+        Ok(())
+    }
+}
+
+pub(super) async fn follow_namespaces(shared: Arc<Shared>) {
+    let mut folder = Folder::watch(NAMESPACES.into());
+    loop {
+        if folder.take_change() {
+            let names = std::fs::read_dir(NAMESPACES)
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+            let ids = names.filter(|name| is_uuid(name)).collect();
+            shared.update(|directory, now| directory.allocations_have_namespaces(ids, now));
+            shared.workloads_wanted.send_replace(());
+        }
+        let _ = tokio::time::timeout(PERIOD, folder.changed()).await;
+    }
+}

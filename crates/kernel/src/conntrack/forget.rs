@@ -1,0 +1,32 @@
+//! Removes entries, so that the next packet of their flows meets the NAT rules anew.
+
+use std::io;
+use std::net::SocketAddr;
+
+use podwire_model::{Endpoint, Proto};
+use rustix::net::netlink::NETFILTER;
+
+use super::message;
+use crate::netlink::Netlink;
+use crate::{Context, Error};
+
+/// Removes the UDP entries for which `is_stale(dialled, answering)` holds: where the first packet was sent, and
+/// where NAT took it. This lists the table, which takes some milliseconds even if it is empty.
+pub fn forget_udp(mut is_stale: impl FnMut(SocketAddr, SocketAddr) -> bool) -> Result<(), Error> {
+    let address = |end: Endpoint| SocketAddr::new(end.ip, end.port.unwrap_or(0));
+    let mut forget = || {
+        let mut netlink = Netlink::open(Some(NETFILTER), 0)?;
+        let mut stale = Vec::new();
+        netlink.dump(message::GET, &message::ALL_FAMILIES, |reply| {
+            let entry = message::decode(reply).filter(|entry| entry.reply.proto == Proto::UDP);
+            let entry =
+                entry.filter(|entry| is_stale(address(entry.key.original.dst), address(entry.reply.src)));
+            stale.extend(entry.map(|entry| entry.key));
+        })?;
+        stale.iter().try_for_each(|key| match netlink.change(message::DELETE, 0, &message::encode_get(key)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        })
+    };
+    forget().while_trying_to("remove stale UDP entries from conntrack")
+}

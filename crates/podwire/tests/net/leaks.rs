@@ -1,0 +1,100 @@
+//! What other runtimes leave behind.
+
+use podwire_lab::wait_until;
+use serde_json::{Value, json};
+
+use crate::rig::{Driver, Rig, assert_says, who_answers, with_both_drivers};
+use crate::support::assert_has;
+
+with_both_drivers!(a_dead_container_is_found_and_its_live_neighbours_are_spared);
+
+fn a_dead_container_is_found_and_its_live_neighbours_are_spared(rig: &Rig) {
+    rig.attach_as_another("live", 8081);
+    rig.attach("ours -p 8082:80");
+    rig.node.ip("netns delete ours");
+    // Only the kernel knows of this one's namespace.
+    let _live = rig.serve("live");
+    rig.node.ip("netns delete live");
+    assert_eq!(rig.net("leaks"), [] as [Value; 0]);
+    let before = rig.snapshot();
+
+    rig.attach_as_another("dead", 8080);
+    rig.node.ip("netns delete dead");
+    let leaks = rig.net("leaks");
+    assert_eq!(leaks.len(), 1, "{leaks:#?}");
+    let expected = json!({"id": "dead", "network": "apps", "addresses": ["10.77.1.4", "fd77:1::4"], "verdict": "dead", "removed": false});
+    assert_has(&leaks[0], expected);
+    assert_says(&leaks[0]["evidence"].to_string(), &["no namespace on the bridge br1 has 10.77.1.4"]);
+    assert_says(&leaks[0]["items"].to_string(), &["8080", "/var/lib/cni/networks/apps/fd77:1::4"]);
+    assert!(rig.snapshot().contains("10.77.1.4"));
+
+    assert_eq!(rig.net("leaks --remove")[0]["removed"], true);
+    wait_until("the link to go", || rig.snapshot().lines().count() <= before.lines().count());
+    rig.assert_as_before(&before, "");
+    assert_eq!(who_answers(rig.outside(), rig.node.v4(8081)), "live");
+}
+
+#[test]
+fn the_bridge_plugins_own_leak_is_removed_even_once_its_address_is_reused() {
+    let Some(rig) = Rig::start(Driver::Reference) else { return };
+    rig.ipv4_only("10.77.1.0/30");
+    let mut network: Value = serde_json::from_str(&rig.read("/run/net.d/apps.conflist")).unwrap();
+    let mut bridge = network["plugins"][1].take();
+    rig.define(&json!({"cniVersion": "1.0.0", "name": "apps", "plugins": [bridge]}));
+    (bridge["name"], bridge["cniVersion"]) = ("apps".into(), "1.0.0".into());
+
+    rig.attach_as_another("dead", 0);
+    rig.node.ip("netns delete dead");
+    assert!(rig.call("bridge", "DEL", "dead", &bridge).status.success());
+    rig.attach_as_another("heir", 0);
+    let rules = || rig.node.sh("iptables-save -t nat");
+    assert_says(&rules(), &["dead", "heir"]);
+
+    let leaks = rig.net("leaks --remove");
+    assert_eq!(leaks.len(), 1);
+    assert_has(
+        &leaks[0],
+        json!({"id": "dead", "evidence": ["10.77.1.2 is now reserved for heir"], "removed": true}),
+    );
+    assert!(
+        !rules().contains("dead")
+            && rules().matches("heir").count() == 3
+            && rules().matches(":CNI-").count() == 1
+    );
+}
+
+#[test]
+fn what_cannot_be_proven_dead_is_listed_and_kept() {
+    let Some(rig) = Rig::start(Driver::Reference) else { return };
+    rig.ipv4_only("10.77.1.0/24");
+    rig.attach_as_another("machine", 8080);
+    // As when the address is handed on to a virtual machine.
+    rig.node.sh("ip -n machine address flush dev eth0");
+    rig.write("/var/lib/cni/networks/apps/10.77.1.9", "");
+    let before = rig.snapshot();
+    let leaks = rig.net("leaks --remove");
+    assert_has(&leaks[0], json!({"id": "machine", "verdict": "unsure", "removed": false}));
+    assert_has(&leaks[1], json!({"id": null, "addresses": ["10.77.1.9"], "verdict": "unsure"}));
+    rig.assert_as_before(&before, "");
+
+    rig.node.ip("netns delete machine");
+    assert!(rig.net("leaks --remove").iter().all(|leak| leak["removed"] == true));
+    assert!(!rig.snapshot().contains("10.77.1."));
+}
+
+#[test]
+fn a_live_container_is_spared_even_if_its_address_is_reserved_for_another() {
+    let Some(rig) = Rig::start(Driver::Reference) else { return };
+    rig.ipv4_only("10.77.1.0/24");
+    rig.attach_as_another("live", 8080);
+    let rules = || rig.node.sh("iptables -t nat -S | grep -c live");
+    let before = rules();
+    rig.node.sh("rm -r /var/lib/cni/networks/apps");
+    rig.write("/var/lib/cni/networks/renamed/10.77.1.2", "stale\r\neth0");
+    rig.net("leaks --remove");
+    assert_eq!(rules(), before);
+
+    assert_eq!(rig.attach_as_another("twin", 8081)["ips"][0]["address"], "10.77.1.2/24");
+    rig.net("leaks --remove");
+    assert_eq!(rules(), before);
+}
