@@ -8,8 +8,8 @@ use podwire_api::Failure;
 use podwire_ident::Tokens;
 use podwire_kernel::Clock;
 use podwire_model::{
-    Answer, Attribute, Condition, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Reach, Record, Totals,
-    Verdict, Window,
+    Answer, Attribute, Condition, Direction, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Reach,
+    Record, Totals, Verdict, Window,
 };
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
@@ -86,8 +86,10 @@ impl History {
         by: GroupBy,
         keep_going: KeepGoing,
     ) -> Result<Totals, Failure> {
-        let sees_one_end =
-            |condition: &Condition| matches!(condition.subject().0, Attribute::Fqdn | Attribute::Direction);
+        let sees_one_end = |condition: &Condition| match condition.subject().0 {
+            Attribute::Direction => condition.value() != Direction::Forward.name(),
+            other => other == Attribute::Fqdn,
+        };
         if !filter.conditions().any(sees_one_end) {
             return self.reader.totals(window, filter, by, keep_going).map_err(Failure::new);
         }

@@ -75,6 +75,9 @@ pub struct Identity {
     pub namespace_labels: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<NamedPort>,
+    /// A pod that shares its node's network.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub host_network: bool,
 }
 
 /// A container's port that has a name.
@@ -104,11 +107,17 @@ impl Identity {
             region: None,
             namespace_labels: BTreeMap::new(),
             ports: Vec::new(),
+            host_network: false,
         }
     }
 
     pub fn named(kind: Kind, name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..Self::of_kind(kind) }
+    }
+
+    /// Itself, if it is a pod that a network policy can select.
+    pub fn networked_pod(&self) -> Option<&Self> {
+        Some(self).filter(|it| it.kind == Kind::Pod && !it.host_network && it.namespace.is_some())
     }
 
     /// Whether both are the same pod, container, attachment or unit. Two containers of a pod are one owner.

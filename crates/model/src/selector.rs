@@ -87,11 +87,15 @@ fn set(text: &str) -> Option<Vec<String>> {
 }
 
 fn value(text: &str) -> Option<String> {
-    text.trim().chars().all(is_name_char).then(|| text.trim().to_owned())
+    is_label_value(text.trim()).then(|| text.trim().to_owned())
+}
+
+pub fn is_label_value(value: &str) -> bool {
+    value.chars().all(is_name_char)
 }
 
 /// Whether `key` has the form `[prefix/]name`.
-pub(crate) fn is_label_key(key: &str) -> bool {
+pub fn is_label_key(key: &str) -> bool {
     key.splitn(2, '/').all(|part| !part.is_empty() && part.chars().all(is_name_char))
 }
 

@@ -5,6 +5,7 @@ mod clickhouse;
 mod exports;
 mod filters;
 mod hub;
+mod insight;
 mod mistakes;
 mod net;
 mod tunnel;
@@ -20,6 +21,7 @@ use self::clickhouse::Fleet;
 pub(crate) use self::clickhouse::SchemaArgs;
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
+pub(crate) use self::insight::{CheckArgs, CostArgs, GenerateArgs, Past, Policy};
 pub(crate) use self::mistakes::{explain, nearest, reason};
 pub(crate) use self::net::{NetArgs, NetCommand};
 pub(crate) use self::tunnel::{Tunnel, command_line};
@@ -66,6 +68,12 @@ pub(crate) enum Command {
     Flows(FlowsArgs),
     /// Give workloads a network through CNI, and leave nothing behind
     Net(NetArgs),
+    /// Add up the network bill: bytes by where they went, and at your prices what they cost
+    #[command(after_help = insight::COST_HELP)]
+    Cost(CostArgs),
+    /// Write NetworkPolicies from the history, or replay it against any
+    #[command(subcommand, after_help = insight::POLICY_HELP)]
+    Policy(Policy),
     /// Watch a cluster for its agents, and answer the other commands for all of them
     #[command(after_help = HUB_HELP)]
     Hub(HubArgs),

@@ -2,10 +2,13 @@
 
 pub(crate) mod agent;
 pub(crate) mod clickhouse;
+pub(crate) mod cost;
 pub(crate) mod flows;
 pub(crate) mod hub;
 pub(crate) mod manual;
 pub(crate) mod net;
+mod past;
+pub(crate) mod policy;
 mod source;
 pub(crate) mod status;
 pub(crate) mod tunnel;

@@ -1,7 +1,25 @@
 //! Text files, as editors and spreadsheets save them. The text has no BOM, and its lines end in `\n`.
 
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{anyhow, ensure};
+
 /// Windows-1252's bytes from 0x80 to 0x9F. The others are Unicode's own numbers.
 const WINDOWS_1252: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
+
+/// A file of at most `mebibytes`, or standard input for `-`.
+pub(crate) fn read(path: &Path, mebibytes: u64) -> anyhow::Result<String> {
+    let (name, most, mut bytes) = (path.display(), mebibytes << 20, Vec::new());
+    let read = if path == "-" {
+        std::io::stdin().take(most + 1).read_to_end(&mut bytes)
+    } else {
+        std::fs::File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes))
+    };
+    let length = read.map_err(|cause| anyhow!("cannot read {name}: {cause}"))?;
+    ensure!(length as u64 <= most, "{name} is larger than {mebibytes}MiB; check that it is the right file");
+    decode_any(&bytes).ok_or_else(|| anyhow!("{name} is not text; save it as UTF-8"))
+}
 
 /// UTF-8 or UTF-16, with any line ending. The error is the number of the first line that is neither.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, usize> {

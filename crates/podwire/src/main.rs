@@ -58,6 +58,10 @@ fn run() -> anyhow::Result<u8> {
             let source = commands::clickhouse::source(&cli, &args.hub, &args.reading)?;
             runtime()?.block_on(commands::whois::run(&source, args, cli.output)).map_err(suggest_folder)
         }
+        Command::Cost(args) => runtime()?.block_on(commands::cost::run(&cli, args)).map_err(suggest_folder),
+        Command::Policy(args) => {
+            runtime()?.block_on(commands::policy::run(&cli, args)).map_err(suggest_folder)
+        }
         Command::Flows(args) => {
             let source = commands::clickhouse::source(&cli, &args.hub, &args.reading)?;
             runtime()?.block_on(commands::flows::run(&source, args, cli.output)).map_err(suggest_folder)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
-use podwire_model::{Field, Kind};
+use podwire_model::{Field, Kind, Locality, PASSING_LABELS, PRIVATE_RANGES};
 
 use crate::tables::{ENDS, IDENTITY_TEXTS};
 
@@ -134,8 +134,50 @@ impl View {
             Field::PeerZone => peer["zone"].clone(),
             Field::PeerRegion => peer["region"].clone(),
             Field::OriginNode => owner["node"].clone(),
+            Field::Locality => self.locality(),
+            Field::Profile => owner.profile(),
+            Field::PeerProfile => peer.profile(),
+            Field::PeerNetwork => self.peer_network(),
         };
         format!("nullIf({text}, '')")
+    }
+
+    fn locality(&self) -> String {
+        let Self { node, owner, peer, .. } = self;
+        let differ = |field| format!("{0} != '' AND {1} != '' AND {0} != {1}", owner[field], peer[field]);
+        let cases = [
+            (format!("{} OR {} = {node}", peer["watched"], peer["node"]), Locality::SameNode),
+            (differ("region"), Locality::CrossRegion),
+            (differ("zone"), Locality::CrossZone),
+            (format!("{0} != '' AND {0} = {1}", peer["zone"], owner["zone"]), Locality::SameZone),
+            (
+                format!(
+                    "{} = '' AND {} IN ('external', 'range') AND NOT {}",
+                    peer["zone"],
+                    peer["kind"],
+                    self.true_remote().is_private()
+                ),
+                Locality::Internet,
+            ),
+        ];
+        format!(
+            "multiIf({}'')",
+            cases.map(|(condition, locality)| format!("{condition}, '{locality}', ")).concat()
+        )
+    }
+
+    fn peer_network(&self) -> String {
+        let (Self { direction, peer, .. }, end) = (self, self.true_remote());
+        let (kind, is_private) = (&peer["kind"], end.is_private());
+        format!(
+            "multiIf({kind} = 'pod' AND {} != '' AND NOT {}, '',
+                     {kind} = 'external' AND ({direction} != 'out' OR NOT {is_private}),
+                     concat(if({is_private}, 'private', 'public'), if({}, '-ipv4', '-ipv6')), {})",
+            peer["namespace"],
+            peer.is_on_host(),
+            end.is_ipv4(),
+            end.address_text()
+        )
     }
 }
 
@@ -184,6 +226,27 @@ impl Party {
         format!("JSONExtract({}, 'labels', {key}, 'Nullable(String)')", self["identity"])
     }
 
+    fn is_on_host(&self) -> String {
+        format!("JSONExtractBool({}, 'host_network')", self["identity"])
+    }
+
+    fn profile(&self) -> String {
+        let passing = PASSING_LABELS.map(|key| format!("'{key}'")).join(", ");
+        let labels = format!("JSONExtract({}, 'labels', 'Map(String, String)')", self["identity"]);
+        let fields = [
+            self["kind"].clone(),
+            self["namespace"].clone(),
+            first_known(&self["workload"], &self["name"]),
+            self["workload_kind"].clone(),
+            format!("mapFilter((key, value) -> NOT has([{passing}], key), {labels})"),
+            self.service_name(),
+            format!("toBool({})", self.is_on_host()),
+        ];
+        // Tuples of columns may have names, and would then be written as objects.
+        let fields = fields.map(|field| format!("toJSONString({field})")).join(", ',', ");
+        format!(r"replaceAll(concat('[', {fields}, ']'), '\\/', '/')")
+    }
+
     fn service_name(&self) -> String {
         let (namespace, name) = (&self["service_namespace"], &self["service"]);
         format!("if({namespace} != '' AND {name} != '', concat({namespace}, '/', {name}), '')")
@@ -222,6 +285,13 @@ impl End {
 
     pub(crate) fn is_ipv4(&self) -> String {
         format!("{} BETWEEN toIPv6('0.0.0.0') AND toIPv6('255.255.255.255')", self.ip)
+    }
+
+    fn is_private(&self) -> String {
+        let holds = |range: ipnet::IpNet| {
+            format!("{} BETWEEN toIPv6('{}') AND toIPv6('{}')", self.ip, range.network(), range.broadcast())
+        };
+        format!("({})", PRIVATE_RANGES.map(holds).join(" OR "))
     }
 
     fn address_text(&self) -> String {

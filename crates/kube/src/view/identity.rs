@@ -54,6 +54,7 @@ impl View {
             region: node.and_then(|node| node.region.as_deref()).map(str::to_owned),
             namespace_labels: namespace.map(|it| it.value.labels.to_map()).unwrap_or_default(),
             ports: pod.ports.to_vec(),
+            host_network: pod.host_network,
             ..Identity::named(Kind::Pod, &pod.name)
         };
         (identity, is_complete)

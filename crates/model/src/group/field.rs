@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::selector::is_label_key;
-use crate::{Direction, Kind, ParseError, Party, Record, named_enum};
+use crate::{Direction, Kind, ParseError, Party, Profile, Record, named_enum};
 
 /// With the bound on groups, this bounds the memory of a query.
 const MAX_FIELDS: usize = 12;
@@ -34,7 +34,8 @@ named_enum! {
     /// What records can be grouped by, beside their owner's labels.
     Field, "a field: use namespace, workload, pod, container, unit, owner, kind, process, pid, node, zone, \
             region, service, dns, proto, direction, outcome, port, local-ip, remote-ip, peer, peer-kind, \
-            peer-namespace, peer-workload, peer-pod, peer-node, peer-zone, peer-region, origin-node or label:KEY" {
+            peer-namespace, peer-workload, peer-pod, peer-node, peer-zone, peer-region, origin-node, \
+            locality, profile, peer-profile, peer-network or label:KEY" {
         Namespace = "namespace",
         Workload = "workload",
         Pod = "pod",
@@ -65,6 +66,10 @@ named_enum! {
         PeerRegion = "peer-region",
         /// The node from which a forwarded connection came.
         OriginNode = "origin-node",
+        Locality = "locality",
+        Profile = "profile",
+        PeerProfile = "peer-profile",
+        PeerNetwork = "peer-network",
     }
 }
 
@@ -147,6 +152,10 @@ impl Field {
             Self::PeerZone => peer.identity.zone.clone()?,
             Self::PeerRegion => peer.identity.region.clone()?,
             Self::OriginNode => owner.node.as_deref()?.to_owned(),
+            Self::Locality => record.locality()?.to_string(),
+            Self::Profile => Profile::text_of(&owner.identity),
+            Self::PeerProfile => Profile::text_of(&peer.identity),
+            Self::PeerNetwork => record.peer_network()?.to_string(),
         };
         Some(FieldValue::Text(text))
     }

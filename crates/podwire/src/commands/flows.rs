@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use podwire_api::{Event, Events, FlowsQuery, Missed};
-use podwire_model::{Gap, GroupBy, Interval, Record, Total, Totals, Window};
+use podwire_model::{Gap, GroupBy, Interval, Record, Total, Totals};
 use tokio::time::{Instant, timeout_at};
 
-use super::Source;
+use super::{Source, past};
 use crate::args::FlowsArgs;
 use crate::output::records::{self, INTERVAL_CSV, RECORD_CSV, Rows, TOTAL_CSV};
 use crate::output::{self, Column, Format, Stdout, Table, progress};
@@ -46,31 +46,14 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
 }
 
 async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<()> {
-    let clock = args.reading.clock();
-    let read =
-        |text: &Option<String>, flag| text.as_ref().map(|text| clock.read(text)).transpose().context(flag);
-    let (from, to) = (read(&args.since, "--since")?, read(&args.until, "--until")?);
-    if let Some(warning) = from.as_ref().and_then(|from| from.future_warning(clock.now)) {
-        bail!("--since: {warning}");
-    }
-    let until = to.map_or_else(time::now, |to| to.at);
-    let since = from.map_or(until - FlowsQuery::DEFAULT_SPAN, |from| from.at);
-    ensure!(
-        since <= clock.now,
-        "--until: {} is in the future; check its zone, or add --since",
-        time::in_full(until)
-    );
-    ensure!(
-        since < until,
-        "--since ({}) must be earlier than --until ({})",
-        time::in_full(since),
-        time::in_full(until)
-    );
+    let window = past::window(&args.reading.clock(), [&args.since, &args.until], |until| {
+        until - FlowsQuery::DEFAULT_SPAN
+    })?;
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
-    let query = FlowsQuery { window: Window { since, until }, filter: args.filters.0.clone(), group_by };
+    let query = FlowsQuery { window, filter: args.filters.0.clone(), group_by };
     let events = progress::while_searching(source.client()?.flows(&query)).await?;
-    let rows = if time::is_today(since) { Rows::Recent } else { Rows::Past };
+    let rows = if time::is_today(window.since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.map(|by| by.keys()) {
         None => Printer::new(format, records::record_columns(rows), records::titles(RECORD_CSV), Vec::new()),
         Some(keys) => {

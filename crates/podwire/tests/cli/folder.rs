@@ -67,3 +67,35 @@ fn a_folder_answers_with_no_agent() {
         "{many:?}"
     );
 }
+
+#[test]
+fn the_bill_covers_all_of_history_and_says_how_much_of_it_was_recorded() {
+    let folder = history();
+    let prices = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/prices.example.toml");
+    let ran = ask(&folder, &format!("cost -o json --until 2026-01-06T09:50:00Z --prices {prices}"));
+    assert!(ran.err.contains("09:10:00 to 09:50:00 UTC, of which 50% has no gap"), "{ran:?}");
+    let flows = ask(&folder, "flows -o json --since 2026-01-06 --group-by proto").json();
+    let bytes =
+        |rows: &[serde_json::Value]| rows.iter().map(|row| row["bytes"].as_u64().unwrap()).sum::<u64>();
+    assert_eq!(bytes(&ran.json()), bytes(&flows));
+    assert!(ran.json()[0]["class"] == "internet-out" && ran.json()[0]["cost"].is_number(), "{ran:?}");
+}
+
+#[test]
+fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_line() {
+    let folder = history();
+    let generated = ask(&folder, "policy generate -n shop");
+    assert!(generated.out.contains("# WARNING: the window has gaps"), "{generated:?}");
+    let file = folder.path().join("shop.yaml");
+    let check = |text: String| {
+        std::fs::write(&file, text).unwrap();
+        ask(&folder, &format!("policy check -o json {}", file.display()))
+    };
+    assert_eq!(check(format!("\u{feff}{}", generated.out.replace('\n', "\r\n"))).code, 0);
+    let blocked = check(generated.out.replace("protocol: TCP", "protocol: UDP"));
+    assert!(blocked.code == 1 && blocked.json()[0]["blocked_at"] == "egress", "{blocked:?}");
+    let line = 1 + generated.out.lines().position(|line| line == "  egress:").unwrap();
+    let bad = check(generated.out.replace("  egress:", "  egres:"));
+    assert!(bad.code == 2 && bad.err.contains(&format!("shop.yaml:{line}: ")), "{bad:?}");
+    assert_eq!(ask(&folder, "policy generate -n shpo").code, 2);
+}

@@ -51,7 +51,11 @@ impl<'cluster> Hub<'cluster> {
 
     /// Runs a command as the cluster's administrator.
     pub(crate) fn output(&self, args: &[&str]) -> Output {
-        let common = ["-o", "json", "--hub", &self.url(), "--kubeconfig", self.cluster.admin_kubeconfig()];
+        self.as_text(&[args, &["-o", "json"]].concat())
+    }
+
+    pub(crate) fn as_text(&self, args: &[&str]) -> Output {
+        let common = ["--hub", &self.url(), "--kubeconfig", self.cluster.admin_kubeconfig()];
         self.cluster.control_plane().output(PODWIRE, &[args, &common].concat())
     }
 

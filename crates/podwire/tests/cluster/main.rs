@@ -6,6 +6,7 @@
 
 mod dns;
 mod hub;
+mod insight;
 mod outages;
 mod owners;
 mod services;
@@ -38,7 +39,7 @@ fn run(mode: ProxyMode) {
 
     let mut steps = services::STEPS.to_vec();
     if mode == ProxyMode::Iptables || full() {
-        steps.extend([dns::STEPS, owners::STEPS].concat());
+        steps.extend([dns::STEPS, owners::STEPS, insight::STEPS].concat());
     }
     steps::run_together(&shop, &steps);
     if mode == ProxyMode::Nftables || full() {

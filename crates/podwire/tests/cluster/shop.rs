@@ -37,6 +37,7 @@ pub(crate) const EXTERNAL_IP: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 81);
 pub(crate) struct Shop<'lab> {
     pub cluster: &'lab Cluster,
     pub outside: &'lab Host,
+    pub files: &'lab str,
     pub hub: Hub<'lab>,
     pub n1: Agent<'lab>,
     pub n2: Agent<'lab>,
@@ -70,7 +71,7 @@ impl<'lab> Shop<'lab> {
         }
         cluster.wait_for_proxies(BALANCER_IP, web.v4(PUBLIC.target()));
         hub.wait_for_agents();
-        Self { cluster, outside: lab.outside(), hub, n1, n2, cart, web, server }
+        Self { cluster, outside: lab.outside(), files: lab.files(), hub, n1, n2, cart, web, server }
     }
 
     /// The pod `web` as the peer of one who reached it through `service`.

@@ -157,7 +157,7 @@ pub(crate) fn assert_has(actual: &Value, expected: Value) {
 }
 
 /// nftables' own count of the packets that enter and leave a host's sockets.
-pub(crate) struct Counters<'host>(&'host Host);
+pub(crate) struct Counters<'host>(&'host Host, String);
 
 impl<'host> Counters<'host> {
     /// Counts the packets that have `port` at either end.
@@ -168,13 +168,17 @@ impl<'host> Counters<'host> {
                                     meta l4proto {{ tcp, udp }} th dport {port} counter name {name}"
             )
         };
-        Self::with(host, rules)
+        Self::in_table(host, format!("truth{port}"), rules)
     }
 
     /// `rules` makes the rules that feed the counter with a given name.
     pub(crate) fn with(host: &'host Host, rules: impl Fn(&'static str) -> String) -> Self {
+        Self::in_table(host, "truth".to_owned(), rules)
+    }
+
+    fn in_table(host: &'host Host, table: String, rules: impl Fn(&'static str) -> String) -> Self {
         host.nft(&format!(
-            "table inet truth {{
+            "table inet {table} {{
                  counter rx {{}}
                  counter tx {{}}
                  chain in {{ type filter hook input priority 0; {}; }}
@@ -183,13 +187,13 @@ impl<'host> Counters<'host> {
             rules("rx"),
             rules("tx")
         ));
-        Self(host)
+        Self(host, table)
     }
 
     /// `way` is `tx` or `rx`.
     pub(crate) fn read(&self, way: &str) -> Tally {
         let listing: Value =
-            serde_json::from_str(&self.0.run("nft", &["-j", "list", "counter", "inet", "truth", way]))
+            serde_json::from_str(&self.0.run("nft", &["-j", "list", "counter", "inet", &self.1, way]))
                 .unwrap();
         let counter = &listing["nftables"][1]["counter"];
         (counter["bytes"].as_u64().unwrap(), counter["packets"].as_u64().unwrap())

@@ -2,6 +2,7 @@
 //!
 //! The argument is the number of connections: 500,000, or 10 million with `PODWIRE_FULL` set.
 
+mod insight;
 mod traffic;
 
 use std::error::Error;
@@ -53,7 +54,8 @@ fn main() -> Result<()> {
     }
     println!("{:56} {:>9} {:>9} {:>12}", "", "median", "worst", "scan/median");
     whois(dir.path(), &run, scan)?;
-    totals(&reader, scan)
+    totals(&reader, scan)?;
+    insight::measure(&reader, scan)
 }
 
 /// Short connections alone, at 100 a second, in each form of a slice.

@@ -11,8 +11,8 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use podwire_model::{
-    Attribute, Counts, Direction, Endpoint, Field, Filter, FlowId, GroupBy, Identity, Kind, Party, Record,
-    Side, Sum,
+    Attribute, Counts, Direction, Endpoint, Field, Filter, FlowId, GroupBy, Identity, Kind, Party,
+    PeerNetwork, Record, Side, Sum,
 };
 use rusqlite::{Connection as Db, Result};
 
@@ -33,9 +33,9 @@ const NO_PORT: u32 = 1 << 16;
 pub(crate) enum Detail {
     /// The owner's identity, the cluster, the node, the protocol, the direction and the outcome.
     Owners = 0,
-    /// The owner's process, and the peer.
+    /// The owner's process, the peer, and whether its address is a private one.
     Parties = 1,
-    /// The ports of the end that accepted the connection.
+    /// The ports of the end that accepted the connection, and the peer's network.
     Ports = 2,
     /// The addresses of both ends, and the host name.
     Addresses = 3,
@@ -63,6 +63,12 @@ impl Detail {
 
     /// Leaves out of `record` what this level does not keep.
     fn reduce(self, record: &mut Record) {
+        let peer_address = match (self, record.peer_network()) {
+            (Self::Addresses, _) => record.true_remote().ip,
+            (Self::Ports, Some(PeerNetwork::Address(ip))) => ip,
+            (Self::Ports | Self::Parties, _) => record.typical_peer_address(),
+            (Self::Owners, _) => Ipv4Addr::UNSPECIFIED.into(),
+        };
         let clients = client_ends(record.direction);
         for (end, is_client) in ends_mut(record).into_iter().zip(clients) {
             let Some(end) = end else { continue };
@@ -75,6 +81,7 @@ impl Detail {
         if self < Self::Ports {
             (record.outside, record.backend, record.origin) = (None, None, None);
         }
+        record.backend.as_mut().or(record.origin.as_mut()).unwrap_or(&mut record.remote).ip = peer_address;
         if self < Self::Parties {
             thread_local!(static NOBODY: Arc<Identity> = Arc::new(Identity::of_kind(Kind::Unknown)));
             record.owner = Party::new(record.owner.identity.clone());
@@ -131,15 +138,17 @@ impl Needs {
                 Some(Detail::Owners)
             }
             Field::Node | Field::Proto | Field::Direction | Field::Outcome => Some(Detail::Owners),
-            Field::Workload | Field::Zone | Field::Region => Some(Detail::Owners),
+            Field::Workload | Field::Zone | Field::Region | Field::Profile => Some(Detail::Owners),
             // An owner that is a bare process goes by the process's name.
             Field::Owner | Field::Process => Some(Detail::Parties),
             Field::PeerKind | Field::PeerNamespace | Field::PeerPod => Some(Detail::Parties),
             Field::PeerWorkload | Field::PeerNode | Field::PeerZone | Field::PeerRegion => {
                 Some(Detail::Parties)
             }
-            Field::Service | Field::OriginNode => Some(Detail::Parties),
-            Field::Port => Some(Detail::Ports),
+            Field::Service | Field::OriginNode | Field::Locality | Field::PeerProfile => {
+                Some(Detail::Parties)
+            }
+            Field::Port | Field::PeerNetwork => Some(Detail::Ports),
             Field::LocalIp | Field::RemoteIp | Field::Peer | Field::Dns => Some(Detail::Addresses),
             _ => None,
         });

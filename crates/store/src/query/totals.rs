@@ -76,6 +76,17 @@ impl Visitor for Adder<'_> {
             let enough = filterable.clone().find(|rollup| meets(to_group, rollup));
             let is_evicted = evicted.contains_key(&tenant);
             if !is_evicted && (enough.is_none() || !hours_will_do) {
+                // A rollup too coarse to add up can still show that the rows have nothing to add.
+                if let Some(rollup) = filterable.next() {
+                    let mut has_match = false;
+                    view.cells(rollup, &mut |cell| {
+                        has_match = has_match || self.filter.matches(&cell.record);
+                        Ok(())
+                    })?;
+                    if !has_match {
+                        continue;
+                    }
+                }
                 // Packing gave each row its connection's names, so each adds up alone.
                 view.blocks(search, Pick { tenant: Some(&tenant), only_final: false }, &mut |row| {
                     if row.span.touches(window) {

@@ -1,0 +1,203 @@
+//! Who talked to whom around one namespace, from a few questions for totals.
+//!
+//! The first is answered from rollups, which have no public addresses. Those take a search through
+//! records, so only edges that are small enough to be worth it get one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use podwire_model::{
+    Attribute, Condition, Direction, Filter, GroupBy, Locality, ParseError, PeerNetwork, Profile, Proto,
+    Side, Total,
+};
+
+use super::generate::{self, Generated};
+use super::spec::Way;
+
+const FIELDS: &str = "direction,proto,port,locality,profile,peer-profile,peer-network";
+const MAX_CONNECTIONS_TO_SEARCH: u64 = 100_000;
+/// With more, a filter on them would be longer than it is worth.
+const MAX_PORTS_TO_NAME: usize = 64;
+
+/// Connections that are alike to a policy, as one end saw them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Edge {
+    pub own: Profile,
+    pub way: Way,
+    pub peer: Profile,
+    /// `None` for a pod that a selector can match.
+    pub network: Option<PeerNetwork>,
+    pub proto: Proto,
+    pub port: u16,
+}
+
+/// What was learnt.
+#[derive(Default)]
+pub(super) struct Seen {
+    /// With the connections of each.
+    pub edges: BTreeMap<Edge, u64>,
+    pub unanswered_udp: BTreeSet<Edge>,
+    pub has_undirected: bool,
+    pub is_incomplete: bool,
+    /// Some edges were too large to be searched for their addresses.
+    pub has_unsearched: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Question {
+    Established,
+    UnansweredUdp,
+    Addresses,
+}
+
+pub struct Edges {
+    namespace: String,
+    filter: Filter,
+    takes_unanswered_udp: bool,
+    most_to_search: u64,
+    asking: Option<Question>,
+    seen: Seen,
+}
+
+impl Edges {
+    pub fn new(namespace: &str, takes_unanswered_udp: bool, searches_all: bool) -> Result<Self, ParseError> {
+        let in_namespace = Condition::new(Attribute::Namespace, Side::Either, namespace)?;
+        Ok(Self {
+            namespace: in_namespace.value().to_owned(),
+            filter: vec![in_namespace, "not-direction=forward".parse()?].into(),
+            takes_unanswered_udp,
+            most_to_search: if searches_all { u64::MAX } else { MAX_CONNECTIONS_TO_SEARCH },
+            asking: Some(Question::Established),
+            seen: Seen::default(),
+        })
+    }
+
+    /// The totals that [`Self::take_answer`] needs next.
+    pub fn next_question(&self) -> Option<(Filter, GroupBy)> {
+        let (conditions, more_fields) = match self.asking? {
+            Question::Established => ("outcome=established".to_owned(), ""),
+            Question::UnansweredUdp => ("outcome=no-reply proto=udp".to_owned(), ""),
+            Question::Addresses => {
+                let ports: BTreeSet<_> =
+                    self.to_search().map(|edge| format!(" to-port={}", edge.port)).collect();
+                let ports: String =
+                    if ports.len() > MAX_PORTS_TO_NAME { String::new() } else { ports.into_iter().collect() };
+                let unanswered = if self.takes_unanswered_udp { " outcome=no-reply" } else { "" };
+                (format!("kind=external outcome=established{unanswered}{ports}"), ",peer")
+            }
+        };
+        let mut filter = self.filter.clone();
+        conditions.split(' ').flat_map(str::parse).for_each(|condition| filter.add(condition));
+        Some((filter, format!("{FIELDS}{more_fields}").parse().ok()?))
+    }
+
+    pub fn take_answer(&mut self, totals: Vec<Total>) {
+        self.asking = match self.asking {
+            Some(Question::Established) => {
+                self.seen.has_undirected =
+                    totals.iter().any(|total| text(total, "direction") == Direction::Unknown.name());
+                self.add(&totals);
+                Some(Question::UnansweredUdp)
+            }
+            Some(Question::UnansweredUdp) => {
+                if self.takes_unanswered_udp {
+                    self.add(&totals);
+                } else {
+                    self.seen.unanswered_udp = totals.iter().flat_map(|total| self.edges_of(total)).collect();
+                }
+                let vague = self.seen.edges.keys().filter(|edge| is_vague(edge)).count();
+                self.seen.has_unsearched = self.to_search().count() < vague;
+                self.to_search().next().map(|_| Question::Addresses)
+            }
+            Some(Question::Addresses) | None => {
+                self.add_addresses(&totals);
+                None
+            }
+        };
+    }
+
+    /// `None` if no pod of the namespace was seen.
+    pub fn into_policies(self, has_gaps: bool) -> Option<Generated> {
+        (!self.seen.edges.is_empty()).then(|| generate::policies(&self.namespace, &self.seen, has_gaps))
+    }
+
+    fn add(&mut self, totals: &[Total]) {
+        for total in totals {
+            self.seen.is_incomplete |= total.overflow;
+            for edge in self.edges_of(total) {
+                *self.seen.edges.entry(edge).or_default() += total.sum.connections;
+            }
+        }
+    }
+
+    fn to_search(&self) -> impl Iterator<Item = &Edge> {
+        let is_wanted =
+            |(edge, connections): &(&Edge, &u64)| is_vague(edge) && **connections <= self.most_to_search;
+        self.seen.edges.iter().filter(is_wanted).map(|(edge, _)| edge)
+    }
+
+    /// An edge gives way to its addresses only if they account for all its connections.
+    fn add_addresses(&mut self, totals: &[Total]) {
+        let mut found: BTreeMap<Edge, (Vec<IpAddr>, u64)> =
+            self.to_search().map(|edge| (edge.clone(), Default::default())).collect();
+        for total in totals {
+            let Ok(address) = text(total, "peer").parse() else { continue };
+            for edge in self.edges_of(total) {
+                if let Some((addresses, connections)) = found.get_mut(&edge) {
+                    addresses.push(address);
+                    *connections += total.sum.connections;
+                }
+            }
+        }
+        for (edge, (addresses, connections)) in found {
+            if !addresses.is_empty() && self.seen.edges.get(&edge).is_some_and(|all| connections >= *all) {
+                self.seen.edges.remove(&edge);
+                let exact =
+                    |address| (Edge { network: Some(PeerNetwork::Address(address)), ..edge.clone() }, 0);
+                self.seen.edges.extend(addresses.into_iter().map(exact));
+            }
+        }
+    }
+
+    /// One for each end that is a pod of the namespace, since the far end's node may be out of reach.
+    fn edges_of(&self, total: &Total) -> Vec<Edge> {
+        let Some(edge) = read_edge(total) else { return Vec::new() };
+        let is_from_own_node = edge.way == Way::Ingress
+            && edge.network.is_some()
+            && text(total, "locality") == Locality::SameNode.name();
+        if !edge.own.is_networked_pod()
+            || is_from_own_node
+            || matches!(edge.network, Some(PeerNetwork::Address(ip)) if ip.is_loopback())
+        {
+            return Vec::new();
+        }
+        let way = if edge.way == Way::Ingress { Way::Egress } else { Way::Ingress };
+        let mirrored = Edge { own: edge.peer.clone(), way, peer: edge.own.clone(), ..edge.clone() };
+        let edges = [edge].into_iter().chain(Some(mirrored).filter(|edge| edge.network.is_none()));
+        edges.filter(|edge| edge.own.namespace == self.namespace).collect()
+    }
+}
+
+fn is_vague(edge: &Edge) -> bool {
+    matches!(edge.network, Some(PeerNetwork::Any { .. }))
+}
+
+fn text(total: &Total, key: &str) -> String {
+    total.fields.get(key).map(ToString::to_string).unwrap_or_default()
+}
+
+fn read_edge(total: &Total) -> Option<Edge> {
+    let way = match text(total, "direction").parse().ok()? {
+        Direction::In => Way::Ingress,
+        Direction::Out => Way::Egress,
+        Direction::Forward | Direction::Unknown => return None,
+    };
+    Some(Edge {
+        own: text(total, "profile").parse().ok()?,
+        way,
+        peer: text(total, "peer_profile").parse().ok()?,
+        network: text(total, "peer_network").parse().ok(),
+        proto: text(total, "proto").parse().ok()?,
+        port: text(total, "port").parse().ok().filter(|port| *port != 0)?,
+    })
+}

@@ -1,0 +1,158 @@
+//! From edges to policies: one for each workload, with a rule for each of its peers.
+
+mod addresses;
+mod selectors;
+mod yaml;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use podwire_model::{Kind, Profile, Proto};
+
+use self::addresses::Block;
+use self::selectors::{Labels, Selectors};
+use super::edges::{Edge, Seen};
+use super::spec::Way;
+
+const DNS_PORT: u16 = 53;
+const MAX_UNANSWERED_LISTED: usize = 10;
+
+pub struct Generated {
+    pub yaml: String,
+    /// They head the file too.
+    pub warnings: Vec<String>,
+}
+
+type Ports = BTreeSet<(Proto, u16)>;
+
+struct Policy {
+    /// Those whose traffic it is for.
+    subjects: BTreeSet<Subject>,
+    pods: Labels,
+    /// By [`Way`].
+    rules: [Vec<Rule>; 2],
+}
+
+/// A name, and its kind.
+type Subject = (String, String);
+
+struct Rule {
+    comments: Vec<String>,
+    peers: Peers,
+    ports: Ports,
+}
+
+enum Peers {
+    Pods { namespace: String, labels: Labels },
+    Blocks(Vec<Block>),
+}
+
+pub(super) fn policies(namespace: &str, seen: &Seen, has_gaps: bool) -> Generated {
+    let selectors = Selectors::new(seen.edges.keys().flat_map(|edge| [&edge.own, &edge.peer]));
+    let mut by_selector = BTreeMap::<Labels, Vec<&Edge>>::new();
+    seen.edges.keys().for_each(|edge| by_selector.entry(selectors.of(&edge.own)).or_default().push(edge));
+    let policy = |(pods, edges): (Labels, Vec<&Edge>)| Policy {
+        subjects: edges.iter().map(|edge| (edge.own.name.clone(), kind_of(&edge.own).to_owned())).collect(),
+        pods,
+        rules: [Way::Ingress, Way::Egress].map(|way| {
+            let (to_pods, others): (Vec<_>, Vec<_>) =
+                edges.iter().copied().filter(|edge| edge.way == way).partition(|edge| edge.network.is_none());
+            pod_rules(&to_pods, &selectors).chain(addresses::rules(&others)).collect()
+        }),
+    };
+    let mut policies: Vec<_> = by_selector.into_iter().map(policy).collect();
+    policies.sort_by(|a, b| a.subjects.cmp(&b.subjects));
+    let warnings = warnings(seen, has_gaps);
+    Generated { yaml: yaml::write(namespace, &policies, &warnings), warnings }
+}
+
+fn pod_rules<'a>(edges: &[&'a Edge], selectors: &Selectors<'_>) -> impl Iterator<Item = Rule> + use<'a> {
+    let mut by_peer = BTreeMap::<_, Vec<&Edge>>::new();
+    for edge in edges {
+        by_peer.entry((edge.peer.namespace.clone(), selectors.of(&edge.peer))).or_default().push(edge);
+    }
+    by_peer.into_iter().map(|((namespace, labels), edges)| {
+        let ports = edges.iter().flat_map(|edge| ports_of(edge)).collect();
+        let peers = edges.iter().map(|edge| format!("{} {}", kind_of(&edge.peer), full_name(&edge.peer)));
+        let mut comments = vec![purpose(&edges, peers.collect())];
+        if labels.is_empty() {
+            comments.push(format!(
+                "WARNING: those pods have no lasting label, so this is for all in {namespace}."
+            ));
+        }
+        Rule { comments, peers: Peers::Pods { namespace, labels }, ports }
+    })
+}
+
+/// A resolver that has answered over UDP will one day need TCP for a long answer.
+fn ports_of(edge: &Edge) -> impl Iterator<Item = (Proto, u16)> + use<> {
+    let is_dns = (edge.proto, edge.port) == (Proto::UDP, DNS_PORT);
+    [(edge.proto, edge.port)].into_iter().chain(is_dns.then_some((Proto::TCP, DNS_PORT)))
+}
+
+/// Says what a rule is for.
+fn purpose(edges: &[&Edge], peers: BTreeSet<String>) -> String {
+    let is_dns = edges.iter().all(|edge| edge.port == DNS_PORT);
+    let is_egress = edges.iter().any(|edge| edge.way == Way::Egress);
+    let opening = [["From", "To"], ["DNS from", "DNS to"]][usize::from(is_dns)][usize::from(is_egress)];
+    let services = edges.iter().map(|edge| if is_egress { &edge.peer.service } else { &edge.own.service });
+    let services: BTreeSet<_> = services.filter(|name| !name.is_empty()).cloned().collect();
+    let through = if services.is_empty() {
+        String::new()
+    } else {
+        format!(", through the Service {}", some_of(services))
+    };
+    format!("{opening} {}{through}.", some_of(peers))
+}
+
+fn some_of(names: impl IntoIterator<Item = String>) -> String {
+    let mut names: Vec<_> = names.into_iter().collect();
+    if names.len() > 4 {
+        let rest = names.split_off(3).len();
+        names.push(format!("{rest} more"));
+    }
+    match names.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+fn kind_of(profile: &Profile) -> &str {
+    if profile.workload_kind.is_empty() { Kind::Pod.name() } else { &profile.workload_kind }
+}
+
+fn full_name(profile: &Profile) -> String {
+    if profile.namespace.is_empty() {
+        profile.name.clone()
+    } else {
+        format!("{}/{}", profile.namespace, profile.name)
+    }
+}
+
+fn warnings(seen: &Seen, has_gaps: bool) -> Vec<String> {
+    let general = [
+        (has_gaps, "the window has gaps, so traffic that is needed may have no rule"),
+        (seen.is_incomplete, "some traffic could not be told apart, and has no rule; try a shorter window"),
+        (seen.has_undirected, "nobody saw which end began some connections, so they have no rule"),
+        (seen.has_unsearched, "busy rules allow any outside address; --thorough looks for narrower ones"),
+    ];
+    let unanswered: BTreeSet<_> = seen
+        .unanswered_udp
+        .iter()
+        .map(|edge| {
+            let far = edge.network.map_or_else(|| full_name(&edge.peer), |network| network.to_string());
+            let (from, to) = if edge.way == Way::Egress {
+                (full_name(&edge.own), far)
+            } else {
+                (far, full_name(&edge.own))
+            };
+            format!(
+                "UDP from {from} to {to}, port {}, got no answer and has no rule; see --unanswered-udp",
+                edge.port
+            )
+        })
+        .collect();
+    let unlisted = unanswered.len().saturating_sub(MAX_UNANSWERED_LISTED);
+    let general = general.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
+    let rest = (unlisted > 0).then(|| format!("so did {unlisted} more kinds of UDP"));
+    general.chain(unanswered.into_iter().take(MAX_UNANSWERED_LISTED)).chain(rest).collect()
+}

@@ -1,0 +1,152 @@
+//! Rules for the peers that no selector can match.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use podwire_model::{Kind, PRIVATE_RANGES, PeerNetwork, Proto};
+
+use super::{Peers, Ports, Rule, full_name, ports_of, purpose};
+use crate::policy::edges::Edge;
+
+/// More of one sort at one port become a range, since the next one is then likely to be new.
+const MAX_ADDRESSES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Block {
+    pub range: IpNet,
+    /// It leaves out the private ranges.
+    is_internet: bool,
+}
+
+/// Peers that can share a rule and its note.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Sort {
+    Hosts,
+    Range(String),
+    Outside,
+    Unnamed,
+}
+
+impl Block {
+    fn of(range: impl Into<IpNet>) -> Self {
+        Self { range: range.into(), is_internet: false }
+    }
+
+    fn internet(is_ipv4: bool) -> Self {
+        Self {
+            range: if is_ipv4 { IpNet::V4(Default::default()) } else { IpNet::V6(Default::default()) },
+            is_internet: true,
+        }
+    }
+
+    pub(super) fn except(self) -> impl Iterator<Item = IpNet> {
+        PRIVATE_RANGES.into_iter().filter(move |private| self.is_internet && self.range.contains(private))
+    }
+
+    fn holds(self, other: Self) -> bool {
+        self != other
+            && self.range.contains(&other.range)
+            && !self.except().any(|it| it.contains(&other.range))
+    }
+}
+
+pub(super) fn rules(edges: &[&Edge]) -> Vec<Rule> {
+    let mut networks = BTreeMap::<(Sort, (Proto, u16)), BTreeSet<PeerNetwork>>::new();
+    for edge in edges {
+        ports_of(edge)
+            .for_each(|port| networks.entry((sort_of(edge), port)).or_default().extend(edge.network));
+    }
+    let mut by_port = BTreeMap::<_, BTreeMap<Block, Sort>>::new();
+    for ((sort, port), networks) in networks {
+        for block in blocks(&sort, &networks) {
+            by_port.entry(port).or_default().entry(block).or_insert_with(|| sort.clone());
+        }
+    }
+    let mut by_block = BTreeMap::<(Sort, Block), Ports>::new();
+    for (port, blocks) in &by_port {
+        for (block, sort) in
+            blocks.iter().filter(|(block, _)| !blocks.keys().any(|wider| wider.holds(**block)))
+        {
+            by_block.entry((sort.clone(), *block)).or_default().insert(*port);
+        }
+    }
+    let mut rules = BTreeMap::<(Sort, Ports), Vec<Block>>::new();
+    by_block
+        .into_iter()
+        .for_each(|((sort, block), ports)| rules.entry((sort, ports)).or_default().push(block));
+    rules.into_iter().map(|((sort, ports), blocks)| rule(edges, &sort, ports, blocks)).collect()
+}
+
+fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>) -> Rule {
+    let is_in_blocks = |edge: &Edge| match edge.network {
+        Some(PeerNetwork::Address(ip)) => blocks.iter().any(|block| block.range.contains(&ip)),
+        _ => true,
+    };
+    let is_for_it = |edge: &&Edge| {
+        sort_of(edge) == *sort && ports_of(edge).any(|it| ports.contains(&it)) && is_in_blocks(edge)
+    };
+    let edges: Vec<_> = edges.iter().copied().filter(is_for_it).collect();
+    let name = |edge: &&Edge| match edge.peer.kind {
+        Kind::External if blocks.iter().any(|block| block.is_internet) => "the internet".to_owned(),
+        Kind::External => "outside the cluster".to_owned(),
+        Kind::Pod if edge.peer.is_on_host => format!("the hostNetwork pods of {}", full_name(&edge.peer)),
+        Kind::Unknown | Kind::Pod => "an unknown peer".to_owned(),
+        kind => format!("the {kind} {}", full_name(&edge.peer)),
+    };
+    let note = match sort {
+        Sort::Hosts => {
+            Some("No selector matches a node's network, so this goes by address: check it when nodes change.")
+        }
+        Sort::Unnamed => Some("WARNING: no pod is known for this address, so the rule is unlikely to last."),
+        Sort::Range(_) | Sort::Outside => None,
+    };
+    let comments = [purpose(&edges, edges.iter().map(name).collect())]
+        .into_iter()
+        .chain(note.map(str::to_owned))
+        .collect();
+    Rule { comments, peers: Peers::Blocks(blocks), ports }
+}
+
+fn sort_of(edge: &Edge) -> Sort {
+    match edge.peer.kind {
+        Kind::External => Sort::Outside,
+        Kind::Range => Sort::Range(edge.peer.name.clone()),
+        Kind::Unknown | Kind::Service => Sort::Unnamed,
+        Kind::Pod if !edge.peer.is_on_host => Sort::Unnamed,
+        _ => Sort::Hosts,
+    }
+}
+
+fn blocks(sort: &Sort, networks: &BTreeSet<PeerNetwork>) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    // By family, and by the private range that they are in.
+    let mut addresses = BTreeMap::<(bool, Option<IpNet>), Vec<IpAddr>>::new();
+    for network in networks {
+        match *network {
+            PeerNetwork::Address(ip) => {
+                let private = PRIVATE_RANGES.into_iter().find(|range| range.contains(&ip));
+                addresses.entry((ip.is_ipv4(), private)).or_default().push(ip);
+            }
+            PeerNetwork::Any { is_ipv4, is_private: false } => blocks.push(Block::internet(is_ipv4)),
+            PeerNetwork::Any { is_ipv4, is_private: true } => {
+                blocks.extend(
+                    PRIVATE_RANGES.into_iter().filter(|it| it.addr().is_ipv4() == is_ipv4).map(Block::of),
+                );
+            }
+        }
+    }
+    for ((is_ipv4, private), addresses) in addresses {
+        if addresses.len() <= MAX_ADDRESSES {
+            blocks.extend(addresses.into_iter().map(Block::of));
+        } else if private.is_none() && *sort == Sort::Outside {
+            blocks.push(Block::internet(is_ipv4));
+        } else {
+            let mut widening =
+                std::iter::successors(addresses.first().map(|ip| IpNet::from(*ip)), IpNet::supernet);
+            blocks
+                .extend(widening.find(|range| addresses.iter().all(|ip| range.contains(ip))).map(Block::of));
+        }
+    }
+    blocks
+}

@@ -1,0 +1,132 @@
+//! What policies would have done to the connections of the past.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use podwire_model::{Direction, Kind, Locality, Outcome, Party, Proto, Record, Timestamp};
+use serde::Serialize;
+
+use super::spec::{Connection, End, Policies, Way};
+
+/// Further kinds of blocked connection are only counted.
+const MAX_LISTED: usize = 10_000;
+
+pub struct Replay {
+    policies: Policies,
+    takes_unanswered_udp: bool,
+    /// With the connections that clients have recorded, and those that servers have.
+    tallies: BTreeMap<(String, String, Proto, u16, Way), (Blocked, [u64; 2])>,
+    findings: Findings,
+}
+
+/// Connections that are alike, and that would not have been made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Blocked {
+    pub from: String,
+    pub to: String,
+    pub proto: Proto,
+    pub port: u16,
+    /// `egress` at the client, or `ingress` at the server.
+    pub blocked_at: &'static str,
+    /// Those that isolate that end.
+    pub policies: Vec<String>,
+    pub connections: u64,
+    pub last_start: Timestamp,
+}
+
+/// The numbers are of records.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// The commonest first.
+    pub blocked: Vec<Blocked>,
+    pub replayed: u64,
+    /// Blocked too, past the bound of the list.
+    pub unlisted: u64,
+    /// Would have been blocked, and were left out.
+    pub unanswered_udp: u64,
+    /// Nobody saw which end began them.
+    pub undirected: u64,
+}
+
+impl Replay {
+    pub fn new(policies: Policies, takes_unanswered_udp: bool) -> Self {
+        Self { policies, takes_unanswered_udp, tallies: BTreeMap::new(), findings: Findings::default() }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let is_unanswered_udp = (record.proto, record.outcome) == (Proto::UDP, Outcome::NoReply);
+        let own = End { pod: record.owner.identity.networked_pod(), ip: record.seen_as().ip };
+        let far = End { pod: record.peer.identity.networked_pod(), ip: record.true_remote().ip };
+        let is_own_affair = record.owner.same_owner(&record.peer) || far.ip.is_loopback();
+        if own.pod.is_none()
+            || is_own_affair
+            || record.tunnel
+            || !(record.outcome == Outcome::Established || is_unanswered_udp)
+        {
+            return;
+        }
+        let (client, server, port, own_way) = match record.direction {
+            Direction::Out => (own, far, record.true_remote().port, Way::Egress),
+            Direction::In => (far, End { ip: record.local.ip, ..own }, record.local.port, Way::Ingress),
+            Direction::Unknown => return self.findings.undirected += 1,
+            Direction::Forward => return,
+        };
+        let Some(port) = port else { return };
+        self.findings.replayed += 1;
+        if client.pod.is_none() && record.locality() == Some(Locality::SameNode) {
+            return;
+        }
+        // The far end's node may be out of reach, so its policies are judged here too.
+        for way in [Way::Egress, Way::Ingress] {
+            let policies =
+                self.policies.blocking(way, Connection { client, server, proto: record.proto, port });
+            if policies.is_empty() {
+                continue;
+            }
+            if is_unanswered_udp && !self.takes_unanswered_udp {
+                return self.findings.unanswered_udp += 1;
+            }
+            let mut names = [name(&record.owner, own.ip), name(&record.peer, far.ip)];
+            names.rotate_left(usize::from(own_way == Way::Ingress));
+            let [from, to] = names;
+            let (proto, blocked_at, last_start) = (record.proto, way.name(), record.start);
+            self.note(
+                Blocked { from, to, proto, port, blocked_at, policies, connections: 0, last_start },
+                way,
+                own_way,
+            );
+        }
+    }
+
+    fn note(&mut self, blocked: Blocked, way: Way, witness: Way) {
+        let (key, start) = (
+            (blocked.from.clone(), blocked.to.clone(), blocked.proto, blocked.port, way),
+            blocked.last_start,
+        );
+        if self.tallies.len() >= MAX_LISTED && !self.tallies.contains_key(&key) {
+            return self.findings.unlisted += 1;
+        }
+        let (known, seen) = self.tallies.entry(key).or_insert((blocked, [0; 2]));
+        seen[witness as usize] += 1;
+        (known.connections, known.last_start) = (seen[0].max(seen[1]), known.last_start.max(start));
+    }
+
+    pub fn finish(self) -> Findings {
+        let mut blocked: Vec<_> = self.tallies.into_values().map(|(blocked, _)| blocked).collect();
+        blocked.sort_by_key(|blocked| Reverse(blocked.connections));
+        Findings { blocked, ..self.findings }
+    }
+}
+
+/// Replicas share a name. What no selector can match also has the address that a rule would need.
+fn name(party: &Party, ip: IpAddr) -> String {
+    let who = &party.identity;
+    let workload =
+        who.namespace.as_ref().zip(who.workload.as_ref()).map(|(space, name)| format!("{space}/{name}"));
+    match workload.or_else(|| party.full_name()) {
+        Some(name) if who.networked_pod().is_some() => name,
+        Some(name) if who.kind != Kind::Process => format!("{ip} ({name})"),
+        _ => ip.to_string(),
+    }
+}

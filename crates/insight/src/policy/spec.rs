@@ -1,0 +1,170 @@
+//! What a NetworkPolicy means.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use podwire_model::{Identity, Proto};
+
+/// Every namespace has it, with its own name.
+pub(super) const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
+
+/// Those of one file.
+#[derive(Clone, Debug, Default)]
+pub struct Policies {
+    pub(super) by_namespace: BTreeMap<String, Vec<Policy>>,
+    /// The other kinds of object in it.
+    pub skipped: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Way {
+    Ingress,
+    Egress,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Policy {
+    pub name: String,
+    pub pods: Selector,
+    /// By [`Way`]. `None` where it does not isolate.
+    pub rules: [Option<Vec<Rule>>; 2],
+}
+
+/// An empty list allows all.
+#[derive(Clone, Debug)]
+pub(super) struct Rule {
+    pub peers: Vec<Peer>,
+    pub ports: Vec<(Proto, Ports)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Peer {
+    /// Without a selector for namespaces, those of the policy's own.
+    Pods {
+        namespaces: Option<Selector>,
+        pods: Selector,
+    },
+    Block {
+        range: IpNet,
+        except: Vec<IpNet>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Ports {
+    Numbers(RangeInclusive<u16>),
+    Named(String),
+}
+
+/// Requirements that must all hold.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Selector(pub Vec<Requirement>);
+
+#[derive(Clone, Debug)]
+pub(super) struct Requirement {
+    pub key: String,
+    /// Empty for any value.
+    pub values: Vec<String>,
+    pub is_negated: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct End<'a> {
+    /// Only a pod that has a network of its own, since policies take any other for its node.
+    pub pod: Option<&'a Identity>,
+    pub ip: IpAddr,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Connection<'a> {
+    pub client: End<'a>,
+    pub server: End<'a>,
+    pub proto: Proto,
+    pub port: u16,
+}
+
+impl Way {
+    pub fn name(self) -> &'static str {
+        ["ingress", "egress"][self as usize]
+    }
+
+    /// The key of a rule's peers.
+    pub(super) fn peers_key(self) -> &'static str {
+        ["from", "to"][self as usize]
+    }
+}
+
+impl Policies {
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.by_namespace.keys().map(String::as_str)
+    }
+
+    /// The policies that isolate one end, if none of them allows the connection. Otherwise none.
+    pub(super) fn blocking(&self, way: Way, connection: Connection<'_>) -> Vec<String> {
+        let Connection { client, server, .. } = connection;
+        let (own, other) = if way == Way::Egress { (client, server) } else { (server, client) };
+        let Some((pod, namespace)) = own.pod.and_then(|pod| Some((pod, pod.namespace.as_ref()?))) else {
+            return Vec::new();
+        };
+        let mut isolating = Vec::new();
+        for policy in self.by_namespace.get(namespace).into_iter().flatten() {
+            let Some(rules) = policy.rules[way as usize].as_ref().filter(|_| policy.pods.selects(pod)) else {
+                continue;
+            };
+            if rules.iter().any(|rule| rule.has_port_of(connection) && rule.has_peer(other, namespace)) {
+                return Vec::new();
+            }
+            isolating.push(&policy.name);
+        }
+        isolating.into_iter().map(|name| format!("{namespace}/{name}")).collect()
+    }
+}
+
+impl Rule {
+    fn has_port_of(&self, Connection { server, proto, port, .. }: Connection<'_>) -> bool {
+        let has = |ports: &Ports| match ports {
+            Ports::Numbers(numbers) => numbers.contains(&port),
+            Ports::Named(name) => server
+                .pod
+                .iter()
+                .flat_map(|pod| &pod.ports)
+                .any(|it| (&it.name, it.proto, it.port) == (name, proto, port)),
+        };
+        self.ports.is_empty() || self.ports.iter().any(|(own, ports)| *own == proto && has(ports))
+    }
+
+    fn has_peer(&self, end: End<'_>, own_namespace: &str) -> bool {
+        let has = |peer: &Peer| match peer {
+            Peer::Block { range, except } => {
+                range.contains(&end.ip) && !except.iter().any(|it| it.contains(&end.ip))
+            }
+            Peer::Pods { namespaces, pods } => {
+                end.pod.filter(|pod| pods.selects(pod)).is_some_and(|pod| match namespaces {
+                    Some(namespaces) => namespaces.selects_namespace_of(pod),
+                    None => pod.namespace.as_deref() == Some(own_namespace),
+                })
+            }
+        };
+        self.peers.is_empty() || self.peers.iter().any(has)
+    }
+}
+
+impl Selector {
+    fn selects(&self, pod: &Identity) -> bool {
+        self.holds(|key| pod.labels.get(key))
+    }
+
+    fn selects_namespace_of(&self, pod: &Identity) -> bool {
+        self.holds(|key| {
+            if key == NAMESPACE_LABEL { pod.namespace.as_ref() } else { pod.namespace_labels.get(key) }
+        })
+    }
+
+    fn holds<'a>(&self, label: impl Fn(&str) -> Option<&'a String>) -> bool {
+        self.0.iter().all(|Requirement { key, values, is_negated }| {
+            label(key).is_some_and(|value| values.is_empty() || values.contains(value)) != *is_negated
+        })
+    }
+}

@@ -1,0 +1,67 @@
+use podwire_insight::policy::Policies;
+use serde_json::json;
+
+use crate::{blocked, outside, pod, records};
+
+const HEAD: &str =
+    "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: a}\nspec:\n  podSelector: {}\n";
+
+#[test]
+fn lists_documents_and_json_are_all_read() {
+    let item = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "status": {},
+        "metadata": {"name": "a", "namespace": "default", "generation": 1, "annotations": {"a": "{}"}},
+        "spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": null},
+    });
+    let bare_item = json!({"metadata": item["metadata"], "spec": item["spec"]});
+    let history = records(&outside("192.0.2.1"), &pod("default", "web", json!({})), "tcp/80");
+    for file in [
+        format!("---\n# nothing\n---\n{HEAD}---\nkind: Service\nspec: {{ports: 1}}\n...\n"),
+        format!("apiVersion: v1\nitems:\n- {item}\nkind: List\nmetadata:\n  resourceVersion: \"\"\n"),
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": [bare_item]})
+            .to_string(),
+        format!("{item:#}"),
+    ] {
+        assert_eq!(blocked(&file, &history)[0].policies, ["default/a"], "{file}");
+    }
+}
+
+#[test]
+fn other_kinds_of_policy_are_named_as_skipped() {
+    let calico = "---\napiVersion: projectcalico.org/v3\nkind: NetworkPolicy\nspec: {selector: all()}";
+    assert_eq!(
+        Policies::read(&format!("{HEAD}{calico}"), "a").unwrap().skipped,
+        ["projectcalico.org/v3 NetworkPolicy"]
+    );
+    assert!(Policies::read(calico, "a").unwrap_err().problem.contains("no NetworkPolicy"));
+}
+
+#[test]
+fn what_the_api_server_would_refuse_is_named_with_its_line() {
+    let peer = |text| format!("  ingress:\n  - from:\n    - {text}");
+    let port = |text| format!("  egress:\n  - ports:\n    - {text}");
+    for (rest, line, words) in [
+        ("  ingres: []".to_owned(), 6, "ingress"),
+        ("  policyTypes: [ingress]".to_owned(), 6, "Ingress"),
+        ("  ingress: {from: []}".to_owned(), 6, "a list"),
+        ("  egress:\n  - from: []".to_owned(), 7, "to"),
+        ("  ingress:\n\t- {}".to_owned(), 7, ""),
+        (format!("---\n{HEAD}"), 7, "twice"),
+        (peer("{}"), 8, "podSelector"),
+        (peer("podSelector: {app: web}"), 8, "matchLabels"),
+        (peer("podSelector: {matchLabels: {tier: 1}}"), 8, "quotes"),
+        (peer("podSelector: {matchExpressions: [{key: a, operator: In}]}"), 8, "values"),
+        (peer("podSelector: {matchExpressions: [{key: a, operator: Equals}]}"), 8, "DoesNotExist"),
+        (peer("ipBlock: {cidr: 10.0.0.1}"), 8, "10.0.0.0/8"),
+        (peer("ipBlock: {cidr: 10.0.0.0/16, except: [10.1.0.0/24]}"), 8, "inside"),
+        (peer("{ipBlock: {cidr: 10.0.0.0/8}, podSelector: {}}"), 8, "own item"),
+        (port("port: 70000"), 8, "65535"),
+        (port("port: '80'"), 8, "quotes"),
+        (port("{port: 80, protocol: tcp}"), 8, "TCP"),
+        (port("{port: 80, endPort: 79}"), 8, "endPort"),
+        (port("{port: http, endPort: 90}"), 8, "endPort"),
+    ] {
+        let mistake = Policies::read(&format!("{HEAD}{rest}\n"), "default").unwrap_err();
+        assert!(mistake.line == line && mistake.problem.contains(words), "{rest}\n{mistake}");
+    }
+}

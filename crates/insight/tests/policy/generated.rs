@@ -1,0 +1,136 @@
+use podwire_insight::policy::{Edges, Policies, Replay};
+use podwire_model::{Filter, GroupBy, Outcome, Record, Total, Totals};
+use serde_json::{Value, json};
+
+use crate::{blocked, outside, pod, records};
+
+fn totals(history: &[Record], (filter, by): (Filter, GroupBy)) -> Vec<Total> {
+    let mut totals = Totals::new(by, Totals::MAX_GROUPS);
+    history.iter().filter(|record| filter.matches(record)).for_each(|record| totals.add(record));
+    totals.finish().collect()
+}
+
+fn generate(history: &[Record]) -> String {
+    let mut edges = Edges::new("shop", false, false).unwrap();
+    while let Some(question) = edges.next_question() {
+        edges.take_answer(totals(history, question));
+    }
+    edges.into_policies(false).unwrap().yaml
+}
+
+fn workload(namespace: &str, name: &str, revision: &str) -> Value {
+    let labels = json!({"app": name, "pod-template-hash": revision, "build": revision, "team": "retail"});
+    let mut pod = pod(namespace, &format!("{name}-{revision}"), labels);
+    (pod["workload"], pod["workload_kind"]) = (name.into(), "Deployment".into());
+    pod
+}
+
+fn shop(revision: &str) -> Vec<Record> {
+    let [cart, mut web] = ["cart", "web"].map(|name| workload("shop", name, revision));
+    (web["service"], web["service_namespace"]) = ("storefront".into(), "shop".into());
+    let resolver = pod("kube-system", "coredns-1", json!({"k8s-app": "kube-dns"}));
+    let mut exporter = workload("ops", "exporter", revision);
+    (exporter["host_network"], exporter["address"], exporter["node"]) =
+        (true.into(), "192.168.0.2".into(), "n2".into());
+    let cache = json!({"kind": "unit", "name": "dns.service", "node": "n1", "address": "169.254.20.10"});
+    let kubelet = json!({"kind": "unit", "name": "kubelet.service", "node": "n1", "address": "10.244.1.1"});
+    [
+        records(&cart, &web, "tcp/8080"),
+        records(&cart, &resolver, "udp/53"),
+        records(&web, &cache, "udp/53"),
+        records(&web, &exporter, "tcp/9100"),
+        records(&kubelet, &web, "tcp/8081"),
+        records(&cart, &outside("203.0.113.5"), "tcp/443"),
+        (0..40).flat_map(|host| records(&outside(&format!("198.51.100.{host}")), &web, "tcp/8080")).collect(),
+    ]
+    .concat()
+}
+
+#[test]
+fn the_file_reads_as_a_person_would_write_it() {
+    assert_eq!(generate(&shop("1")), include_str!("shop.yaml"), "\n{}", generate(&shop("1")));
+}
+
+#[test]
+fn policies_survive_a_rollout_and_allow_nothing_more() {
+    let policies = generate(&shop("1"));
+    assert_eq!(blocked(&policies, &shop("2")), []);
+    assert_eq!(generate(&[shop("2"), shop("1")].concat()), policies);
+    let [cart, web] = ["cart", "web"].map(|name| workload("shop", name, "1"));
+    for (from, to, port) in [
+        (&web, &cart, "tcp/8080"),
+        (&cart, &web, "tcp/8081"),
+        (&workload("bank", "cart", "1"), &web, "tcp/8080"),
+        (&cart, &outside("203.0.113.6"), "tcp/443"),
+        (&workload("shop", "unseen", "1"), &outside("203.0.113.5"), "tcp/443"),
+    ] {
+        assert_ne!(blocked(&policies, &records(from, to, port)), [], "{from} to {to} at {port}");
+    }
+}
+
+#[test]
+fn a_scan_allows_nothing_and_one_way_udp_is_pointed_out() {
+    let (scanner, web) = (workload("evil", "nmap", "1"), workload("shop", "web", "1"));
+    let with =
+        |outcome, history: Vec<Record>| history.into_iter().map(move |record| Record { outcome, ..record });
+    let mut history = shop("1");
+    history.extend(with(Outcome::Refused, records(&scanner, &web, "tcp/22")));
+    history.extend(with(Outcome::NoReply, records(&scanner, &web, "tcp/23")));
+    assert_eq!(generate(&history), generate(&shop("1")));
+
+    history.extend(with(Outcome::NoReply, records(&web, &workload("ops", "statsd", "1"), "udp/8125")));
+    let policies = generate(&history);
+    assert!(
+        policies.contains("shop/web to ops/statsd, port 8125") && !policies.contains("port: 8125"),
+        "{policies}"
+    );
+    let mut replay = Replay::new(Policies::read(&policies, "shop").unwrap(), false);
+    history.iter().for_each(|record| replay.add(record));
+    let findings = replay.finish();
+    assert_eq!((findings.blocked.len(), findings.unanswered_udp), (0, 2));
+}
+
+#[test]
+fn names_stay_text() {
+    let mut odd = pod("shop", "a\nkind: Secret", json!({"app": "no", "1e3": "010", "bad key": "x"}));
+    odd["workload"] = "Ü\n- {}".into();
+    let history = records(&odd, &pod("shop", "b", json!({"tier": "null", "1e3": "010"})), "tcp/80");
+    let policies = generate(&history);
+    assert!(!policies.contains("\nkind: Secret") && !policies.contains("bad key"), "{policies}");
+    assert_eq!(blocked(&policies, &history), []);
+}
+
+#[test]
+fn any_history_passes_its_own_policies_in_any_order() {
+    for seed in 0..10 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let end = |random: &mut fastrand::Rng| {
+            let (number, host) = (random.u8(..4), random.u8(..30));
+            match random.u8(..8) {
+                0 => outside(&format!("203.0.113.{host}")),
+                1 => outside(&format!("{}.{}.0.{host}", ["10", "192"][usize::from(number % 2)], 168)),
+                2 => outside(&format!("2001:db8::{host}")),
+                3 => {
+                    json!({"kind": "node", "name": host.to_string(), "node": format!("n{number}"), "address": format!("172.16.0.{host}")})
+                }
+                4 => pod(
+                    "shop",
+                    &format!("bare-{number}"),
+                    if number == 0 { json!({}) } else { json!({"rank": host.to_string()}) },
+                ),
+                5 => workload("bank", &format!("w{number}"), &host.to_string()),
+                _ => workload("shop", &format!("w{number}"), &host.to_string()),
+            }
+        };
+        let mut history = Vec::new();
+        for _ in 0..random.usize(50..600) {
+            let port =
+                format!("{}/{}", ["tcp", "udp"][random.usize(..2)], random.u16(52..53 + seed as u16 % 5));
+            history.extend(records(&end(&mut random), &end(&mut random), &port));
+        }
+        let policies = generate(&history);
+        assert_eq!(blocked(&policies, &history), [], "seed {seed}\n{policies}");
+        random.shuffle(&mut history);
+        assert_eq!(generate(&history), policies, "seed {seed}");
+    }
+}

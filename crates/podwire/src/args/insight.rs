@@ -1,0 +1,85 @@
+//! The arguments of `cost` and `policy`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use super::{Filters, HubAccess, Reading};
+
+// Which history, and how much of it. A doc comment here would replace the commands' help.
+#[derive(Debug, Args)]
+pub(crate) struct Past {
+    /// The start of the window [default: that of the history]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(crate) since: Option<String>,
+    /// The end of the window [default: now]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(crate) until: Option<String>,
+    #[command(flatten)]
+    pub(crate) reading: Reading,
+    #[command(flatten)]
+    pub(crate) hub: HubAccess,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct CostArgs {
+    /// TOML, with lines such as cross-zone = 0.02 [default: bytes alone]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) prices: Option<PathBuf>,
+    /// namespace, workload, label:KEY, dns, or any other field of `flows`
+    #[arg(long, value_name = "FIELD,...", default_value = "namespace")]
+    pub(crate) group_by: Vec<String>,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
+    #[command(flatten)]
+    pub(crate) past: Past,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Policy {
+    /// Print policies that allow what a namespace's pods have done, and nothing else
+    Generate(GenerateArgs),
+    /// List the connections that policies would have blocked, and exit with 1 if there are any
+    Check(CheckArgs),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct GenerateArgs {
+    /// The namespace to write them for
+    #[arg(short, long)]
+    pub(crate) namespace: String,
+    /// Also allow UDP that got no answer, as to statsd; a scan looks the same
+    #[arg(long)]
+    pub(crate) unanswered_udp: bool,
+    /// Search for the outside addresses of even the busiest rules, which can take minutes
+    #[arg(long)]
+    pub(crate) thorough: bool,
+    #[command(flatten)]
+    pub(crate) past: Past,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct CheckArgs {
+    /// YAML or JSON manifests, or - for standard input
+    pub(crate) file: PathBuf,
+    /// The namespace of policies that name none
+    #[arg(short, long, default_value = "default")]
+    pub(crate) namespace: String,
+    /// Also replay UDP that got no answer
+    #[arg(long)]
+    pub(crate) unanswered_udp: bool,
+    #[command(flatten)]
+    pub(crate) past: Past,
+}
+
+pub(super) const COST_HELP: &str = "\
+Examples:
+  podwire cost
+  podwire cost --prices prices.toml --since 7d --group-by workload
+  podwire cost --group-by label:team,dns -o csv";
+
+pub(super) const POLICY_HELP: &str = "\
+Examples:
+  podwire policy generate -n shop >shop.yaml
+  podwire policy check shop.yaml --since 1d
+  kubectl get networkpolicies -A -o yaml | podwire policy check -";

@@ -1,0 +1,119 @@
+//! Questions about a window of the history, whose answers are gathered before anything is printed.
+
+use anyhow::{Context, bail, ensure};
+use podwire_api::{Client, Event, FlowsQuery};
+use podwire_insight::Covered;
+use podwire_model::{Filter, Gap, GroupBy, Timestamp, Total, Window};
+
+use crate::args::{Cli, Past};
+use crate::output::{self, progress};
+use crate::time::{self, Clock};
+
+const MAX_GAPS_SHOWN: usize = 10;
+
+/// Reads `--since` and `--until`.
+pub(super) fn window(
+    clock: &Clock,
+    [since, until]: [&Option<String>; 2],
+    usual_start: impl FnOnce(Timestamp) -> Timestamp,
+) -> anyhow::Result<Window> {
+    let read =
+        |text: &Option<String>, flag| text.as_ref().map(|text| clock.read(text)).transpose().context(flag);
+    let (from, to) = (read(since, "--since")?, read(until, "--until")?);
+    if let Some(warning) = from.as_ref().and_then(|from| from.future_warning(clock.now)) {
+        bail!("--since: {warning}");
+    }
+    let until = to.map_or_else(time::now, |to| to.at);
+    let since = from.map_or(usual_start(until), |from| from.at);
+    ensure!(
+        since <= clock.now,
+        "--until: {} is in the future; check its zone, or add --since",
+        time::in_full(until)
+    );
+    ensure!(
+        since < until,
+        "--since ({}) must be earlier than --until ({})",
+        time::in_full(since),
+        time::in_full(until)
+    );
+    Ok(Window { since, until })
+}
+
+pub(super) struct History {
+    client: Client,
+    window: Window,
+    gaps: Vec<Gap>,
+    opened: Timestamp,
+}
+
+impl History {
+    /// Needs the runtime.
+    pub(super) fn open(cli: &Cli, past: &Past) -> anyhow::Result<Self> {
+        let clock = past.reading.clock();
+        time::show_in(&clock.zone);
+        let window = window(&clock, [&past.since, &past.until], |_| Timestamp::MIN)?;
+        Ok(Self {
+            client: super::clickhouse::source(cli, &past.hub, &past.reading)?.client()?,
+            window,
+            gaps: Vec::new(),
+            opened: clock.now,
+        })
+    }
+
+    pub(super) async fn totals(&mut self, filter: Filter, by: GroupBy) -> anyhow::Result<Vec<Total>> {
+        let mut totals = Vec::new();
+        let each = |event| {
+            if let Event::Total(total) = event {
+                totals.push(total);
+            }
+        };
+        self.ask(filter, Some(by), each).await?;
+        Ok(totals)
+    }
+
+    /// Keeps the gaps, and gives `each` the rest.
+    pub(super) async fn ask(
+        &mut self,
+        filter: Filter,
+        group_by: Option<GroupBy>,
+        mut each: impl FnMut(Event),
+    ) -> anyhow::Result<()> {
+        let query = FlowsQuery { window: self.window, filter, group_by };
+        progress::while_searching(async {
+            let mut events = self.client.flows(&query).await?;
+            while let Some(event) = events.next().await? {
+                match event {
+                    Event::Coverage(mut coverage) => {
+                        self.window = coverage.window;
+                        self.gaps.append(&mut coverage.gaps);
+                    }
+                    Event::Gap(gap) => self.gaps.push(gap),
+                    other => each(other),
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Says on standard error what the answer rests on.
+    pub(super) fn close(self) -> Covered {
+        let covered = Covered::new(self.window, self.gaps, self.opened);
+        // Rounded down, so that only a window with no gap shows as whole.
+        let (window, share) = (covered.window, (covered.share() * 1000.0).floor() / 10.0);
+        output::note(&format!(
+            "window {}, of which {share}% has no gap",
+            time::span(window.since, window.until)
+        ));
+        for gap in covered.gaps.iter().take(MAX_GAPS_SHOWN) {
+            output::note(&format!("gap from {}", output::describe_gap(gap)));
+        }
+        if covered.gaps.len() > MAX_GAPS_SHOWN {
+            output::note(&format!(
+                "and {} more, which `podwire flows` lists",
+                covered.gaps.len() - MAX_GAPS_SHOWN
+            ));
+        }
+        covered
+    }
+}
