@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_gateway_adds_its_price_to_what_is_begun_inside() {
-        let connections = ["out", "in"].map(|way| (way, "[2001:db8::5]", json!({"kind": "external"})));
+        let connections = ["out", "in"].map(|way| (way, "203.0.113.5", json!({"kind": "external"})));
         let expected = json!([
             ["nat-gateway-out", 1, 0.13],
             ["internet-out", 1, 0.09],

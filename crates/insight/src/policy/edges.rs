@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use podwire_model::{
-    Attribute, Condition, Direction, Filter, GroupBy, Locality, ParseError, PeerNetwork, Profile, Proto,
-    Side, Total,
+    Attribute, Condition, Direction, Filter, GroupBy, Locality, Outcome, ParseError, PeerNetwork, Profile,
+    Proto, Side, Total,
 };
 
 use super::generate::{self, Generated};
-use super::spec::Way;
+use super::spec::{Way, is_host};
 
 const FIELDS: &str = "direction,proto,port,locality,profile,peer-profile,peer-network";
 const MAX_CONNECTIONS_TO_SEARCH: u64 = 100_000;
@@ -29,6 +29,8 @@ pub(super) struct Edge {
     pub network: Option<PeerNetwork>,
     pub proto: Proto,
     pub port: u16,
+    /// What was asked for, where an address was searched for and had a name.
+    pub dns: String,
 }
 
 /// What was learnt.
@@ -37,6 +39,8 @@ pub(super) struct Seen {
     /// With the connections of each.
     pub edges: BTreeMap<Edge, u64>,
     pub unanswered_udp: BTreeSet<Edge>,
+    /// hostNetwork pods that needed no rule, for as long as they shared their server's node.
+    pub host_neighbours: BTreeSet<Profile>,
     pub has_undirected: bool,
     pub is_incomplete: bool,
     /// Some edges were too large to be searched for their addresses.
@@ -83,7 +87,7 @@ impl Edges {
                 let ports: String =
                     if ports.len() > MAX_PORTS_TO_NAME { String::new() } else { ports.into_iter().collect() };
                 let unanswered = if self.takes_unanswered_udp { " outcome=no-reply" } else { "" };
-                (format!("kind=external outcome=established{unanswered}{ports}"), ",peer")
+                (format!("kind=external outcome=established{unanswered}{ports}"), ",peer,dns,outcome")
             }
         };
         let mut filter = self.filter.clone();
@@ -96,6 +100,16 @@ impl Edges {
             Some(Question::Established) => {
                 self.seen.has_undirected =
                     totals.iter().any(|total| text(total, "direction") == Direction::Unknown.name());
+                let is_neighbour = |edge: &Edge, total| {
+                    edge.peer.is_on_host && edge.own.is_networked_pod() && is_from_own_node(edge, total)
+                };
+                let neighbours = totals
+                    .iter()
+                    .filter_map(|total| read_edge(total).filter(|edge| is_neighbour(edge, total)));
+                self.seen.host_neighbours = neighbours
+                    .filter(|edge| edge.own.namespace == self.namespace)
+                    .map(|edge| edge.peer)
+                    .collect();
                 self.add(&totals);
                 Some(Question::UnansweredUdp)
             }
@@ -138,13 +152,16 @@ impl Edges {
 
     /// An edge gives way to its addresses only if they account for all its connections.
     fn add_addresses(&mut self, totals: &[Total]) {
-        let mut found: BTreeMap<Edge, (Vec<IpAddr>, u64)> =
+        let mut found: BTreeMap<Edge, (Vec<(IpAddr, String)>, u64)> =
             self.to_search().map(|edge| (edge.clone(), Default::default())).collect();
-        for total in totals {
+        let is_allowed = |total: &&Total| {
+            text(total, "outcome") == Outcome::Established.name() || text(total, "proto") == "udp"
+        };
+        for total in totals.iter().filter(is_allowed) {
             let Ok(address) = text(total, "peer").parse() else { continue };
             for edge in self.edges_of(total) {
                 if let Some((addresses, connections)) = found.get_mut(&edge) {
-                    addresses.push(address);
+                    addresses.push((address, text(total, "dns")));
                     *connections += total.sum.connections;
                 }
             }
@@ -152,8 +169,9 @@ impl Edges {
         for (edge, (addresses, connections)) in found {
             if !addresses.is_empty() && self.seen.edges.get(&edge).is_some_and(|all| connections >= *all) {
                 self.seen.edges.remove(&edge);
-                let exact =
-                    |address| (Edge { network: Some(PeerNetwork::Address(address)), ..edge.clone() }, 0);
+                let exact = |(address, dns)| {
+                    (Edge { network: Some(PeerNetwork::Address(address)), dns, ..edge.clone() }, 0)
+                };
                 self.seen.edges.extend(addresses.into_iter().map(exact));
             }
         }
@@ -162,11 +180,8 @@ impl Edges {
     /// One for each end that is a pod of the namespace, since the far end's node may be out of reach.
     fn edges_of(&self, total: &Total) -> Vec<Edge> {
         let Some(edge) = read_edge(total) else { return Vec::new() };
-        let is_from_own_node = edge.way == Way::Ingress
-            && edge.network.is_some()
-            && text(total, "locality") == Locality::SameNode.name();
         if !edge.own.is_networked_pod()
-            || is_from_own_node
+            || is_from_own_node(&edge, total)
             || matches!(edge.network, Some(PeerNetwork::Address(ip)) if ip.is_loopback())
         {
             return Vec::new();
@@ -176,6 +191,13 @@ impl Edges {
         let edges = [edge].into_iter().chain(Some(mirrored).filter(|edge| edge.network.is_none()));
         edges.filter(|edge| edge.own.namespace == self.namespace).collect()
     }
+}
+
+/// Kubernetes always allows that.
+fn is_from_own_node(edge: &Edge, total: &Total) -> bool {
+    edge.way == Way::Ingress
+        && is_host(edge.peer.kind, edge.peer.is_on_host)
+        && text(total, "locality") == Locality::SameNode.name()
 }
 
 fn is_vague(edge: &Edge) -> bool {
@@ -199,5 +221,6 @@ fn read_edge(total: &Total) -> Option<Edge> {
         network: text(total, "peer_network").parse().ok(),
         proto: text(total, "proto").parse().ok()?,
         port: text(total, "port").parse().ok().filter(|port| *port != 0)?,
+        dns: String::new(),
     })
 }

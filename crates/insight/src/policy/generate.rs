@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use podwire_model::{Kind, Profile, Proto};
 
 use self::addresses::Block;
-use self::selectors::{Labels, Selectors};
+use self::selectors::{Labels, Selectors, doubt};
 use super::edges::{Edge, Seen};
 use super::spec::Way;
 
@@ -79,6 +79,7 @@ fn pod_rules<'a>(edges: &[&'a Edge], selectors: &Selectors<'_>) -> impl Iterator
                 "WARNING: those pods have no lasting label, so this is for all in {namespace}."
             ));
         }
+        comments.extend(doubt(&labels));
         Rule { comments, peers: Peers::Pods { namespace, labels }, ports }
     })
 }
@@ -153,6 +154,10 @@ fn warnings(seen: &Seen, has_gaps: bool) -> Vec<String> {
         .collect();
     let unlisted = unanswered.len().saturating_sub(MAX_UNANSWERED_LISTED);
     let general = general.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
+    let neighbours = (!seen.host_neighbours.is_empty()).then(|| {
+        let names = some_of(seen.host_neighbours.iter().map(full_name).collect::<BTreeSet<_>>());
+        format!("the hostNetwork pods of {names} came from their servers' own nodes; from another they would need a rule")
+    });
     let rest = (unlisted > 0).then(|| format!("so did {unlisted} more kinds of UDP"));
-    general.chain(unanswered.into_iter().take(MAX_UNANSWERED_LISTED)).chain(rest).collect()
+    general.chain(neighbours).chain(unanswered.into_iter().take(MAX_UNANSWERED_LISTED)).chain(rest).collect()
 }

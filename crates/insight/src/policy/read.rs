@@ -1,7 +1,7 @@
 //! Reads manifests, and refuses what the API server would.
 
 use ipnet::IpNet;
-use podwire_model::Proto;
+use podwire_model::{Proto, is_label_key, is_label_value};
 
 use super::spec::{Peer, Policies, Policy, Ports, Requirement, Rule, Selector, Way};
 use super::tree::{self, Node, Value};
@@ -9,6 +9,24 @@ use crate::Mistake;
 
 pub(super) const API_VERSION: &str = "networking.k8s.io/v1";
 const KIND: &str = "NetworkPolicy";
+const METADATA: [&str; 16] = [
+    "name",
+    "namespace",
+    "labels",
+    "annotations",
+    "clusterName",
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+];
 const SCTP: Proto = Proto::from_number(132);
 
 impl Policies {
@@ -52,8 +70,10 @@ impl Policies {
     }
 
     fn add_policy(&mut self, object: &Node, namespace: &str) -> Result<(), Mistake> {
-        let metadata =
-            object.with_only(&["apiVersion", "kind", "metadata", "spec", "status"])?.require("metadata")?;
+        let metadata = object
+            .with_only(&["apiVersion", "kind", "metadata", "spec", "status"])?
+            .require("metadata")?
+            .with_only(&METADATA)?;
         let name = metadata.require("name")?.text()?.to_owned();
         let namespace = metadata
             .get("namespace")
@@ -77,11 +97,11 @@ impl Policies {
         let pods = spec.get("podSelector").map(selector).transpose()?.unwrap_or_default();
 
         let others = self.by_namespace.entry(namespace.to_owned()).or_default();
-        if others.iter().any(|other| other.name == name) {
+        if others.contains_key(&name) {
             return Err(object
                 .mistake(format!("{namespace}/{name} is here twice, and a cluster would keep only one")));
         }
-        others.push(Policy { name, pods, rules });
+        others.insert(name, Policy { pods, rules });
         Ok(())
     }
 }
@@ -138,8 +158,7 @@ fn ports(node: &Node) -> Result<(Proto, Ports), Mistake> {
         Value::Whole(number @ 1..=65535) => Ok(number as u16),
         _ => Err(node.mistake("a port is a name, or a number from 1 to 65535 without quotes")),
     };
-    let name =
-        node.get("port").and_then(|port| port.text().ok()).filter(|it| it.contains(char::is_alphabetic));
+    let name = node.get("port").and_then(|port| port.text().ok()).filter(|it| is_port_name(it));
     let first = node.get("port").filter(|_| name.is_none()).map(number).transpose()?;
     let ports = match (first, node.get("endPort")) {
         (None, None) => name.map_or(Ports::Numbers(0..=u16::MAX), |name| Ports::Named(name.to_owned())),
@@ -150,16 +169,29 @@ fn ports(node: &Node) -> Result<(Proto, Ports), Mistake> {
     Ok((proto, ports))
 }
 
+fn is_port_name(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    text.len() <= 15 && text.chars().all(is_allowed) && text.contains(char::is_alphabetic)
+}
+
+fn requirement(
+    node: &Node,
+    key: &str,
+    values: Vec<String>,
+    is_negated: bool,
+) -> Result<Requirement, Mistake> {
+    if !is_label_key(key) || !values.iter().all(|value| is_label_value(value)) {
+        return Err(node.mistake("a label has only letters, digits and - _ . with no wildcards"));
+    }
+    Ok(Requirement { key: key.to_owned(), values, is_negated })
+}
+
 fn selector(node: &Node) -> Result<Selector, Mistake> {
     let mut requirements =
         node.with_only(&["matchLabels", "matchExpressions"])?.each("matchExpressions", expression)?;
-    for (key, value) in node.get("matchLabels").map(Node::entries).transpose()?.unwrap_or_default() {
-        let value = if matches!(value.value, Value::Null) { "" } else { value.text()? };
-        requirements.push(Requirement {
-            key: key.clone(),
-            values: vec![value.to_owned()],
-            is_negated: false,
-        });
+    for (key, label) in node.get("matchLabels").map(Node::entries).transpose()?.unwrap_or_default() {
+        let value = if matches!(label.value, Value::Null) { "" } else { label.text()? };
+        requirements.push(requirement(label, key, vec![value.to_owned()], false)?);
     }
     Ok(Selector(requirements))
 }
@@ -177,5 +209,5 @@ fn expression(node: &Node) -> Result<Requirement, Mistake> {
     if values.is_empty() == takes_values {
         return Err(operator.mistake("In and NotIn need values, and the other operators take none"));
     }
-    Ok(Requirement { key: node.require("key")?.text()?.to_owned(), values, is_negated })
+    requirement(node, node.require("key")?.text()?, values, is_negated)
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use podwire_model::{Direction, Kind, Locality, Outcome, Party, Proto, Record, Timestamp};
 use serde::Serialize;
 
-use super::spec::{Connection, End, Policies, Way};
+use super::spec::{Connection, End, Policies, Way, is_host};
 
 /// Further kinds of blocked connection are only counted.
 const MAX_LISTED: usize = 10_000;
@@ -74,7 +74,9 @@ impl Replay {
         };
         let Some(port) = port else { return };
         self.findings.replayed += 1;
-        if client.pod.is_none() && record.locality() == Some(Locality::SameNode) {
+        let is_from_a_host =
+            own_way == Way::Ingress && is_host(record.peer.identity.kind, record.peer.identity.host_network);
+        if is_from_a_host && record.locality() == Some(Locality::SameNode) {
             return;
         }
         // The far end's node may be out of reach, so its policies are judged here too.

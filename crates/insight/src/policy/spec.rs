@@ -5,15 +5,15 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use podwire_model::{Identity, Proto};
+use podwire_model::{Identity, Kind, Proto};
 
 /// Every namespace has it, with its own name.
 pub(super) const NAMESPACE_LABEL: &str = "kubernetes.io/metadata.name";
 
-/// Those of one file.
+/// Those of one file, by their namespaces and names.
 #[derive(Clone, Debug, Default)]
 pub struct Policies {
-    pub(super) by_namespace: BTreeMap<String, Vec<Policy>>,
+    pub(super) by_namespace: BTreeMap<String, BTreeMap<String, Policy>>,
     /// The other kinds of object in it.
     pub skipped: Vec<String>,
 }
@@ -26,7 +26,6 @@ pub enum Way {
 
 #[derive(Clone, Debug)]
 pub(super) struct Policy {
-    pub name: String,
     pub pods: Selector,
     /// By [`Way`]. `None` where it does not isolate.
     pub rules: [Option<Vec<Rule>>; 2],
@@ -85,6 +84,11 @@ pub(super) struct Connection<'a> {
     pub port: u16,
 }
 
+/// Whether an end of this kind has its node's network. One that is only unknown may be any pod.
+pub(super) fn is_host(kind: Kind, is_host_network: bool) -> bool {
+    is_host_network || matches!(kind, Kind::Node | Kind::Unit | Kind::Process)
+}
+
 impl Way {
     pub fn name(self) -> &'static str {
         ["ingress", "egress"][self as usize]
@@ -109,14 +113,14 @@ impl Policies {
             return Vec::new();
         };
         let mut isolating = Vec::new();
-        for policy in self.by_namespace.get(namespace).into_iter().flatten() {
+        for (name, policy) in self.by_namespace.get(namespace).into_iter().flatten() {
             let Some(rules) = policy.rules[way as usize].as_ref().filter(|_| policy.pods.selects(pod)) else {
                 continue;
             };
             if rules.iter().any(|rule| rule.has_port_of(connection) && rule.has_peer(other, namespace)) {
                 return Vec::new();
             }
-            isolating.push(&policy.name);
+            isolating.push(name);
         }
         isolating.into_iter().map(|name| format!("{namespace}/{name}")).collect()
     }

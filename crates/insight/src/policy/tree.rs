@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::Spanned;
+use serde_saphyr::{Options, Spanned};
 
 use crate::Mistake;
 
@@ -25,7 +25,13 @@ pub(super) enum Value {
 }
 
 pub(super) fn documents(text: &str) -> Result<Vec<Node>, Mistake> {
-    serde_saphyr::from_multiple(text).map_err(|error| {
+    let mut options = Options::default();
+    if let Some(budget) = &mut options.budget {
+        // Each of these takes at least a byte, unless aliases multiply it.
+        (budget.max_documents, budget.max_nodes, budget.max_events) =
+            (text.len() + 1, text.len() + 1000, 2 * text.len() + 2000);
+    }
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let line = error.location().map_or(1, |at| at.line() as usize);
         let cause = error.without_snippet().to_string();
         Mistake::new(line, format!("this is not YAML: {}", cause.lines().next().unwrap_or_default()))

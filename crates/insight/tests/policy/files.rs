@@ -55,6 +55,9 @@ fn what_the_api_server_would_refuse_is_named_with_its_line() {
         (peer("ipBlock: {cidr: 10.0.0.1}"), 8, "10.0.0.0/8"),
         (peer("ipBlock: {cidr: 10.0.0.0/16, except: [10.1.0.0/24]}"), 8, "inside"),
         (peer("{ipBlock: {cidr: 10.0.0.0/8}, podSelector: {}}"), 8, "own item"),
+        (peer("podSelector: {matchLabels: {app: 'web*'}}"), 8, "wildcards"),
+        (port("port: 8080/TCP"), 8, "a name"),
+        (format!("---\n{}", HEAD.replace("name: a", "name: b, namepsace: c")), 9, "namespace"),
         (port("port: 70000"), 8, "65535"),
         (port("port: '80'"), 8, "quotes"),
         (port("{port: 80, protocol: tcp}"), 8, "TCP"),
@@ -64,4 +67,12 @@ fn what_the_api_server_would_refuse_is_named_with_its_line() {
         let mistake = Policies::read(&format!("{HEAD}{rest}\n"), "default").unwrap_err();
         assert!(mistake.line == line && mistake.problem.contains(words), "{rest}\n{mistake}");
     }
+}
+
+#[test]
+fn a_whole_clusters_policies_are_read() {
+    let file: String = (0..1100)
+        .map(|number| format!("---\n{}", HEAD.replace("name: a", &format!("name: a, namespace: n{number}"))))
+        .collect();
+    assert_eq!(Policies::read(&file, "default").unwrap().namespaces().count(), 1100);
 }

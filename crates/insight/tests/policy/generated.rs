@@ -134,3 +134,33 @@ fn any_history_passes_its_own_policies_in_any_order() {
         assert_eq!(generate(&history), policies, "seed {seed}");
     }
 }
+
+#[test]
+fn a_neighbour_with_the_same_name_does_not_pin_a_selector_to_one_revision() {
+    let history = |revision| {
+        let (mut web, mut migration) =
+            (workload("shop", "web", revision), workload("shop", "migrate", revision));
+        (web["labels"]["role"], migration["labels"]["app"], migration["labels"]["build"]) =
+            ("server".into(), "web".into(), "a".into());
+        records(&migration, &web, "tcp/80")
+    };
+    let policies = generate(&history("4f2c91e"));
+    assert!(policies.contains("keep the same role") && !policies.contains("4f2c91e"), "{policies}");
+    assert_eq!(blocked(&policies, &history("77a01bd")), []);
+}
+
+#[test]
+fn rules_that_may_not_last_say_so() {
+    let (web, mut proxy) = (workload("shop", "web", "1"), workload("edge", "proxy", "1"));
+    proxy["host_network"] = true.into();
+    let unnamed = json!({"kind": "unknown", "node": "n1", "address": "10.244.1.9"});
+    let mut history =
+        [records(&web, &outside("203.0.113.5"), "tcp/443"), records(&unnamed, &web, "tcp/80")].concat();
+    history[0].dns = Some("cdn.example".into());
+    history.extend(records(&proxy, &web, "tcp/80"));
+    let policies = generate(&history);
+    for text in ["To cdn.example.", "if they rotate", "no pod is known", "hostNetwork pods of edge/proxy"] {
+        assert!(policies.contains(text), "{text}\n{policies}");
+    }
+    assert_eq!(blocked(&generate(&history[..1]), &history)[0].from, "10.244.1.9");
+}

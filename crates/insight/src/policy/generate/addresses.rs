@@ -89,6 +89,7 @@ fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>) -> Rule 
     let edges: Vec<_> = edges.iter().copied().filter(is_for_it).collect();
     let name = |edge: &&Edge| match edge.peer.kind {
         Kind::External if blocks.iter().any(|block| block.is_internet) => "the internet".to_owned(),
+        Kind::External if !edge.dns.is_empty() => edge.dns.clone(),
         Kind::External => "outside the cluster".to_owned(),
         Kind::Pod if edge.peer.is_on_host => format!("the hostNetwork pods of {}", full_name(&edge.peer)),
         Kind::Unknown | Kind::Pod => "an unknown peer".to_owned(),
@@ -99,6 +100,13 @@ fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>) -> Rule 
             Some("No selector matches a node's network, so this goes by address: check it when nodes change.")
         }
         Sort::Unnamed => Some("WARNING: no pod is known for this address, so the rule is unlikely to last."),
+        Sort::Outside
+            if edges.iter().any(|edge| !edge.dns.is_empty()) && !blocks.iter().any(|it| it.is_internet) =>
+        {
+            Some(
+                "WARNING: these are the addresses that DNS gave. Widen the rule if they rotate, as a CDN's do.",
+            )
+        }
         Sort::Range(_) | Sort::Outside => None,
     };
     let comments = [purpose(&edges, edges.iter().map(name).collect())]

@@ -37,22 +37,37 @@ impl<'a> Selectors<'a> {
     }
 }
 
-/// Its naming labels if they tell it from the other workloads, or else those that never changed.
+/// Its naming labels, and as few of those that never changed as tell it from the other workloads.
 fn choose(pod: &Profile, workloads: &Workloads) -> Labels {
     let (all, own_key) = (valid(pod), key(pod));
-    let mut naming = all.clone();
-    naming.retain(|key, _| NAMING.contains(&key.as_str()));
+    let has = |labels: &Labels, (key, value): (&String, &String)| labels.get(key) == Some(value);
+    let mut selector = all.clone();
+    selector.retain(|key, _| NAMING.contains(&key.as_str()));
     // Without a cluster's names, replicas look like workloads of their own that have the same labels.
     let others = workloads.iter().filter(|(key, _)| **key != own_key).flat_map(|(_, labels)| labels);
-    let mut rivals = others.filter(|labels| **labels != all);
-    if !naming.is_empty()
-        && !rivals.any(|labels| naming.iter().all(|(key, value)| labels.get(key) == Some(value)))
+    let mut rivals: Vec<_> =
+        others.filter(|it| **it != all && selector.iter().all(|label| has(it, label))).collect();
+    let revisions = || workloads.get(&own_key).into_iter().flatten();
+    for label in all.iter().filter(|label| !looks_generated(label.1) && revisions().all(|it| has(it, *label)))
     {
-        return naming;
+        let before = rivals.len();
+        rivals.retain(|rival| has(rival, label));
+        if selector.is_empty() || rivals.len() < before {
+            selector.insert(label.0.clone(), label.1.clone());
+        }
     }
-    let (revisions, mut lasting) = (workloads.get(&own_key), all.clone());
-    lasting.retain(|key, value| revisions.into_iter().flatten().all(|labels| labels.get(key) == Some(value)));
-    if lasting.is_empty() { all } else { lasting }
+    selector
+}
+
+/// Such as a hash, a date or a run's number, which a window of one revision cannot show to change.
+fn looks_generated(value: &str) -> bool {
+    value.bytes().filter(u8::is_ascii_digit).count() >= 3
+}
+
+/// A comment for a selector that rests on more than naming labels.
+pub(super) fn doubt(selector: &Labels) -> Option<String> {
+    let others: Vec<_> = selector.keys().map(String::as_str).filter(|key| !NAMING.contains(key)).collect();
+    (!others.is_empty()).then(|| format!("Check that future pods keep the same {}.", others.join(" and ")))
 }
 
 fn key(pod: &Profile) -> (String, String) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::selectors::Labels;
+use super::selectors::{Labels, doubt};
 use super::{Peers, Policy, Ports, Rule, some_of};
 use crate::policy::read::API_VERSION;
 use crate::policy::spec::{NAMESPACE_LABEL, Way};
@@ -43,6 +43,7 @@ impl File<'_> {
                 "WARNING: those pods have no lasting label, so every pod gets these rules. Give them one.",
             );
         }
+        doubt(pods).iter().for_each(|doubt| self.comment(0, doubt));
         let name = self.unused_name(subjects.first().map_or("", |(name, _)| name));
         self.head(&name, pods);
         for (way, rules) in
