@@ -51,6 +51,12 @@ impl Exporters {
         })?;
         let place =
             saved.unwrap_or(Place { delivered: tail.place(), attempted: tail.place(), current_at: now() });
+        // A power cut can take back rows that were delivered, and their numbers are then used again.
+        let place = if tail.place() < place.delivered {
+            Place { delivered: tail.place(), attempted: tail.place(), ..place }
+        } else {
+            place
+        };
         // A full disk must not keep the agent from starting. The first delivery reports it.
         let _ = cursor.save(place);
         let progress = Arc::new(Mutex::new(Progress::new(name, place.current_at)));

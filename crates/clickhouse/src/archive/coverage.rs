@@ -101,6 +101,16 @@ impl Archive {
             nodes.entry(name.clone()).and_modify(|node| node.gaps.push(gap));
         }
         for node in nodes.values_mut() {
+            if node.gaps.len() >= MAX_GAPS_OF_A_NODE
+                && let Some(last) = node.gaps.last().map(|gap| gap.from)
+            {
+                add(
+                    node,
+                    last,
+                    Timestamp::MAX,
+                    "there may be more gaps than can be listed; ask about a shorter time",
+                );
+            }
             add(node, node.until, Timestamp::MAX, NOT_EXPORTED);
             add(node, node.since.min(kept), kept, EXPIRED);
             if only.is_some() {

@@ -114,6 +114,11 @@ impl Census {
                 }
             }
         }
+        for tap in links.iter().filter(|link| link.kind == "tun") {
+            if let Some(bridge) = tap.master.and_then(|master| bridges.get_mut(&master)) {
+                bridge.blind_port = Some(tap.name.clone());
+            }
+        }
         // The other ends of a bridge that has an uplink may be macvlans or another node's.
         let has_uplink =
             |index: &u32| links.iter().any(|link| link.master == Some(*index) && link.kind != "veth");

@@ -169,7 +169,18 @@ impl Runtime {
             run: None,
         };
         if !has_namespace {
-            if header.run.is_some() || !header.owned && Namespace::open(&header.netns).kernel()?.is_none() {
+            if is_of_this_boot(&workload.record)?
+                && let Some(pid) = remains::census::inhabitant(header.namespace())
+            {
+                let message = format!(
+                    "process {pid} is still in its old namespace, and would be cut off; detach it if it is not wanted"
+                );
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+            // A process's path can pass to another process.
+            let is_lost = !header.owned
+                && (header.netns.starts_with("/proc") || Namespace::open(&header.netns).kernel()?.is_none());
+            if header.run.is_some() || is_lost {
                 return Err(Error::new(
                     ErrorKind::NotFound,
                     "it has no namespace to go back to; run `podwire net gc`",

@@ -109,9 +109,9 @@ impl Drop for Running {
     }
 }
 
-/// Whether the process that is to clean up after the command still lives.
+/// Whether the process that is to clean up after the command still lives, or could not be seen if it did.
 pub(super) fn is_watched(run: &Run) -> bool {
-    started(run.pid) == Some(run.started)
+    started(run.pid) == Some(run.started) || !podwire_kernel::shares_the_nodes_pids()
 }
 
 /// Kills all that is in the workload's cgroup, if it has one, and removes that.

@@ -77,7 +77,11 @@ fn what_cannot_be_proven_dead_is_listed_and_kept() {
     assert_has(&leaks[1], json!({"id": null, "addresses": ["10.77.1.9"], "verdict": "unsure"}));
     rig.assert_as_before(&before, "");
 
-    rig.node.ip("netns delete machine");
+    let bridge = rig.node.sh("ls -d /sys/class/net/*/bridge | cut -d/ -f5");
+    rig.node
+        .ip(&format!("tuntap add vm mode tap\nlink set vm master {}\nnetns delete machine", bridge.trim()));
+    assert!(rig.net("leaks --remove").iter().all(|leak| leak["verdict"] == "unsure"));
+    rig.node.ip("link delete vm");
     assert!(rig.net("leaks --remove").iter().all(|leak| leak["removed"] == true));
     assert!(!rig.snapshot().contains("10.77.1."));
 }
