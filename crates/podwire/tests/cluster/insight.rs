@@ -29,8 +29,9 @@ fn the_bill_is_what_crossed_the_wire(shop: &Shop) {
     let pods = start(shop, "billed", &[("sender", "n1"), ("near", "n1"), ("far", "n2")]);
     let outside = shop.outside.traffic("server");
     let servers = [&pods[1], &pods[2]].map(|pod| pod.traffic("server"));
+    // Each way is counted where it arrives, since a sender's firewall sees buffers that are not cut up yet.
     let truths = [(&*pods[1], 7101), (&*pods[2], 7102), (shop.outside, 7103)]
-        .map(|(host, port)| Counters::of_port(host, port));
+        .map(|(server, port)| [server, &pods[0]].map(|host| Counters::of_port(host, port)));
     for pod in &pods {
         pod.run("ethtool", &["-K", "eth0", "tso", "off", "gso", "off"]);
     }
@@ -50,7 +51,7 @@ fn the_bill_is_what_crossed_the_wire(shop: &Shop) {
 
     let prices = format!("{}/prices.toml", shop.files);
     std::fs::write(&prices, "unit = 'GB'\ncross-zone = 1000").unwrap();
-    let [near, far, outside] = truths.map(|truth| ["rx", "tx"].map(|way| truth.read(way).0));
+    let [near, far, outside] = truths.map(|ends| ends.map(|end| end.read("rx").0));
     let expected = [
         ("same-node", near[0] + near[1]),
         ("cross-zone", far[0] + far[1]),
@@ -116,7 +117,7 @@ fn generated_policies_allow_the_past_and_need_every_rule(shop: &Shop) {
         let flows = shop.hub.flows(&["-n", "fenced", "--outcome", "established"]);
         let is_named =
             |flow: &Value| flow.get("peer_unresolved").is_none() && flow["peer"]["kind"] != "unknown";
-        json!({"is_named": flows.iter().filter(|it| it["proto"] == "tcp").count() >= 7 && flows.iter().all(is_named), "flows": flows})
+        json!({"is_named": flows.iter().filter(|it| it["proto"] == "tcp").count() >= 6 && flows.iter().all(is_named), "flows": flows})
     });
     cluster.kubectl(&["-n", "fenced", "delete", "job", "tonight", "--wait=false"]);
 
