@@ -89,7 +89,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let open = || Cursor::open(folder.path(), "ipfix://collector:4739").map(|(_, place)| place);
         assert_eq!(open(), Ok(None));
-        let path = folder.path().join("export-HASH.cursor");
+        let path = folder.path().join("export-c744edd12668616d.cursor");
         assert_eq!(fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path(), path);
         fs::write(&path, format!("{:79}\nipfix://collector:4739\n", "1 4294967301 4294967309 1800000000000"))
             .unwrap();

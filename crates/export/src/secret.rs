@@ -53,7 +53,7 @@ impl Secret {
                 text.trim_start_matches('\u{feff}').trim().to_owned()
             }
         };
-        Ok(text.trim_matches(['\r', '\n']).to_owned())
+        Ok(text.trim_matches(['\u{feff}', '\r', '\n']).to_owned())
     }
 }
 
