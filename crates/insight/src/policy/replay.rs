@@ -12,11 +12,14 @@ use super::spec::{Connection, End, Policies, Way, is_host};
 /// Further kinds of blocked connection are only counted.
 const MAX_LISTED: usize = 10_000;
 
+/// The names of both ends, the port, and the end that blocks.
+type Likeness = (String, String, Proto, u16, Way);
+
 pub struct Replay {
     policies: Policies,
     takes_unanswered_udp: bool,
     /// With the connections that clients have recorded, and those that servers have.
-    tallies: BTreeMap<(String, String, Proto, u16, Way), (Blocked, [u64; 2])>,
+    tallies: BTreeMap<Likeness, (Blocked, [u64; 2])>,
     findings: Findings,
 }
 
