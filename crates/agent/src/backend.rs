@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use podwire_api::{Backend, Batch, Failure};
 use podwire_directory::SharedDirectory;
 use podwire_ident::StatusHandle;
-use podwire_kernel::Clock;
+use podwire_kernel::read_clock;
 use podwire_model::{
     Answer, Filter, Gap, GroupBy, Losses, Question, Record, SourceStatus, Status, Timestamp, Totals, Window,
 };
@@ -45,7 +45,7 @@ impl Agent {
     /// Has what fits `question` written to the history, if that may be too recent to be there. Returns a
     /// gap if it could not be done in time.
     async fn write_up(&self, question: &Question, window: Window) -> Option<Gap> {
-        let now = Clock::now().timestamp();
+        let now = read_clock().timestamp();
         if let Some(backlog) = self.recorder.backlog() {
             return Some(backlog).filter(|gap| gap.touches(window));
         }
@@ -60,7 +60,7 @@ impl Agent {
 
     /// Lets a listing include the traffic of a moment ago. Blocks.
     fn write_up_window(&self, window: Window) {
-        if window.until + UNWRITTEN >= Clock::now().timestamp() && self.recorder.is_recording() {
+        if window.until + UNWRITTEN >= read_clock().timestamp() && self.recorder.is_recording() {
             // If the disk is too slow for that, the listing ends with a gap.
             let _ = Handle::current()
                 .block_on(async { timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await });
@@ -74,7 +74,7 @@ impl Agent {
         let (history_from, disk_bytes, mut gaps) = summary.map_or((self.started, 0, Vec::new()), |summary| {
             (summary.history_from, summary.disk_bytes, summary.gaps)
         });
-        let now = Clock::now().timestamp();
+        let now = read_clock().timestamp();
         gaps.iter_mut().filter(|gap| gap.to == Timestamp::MAX).for_each(|gap| gap.to = now);
         gaps.extend(self.recorder.backlog());
         let sources = self.sources();
@@ -100,7 +100,7 @@ impl Agent {
 
     pub(crate) fn sources(&self) -> Vec<SourceStatus> {
         let core = self.core();
-        let mut sources = vec![core.counter_status.clone(), core.translator.status(Clock::now())];
+        let mut sources = vec![core.counter_status.clone(), core.translator.status(read_clock())];
         sources.extend(self.directory.read().sources());
         sources.extend(self.cluster.statuses());
         sources.push(self.recorder.status());

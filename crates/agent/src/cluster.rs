@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use podwire_api::{Hubs, Links};
-use podwire_kernel::Clock;
+use podwire_kernel::read_clock;
 use podwire_kube::{Api, Cluster, Scope, Watchers};
 use podwire_model::{Findings, Lookups, PublicAddress, SourceStatus};
 use tokio::sync::watch;
@@ -93,7 +93,7 @@ impl ClusterSources {
                 if !is_whole {
                     tracker.on_lookup_failed(&lookups);
                 }
-                tracker.on_findings(lookups, findings, Clock::now());
+                tracker.on_findings(lookups, findings, read_clock());
             });
             self.asked.send_replace(());
         }

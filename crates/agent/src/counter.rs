@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use podwire_directory::CgroupTree;
 use podwire_flows::Tracker;
-use podwire_kernel::{Clock, Process, Survey};
-use podwire_model::SourceStatus;
-use podwire_probe::{Probe, Readout};
+use podwire_kernel::{find_process, read_clock, survey_sockets, survey_with_owners};
+use podwire_model::sockets::Readout;
+use podwire_model::survey::{Process, Survey};
+use podwire_model::{Clock, SourceStatus};
+use podwire_probe::Probe;
 
 use crate::Config;
 
@@ -54,7 +56,7 @@ impl Counter {
                 "the node's processes are out of sight, so sockets older than the agent have no pid";
             (problem.to_owned(), "run the agent in the node's pid namespace (hostPID: true)")
         });
-        let survey_due = Clock::now().monotonic + SURVEY_INTERVAL;
+        let survey_due = read_clock().monotonic + SURVEY_INTERVAL;
         Self::Attached(Box::new(Attached { probe, tree, shares_pids, trouble, survey_due, survey: None }))
     }
 
@@ -87,7 +89,7 @@ impl Counter {
     /// The sockets that were there before the probe, with their processes.
     pub(crate) fn first_survey(&mut self) -> Survey {
         let Self::Attached(attached) = self else { return Survey::default() };
-        let survey = Survey::with_owners(&attached.tree.processes());
+        let survey = survey_with_owners(&attached.tree.processes());
         if let Some(error) = &survey.trouble {
             let problem = format!("{error}, so some sockets older than the agent have no pid or direction");
             attached
@@ -123,7 +125,7 @@ impl Counter {
         if attached.survey.is_none() && attached.shares_pids && now.monotonic >= attached.survey_due {
             attached.survey_due = now.monotonic + SURVEY_INTERVAL;
             let tree = attached.tree.clone();
-            let take = move || (Survey::of_sockets(&tree.processes()), now);
+            let take = move || (survey_sockets(&tree.processes()), now);
             attached.survey = thread::Builder::new().name("podwire-survey".into()).spawn(take).ok();
         }
         attached.survey.take_if(|survey| survey.is_finished())?.join().ok()
@@ -137,7 +139,7 @@ fn name_processes_not_threads(readout: &mut Readout) {
         readout.rows.iter_mut().filter_map(|row| row.process.as_mut()).filter(|process| process.of_thread)
     {
         if let Some(Process { name, .. }) =
-            names.entry(process.pid).or_insert_with(|| Process::find(process.pid))
+            names.entry(process.pid).or_insert_with(|| find_process(process.pid))
         {
             process.comm = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
         }

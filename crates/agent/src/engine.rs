@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use podwire_api::Batch;
 use podwire_directory::SharedDirectory;
 use podwire_flows::{Haste, Tracker};
-use podwire_kernel::{Addresses, Clock, limit_heap_slack, trim_heap};
+use podwire_kernel::{Addresses, limit_heap_slack, read_clock, trim_heap};
 use podwire_model::{Gap, SourceStatus, Unfinished};
 use tokio::sync::{broadcast, watch};
 
@@ -93,7 +93,7 @@ impl Engine {
             *counter_status = self.counter.status();
             translator.catch_up(tracker);
             translator.list(tracker);
-            tracker.adopt(survey, unfinished, Clock::now());
+            tracker.adopt(survey, unfinished, read_clock());
         }
         self.round(None, false);
 
@@ -143,7 +143,7 @@ impl Engine {
 
     /// `podwire_flows` explains the order of the steps.
     fn round(&mut self, wish: Option<Wish>, is_last: bool) {
-        let polled_at = Clock::now();
+        let polled_at = read_clock();
         let keys = self.core.lock().tracker.due_for_polling(polled_at, is_last);
         // Questions get their turn between look-ups.
         let poll = |key| {
@@ -152,7 +152,7 @@ impl Engine {
         };
         let polled: Vec<_> = keys.into_iter().filter_map(poll).collect();
 
-        let now = Clock::now();
+        let now = read_clock();
         let readout = self.counter.read(now);
         let survey = self.counter.later_survey(now);
         let addresses =

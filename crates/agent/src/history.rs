@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use podwire_api::Failure;
 use podwire_ident::Tokens;
-use podwire_kernel::Clock;
+use podwire_kernel::read_clock;
 use podwire_model::{
     Answer, Attribute, Condition, Direction, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Reach,
     Record, Totals, Verdict, Window,
@@ -67,7 +67,7 @@ impl History {
     pub(crate) fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
         let used = self.reader.align(window).map_err(Failure::new)?;
         // The part of a bucket that lies in the future is no gap.
-        let so_far = Window { until: used.until.min(Clock::now().timestamp()), ..used };
+        let so_far = Window { until: used.until.min(read_clock().timestamp()), ..used };
         Ok((used, self.reader.gaps(so_far).map_err(Failure::new)?))
     }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use podwire_flows::{Candidate, Tracker};
-use podwire_kernel::Clock;
+use podwire_kernel::read_clock;
 use podwire_model::{Answer, Gap, Question, Record, Verdict};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -108,7 +108,7 @@ impl Agent {
     }
 
     fn judge(&self, question: &Question, Settled { matches, doubt, runtime_error }: Settled) -> Answer {
-        let (core, now) = (self.core(), Clock::now());
+        let (core, now) = (self.core(), read_clock());
         let doubts = doubt.into_iter().chain(core.translator.blind_spot().filter(|_| matches.is_empty()));
         let mut gaps = core.recent_gaps.clone();
         gaps.extend(doubts.map(|reason| Gap {

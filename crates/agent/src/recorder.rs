@@ -11,8 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use podwire_kernel::Clock;
-use podwire_model::{Change, FlowId, Gap, SourceStatus, Timestamp};
+use podwire_kernel::read_clock;
+use podwire_model::{Change, Clock, FlowId, Gap, SourceStatus, Timestamp};
 use podwire_store::Writer;
 use tokio::sync::watch;
 
@@ -76,7 +76,7 @@ impl Recorder {
     pub(crate) fn spawn(writer: Writer, folder: PathBuf, public: PublicAddresses) -> std::io::Result<Self> {
         let state = Arc::new(RecorderState {
             folder,
-            written_until: Clock::now().monotonic.into(),
+            written_until: read_clock().monotonic.into(),
             ..RecorderState::default()
         });
         let (queue, rounds) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
@@ -164,7 +164,7 @@ impl RecorderState {
 
     /// What is still waiting for a disk that is slow or hangs. The history itself cannot know of that.
     pub(crate) fn backlog(&self) -> Option<Gap> {
-        let (now, written_until) = (Clock::now(), *self.written_until.lock());
+        let (now, written_until) = (read_clock(), *self.written_until.lock());
         (now.monotonic > written_until + UNWRITTEN && self.is_recording()).then(|| Gap {
             from: now.timestamp_of(written_until.saturating_sub(HELD_BACK)),
             to: now.timestamp(),
@@ -262,7 +262,7 @@ mod tests {
     use super::*;
 
     fn round(changes: usize) -> Round {
-        let (party, at) = (Party::new(Identity::of_kind(Kind::Unknown).into()), Clock::now());
+        let (party, at) = (Party::new(Identity::of_kind(Kind::Unknown).into()), read_clock());
         let record = Record {
             id: FlowId(1),
             start: at.timestamp(),
@@ -283,6 +283,8 @@ mod tests {
             counts: None,
             unresolved: false,
             peer_unresolved: false,
+            outside_unknown: false,
+            backend_unknown: false,
             tunnel: false,
         };
         let changes = vec![Change { record, last_seen: at.timestamp(), anchor: None }; changes];

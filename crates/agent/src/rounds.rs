@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use podwire_api::Batch;
-use podwire_kernel::Clock;
+use podwire_kernel::read_clock;
 use tokio::sync::{broadcast, watch};
 
 use crate::Error;
@@ -46,7 +46,7 @@ impl Rounds {
     pub(crate) async fn next(&self, wish: Wish) -> bool {
         let mut progress = if wish == Wish::Round { &self.finished } else { &self.stored }.clone();
         // The engine takes the wish before it reads its clock, so the round that has it begins after `asked`.
-        let asked = Clock::now().monotonic;
+        let asked = read_clock().monotonic;
         {
             let mut next = self.wishes.next.lock();
             *next = (*next).max(Some(wish));

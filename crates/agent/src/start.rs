@@ -8,8 +8,8 @@ use podwire_api::Server;
 use podwire_directory::{CgroupTree, SharedDirectory, Watchers};
 use podwire_flows::{Settings, Tracker};
 use podwire_ident::Tokens;
-use podwire_kernel::conntrack::Timeouts;
-use podwire_kernel::{Addresses, Clock};
+use podwire_kernel::conntrack;
+use podwire_kernel::{Addresses, read_clock};
 use podwire_model::{Health, Ranges};
 use podwire_store::{Limits, Writer};
 use tokio::signal::unix::{SignalKind, signal};
@@ -51,7 +51,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         return Err(Error::Blind { ebpf: counter.problem(), conntrack: translator.problem() });
     }
     let addresses = Addresses::watch().map_err(Error::Addresses)?;
-    let started = Clock::now();
+    let started = read_clock();
     let limits = Limits { retention: config.retention, max_disk: config.max_disk };
     let mut writer = Writer::open(&config.data_dir, limits, started.timestamp())?;
     let server = Server::bind(&config.socket)?;
@@ -76,7 +76,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         sees_sockets: counter.is_counting(),
         // Without it no record of an earlier run may be taken for a socket of this one.
         boot_id: podwire_kernel::boot_id().unwrap_or(started.timestamp().millis().cast_unsigned()),
-        timeouts: Timeouts::read(),
+        timeouts: conntrack::timeouts(),
     };
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;

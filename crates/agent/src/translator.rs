@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use podwire_flows::Tracker;
-use podwire_kernel::conntrack::{self, Conntrack, Entry, Key, PROCFS_TABLE};
-use podwire_kernel::{Clock, Error};
-use podwire_model::{SourceStatus, Tuple};
+use podwire_kernel::conntrack::{self, Conntrack, PROCFS_TABLE};
+use podwire_kernel::{Error, read_clock};
+use podwire_model::nat::{Key, Source, Translation};
+use podwire_model::{Clock, SourceStatus, Tuple};
 
 const SOURCE: &str = "conntrack";
 const ALLOW_NETLINK: &str = "load the module nf_conntrack_netlink, and give the agent CAP_NET_ADMIN";
@@ -111,7 +112,7 @@ impl Translator {
     /// Passes on the events that are waiting.
     pub(crate) fn catch_up(&mut self, tracker: &mut Tracker) {
         let Some(changes) = self.attempt(tracker, Conntrack::changes) else { return };
-        let now = Clock::now();
+        let now = read_clock();
         if changes.lost {
             self.is_behind = true;
             tracker.on_events_lost(now);
@@ -135,12 +136,12 @@ impl Translator {
     pub(crate) fn list(&mut self, tracker: &mut Tracker) {
         if let Some(entries) = self.attempt(tracker, Conntrack::list) {
             self.is_behind = false;
-            tracker.on_listing(entries, Clock::now());
+            tracker.on_listing(entries, read_clock());
         }
     }
 
     /// The outer `None` is a failure; the inner one says that there is no such entry.
-    pub(crate) fn get(&mut self, tracker: &mut Tracker, key: &Key) -> Option<Option<Entry>> {
+    pub(crate) fn get(&mut self, tracker: &mut Tracker, key: &Key) -> Option<Option<Translation>> {
         self.attempt(tracker, |table| table.get(key))
     }
 
@@ -152,7 +153,7 @@ impl Translator {
 
     /// Looks for entries that no event has told of.
     pub(crate) fn find(&mut self, tracker: &mut Tracker, tuples: &[Tuple]) {
-        let now = Clock::now();
+        let now = read_clock();
         for tuple in tuples.iter().filter(|tuple| tuple.proto.has_ports()) {
             if let Some(Some(entry)) = self.attempt(tracker, |table| table.find(*tuple)) {
                 tracker.on_found(entry, now);
@@ -175,7 +176,7 @@ impl Translator {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
-        let now = Clock::now();
+        let now = read_clock();
         if self.failure.as_ref().is_none_or(|(_, at)| now.monotonic > *at + FAILURE_MEMORY) {
             tracing::warn!("{error}");
         }

@@ -1,8 +1,7 @@
 //! A flow's hold on its conntrack entry, from which it has its translation.
 
-use podwire_kernel::Clock;
-use podwire_model::{Direction, Outcome, Proto};
-use podwire_probe::Row;
+use podwire_model::sockets::Row;
+use podwire_model::{Clock, Direction, Outcome, Proto};
 
 use crate::Tracker;
 use crate::flow::Flow;

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use podwire_kernel::{Clock, Opener, Process, Socket, SocketUse, Survey};
-use podwire_model::{Change, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
-use podwire_probe::{Row, RowKind};
+use podwire_model::sockets::{Row, RowKind};
+use podwire_model::survey::{Opener, Process, Socket, SocketUse, Survey};
+use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
 
 use crate::Tracker;
 use crate::flow::Witness;

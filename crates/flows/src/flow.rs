@@ -3,8 +3,8 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use podwire_model::sockets::{Release, Row, RowKind, SocketState};
 use podwire_model::{Counts, Direction, Outcome, Proto, Record, Timestamp, Tuple};
-use podwire_probe::{Release, Row, RowKind, SocketState};
 
 use crate::naming::NameState;
 use crate::nat::{Claim, View};

@@ -1,9 +1,8 @@
 //! Finds the live connections that fit a question.
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::Entry;
-use podwire_model::{Endpoint, Proto, Question, Record, Tuple};
+use podwire_model::nat::Translation;
+use podwire_model::{Clock, Endpoint, Proto, Question, Record, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
@@ -15,7 +14,7 @@ use crate::nat::{EntryId, Side, Tracked};
 pub struct Candidate {
     pub record: Record,
     /// Its conntrack entry, which the kernel can be asked about now.
-    pub entry: Option<Entry>,
+    pub entry: Option<Translation>,
     /// While that entry is open, the record is true. Not so for UDP sockets, of which any number can
     /// follow one another through one entry.
     pub entry_vouches: bool,

@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_model::{Direction, Proto};
+use podwire_model::{Clock, Direction, Proto};
 use smallvec::SmallVec;
 
 use crate::Tracker;

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_model::{Change, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
+use podwire_model::{Change, Clock, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
 
 use crate::flow::{Closing, Flow, Witness};
 use crate::naming::TENTATIVE;

@@ -1,9 +1,8 @@
 //! Turns the probe's rows into flows.
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_model::{Direction, Proto, Tuple};
-use podwire_probe::{Readout, Release, Role, Row, RowKind};
+use podwire_model::sockets::{Readout, Release, Role, Row, RowKind};
+use podwire_model::{Clock, Direction, Proto, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};

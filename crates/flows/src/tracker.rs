@@ -5,9 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::{Entry, Event, Timeouts};
-use podwire_model::{Direction, FlowId, Gap, Losses, Ranges, Tuple};
+use podwire_model::nat::{Event, Timeouts, Translation};
+use podwire_model::{Clock, Direction, FlowId, Gap, Losses, Ranges, Tuple};
 
 use crate::dns::Dns;
 use crate::elders::Elders;
@@ -96,12 +95,12 @@ impl Tracker {
     }
 
     /// An entry that a look-up found.
-    pub fn on_found(&mut self, entry: Entry, now: Clock) {
+    pub fn on_found(&mut self, entry: Translation, now: Clock) {
         self.nat.on_found(entry, now);
     }
 
     /// The whole table, at the start or after events were lost.
-    pub fn on_listing(&mut self, entries: Vec<Entry>, now: Clock) {
+    pub fn on_listing(&mut self, entries: Vec<Translation>, now: Clock) {
         for _ in 0..self.nat.on_listing(entries, now) {
             self.entry_dropped(now);
         }

@@ -18,13 +18,13 @@ pub mod xtables;
 use std::io;
 
 pub use addresses::Addresses;
-pub use clock::{Clock, boot_id};
+pub use clock::{boot_id, read_clock};
 pub use diag::has_socket;
 pub use links::{Address, Link, LinkChange, Links, Mac, Route, Veth};
 pub use namespace::{Namespace, NamespaceId};
-pub use process::{Process, shares_the_nodes_pids};
+pub use process::{find_process, shares_the_nodes_pids};
 pub use raw::{limit_heap_slack, trim_heap};
-pub use survey::{Opener, Socket, SocketUse, Survey};
+pub use survey::{survey_sockets, survey_with_owners};
 
 /// A request that the kernel refused, or a file of its own that could not be used.
 #[derive(Debug, thiserror::Error)]

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use podwire_model::survey::Process;
+
 /// The inode of the first pid namespace, which the kernel fixes.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
@@ -12,19 +14,10 @@ pub fn shares_the_nodes_pids() -> bool {
     fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE)
 }
 
-/// A running process.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Process {
-    pub pid: u32,
-    pub name: String,
-}
-
-impl Process {
-    pub fn find(pid: u32) -> Option<Self> {
-        let comm = fs::read(format!("/proc/{pid}/comm")).ok()?;
-        let name = String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into_owned();
-        Some(Self { pid, name })
-    }
+pub fn find_process(pid: u32) -> Option<Process> {
+    let comm = fs::read(format!("/proc/{pid}/comm")).ok()?;
+    let name = String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into_owned();
+    Some(Process { pid, name })
 }
 
 /// The inode of each socket that a process holds, and the path of its descriptor.

@@ -7,111 +7,67 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use podwire_model::survey::{Opener, Process, Socket, SocketUse, Survey};
 use podwire_model::{Proto, Tuple};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::diag::{self, DiagSocket};
-use crate::process::{Process, sockets_of};
-use crate::{Context, Error};
+use crate::process::{find_process, sockets_of};
 
 /// Linux picks a client's port from here up, unless it is configured otherwise.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
-/// The sockets of a set of processes.
-#[derive(Debug, Default)]
-pub struct Survey {
-    pub sockets: Vec<Socket>,
-    /// The cgroup and the process of each raw or ping socket. sock_diag does not list those.
-    pub portless: Vec<(u64, Process)>,
-    /// Why some namespace could not be read, in which case sockets may be missing.
-    pub trouble: Option<Error>,
+/// Lists every socket in the namespaces of `processes`, each of which is a pid and a cgroup id.
+pub fn survey_sockets(processes: &[(u32, u64)]) -> Survey {
+    take(processes, &HashMap::new())
 }
 
-/// A TCP or UDP socket.
-#[derive(Clone, Debug)]
-pub struct Socket {
-    pub cookie: u64,
-    pub cgroup: u64,
-    /// From the local end to the remote one.
-    pub tuple: Tuple,
-    pub usage: SocketUse,
-    /// Absent for a socket that is closing or has not been accepted, and if owners were not asked for.
-    pub process: Option<Process>,
-}
-
-/// What a socket is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SocketUse {
-    /// Listening, or UDP with no fixed peer.
-    Waiting,
-    Connecting,
-    Connected(Opener),
-}
-
-/// Which end began a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opener {
-    Local,
-    Remote,
-    Unknown,
-}
-
-impl Survey {
-    /// Lists every socket in the namespaces of `processes`, each of which is a pid and a cgroup id.
-    pub fn of_sockets(processes: &[(u32, u64)]) -> Self {
-        Self::take(processes, &HashMap::new())
-    }
-
-    /// Lists the sockets that they hold or that are in their cgroups, with each one's process. That takes
-    /// a walk over all their descriptors.
-    pub fn with_owners(processes: &[(u32, u64)]) -> Self {
-        let mut holders = HashMap::new();
-        let mut portless = Vec::new();
-        for &(pid, cgroup) in processes {
-            let Some(process) = Process::find(pid) else { continue };
-            for (inode, descriptor) in sockets_of(pid) {
-                if is_portless(&descriptor) {
-                    portless.push((cgroup, process.clone()));
-                }
-                holders.entry(inode).or_insert_with(|| process.clone());
+/// Lists the sockets that they hold or that are in their cgroups, with each one's process. That takes
+/// a walk over all their descriptors.
+pub fn survey_with_owners(processes: &[(u32, u64)]) -> Survey {
+    let mut holders = HashMap::new();
+    let mut portless = Vec::new();
+    for &(pid, cgroup) in processes {
+        let Some(process) = find_process(pid) else { continue };
+        for (inode, descriptor) in sockets_of(pid) {
+            if is_portless(&descriptor) {
+                portless.push((cgroup, process.clone()));
             }
+            holders.entry(inode).or_insert_with(|| process.clone());
         }
-        let mut survey = Self { portless, ..Self::take(processes, &holders) };
-        // A socket stays in the cgroup where it was made, which its process may have left.
-        let cgroups: HashSet<u64> = processes.iter().map(|(_, cgroup)| *cgroup).collect();
-        survey.sockets.retain(|socket| socket.process.is_some() || cgroups.contains(&socket.cgroup));
-        survey
     }
+    let mut survey = Survey { portless, ..take(processes, &holders) };
+    // A socket stays in the cgroup where it was made, which its process may have left.
+    let cgroups: HashSet<u64> = processes.iter().map(|(_, cgroup)| *cgroup).collect();
+    survey.sockets.retain(|socket| socket.process.is_some() || cgroups.contains(&socket.cgroup));
+    survey
+}
 
-    fn take(processes: &[(u32, u64)], holders: &HashMap<u32, Process>) -> Self {
-        let mut survey = Self::default();
-        let mut visited = HashSet::new();
-        for (pid, _) in processes {
-            let path = format!("/proc/{pid}/ns/net");
-            match list_once(&path, &mut visited) {
-                Ok(sockets) => survey.add_namespace(sockets, holders),
-                Err(error) => {
-                    survey.trouble =
-                        Err::<(), _>(error).while_trying_to(format!("list the sockets in {path}")).err()
-                }
-            }
+fn take(processes: &[(u32, u64)], holders: &HashMap<u32, Process>) -> Survey {
+    let mut survey = Survey::default();
+    let mut visited = HashSet::new();
+    for (pid, _) in processes {
+        let path = format!("/proc/{pid}/ns/net");
+        match list_once(&path, &mut visited) {
+            Ok(sockets) => add_namespace(&mut survey, sockets, holders),
+            Err(error) => survey.trouble = Some(format!("cannot list the sockets in {path}: {error}")),
         }
-        survey
     }
+    survey
+}
 
-    fn add_namespace(&mut self, sockets: Vec<DiagSocket>, holders: &HashMap<u32, Process>) {
-        let listeners: HashSet<_> =
-            sockets.iter().filter(|s| s.state == diag::LISTEN).map(|s| s.tuple.src.port).collect();
-        self.sockets.extend(sockets.into_iter().filter_map(|socket| {
-            Some(Socket {
-                cookie: socket.cookie,
-                cgroup: socket.cgroup?,
-                tuple: socket.tuple,
-                usage: usage(&socket, listeners.contains(&socket.tuple.src.port)),
-                process: holders.get(&socket.inode).cloned(),
-            })
-        }));
-    }
+fn add_namespace(survey: &mut Survey, sockets: Vec<DiagSocket>, holders: &HashMap<u32, Process>) {
+    let listeners: HashSet<_> =
+        sockets.iter().filter(|s| s.state == diag::LISTEN).map(|s| s.tuple.src.port).collect();
+    survey.sockets.extend(sockets.into_iter().filter_map(|socket| {
+        Some(Socket {
+            cookie: socket.cookie,
+            cgroup: socket.cgroup?,
+            tuple: socket.tuple,
+            usage: usage(&socket, listeners.contains(&socket.tuple.src.port)),
+            process: holders.get(&socket.inode).cloned(),
+        })
+    }));
 }
 
 fn usage(socket: &DiagSocket, port_has_listener: bool) -> SocketUse {

@@ -4,12 +4,14 @@
 //! Internal to podwire: its items may change in any release.
 #![forbid(unsafe_code)]
 
+mod clock;
 mod cluster;
 mod filter;
 mod gap;
 mod group;
 mod labels;
 mod locality;
+pub mod nat;
 mod net;
 mod owner;
 mod profile;
@@ -17,10 +19,13 @@ mod range;
 mod reach;
 mod record;
 mod selector;
+pub mod sockets;
 mod status;
+pub mod survey;
 mod time;
 mod whois;
 
+pub use clock::Clock;
 pub use cluster::{FarEnd, Finding, Findings, Lookups};
 pub use filter::{Attribute, Condition, Filter, Side, Test};
 pub use gap::Gap;

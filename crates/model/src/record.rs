@@ -48,6 +48,12 @@ pub struct Record {
     /// The cluster has not yet confirmed the peer.
     #[serde(default, skip_serializing_if = "is_false")]
     pub peer_unresolved: bool,
+    /// NAT that the agent cannot see may have changed the local end, so `outside` is not known.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub outside_unknown: bool,
+    /// The same of the remote end, and so of `backend` or `origin`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub backend_unknown: bool,
     /// A tunnel that the kernel runs. What it carries has records of its own.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,

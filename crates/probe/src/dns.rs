@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use aya::Ebpf;
 use aya::maps::{MapData, MapError, RingBuf};
+use podwire_model::sockets::DnsPiece;
 use zerocopy::FromBytes;
 
 use crate::Error;
@@ -11,19 +12,6 @@ use crate::layout::RawDnsPiece;
 
 /// More than the ring holds, so that one call ends however quickly it fills.
 const MAX_PIECES: usize = 4096;
-
-/// A UDP answer, or a stretch of a TCP connection's answers.
-#[derive(Clone, Copy, Debug)]
-pub struct DnsPiece<'a> {
-    pub cookie: u64,
-    pub cgroup: u64,
-    /// On the monotonic clock.
-    pub at: Duration,
-    /// For TCP, the sequence number of the first byte.
-    pub sequence: Option<u32>,
-    /// Empty if it could not be copied.
-    pub payload: &'a [u8],
-}
 
 pub(crate) struct DnsRing(RingBuf<MapData>);
 

@@ -1,7 +1,7 @@
 //! The eBPF programs that count every socket's traffic, and their loader.
 //!
 //! [`Probe::attach`] hooks a cgroup and all below it. [`Probe::read`] then returns what was counted
-//! since the last call, as [`Row`]s. The programs go when the [`Probe`] or its process does.
+//! since the last call, as rows. The programs go when the [`Probe`] or its process does.
 //!
 //! Internal to podwire: its items may change in any release.
 
@@ -15,30 +15,14 @@ mod tables;
 
 use std::path::Path;
 
-pub use dns::DnsPiece;
 pub use error::Error;
-pub use row::{Flags, ProcessName, Release, Role, Row, RowKind, SocketState};
+use podwire_model::sockets::{DnsPiece, Readout};
 
 /// The programs, attached to a cgroup.
 pub struct Probe {
     tables: tables::Tables,
     dns: dns::DnsRing,
     _programs: aya::Ebpf,
-}
-
-/// What the programs saw between two reads.
-#[derive(Debug, Default)]
-pub struct Readout {
-    /// In the order of their first packets. One connection may have several.
-    pub rows: Vec<Row>,
-    pub releases: Vec<Release>,
-    /// What found no room in any table.
-    pub overflow_bytes: u64,
-    pub overflow_packets: u64,
-    /// The tables filled up, so releases may be missing even if no packet is.
-    pub was_full: bool,
-    /// DNS answers that found their ring buffer full.
-    pub dns_dropped: u64,
 }
 
 impl Probe {

@@ -4,11 +4,12 @@ use std::io;
 
 use aya::Ebpf;
 use aya::maps::{Array, ArrayOfMaps, Map, MapData, MapError};
+use podwire_model::sockets::Readout;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Error;
 use crate::batch::BatchMap;
 use crate::layout::{Key, Ledger, RawRow};
-use crate::{Error, Readout};
 
 type EpochMap = Array<MapData, u32>;
 

@@ -150,8 +150,17 @@ impl Decoder<'_> {
     fn record(&mut self, row: &Columns, id: i64) -> Result<(Record, Part)> {
         let start = after(self.began, row.get(FIRST)?);
         let last_seen = after(start, row.get(FIRST + 1)?);
-        let Flags { proto, direction, outcome, unresolved, peer_unresolved, tunnel, is_final } =
-            Flags::new(row.get(FLAGS)?)?;
+        let Flags {
+            proto,
+            direction,
+            outcome,
+            unresolved,
+            peer_unresolved,
+            outside_unknown,
+            backend_unknown,
+            tunnel,
+            is_final,
+        } = Flags::new(row.get(FLAGS)?)?;
         let counts = match row.get(COUNTS)? {
             Some(tx) => Some(counts([tx, row.get(COUNTS + 1)?, row.get(COUNTS + 2)?, row.get(COUNTS + 3)?])),
             None => None,
@@ -182,6 +191,8 @@ impl Decoder<'_> {
             counts,
             unresolved,
             peer_unresolved,
+            outside_unknown,
+            backend_unknown,
             tunnel,
         };
         Ok((record, Part { last_seen, counts, is_final }))

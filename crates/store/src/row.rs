@@ -15,6 +15,8 @@ const DIRECTION_SHIFT: u32 = 3;
 const OUTCOME_SHIFT: u32 = 5;
 const PEER_UNRESOLVED: i64 = 1 << 7;
 const PROTO_SHIFT: u32 = 8;
+const OUTSIDE_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 8);
+const BACKEND_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 9);
 const DIRECTIONS: [Direction; 4] = [Direction::Out, Direction::In, Direction::Forward, Direction::Unknown];
 const OUTCOMES: [Outcome; 3] = [Outcome::Established, Outcome::Refused, Outcome::NoReply];
 
@@ -66,6 +68,8 @@ pub(crate) fn flags(record: &Record, is_final: bool) -> i64 {
         | (i64::from(record.tunnel) * TUNNEL)
         | (i64::from(record.unresolved) * UNRESOLVED)
         | (i64::from(record.peer_unresolved) * PEER_UNRESOLVED)
+        | (i64::from(record.outside_unknown) * OUTSIDE_UNKNOWN)
+        | (i64::from(record.backend_unknown) * BACKEND_UNKNOWN)
         | (i64::from(is_final) * FINAL)
 }
 
@@ -76,6 +80,8 @@ pub(crate) struct Flags {
     pub(crate) outcome: Outcome,
     pub(crate) unresolved: bool,
     pub(crate) peer_unresolved: bool,
+    pub(crate) outside_unknown: bool,
+    pub(crate) backend_unknown: bool,
     pub(crate) tunnel: bool,
     pub(crate) is_final: bool,
 }
@@ -90,6 +96,8 @@ impl Flags {
                 .ok_or_else(|| malformed("outcome"))?,
             unresolved: flags & UNRESOLVED != 0,
             peer_unresolved: flags & PEER_UNRESOLVED != 0,
+            outside_unknown: flags & OUTSIDE_UNKNOWN != 0,
+            backend_unknown: flags & BACKEND_UNKNOWN != 0,
             tunnel: flags & TUNNEL != 0,
             is_final: flags & FINAL != 0,
         })

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use podwire_kernel::conntrack::Timeouts;
+use podwire_kernel::conntrack;
 use podwire_model::{Identity, Proto, Tuple};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -101,7 +101,7 @@ impl Resolver {
             let is_its_own = self.pods.held(pod, ip, began);
             return is_its_own.then_some(()).ok_or_else(|| Error::new(ErrorKind::NoPod, older()));
         }
-        let (timeouts, until) = (Timeouts::read(), Instant::now() + WATCH);
+        let (timeouts, until) = (conntrack::timeouts(), Instant::now() + WATCH);
         let mut latest = first.clone();
         while !self.pods.held(pod, ip, latest.active_since(first, timeouts)) {
             if Instant::now() >= until {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use podwire_kernel::conntrack::{Entry, Timeouts};
+use podwire_model::nat::{Timeouts, Translation};
 use podwire_model::{Timestamp, Tuple};
 
 /// An entry's time left is given in whole seconds, rounded down.
@@ -14,7 +14,7 @@ const TICKS: Duration = Duration::from_millis(20);
 /// An entry, as it was at some moment from `from` to `to`.
 #[derive(Clone, Debug)]
 pub(crate) struct Sighting {
-    pub(crate) entry: Entry,
+    pub(crate) entry: Translation,
     pub(crate) from: Timestamp,
     pub(crate) to: Timestamp,
 }
@@ -22,7 +22,7 @@ pub(crate) struct Sighting {
 impl Sighting {
     /// Where packets that arrive as `inbound` end up.
     pub(crate) fn inner_end(&self, inbound: Tuple) -> SocketAddr {
-        let Entry { key, reply, .. } = &self.entry;
+        let Translation { key, reply, .. } = &self.entry;
         let end = if *reply == inbound { key.original.src } else { reply.src };
         (end.ip, end.port.unwrap_or_default()).into()
     }
@@ -45,8 +45,8 @@ impl Sighting {
 
 #[cfg(test)]
 mod tests {
-    use podwire_kernel::conntrack::Progress;
     use podwire_model::Proto;
+    use podwire_model::nat::Progress;
 
     use super::*;
 
@@ -54,7 +54,7 @@ mod tests {
 
     fn sighting(millis_later: i64, seconds_left: u64) -> Sighting {
         let original = Tuple::new(Proto::TCP, ([10, 0, 0, 2].into(), 4000), ([192, 0, 2, 1].into(), 80));
-        let entry = Entry {
+        let entry = Translation {
             key: original.into(),
             reply: original.reversed(),
             progress: Progress { answered: true, assured: true, closed: false },

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use podwire_kernel::conntrack::Conntrack;
+use podwire_model::nat::Source;
 use podwire_model::{Timestamp, Tuple};
 use tokio::sync::{mpsc, oneshot};
 

@@ -180,6 +180,8 @@ impl Decoder {
             counts: counts.0.then_some(counts.1),
             unresolved: row.flag()?,
             peer_unresolved: row.flag()?,
+            outside_unknown: false,
+            backend_unknown: false,
             tunnel: row.flag()?,
         })
     }

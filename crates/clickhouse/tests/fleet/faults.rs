@@ -28,6 +28,8 @@ pub(crate) fn brief(ids: std::ops::Range<u64>, at: Timestamp) -> Vec<Change> {
         proto: podwire_model::Proto::TCP,
         unresolved: false,
         peer_unresolved: false,
+        outside_unknown: false,
+        backend_unknown: false,
         tunnel: false,
         ..record(&mut Rng::with_seed(1), "n1", 0, at)
     };

@@ -82,6 +82,8 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         counts: (random.u8(..20) > 0).then(Counts::default),
         unresolved: random.u8(..30) == 0,
         peer_unresolved: random.u8(..30) == 0,
+        outside_unknown: false,
+        backend_unknown: false,
         tunnel: random.u8(..20) == 0,
     }
 }

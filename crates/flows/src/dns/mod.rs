@@ -10,7 +10,7 @@ use std::sync::Arc;
 use hickory_proto::op::{Message, MessageType, ResponseCode};
 use podwire_directory::Directory;
 use podwire_model::Direction;
-use podwire_probe::DnsPiece;
+use podwire_model::sockets::DnsPiece;
 
 use self::cache::Cache;
 use self::stream::Streams;

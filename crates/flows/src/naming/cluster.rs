@@ -7,8 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::Naming;
-use podwire_kernel::Clock;
-use podwire_model::{FarEnd, Finding, Findings, Identity, Lookups, Party, Timestamp};
+use podwire_model::{Clock, FarEnd, Finding, Findings, Identity, Lookups, Party, Timestamp};
 
 /// Questions in one batch. Further ones are asked by their flows again.
 const MAX_BATCH: usize = 2048;

@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::Naming;
-use podwire_kernel::Clock;
 use podwire_model::{
-    Direction, Endpoint, FarEnd, Findings, Identity, Kind, Lookups, Party, Proto, Record, Timestamp,
+    Clock, Direction, Endpoint, FarEnd, Findings, Identity, Kind, Lookups, Party, Proto, Record, Timestamp,
 };
 
 use super::bounded;

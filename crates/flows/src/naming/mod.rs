@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_kernel::Clock;
-use podwire_model::{Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple};
+use podwire_model::{
+    Clock, Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple,
+};
 
 pub(crate) use self::cluster::ClusterView;
 use self::facts::Facts;
@@ -146,6 +147,8 @@ impl Names {
             counts: Some(Counts::default()),
             unresolved: false,
             peer_unresolved: false,
+            outside_unknown: false,
+            backend_unknown: false,
             tunnel: false,
             cluster: self.cluster.clone(),
             dns: None,

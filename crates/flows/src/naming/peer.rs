@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_kernel::Clock;
-use podwire_model::{Direction, Kind, Party, Proto, Timestamp};
+use podwire_model::{Clock, Direction, Kind, Party, Proto, Timestamp};
 
 use crate::Tracker;
 use crate::flow::Flow;

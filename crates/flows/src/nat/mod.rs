@@ -10,9 +10,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 pub(crate) use join::Span;
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::{Entry, Event, Key, Timeouts};
-use podwire_model::Tuple;
+use podwire_model::nat::{Event, Key, Timeouts, Translation};
+use podwire_model::{Clock, Tuple};
 use smallvec::SmallVec;
 pub(crate) use tracked::{Claim, EntryId, Side, Tracked, View};
 
@@ -112,7 +111,7 @@ impl NatTable {
     }
 
     /// Look-ups are made for flows, which have a limit of their own.
-    pub(crate) fn on_found(&mut self, entry: Entry, now: Clock) {
+    pub(crate) fn on_found(&mut self, entry: Translation, now: Clock) {
         if let Some(known) = self.same_as(&entry).and_then(|id| self.get_mut(id)) {
             known.learn_birth(&entry, now);
             return;
@@ -128,7 +127,7 @@ impl NatTable {
     }
 
     /// Returns how many entries found no room.
-    pub(crate) fn on_listing(&mut self, entries: Vec<Entry>, now: Clock) -> usize {
+    pub(crate) fn on_listing(&mut self, entries: Vec<Translation>, now: Clock) -> usize {
         let listed: HashSet<Key> = entries.iter().map(|entry| entry.key).collect();
         let vanished: Vec<Key> = self.live.keys().filter(|key| !listed.contains(key)).copied().collect();
         for key in vanished {
@@ -149,7 +148,7 @@ impl NatTable {
         dropped
     }
 
-    fn on_destroyed(&mut self, mut entry: Entry, now: Clock) {
+    fn on_destroyed(&mut self, mut entry: Translation, now: Clock) {
         if self.same_as(&entry).is_none() && self.was_never_seen(&entry, now) && !self.knows_dead(&entry) {
             self.on_event(Event::Appeared(entry.clone()), now);
         }
@@ -201,17 +200,17 @@ impl NatTable {
         self.entries.is_empty() && self.live.is_empty() && self.by_tuple.is_empty()
     }
 
-    fn same_as(&self, entry: &Entry) -> Option<EntryId> {
+    fn same_as(&self, entry: &Translation) -> Option<EntryId> {
         self.live_id(&entry.key)
             .filter(|id| self.get(*id).is_some_and(|known| known.entry.continues_in(entry)))
     }
 
-    fn knows_dead(&self, entry: &Entry) -> bool {
+    fn knows_dead(&self, entry: &Translation) -> bool {
         let latest = self.ids_with(entry.key.original).iter().rev().find_map(|id| self.get(*id));
         latest.is_some_and(|known| known.entry.continues_in(entry))
     }
 
-    fn was_never_seen(&self, entry: &Entry, now: Clock) -> bool {
+    fn was_never_seen(&self, entry: &Translation, now: Clock) -> bool {
         entry
             .started
             .map(|wall| now.monotonic_of(wall))

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::Entry;
-use podwire_model::{Counts, Proto, Tuple};
+use podwire_model::nat::Translation;
+use podwire_model::{Clock, Counts, Proto, Tuple};
 
 use crate::table::FlowKey;
 
@@ -55,7 +54,7 @@ pub(crate) struct End {
 /// Times are on the monotonic clock.
 pub(crate) struct Tracked {
     /// The latest sighting.
-    pub entry: Entry,
+    pub entry: Translation,
     pub born: Option<Duration>,
     pub noticed: Duration,
     /// Exact only if `entry.stopped` is there.
@@ -92,7 +91,7 @@ pub(crate) struct Tracked {
 }
 
 impl Tracked {
-    pub(super) fn newborn(entry: Entry, witnessed: bool, now: Clock) -> Self {
+    pub(super) fn newborn(entry: Translation, witnessed: bool, now: Clock) -> Self {
         let born = birth(&entry, now);
         Self {
             born,
@@ -119,7 +118,7 @@ impl Tracked {
     }
 
     /// `quiet` is the longest that it can have gone without a packet, to within a second.
-    pub(super) fn elder(entry: Entry, quiet: Duration, now: Clock) -> Self {
+    pub(super) fn elder(entry: Translation, quiet: Duration, now: Clock) -> Self {
         Self {
             is_elder: true,
             in_use_at: birth(&entry, now).unwrap_or(now.monotonic.saturating_sub(quiet)),
@@ -129,7 +128,7 @@ impl Tracked {
         }
     }
 
-    pub(super) fn learn_birth(&mut self, entry: &Entry, now: Clock) {
+    pub(super) fn learn_birth(&mut self, entry: &Translation, now: Clock) {
         if self.born.is_none() {
             self.born = birth(entry, now).map(|born| born.min(self.noticed));
             self.entry.started = entry.started;
@@ -138,7 +137,7 @@ impl Tracked {
     }
 
     /// Takes in a later sighting of the same connection.
-    pub(crate) fn update(&mut self, entry: Entry, now: Clock) {
+    pub(crate) fn update(&mut self, entry: Translation, now: Clock) {
         // The time left comes in whole seconds, and a file's may be a second old.
         const SLACK: Duration = Duration::from_secs(3);
         self.learn_birth(&entry, now);
@@ -210,6 +209,6 @@ impl Tracked {
 }
 
 /// The wall clock may have been set back since.
-fn birth(entry: &Entry, now: Clock) -> Option<Duration> {
+fn birth(entry: &Translation, now: Clock) -> Option<Duration> {
     entry.started.map(|wall| now.monotonic_of(wall).min(now.monotonic))
 }

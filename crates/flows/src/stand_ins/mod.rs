@@ -8,9 +8,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::{Entry, Key};
-use podwire_model::{Counts, Direction, Outcome, Proto};
+use podwire_model::nat::{Key, Translation};
+use podwire_model::{Clock, Counts, Direction, Outcome, Proto};
 
 use self::place::Place;
 use crate::Tracker;
@@ -191,10 +190,10 @@ impl Tracker {
     /// Open vSwitch tracks one connection in several zones. The one that translates, or else the first, speaks.
     fn is_echo_of_another_zone(&self, tracked: &Tracked) -> bool {
         let entry = &tracked.entry;
-        let rank = |entry: &Entry| (!entry.is_translated(), entry.key.zone);
+        let rank = |entry: &Translation| (!entry.is_translated(), entry.key.zone);
         let mut others =
             self.nat.ids_with(entry.key.original).iter().rev().take(4).filter_map(|id| self.nat.get(*id));
-        let is_twin = |other: &Entry| {
+        let is_twin = |other: &Translation| {
             Key { zone: entry.key.zone, ..other.key } == entry.key && other.key.zone != entry.key.zone
         };
         !entry.is_translated()
@@ -215,7 +214,7 @@ fn outcome_of(tracked: &Tracked) -> Outcome {
     }
 }
 
-fn is_tunnel(entry: &Entry) -> bool {
+fn is_tunnel(entry: &Translation) -> bool {
     let original = entry.key.original;
     TUNNEL_PROTOCOLS.contains(&original.proto.number())
         || original.proto == Proto::UDP && original.dst.port.is_some_and(|port| TUNNEL_PORTS.contains(&port))

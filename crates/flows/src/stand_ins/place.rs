@@ -1,8 +1,7 @@
 //! Where each end of an entry is, which decides whether conntrack must speak for it.
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_model::Direction;
+use podwire_model::{Clock, Direction};
 
 use super::polling::POLL_INTERVAL;
 use crate::Tracker;

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::{Entry, Key};
+use podwire_model::Clock;
+use podwire_model::nat::{Key, Translation};
 
 use crate::Tracker;
 
@@ -48,7 +48,7 @@ impl Tracker {
     }
 
     /// What a look-up of `key` found at `then`.
-    pub fn on_polled(&mut self, key: &Key, found: Option<Entry>, then: Clock) {
+    pub fn on_polled(&mut self, key: &Key, found: Option<Translation>, then: Clock) {
         let Some(id) = self.nat.live_id(key) else { return };
         // An event since the look-up may have brought a successor.
         let Some(tracked) = self.nat.get_mut(id).filter(|tracked| tracked.noticed <= then.monotonic) else {

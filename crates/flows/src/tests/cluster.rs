@@ -1,6 +1,6 @@
 //! The cluster's answers come late, or not at all.
 
-use podwire_kernel::{Opener, Socket, SocketUse, Survey};
+use podwire_model::survey::{Opener, Socket, SocketUse, Survey};
 use podwire_model::{Change, Finding, Findings, Identity, Kind, Party};
 
 use super::*;

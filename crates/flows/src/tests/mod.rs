@@ -10,10 +10,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use podwire_directory::Directory;
-use podwire_kernel::Clock;
-use podwire_kernel::conntrack::{Entry, Event, Progress, Timeouts};
-use podwire_model::{Counts, FlowId, Interval, Proto, Ranges, Record, Timestamp, Tuple};
-use podwire_probe::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
+use podwire_model::nat::{Event, Progress, Timeouts, Translation};
+use podwire_model::sockets::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
+use podwire_model::{Clock, Counts, FlowId, Interval, Proto, Ranges, Record, Timestamp, Tuple};
 
 use crate::{Haste, Settings, Tracker};
 
@@ -146,9 +145,9 @@ fn with_fins(row: Row) -> Row {
     Row { sent: Flags { fin: true, ..row.sent }, received: Flags { fin: true, ..row.received }, ..row }
 }
 
-fn entry(original: Tuple, reply: Tuple) -> Entry {
+fn entry(original: Tuple, reply: Tuple) -> Translation {
     let progress = Progress::default();
-    Entry {
+    Translation {
         key: original.into(),
         reply,
         progress,

@@ -30,7 +30,7 @@ fn plan() -> impl Strategy<Value = Plan> {
 /// What the kernel reports, and when. `delay` is from `connect()` to conntrack.
 fn act_out(plans: &[Plan], delay: Duration, has_timestamps: bool) -> Vec<(Duration, Happening)> {
     let mut script = Vec::new();
-    let mut lingering = BTreeMap::<u16, Entry>::new();
+    let mut lingering = BTreeMap::<u16, Translation>::new();
     let mut now = START;
     let stamp = |time| has_timestamps.then_some(BOOT + time);
     for (cookie, plan) in (1..).zip(plans) {
@@ -39,9 +39,12 @@ fn act_out(plans: &[Plan], delay: Duration, has_timestamps: bool) -> Vec<(Durati
         let dialled = tuple(Proto::TCP, &client, "10.96.0.80:80");
         let new = entry(dialled, tuple(Proto::TCP, &format!("10.0.1.{}:8080", plan.backend), &client));
         let (opened, born, closed) = (now, now + delay, now + delay + plan.life);
-        if let Some(old) = lingering.insert(plan.port, Entry { started: stamp(born), ..new.clone() }) {
+        if let Some(old) = lingering.insert(plan.port, Translation { started: stamp(born), ..new.clone() }) {
             let died = born - Duration::from_micros(1);
-            script.push((died, Happening::Event(Event::Destroyed(Entry { stopped: stamp(died), ..old }))));
+            script.push((
+                died,
+                Happening::Event(Event::Destroyed(Translation { stopped: stamp(died), ..old })),
+            ));
         }
         script.push((born, Happening::Event(Event::New(new))));
 

@@ -151,7 +151,8 @@ fn a_refusal_stands_when_the_last_event_has_no_tcp_state() {
     let stateless = entry(passing, passing.reversed());
     node.round(vec![Event::New(stateless.clone())], vec![], vec![]);
     node.wait(ms(1000));
-    let reset = Entry { progress: Progress { closed: true, ..Progress::default() }, ..stateless.clone() };
+    let reset =
+        Translation { progress: Progress { closed: true, ..Progress::default() }, ..stateless.clone() };
     node.tracker.on_polled(&stateless.key, Some(reset), node.now);
     node.round(vec![Event::Destroyed(stateless)], vec![], vec![]);
     node.wait(ms(3000));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use podwire_model::Tuple;
 
-use super::{Changes, Entry, Event, Key, line};
+use super::{Changes, Event, Key, Translation, line};
 use crate::{Context, Error};
 
 /// How long a copy serves if nothing misses. Forwarded traffic shows no later than this.
@@ -20,7 +20,7 @@ const MAX_LINES: usize = 4 << 20;
 
 pub(super) struct FileTable {
     path: PathBuf,
-    entries: HashMap<Key, Entry>,
+    entries: HashMap<Key, Translation>,
     by_tuple: HashMap<Tuple, Key>,
     bad_lines: usize,
     expires: Duration,
@@ -56,15 +56,15 @@ impl FileTable {
         Ok(Changes { events: std::mem::take(&mut self.unreported), lost: false })
     }
 
-    pub(super) fn get(&self, key: &Key) -> Option<&Entry> {
+    pub(super) fn get(&self, key: &Key) -> Option<&Translation> {
         self.entries.get(key)
     }
 
-    pub(super) fn find(&self, tuple: Tuple) -> Option<&Entry> {
+    pub(super) fn find(&self, tuple: Tuple) -> Option<&Translation> {
         self.entries.get(self.by_tuple.get(&tuple)?)
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Translation> {
         self.entries.values()
     }
 
@@ -81,7 +81,7 @@ impl FileTable {
         let mut appeared = Vec::new();
         for (key, entry) in &self.entries {
             self.by_tuple.extend([(key.original, *key), (entry.reply, *key)]);
-            let reopened = |before: &Entry| before.progress.closed && !entry.progress.closed;
+            let reopened = |before: &Translation| before.progress.closed && !entry.progress.closed;
             if old.get(key).is_some_and(|before| before.continues_in(entry) && !reopened(before)) {
                 old.remove(key);
             } else {
@@ -94,7 +94,7 @@ impl FileTable {
 }
 
 /// The entries of a file, and the number of lines that were not entries.
-fn read(path: &Path) -> io::Result<(HashMap<Key, Entry>, usize)> {
+fn read(path: &Path) -> io::Result<(HashMap<Key, Translation>, usize)> {
     let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidData, message);
     // Opening a pipe would wait for a writer, and a device may never end.
     if !path.metadata()?.is_file() {

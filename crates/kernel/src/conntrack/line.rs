@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podwire_model::{Counts, Proto, Tuple};
 
-use super::{Entry, Key, Progress};
+use super::{Key, Progress, Translation};
 
 /// The fields of one direction.
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Half {
     }
 }
 
-pub(super) fn parse(line: &str) -> Option<Entry> {
+pub(super) fn parse(line: &str) -> Option<Translation> {
     let mut words = line.split_whitespace();
     // The family, where it is given, and then the protocol each come as a name and a number.
     if matches!(words.next()?, "ipv4" | "ipv6") {
@@ -98,7 +98,7 @@ pub(super) fn parse(line: &str) -> Option<Entry> {
             rx_packets: reply.packets?,
         })
     };
-    Some(Entry {
+    Some(Translation {
         key: original.key(proto, zone)?,
         reply: reply.key(proto, zone)?.original,
         progress,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podwire_model::{Counts, Proto, Tuple};
 
-use super::{Entry, Key, Progress};
+use super::{Key, Progress, Translation};
 use crate::netlink::{attribute, attributes, family, field, ip_address, put, put_nested};
 
 pub(super) const NEW: u16 = 0x100;
@@ -96,7 +96,7 @@ fn put_address(request: &mut Vec<u8>, address: IpAddr, v4: u16, v6: u16) {
     }
 }
 
-pub(super) fn decode(payload: &[u8]) -> Option<Entry> {
+pub(super) fn decode(payload: &[u8]) -> Option<Translation> {
     let (mut key, mut reply, mut zone, mut sent, mut received, mut started, mut stopped) = Default::default();
     let (mut progress, mut expires_in) = (Progress::default(), Duration::ZERO);
     for (kind, value) in attributes(payload, ALL_FAMILIES.len()) {
@@ -131,7 +131,7 @@ pub(super) fn decode(payload: &[u8]) -> Option<Entry> {
         tx_packets,
         rx_packets,
     });
-    Some(Entry {
+    Some(Translation {
         key: Key { zone: zone.unwrap_or(key.zone), ..key },
         reply: reply?.original,
         progress,

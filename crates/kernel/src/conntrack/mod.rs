@@ -1,6 +1,5 @@
 //! The kernel's table of connections and their translations.
 
-mod entry;
 mod file;
 mod forget;
 #[cfg(any(test, fuzzing))]
@@ -12,12 +11,12 @@ mod socket;
 
 use std::path::{Path, PathBuf};
 
-pub use entry::{Entry, Event, Key, Progress};
 pub use forget::forget_udp;
 use podwire_model::Tuple;
-pub use settings::{Timeouts, switch_on_accounting};
+use podwire_model::nat::{self, Event, Key, Progress, Translation};
+pub use settings::{switch_on_accounting, timeouts};
 
-use crate::{Clock, Error};
+use crate::{Error, read_clock};
 
 /// Where every kernel that has conntrack in procfs shows the caller's table.
 pub const PROCFS_TABLE: &str = "/proc/net/nf_conntrack";
@@ -51,7 +50,7 @@ impl Conntrack {
 
     /// Reads the table from a file in the form of [`PROCFS_TABLE`].
     pub fn from_file(path: PathBuf) -> Result<Self, Error> {
-        file::FileTable::open(path, Clock::now().monotonic).map(|table| Self(Source::File(table)))
+        file::FileTable::open(path, read_clock().monotonic).map(|table| Self(Source::File(table)))
     }
 
     /// The file that is read, and how many of its lines could not be understood.
@@ -66,7 +65,7 @@ impl Conntrack {
     pub fn changes(&mut self) -> Result<Changes, Error> {
         match &mut self.0 {
             Source::Netlink(table) => table.changes(),
-            Source::File(table) => table.changes(Clock::now().monotonic),
+            Source::File(table) => table.changes(read_clock().monotonic),
         }
     }
 
@@ -75,12 +74,12 @@ impl Conntrack {
     pub fn missed(&mut self) -> Result<(), Error> {
         match &mut self.0 {
             Source::Netlink(_) => Ok(()),
-            Source::File(table) => table.read_again(Clock::now().monotonic),
+            Source::File(table) => table.read_again(read_clock().monotonic),
         }
     }
 
     /// The entry that has this key.
-    pub fn get(&mut self, key: &Key) -> Result<Option<Entry>, Error> {
+    pub fn get(&mut self, key: &Key) -> Result<Option<Translation>, Error> {
         let found = match &mut self.0 {
             Source::Netlink(table) => table.get(key)?,
             Source::File(table) => table.get(key).cloned(),
@@ -88,15 +87,7 @@ impl Conntrack {
         Ok(found.filter(|entry| entry.key == *key))
     }
 
-    /// The entry that has this TCP or UDP tuple in either direction, in any zone seen so far.
-    pub fn find(&mut self, tuple: Tuple) -> Result<Option<Entry>, Error> {
-        match &mut self.0 {
-            Source::Netlink(table) => table.find(tuple),
-            Source::File(table) => Ok(table.find(tuple).cloned()),
-        }
-    }
-
-    /// Has [`Conntrack::find`] search the zones that are in use now. Takes as long as [`Conntrack::list`].
+    /// Has a look-up by tuple search the zones that are in use now. Takes as long as [`Conntrack::list`].
     pub fn learn_zones(&mut self) -> Result<(), Error> {
         match &mut self.0 {
             Source::Netlink(table) => table.learn_zones(),
@@ -105,10 +96,22 @@ impl Conntrack {
     }
 
     /// Every entry. This takes a quarter of a second for 100,000.
-    pub fn list(&mut self) -> Result<Vec<Entry>, Error> {
+    pub fn list(&mut self) -> Result<Vec<Translation>, Error> {
         match &mut self.0 {
             Source::Netlink(table) => table.list(),
             Source::File(table) => Ok(table.entries().cloned().collect()),
+        }
+    }
+}
+
+impl nat::Source for Conntrack {
+    type Error = Error;
+
+    /// The entry that has this TCP or UDP tuple in either direction, in any zone seen so far.
+    fn find(&mut self, tuple: Tuple) -> Result<Option<Translation>, Error> {
+        match &mut self.0 {
+            Source::Netlink(table) => table.find(tuple),
+            Source::File(table) => Ok(table.find(tuple).cloned()),
         }
     }
 }

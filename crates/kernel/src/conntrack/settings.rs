@@ -2,11 +2,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use podwire_model::Proto;
+use podwire_model::nat::Timeouts;
 
-use super::Entry;
 use crate::{Context, Error};
 
 const FOLDER: &str = "/proc/sys/net/netfilter";
@@ -35,68 +33,23 @@ pub fn switch_on_accounting(folder: Option<&Path>) -> Result<(), Error> {
     ["acct", "timestamp", "events"].map(switch_on).into_iter().collect()
 }
 
-/// How long entries outlive their last packet, in seconds.
-#[derive(Clone, Copy, Debug)]
-pub struct Timeouts {
-    tcp_established: u64,
-    tcp_syn_sent: u64,
-    tcp_unacknowledged: u64,
-    udp_stream: u64,
-    udp: u64,
-    icmp: u64,
-    generic: u64,
-}
-
-impl Default for Timeouts {
-    /// The kernel's own defaults.
-    fn default() -> Self {
-        Self {
-            tcp_established: 432_000,
-            tcp_syn_sent: 120,
-            tcp_unacknowledged: 300,
-            udp_stream: 120,
-            udp: 30,
-            icmp: 30,
-            generic: 600,
-        }
-    }
-}
-
-impl Timeouts {
-    /// Those of the caller's namespace.
-    pub fn read() -> Self {
-        let read = |name, default| {
-            fs::read_to_string(path_of(None, name))
-                .ok()
-                .and_then(|text| text.trim().parse().ok())
-                .unwrap_or(default)
-        };
-        let defaults = Self::default();
-        Self {
-            tcp_established: read("tcp_timeout_established", defaults.tcp_established),
-            tcp_syn_sent: read("tcp_timeout_syn_sent", defaults.tcp_syn_sent),
-            tcp_unacknowledged: read("tcp_timeout_unacknowledged", defaults.tcp_unacknowledged),
-            udp_stream: read("udp_timeout_stream", defaults.udp_stream),
-            udp: read("udp_timeout", defaults.udp),
-            icmp: read("icmp_timeout", defaults.icmp),
-            generic: read("generic_timeout", defaults.generic),
-        }
-    }
-
-    /// The longest that `entry` can have gone without a packet, in whole seconds rounded down, judging by the
-    /// time that it has left.
-    pub fn quiet_for(&self, entry: &Entry) -> Duration {
-        let full = match (entry.key.original.proto, entry.progress.assured) {
-            (Proto::TCP, true) => self.tcp_established,
-            // The second is for one that was picked up in mid-stream.
-            (Proto::TCP, false) => self.tcp_syn_sent.max(self.tcp_unacknowledged),
-            (Proto::UDP, true) => self.udp_stream,
-            (Proto::UDP, false) => self.udp,
-            (Proto::ICMP, _) => self.icmp,
-            _ => self.generic,
-        };
-        // The time left is rounded down.
-        Duration::from_secs(full.saturating_sub(1)).saturating_sub(entry.expires_in)
+/// How long entries last in the caller's namespace.
+pub fn timeouts() -> Timeouts {
+    let read = |name, default| {
+        fs::read_to_string(path_of(None, name))
+            .ok()
+            .and_then(|text| text.trim().parse().ok())
+            .unwrap_or(default)
+    };
+    let defaults = Timeouts::default();
+    Timeouts {
+        tcp_established: read("tcp_timeout_established", defaults.tcp_established),
+        tcp_syn_sent: read("tcp_timeout_syn_sent", defaults.tcp_syn_sent),
+        tcp_unacknowledged: read("tcp_timeout_unacknowledged", defaults.tcp_unacknowledged),
+        udp_stream: read("udp_timeout_stream", defaults.udp_stream),
+        udp: read("udp_timeout", defaults.udp),
+        icmp: read("icmp_timeout", defaults.icmp),
+        generic: read("generic_timeout", defaults.generic),
     }
 }
 

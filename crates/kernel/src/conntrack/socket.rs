@@ -7,7 +7,7 @@ use podwire_model::Tuple;
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
 
-use super::{Changes, Entry, Event, Key, message};
+use super::{Changes, Event, Key, Translation, message};
 use crate::netlink::Netlink;
 use crate::{Context, Error};
 
@@ -69,7 +69,7 @@ impl NetlinkTable {
         Ok(changes)
     }
 
-    pub(super) fn get(&mut self, key: &Key) -> Result<Option<Entry>, Error> {
+    pub(super) fn get(&mut self, key: &Key) -> Result<Option<Translation>, Error> {
         // No packet has ends of two families, and the kernel would refuse the request.
         if key.original.src.ip.is_ipv4() != key.original.dst.ip.is_ipv4() {
             return Ok(None);
@@ -84,7 +84,7 @@ impl NetlinkTable {
         }
     }
 
-    pub(super) fn find(&mut self, tuple: Tuple) -> Result<Option<Entry>, Error> {
+    pub(super) fn find(&mut self, tuple: Tuple) -> Result<Option<Translation>, Error> {
         for index in 0..self.zones.len() {
             if let Some(entry) = self.get(&Key { zone: self.zones[index], ..tuple.into() })? {
                 return Ok(Some(entry));
@@ -93,7 +93,7 @@ impl NetlinkTable {
         Ok(None)
     }
 
-    pub(super) fn list(&mut self) -> Result<Vec<Entry>, Error> {
+    pub(super) fn list(&mut self) -> Result<Vec<Translation>, Error> {
         let entries = self
             .requests
             .dump(message::GET, &message::ALL_FAMILIES, message::decode)

@@ -101,6 +101,8 @@ impl Traffic {
             counts: Some(self.counts()),
             unresolved: false,
             peer_unresolved: false,
+            outside_unknown: false,
+            backend_unknown: false,
             tunnel: false,
         };
         match self.random.u8(..10) {

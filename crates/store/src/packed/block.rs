@@ -244,8 +244,17 @@ fn numbered<'a, T>(
 }
 
 fn shape(bytes: &mut Bytes, db: &Db, names: &mut Lookup) -> Result<(u64, Row)> {
-    let Flags { proto, direction, outcome, unresolved, peer_unresolved, tunnel, is_final } =
-        Flags::new(bytes.number()?.cast_signed())?;
+    let Flags {
+        proto,
+        direction,
+        outcome,
+        unresolved,
+        peer_unresolved,
+        outside_unknown,
+        backend_unknown,
+        tunnel,
+        is_final,
+    } = Flags::new(bytes.number()?.cast_signed())?;
     let layout = bytes.number()?;
     let node = names.text(db, bytes.number()?.cast_signed())?;
     let mut owner = names.party(db, bytes.number()?.cast_signed())?;
@@ -276,6 +285,8 @@ fn shape(bytes: &mut Bytes, db: &Db, names: &mut Lookup) -> Result<(u64, Row)> {
         counts: None,
         unresolved,
         peer_unresolved,
+        outside_unknown,
+        backend_unknown,
         tunnel,
     };
     for end in ends_mut(&mut record).into_iter().take(IN_SHAPE).flatten() {

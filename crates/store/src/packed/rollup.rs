@@ -89,6 +89,7 @@ impl Detail {
         }
         (record.owner.pid, record.peer.pid) = (None, None);
         (record.unresolved, record.peer_unresolved) = (false, false);
+        (record.outside_unknown, record.backend_unknown) = (false, false);
     }
 }
 

@@ -1,8 +1,19 @@
-//! One connection, as conntrack has it.
+//! What NAT makes of a connection, whichever part of the node does it.
+
+mod timeouts;
 
 use std::time::Duration;
 
-use podwire_model::{Counts, Tuple};
+pub use self::timeouts::Timeouts;
+use crate::{Counts, Tuple};
+
+/// A table of translations that can be asked about one connection.
+pub trait Source {
+    type Error;
+
+    /// The translation whose first packet had this tuple, or whose answer has.
+    fn find(&mut self, tuple: Tuple) -> Result<Option<Translation>, Self::Error>;
+}
 
 /// Identifies an entry. At any moment the table has at most one for each key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,9 +32,9 @@ impl From<Tuple> for Key {
     }
 }
 
-/// An entry at one moment.
+/// One connection in a source's table, at one moment. NAT may have left it as it was.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct Translation {
     pub key: Key,
     /// The answer to the first packet, as its sender addresses it.
     pub reply: Tuple,
@@ -37,7 +48,7 @@ pub struct Entry {
     pub stopped: Option<Duration>,
 }
 
-impl Entry {
+impl Translation {
     pub fn is_translated(&self) -> bool {
         self.key.original != self.reply.reversed()
     }
@@ -66,8 +77,8 @@ pub struct Progress {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The kernel has just made this entry.
-    New(Entry),
+    New(Translation),
     /// This entry has appeared since the table was last read. Others with its key may have come and gone.
-    Appeared(Entry),
-    Destroyed(Entry),
+    Appeared(Translation),
+    Destroyed(Translation),
 }

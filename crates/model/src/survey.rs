@@ -1,0 +1,49 @@
+//! The sockets that exist at one moment, as the kernel lists them.
+
+use crate::Tuple;
+
+/// The sockets of a set of processes.
+#[derive(Debug, Default)]
+pub struct Survey {
+    pub sockets: Vec<Socket>,
+    /// The cgroup and the process of each raw or ping socket. sock_diag does not list those.
+    pub portless: Vec<(u64, Process)>,
+    /// Why some namespace could not be read, in which case sockets may be missing.
+    pub trouble: Option<String>,
+}
+
+/// A TCP or UDP socket.
+#[derive(Clone, Debug)]
+pub struct Socket {
+    pub cookie: u64,
+    pub cgroup: u64,
+    /// From the local end to the remote one.
+    pub tuple: Tuple,
+    pub usage: SocketUse,
+    /// Absent for a socket that is closing or has not been accepted, and if owners were not asked for.
+    pub process: Option<Process>,
+}
+
+/// What a socket is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketUse {
+    /// Listening, or UDP with no fixed peer.
+    Waiting,
+    Connecting,
+    Connected(Opener),
+}
+
+/// Which end began a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opener {
+    Local,
+    Remote,
+    Unknown,
+}
+
+/// A running process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+}
