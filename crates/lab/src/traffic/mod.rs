@@ -1,6 +1,7 @@
 //! The traffic program, as a test drives it. Every call returns when its work is done, or panics.
 
 mod client;
+mod dns;
 mod program;
 mod protocol;
 mod server;
@@ -100,6 +101,12 @@ impl Traffic {
         self.call(Request::Ping { to: to.into(), count, size })
     }
 
+    /// Asks a [`Serve::Resolve`] server for `name`, in the family of the server's own address.
+    #[track_caller]
+    pub fn look_up(&self, resolver: SocketAddr, name: &str) {
+        self.call(Request::LookUp { resolver, name: name.to_owned() })
+    }
+
     /// Makes the process exit with its sockets open, and waits for that.
     #[track_caller]
     pub fn exit(&self) {
@@ -128,6 +135,12 @@ impl Traffic {
 impl Connection {
     pub fn local(&self) -> SocketAddr {
         self.0.local
+    }
+
+    /// The far end, as `getpeername()` gives it.
+    #[track_caller]
+    pub fn peer(&self) -> SocketAddr {
+        self.call(TcpRequest::Peer)
     }
 
     /// Reads the line that a [`Serve::Greet`] server sends first.

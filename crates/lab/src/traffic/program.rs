@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::client;
 use super::protocol::{Greeting, Listen, Request, TcpRequest, UdpRequest};
 use super::server::Servers;
+use super::{client, dns};
 use crate::{Must, patience};
 
 /// Holds any datagram.
@@ -71,6 +71,7 @@ impl Program {
             Request::Visit { to, count, source_ports } => json!(client::visit(to, count, source_ports)?),
             Request::Scan { to, ports, wait } => json!(client::scan(to, &ports, wait)?),
             Request::Ping { to, count, size } => json!(client::ping(to, count, size)?),
+            Request::LookUp { resolver, name } => json!(dns::look_up(resolver, &name)?),
         })
     }
 
@@ -82,6 +83,7 @@ impl Program {
 
 fn tcp(stream: &TcpStream, request: TcpRequest) -> io::Result<Value> {
     Ok(match request {
+        TcpRequest::Peer => json!(stream.peer_addr()?),
         TcpRequest::Greeting => json!(client::greeting(stream)?),
         TcpRequest::Send(bytes) => json!(client::send(stream, bytes)?),
         TcpRequest::Receive(bytes) => match client::drain(stream.take(bytes))? {

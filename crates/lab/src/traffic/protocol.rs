@@ -31,6 +31,8 @@ pub enum Serve {
     HeldSink,
     /// Sends this many bytes. Over TCP it then closes its half, and reads to the end.
     Send(u64),
+    /// Answers DNS over UDP: every name has these addresses.
+    Resolve(Vec<IpAddr>),
 }
 
 /// A server's account of a client, sent as the line `PEER TAG`.
@@ -87,10 +89,12 @@ pub(super) enum Request {
     Visit { to: SocketAddr, count: usize, source_ports: Range<u16> },
     Scan { to: IpAddr, ports: Vec<u16>, wait: Duration },
     Ping { to: IpAddr, count: u16, size: usize },
+    LookUp { resolver: SocketAddr, name: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum TcpRequest {
+    Peer,
     Greeting,
     Send(u64),
     Receive(u64),

@@ -8,9 +8,9 @@ use std::thread;
 use parking_lot::Mutex;
 use socket2::Socket;
 
-use super::client;
 use super::program::BUFFER;
 use super::protocol::{Greeting, Serve, Served};
+use super::{client, dns};
 use crate::Must;
 
 const BACKLOG: i32 = 4096;
@@ -73,7 +73,7 @@ impl Servers {
                 stream.shutdown(Shutdown::Write)?;
             }
             Serve::HeldSink => *self.released.wait(),
-            Serve::Echo | Serve::Sink => {}
+            Serve::Echo | Serve::Sink | Serve::Resolve(_) => {}
         }
         let mut buffer = vec![0; BUFFER];
         loop {
@@ -106,6 +106,9 @@ impl Servers {
                 }
                 Serve::Echo => socket.send_to(&buffer[..size], peer)?,
                 Serve::Send(bytes) => socket.send_to(&buffer[..BUFFER.min(*bytes as usize)], peer)?,
+                Serve::Resolve(addresses) => {
+                    socket.send_to(&dns::answer(&buffer[..size], addresses), peer)?
+                }
                 Serve::Sink | Serve::HeldSink => 0,
             };
         }

@@ -144,15 +144,16 @@ pub(crate) fn tally<'a>(flows: impl IntoIterator<Item = &'a Value>, way: &str) -
         .fold((0, 0), |sum, flow| (sum.0 + number(flow, "bytes"), sum.1 + number(flow, "packets")))
 }
 
-/// Checks that `actual` has every field of `expected`, at any depth. A null must be absent.
+/// Whether `actual` has every field of `expected`, at any depth. A null must be absent.
+pub(crate) fn has(actual: &Value, expected: &Value) -> bool {
+    match expected {
+        Value::Object(fields) => fields.iter().all(|(name, value)| has(&actual[name], value)),
+        _ => actual == expected,
+    }
+}
+
 #[track_caller]
 pub(crate) fn assert_has(actual: &Value, expected: Value) {
-    fn has(actual: &Value, expected: &Value) -> bool {
-        match expected {
-            Value::Object(fields) => fields.iter().all(|(name, value)| has(&actual[name], value)),
-            _ => actual == expected,
-        }
-    }
     assert!(has(actual, &expected), "expected {expected:#}\nin {actual:#}");
 }
 
