@@ -43,7 +43,7 @@ test: ## Run every test, as root (ARGS=NAME picks some)
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1
-test-full: test test-kernel test-source ## The same with full counts, and then test-kernel and test-source
+test-full: test test-kernel test-source ## The same with full counts, and then test-kernel and test-source (PLATFORMS=DIR adds real platforms)
 
 test-source: ## Package every crate, install the last commit with cargo, and run what that gives
 	@scripts/setup.sh build lab

@@ -7,5 +7,5 @@ set -euo pipefail
 export PODWIRE_LAB_TOOLS=$tools PODWIRE_LAB_PATH=$PATH
 [ "$(id -u)" != 0 ] || exec "$@"
 have sudo || die "the lab needs root, and there is no sudo: run this as root"
-keep=$(compgen -e | grep -E '^(CI|KONNECTIVITY|NO_COLOR|CARGO_(MANIFEST|TARGET)_DIR|(PODWIRE|PROPTEST|RUST)_.*)$' | paste -sd,)
+keep=$(compgen -e | grep -E '^(CI|KONNECTIVITY|NO_COLOR|PLATFORMS|CARGO_(MANIFEST|TARGET)_DIR|(PODWIRE|PROPTEST|RUST)_.*)$' | paste -sd,)
 exec sudo --preserve-env="$keep" "$@"

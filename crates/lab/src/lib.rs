@@ -27,7 +27,6 @@
 #![allow(clippy::panic, clippy::expect_used, reason = "a lab that breaks must fail the test that uses it")]
 
 mod cgroup;
-mod containerd;
 mod cri;
 mod engines;
 mod guest;
@@ -38,19 +37,20 @@ mod lab;
 mod long_path;
 mod node;
 mod pinned;
+mod platforms;
 mod pod;
 mod process;
 mod receivers;
 mod record;
 mod requirements;
 mod rewrite;
+mod runtime;
 mod servers;
 mod tools;
 mod traffic;
 mod visitor;
 mod wait;
 
-pub use containerd::Containerd;
 pub use engines::{cni_plugins, engine};
 pub use guest::{Guest, GuestBuilder};
 pub use helper::{Helper, HelperFn, helper_main};
@@ -63,11 +63,13 @@ pub use lab::Lab;
 pub use long_path::LongPath;
 pub use node::{CgroupView, Node, NodeBuilder};
 pub use pinned::Pinned;
+pub use platforms::platform_programs;
 pub use pod::{Pod, PodBuilder};
 pub use process::{Output, Process};
 pub use receivers::Receivers;
 pub use requirements::{full, has_programs, in_throwaway_vm, skip};
 pub use rewrite::Rewrite;
+pub use runtime::{Runtime, RuntimeKind};
 pub use rustix::process::Signal;
 pub use servers::Servers;
 pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};

@@ -3,14 +3,15 @@
 use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::cgroup::Cgroup;
 use crate::host::Namespaces;
-use crate::{Containerd, GuestBuilder, Host, Lab, PodBuilder, Process};
+use crate::runtime::PodNetwork;
+use crate::{GuestBuilder, Host, Lab, PodBuilder, Process, Runtime, RuntimeKind};
 
 /// What a node finds under `/sys/fs/cgroup`. It gets the machine's v1 hierarchies, which may be none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,15 +29,14 @@ pub struct NodeBuilder<'lab> {
     lab: &'lab Lab,
     number: u8,
     view: CgroupView,
-    containerd: bool,
-    pod_addresses: u8,
-    driver: Option<PathBuf>,
+    runtime: Option<RuntimeKind>,
+    network: PodNetwork,
 }
 
 /// A node, whose link to the switch is `eth0`. Its programs run in the root of its cgroup tree.
 pub struct Node {
     host: Host,
-    containerd: Option<Arc<Containerd>>,
+    runtime: Option<Arc<Runtime>>,
     _anchor: Process,
     pub(crate) number: u8,
     pub(crate) view: CgroupView,
@@ -52,18 +52,31 @@ impl<'lab> NodeBuilder<'lab> {
 
     /// Runs containerd on the node. Make the lab with [`Lab::start_with_containerd`].
     pub fn with_containerd(self) -> Self {
-        Self { containerd: true, ..self }
+        self.with_runtime(RuntimeKind::Containerd)
     }
 
-    /// Has containerd use this `podwire` binary as its only CNI plugin, in place of `bridge` and `portmap`.
-    pub fn built_in_driver(self, podwire: Option<&Path>) -> Self {
-        Self { driver: podwire.map(Path::to_owned), ..self }
+    /// The same with any runtime that [is available](RuntimeKind::is_available).
+    pub fn with_runtime(self, kind: RuntimeKind) -> Self {
+        Self { runtime: Some(kind), ..self }
+    }
+
+    /// Replaces a setting of the bridge plugin, such as `ipMasq` or `mtu`.
+    pub fn bridge_setting(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
+        self.network.settings.insert(key.into(), value.into());
+        self
+    }
+
+    /// Has the runtime use this `podwire` binary as its only CNI plugin, in place of `bridge` and `portmap`.
+    pub fn built_in_driver(mut self, podwire: Option<&Path>) -> Self {
+        self.network.driver = podwire.map(Path::to_owned);
+        self
     }
 
     /// Leaves pods only `count` addresses of each family. With one, each pod gets that of the last.
-    pub fn pod_addresses(self, count: u8) -> Self {
+    pub fn pod_addresses(mut self, count: u8) -> Self {
         assert!((1..=253).contains(&count), "a node has 1 to 253 pod addresses");
-        Self { pod_addresses: count, ..self }
+        self.network.addresses = count;
+        self
     }
 
     pub fn start(self) -> Node {
@@ -91,10 +104,8 @@ impl<'lab> NodeBuilder<'lab> {
         make_router(&host);
         masquerade_guests(&host, number);
 
-        let start_containerd =
-            || Arc::new(Containerd::start(&host, number, view, self.pod_addresses, self.driver.as_deref()));
         Node {
-            containerd: self.containerd.then(start_containerd),
+            runtime: self.runtime.map(|kind| Arc::new(Runtime::start(&host, kind, view, &self.network))),
             host,
             _anchor: anchor,
             number,
@@ -105,7 +116,8 @@ impl<'lab> NodeBuilder<'lab> {
     }
 
     pub(crate) fn new(lab: &'lab Lab, number: u8) -> Self {
-        Self { lab, number, view: CgroupView::default(), containerd: false, pod_addresses: 253, driver: None }
+        let network = PodNetwork { number, addresses: 253, driver: None, settings: serde_json::Map::new() };
+        Self { lab, number, view: CgroupView::default(), runtime: None, network }
     }
 }
 
@@ -129,17 +141,22 @@ impl Node {
     /// Describes a pod with one container.
     #[track_caller]
     pub fn pod(&self, namespace: &str, name: &str) -> PodBuilder<'_> {
-        PodBuilder::new(self, Arc::clone(self.runtime()), namespace, name)
+        PodBuilder::new(self, Arc::clone(self.shared_runtime()), namespace, name)
     }
 
     #[track_caller]
-    pub fn containerd(&self) -> &Containerd {
+    pub fn runtime(&self) -> &Runtime {
+        self.shared_runtime()
+    }
+
+    #[track_caller]
+    pub fn containerd(&self) -> &Runtime {
         self.runtime()
     }
 
     #[track_caller]
-    fn runtime(&self) -> &Arc<Containerd> {
-        self.containerd.as_ref().expect("this node is bare: make it with `lab.node().with_containerd()`")
+    fn shared_runtime(&self) -> &Arc<Runtime> {
+        self.runtime.as_ref().expect("this node is bare: make it with `lab.node().with_containerd()`")
     }
 }
 

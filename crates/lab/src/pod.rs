@@ -6,16 +6,16 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::cgroup::Cgroup;
-use crate::containerd::{IMAGE, LEASES};
 use crate::cri::api;
 use crate::host::{Anchor, Namespaces};
 use crate::lab::random;
-use crate::{CgroupView, Containerd, Host, Must, Node, Proto, patience, wait_for, wait_until};
+use crate::runtime::{LEASES, image};
+use crate::{CgroupView, Host, Must, Node, Proto, Runtime, RuntimeKind, patience, wait_for, wait_until};
 
 #[must_use = "call start()"]
 pub struct PodBuilder<'node> {
     node: &'node Node,
-    containerd: Arc<Containerd>,
+    runtime: Arc<Runtime>,
     metadata: api::PodSandboxMetadata,
     labels: HashMap<String, String>,
     ports: Vec<api::PortMapping>,
@@ -30,7 +30,7 @@ pub struct PodBuilder<'node> {
 pub struct Pod {
     host: Host,
     node: Host,
-    containerd: Arc<Containerd>,
+    runtime: Arc<Runtime>,
     uid: String,
     sandbox_id: String,
     container_id: String,
@@ -56,7 +56,7 @@ impl<'node> PodBuilder<'node> {
         self
     }
 
-    /// Leaves the cgroups to containerd, which uses `/k8s.io/<container id>`.
+    /// Leaves the cgroups to the runtime. containerd uses `/k8s.io/<container id>`.
     pub fn no_cgroup_parent(self) -> Self {
         Self { cgroup_parent: None, ..self }
     }
@@ -77,16 +77,20 @@ impl<'node> PodBuilder<'node> {
         let parent = self.cgroup_parent.as_ref().map(|path| path.replace("{uid}", &self.metadata.uid));
         let config = self.sandbox_config(parent.as_deref());
         let request = api::RunPodSandboxRequest { config: Some(config.clone()) };
-        let sandbox = self.containerd.call(async |mut cri| cri.run_pod_sandbox(request).await);
+        let sandbox = self.runtime.call(async |mut cri| cri.run_pod_sandbox(request).await);
         let sandbox_id = sandbox.must(format_args!("start the sandbox of {name}")).id;
 
-        let status = sandbox_status(&self.containerd, &sandbox_id);
+        let status = sandbox_status(&self.runtime, &sandbox_id);
         let addresses = if self.host_network { Some(self.node.addresses) } else { addresses(&status) };
-        let parent = self.node.cgroup.child(parent.as_deref().unwrap_or("k8s.io"));
+        let kind = self.runtime.kind;
+        let parent = self.node.cgroup.child(parent.as_deref().unwrap_or(kind.default_cgroup_parent()));
+        let container = self.create_container(&sandbox_id, config).must(format_args!("create {name}"));
+        // A sandbox with no infra container has no process, but a container has one once it is created.
+        let pid = pid(&status.info).or_else(|| container_pid(&self.runtime, &container.id));
         let mut host = Host {
             name,
             cgroup: self.node.elsewhere.clone(),
-            anchor: Anchor::open(pid(&status).expect("the sandbox's verbose status holds its pid")),
+            anchor: Anchor::open(pid.expect("the runtime's verbose status holds a pid")),
             namespaces: Namespaces::Network,
             addresses: addresses.expect("the sandbox has an address of each family"),
         };
@@ -96,9 +100,9 @@ impl<'node> PodBuilder<'node> {
             self.node.ip(&format!("neigh flush to {}\nneigh flush to {}", host.ipv4(), host.ipv6()));
         }
 
-        let container_id =
-            self.start_container(&sandbox_id, config).must(format_args!("start {}", host.name));
-        host.cgroup = parent.child(&container_id);
+        let started = self.runtime.call(async |mut cri| cri.start_container(container.clone()).await);
+        started.must(format_args!("start {}", host.name));
+        host.cgroup = parent.child(&kind.cgroup_name(&container.id));
         if self.node.view == CgroupView::V1Only {
             // A runc that sees only v1 makes no cgroup2 directory.
             host.cgroup.without_v1().created();
@@ -106,23 +110,23 @@ impl<'node> PodBuilder<'node> {
         Pod {
             host,
             node: Host::clone(self.node),
-            containerd: self.containerd,
+            runtime: self.runtime,
             uid: self.metadata.uid,
             sandbox_id,
-            container_id,
+            container_id: container.id,
             parent,
             elsewhere: self.node.elsewhere.clone(),
         }
     }
 
-    pub(crate) fn new(node: &'node Node, containerd: Arc<Containerd>, namespace: &str, name: &str) -> Self {
+    pub(crate) fn new(node: &'node Node, runtime: Arc<Runtime>, namespace: &str, name: &str) -> Self {
         let hex = format!("{:016x}{:016x}", random(), random());
         let uid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
         let labels = [("name", name), ("namespace", namespace), ("uid", &uid)]
             .map(|(key, value)| (format!("io.kubernetes.pod.{key}"), value.to_owned()));
         Self {
             node,
-            containerd,
+            runtime,
             metadata: api::PodSandboxMetadata { name: name.into(), uid, namespace: namespace.into() },
             labels: labels.into(),
             ports: Vec::new(),
@@ -154,7 +158,7 @@ impl<'node> PodBuilder<'node> {
         }
     }
 
-    fn start_container(&self, sandbox_id: &str, sandbox: api::PodSandboxConfig) -> Result<String, String> {
+    fn create_container(&self, sandbox_id: &str, sandbox: api::PodSandboxConfig) -> Result<api::Id, String> {
         // The kubelet gives a container only the labels that identify it.
         let mut labels = self.labels.clone();
         labels.retain(|key, _| key.starts_with("io.kubernetes.pod."));
@@ -165,15 +169,13 @@ impl<'node> PodBuilder<'node> {
             sandbox_config: Some(sandbox),
             config: Some(api::ContainerConfig {
                 metadata: Some(api::ContainerMetadata { name: self.container.clone() }),
-                image: Some(api::ImageSpec { image: IMAGE.into() }),
+                image: Some(image()),
                 command: self.command.clone(),
                 labels,
                 linux: Some(api::LinuxContainerConfig { security_context: Some(security) }),
             }),
         };
-        let container = self.containerd.call(async |mut cri| cri.create_container(request).await)?;
-        self.containerd.call(async |mut cri| cri.start_container(container.clone()).await)?;
-        Ok(container.id)
+        self.runtime.call(async |mut cri| cri.create_container(request).await)
     }
 }
 
@@ -198,7 +200,7 @@ impl Pod {
             cmd: command.iter().map(|word| word.to_string()).collect(),
             timeout: patience().as_secs().cast_signed(),
         };
-        let response = self.containerd.call(async |mut cri| cri.exec_sync(request).await);
+        let response = self.runtime.call(async |mut cri| cri.exec_sync(request).await);
         let api::ExecSyncResponse { stdout, stderr, exit_code } =
             response.must(format_args!("run {command:?} in {}", self.name));
         let stderr = String::from_utf8_lossy(&stderr);
@@ -219,7 +221,7 @@ impl Pod {
         self.cgroup.kill();
         let id = api::Id { id: self.sandbox_id.clone() };
         let stopped = wait_for(&format!("{} to stop", self.name), || {
-            match self.containerd.call(async |mut cri| cri.stop_pod_sandbox(id.clone()).await) {
+            match self.runtime.call(async |mut cri| cri.stop_pod_sandbox(id.clone()).await) {
                 // containerd fails the call if it is handling the container's exit at that moment.
                 Err(error) if error.contains("failed to stop container") => None,
                 result => Some(result),
@@ -233,7 +235,7 @@ impl Pod {
     pub fn remove(&self) {
         self.stop();
         let id = api::Id { id: self.sandbox_id.clone() };
-        let removed = self.containerd.call(async |mut cri| cri.remove_pod_sandbox(id).await);
+        let removed = self.runtime.call(async |mut cri| cri.remove_pod_sandbox(id).await);
         removed.must(format_args!("remove {}", self.name));
         self.cgroup.remove();
         if self.parent.dir().to_string_lossy().contains(&self.uid) {
@@ -244,6 +246,7 @@ impl Pod {
     /// Kills it behind the runtime's back and frees its addresses, which its dead sandbox goes on listing.
     #[track_caller]
     pub fn crash(&self) {
+        assert!(self.runtime.kind != RuntimeKind::CriO, "CRI-O's sandboxes have no process to kill");
         if self.addresses != self.node.addresses {
             self.outside_cgroup().ip("link delete eth0");
             for address in [self.ipv4().to_string(), self.ipv6().to_string()] {
@@ -254,7 +257,7 @@ impl Pod {
         let kill = ["--namespace", "k8s.io", "tasks", "kill", "--signal", "KILL", &self.sandbox_id];
         self.node.run("ctr", &kill);
         wait_until(&format!("the runtime to notice that {} died", self.name), || {
-            let status = sandbox_status(&self.containerd, &self.sandbox_id).status;
+            let status = sandbox_status(&self.runtime, &self.sandbox_id).status;
             status.is_some_and(|status| status.state() == api::PodSandboxState::SandboxNotready)
         });
     }
@@ -268,9 +271,9 @@ impl Deref for Pod {
     }
 }
 
-fn sandbox_status(containerd: &Containerd, id: &str) -> api::PodSandboxStatusResponse {
-    let request = api::PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose: true };
-    containerd.call(async |mut cri| cri.pod_sandbox_status(request).await).must("read a sandbox's status")
+fn sandbox_status(runtime: &Runtime, id: &str) -> api::PodSandboxStatusResponse {
+    let request = api::StatusRequest { id: id.into(), verbose: true };
+    runtime.call(async |mut cri| cri.pod_sandbox_status(request).await).must("read a sandbox's status")
 }
 
 fn addresses(response: &api::PodSandboxStatusResponse) -> Option<(Ipv4Addr, Ipv6Addr)> {
@@ -279,7 +282,13 @@ fn addresses(response: &api::PodSandboxStatusResponse) -> Option<(Ipv4Addr, Ipv6
     Some((all().find_map(|ip| ip.parse().ok())?, all().find_map(|ip| ip.parse().ok())?))
 }
 
-fn pid(response: &api::PodSandboxStatusResponse) -> Option<u32> {
-    let info: serde_json::Value = serde_json::from_str(response.info.get("info")?).ok()?;
+fn container_pid(runtime: &Runtime, id: &str) -> Option<u32> {
+    let request = api::StatusRequest { id: id.into(), verbose: true };
+    let status = runtime.call(async |mut cri| cri.container_status(request).await);
+    pid(&status.must("read a container's status").info)
+}
+
+fn pid(verbose: &HashMap<String, String>) -> Option<u32> {
+    let info: serde_json::Value = serde_json::from_str(verbose.get("info")?).ok()?;
     info["pid"].as_u64()?.try_into().ok()
 }

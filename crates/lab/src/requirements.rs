@@ -22,6 +22,10 @@ pub fn in_throwaway_vm() -> bool {
 #[track_caller]
 pub fn skip(reason: &str) {
     assert!(!is_set("CI"), "this test cannot be skipped in CI, but {reason}");
+    report_skip(reason);
+}
+
+pub(crate) fn report_skip(reason: &str) {
     let thread = std::thread::current();
     let line = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("a test"));
     // libtest hides `eprintln!` in a test that passes, but not a direct write.

@@ -1,6 +1,6 @@
 //! Nodes with containerd.
 
-use podwire_lab::{CgroupView, Lab, Listen, Proto, Serve, wait_until};
+use podwire_lab::{CgroupView, Lab, Listen, Proto, RuntimeKind, Serve, wait_until};
 
 podwire_lab::helpers!();
 
@@ -72,4 +72,21 @@ fn pods_outlive_a_hang_and_a_restart_of_containerd() {
     node.run("ctr", &["version"]);
     node.containerd().restart();
     assert_eq!(pod.exec(&["wget", "-qO-", "http://127.0.0.1/"]), "hello\n");
+}
+
+#[test]
+fn other_runtimes_start_and_remove_pods_too() {
+    for kind in [RuntimeKind::Containerd2, RuntimeKind::CriO].into_iter().filter(|kind| kind.is_available()) {
+        let Some(lab) = Lab::start_with_containerd() else { return };
+        let node = lab.node().with_runtime(kind).start();
+        let pod = node.pod("shop", "web").command(&["httpd", "-f", "-h", "/www"]).start();
+        wait_until("httpd to listen", || pod.run("ss", &["-Hltn"]).contains(":80"));
+        let members = std::fs::read_to_string(pod.cgroup_dir().join("cgroup.procs")).unwrap();
+        assert_eq!(node.run("ps", &["-o", "comm=", "-p", members.trim()]), "httpd\n", "{kind:?}");
+
+        node.runtime().restart();
+        assert_eq!(pod.exec(&["wget", "-qO-", &format!("http://{}/", pod.ipv4())]), "hello\n");
+        pod.remove();
+        assert!(!pod.cgroup_dir().exists(), "{kind:?}");
+    }
 }

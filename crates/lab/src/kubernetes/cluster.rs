@@ -110,7 +110,7 @@ impl<'lab> ClusterBuilder<'lab> {
 
 impl Cluster {
     /// Busybox, which sleeps unless it is given a command.
-    pub const IMAGE: &str = crate::containerd::IMAGE;
+    pub const IMAGE: &str = crate::runtime::IMAGE;
 
     pub fn control_plane(&self) -> &ControlPlane {
         &self.plane

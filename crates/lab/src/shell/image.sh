@@ -1,5 +1,5 @@
 #!/bin/sh
-# image.sh BUSYBOX ARCHITECTURE NAME: gives the node's containerd its only image.
+# image.sh BUSYBOX ARCHITECTURE NAME: makes a node's only image, as /run/lab/image/image.tar.
 set -eu
 mkdir -p /run/lab/image/root
 cd /run/lab/image
@@ -19,4 +19,3 @@ cat >config.json <<JSON
 JSON
 echo "[{\"RepoTags\": [\"$3\"], \"Config\": \"config.json\", \"Layers\": [\"layer.tar\"]}]" >manifest.json
 tar -cf image.tar manifest.json config.json layer.tar
-ctr --namespace k8s.io images import image.tar
