@@ -47,6 +47,8 @@ want() {
       program ethtool
       program socat
       program strace
+      # Elsewhere it is part of each kernel's own tools, and the tests that need it are skipped without it.
+      ! grep -qx ID=debian /etc/os-release || program bpftool
       library libseccomp.so.2 libseccomp2
       tool containerd
       tool runc

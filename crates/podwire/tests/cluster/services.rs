@@ -225,7 +225,8 @@ fn a_sidecar_makes_one_edge_and_its_inner_leg_is_not_billed(shop: &Shop) {
 
 fn an_address_rewritten_at_connect_still_has_its_service(shop: &Shop) {
     let backend = shop.backend(DIRECT, DIRECT.v4());
-    let _rewrite = shop.cart.rewrite_connects(DIRECT.v4(), backend);
+    let mut balancer = shop.cluster.node(1).balance_sockets(podwire_lab::Attach::Links).unwrap();
+    balancer.add_service(DIRECT.v4(), &[backend]);
     let visit = shop.cart.traffic("rewritten").visit(DIRECT.v4(), 1, 0..0).remove(0);
     assert_eq!(visit.greeting.tag, DIRECT.name);
     let translated =
