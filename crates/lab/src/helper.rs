@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
 use serde::{Deserialize, Serialize};
 
+use crate::planes::ambient::proxy;
 use crate::wait::SLOWDOWN;
 use crate::{Host, Must, Process, patience, traffic};
 
@@ -42,8 +43,9 @@ pub fn helper_main(functions: &[(&str, HelperFn)]) {
     for comm in ["/proc/self/comm", "/proc/thread-self/comm"] {
         std::fs::write(comm, &call.process_name).must("name the helper");
     }
-    let built_in: (&str, HelperFn) = (traffic::FUNCTION, traffic::main);
-    let Some((_, function)) = functions.iter().chain([&built_in]).find(|(name, _)| *name == call.function)
+    let built_in: [(&str, HelperFn); 2] =
+        [(traffic::FUNCTION, traffic::main), (proxy::FUNCTION, proxy::main)];
+    let Some((_, function)) = functions.iter().chain(&built_in).find(|(name, _)| *name == call.function)
     else {
         panic!("no helper is called {}: list it in podwire_lab::helpers!", call.function);
     };

@@ -63,7 +63,7 @@ pub use lab::Lab;
 pub use long_path::LongPath;
 pub use node::{CgroupView, Node, NodeBuilder};
 pub use pinned::Pinned;
-pub use planes::{Attach, Cilium, CiliumBuilder, SnatMaps, SocketBalancer};
+pub use planes::{AmbientMesh, Attach, Cilium, CiliumBuilder, Eni, SnatMaps, SocketBalancer, Vpc};
 pub use platforms::platform_programs;
 pub use pod::{Pod, PodBuilder};
 pub use process::{Output, Process};

@@ -3,7 +3,10 @@
 //! A platform's file sets up its hosts, describes them as a [`platform::Platform`], and calls `check`.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers fail by panicking")]
 
+mod ambient;
+mod aws;
 mod bridge;
+mod cilium;
 mod platform;
 mod suite;
 #[path = "../support/mod.rs"]
