@@ -1,7 +1,7 @@
 //! Puts the tracker's questions to the cluster: to a hub, to the agent's own watch, or to both.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use podwire_api::{Hubs, Links};
@@ -15,8 +15,10 @@ use tokio::time::timeout;
 use crate::engine::Core;
 use crate::{Config, Error};
 
-/// With no flow to ask about, the node's own zone and public addresses are still kept current.
-const IDLE_INTERVAL: Duration = Duration::from_secs(2);
+/// With no flow to ask about, the node's zone and addresses are still kept current, and new labels are heard of.
+const IDLE_INTERVAL: Duration = Duration::from_millis(1500);
+/// The next batch may go to another hub, whose watch was this far ahead.
+const HUB_LAG: Duration = Duration::from_secs(2);
 
 /// The node's public addresses: those that were configured, and then its Node's ExternalIPs.
 #[derive(Clone)]
@@ -82,9 +84,15 @@ impl ClusterSources {
         mut questions: watch::Receiver<()>,
         public: &PublicAddresses,
     ) {
+        let mut heard_until = Instant::now();
         while self.exist() && !matches!(timeout(IDLE_INTERVAL, questions.changed()).await, Ok(Err(_))) {
-            let lookups = block_in_place(|| core.lock().tracker.take_lookups());
+            let mut lookups = block_in_place(|| core.lock().tracker.take_lookups());
+            let began = Instant::now();
+            lookups.relabelled_within = Some(began - heard_until + HUB_LAG);
             let (findings, is_whole) = self.look_up(&lookups).await;
+            if is_whole {
+                heard_until = began;
+            }
             if findings.node.is_some() {
                 public.learnt.write().clone_from(&findings.public_addresses);
             }
@@ -101,9 +109,14 @@ impl ClusterSources {
 
     /// Also says whether every source answered.
     async fn look_up(&self, lookups: &Lookups) -> (Findings, bool) {
-        let own = self.own_watch.as_ref().map(|(cluster, _)| cluster.look_up(&self.node, lookups));
-        let Some(hubs) = &self.hubs else { return (own.unwrap_or_default(), true) };
-        match (hubs.look_up(lookups).await, own) {
+        let watched = self.own_watch.as_ref().map(|(cluster, _)| cluster);
+        let own = || watched.map(|cluster| cluster.look_up(&self.node, lookups));
+        let Some(hubs) = &self.hubs else { return (own().unwrap_or_default(), true) };
+        let from_hubs = hubs.look_up(lookups).await;
+        if let (Some(cluster), Ok(findings)) = (watched, &from_hubs) {
+            cluster.take_namespaces(findings);
+        }
+        match (from_hubs, own()) {
             (Ok(hubs), Some(own)) => {
                 let pods = own.pods.into_iter().zip(hubs.pods).map(|(own, hubs)| own.or(hubs)).collect();
                 let (node, public_addresses) = if own.node.is_some() {
@@ -111,7 +124,8 @@ impl ClusterSources {
                 } else {
                     (hubs.node, hubs.public_addresses)
                 };
-                (Findings { far_ends: hubs.far_ends, pods, node, public_addresses }, true)
+                let relabelled = [own.relabelled, hubs.relabelled].concat();
+                (Findings { far_ends: hubs.far_ends, pods, node, public_addresses, relabelled }, true)
             }
             (Ok(hubs), None) => (hubs, true),
             (Err(error), own) => {

@@ -80,6 +80,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     };
     let core = Arc::new(Mutex::new(Core::new(Tracker::new(settings, started), translator, counter.status())));
     let unfinished = writer.unfinished()?;
+    core.lock().tracker.ask_again(&writer.take_unconfirmed(), started);
     // Before the compactor, which must know where the exporters are.
     let (exporters, metrics) = exports::start(&config.exports, &config.data_dir, &node, &mut writer)?;
     let compaction = Compaction::spawn(writer.compactor())?;

@@ -209,11 +209,7 @@ impl Tracker {
         (flow.told.stored, flow.told.emitted) =
             (stored.counts.unwrap_or_default(), stored.counts.unwrap_or_default());
         flow.told.emitted_before = true;
-        // A pod that is gone by now still was the peer. One that the cluster never confirmed is asked about again.
-        if !stored.peer_unresolved || stored.peer.node.as_ref() == Some(&record.node) {
-            flow.names.keep_peer();
-            (record.peer, record.peer_unresolved) = (stored.peer, false);
-        }
+        flow.names.resume(record, stored.peer, stored.peer_unresolved);
     }
 
     /// Cookies and conntrack's times mean nothing after a reboot.

@@ -59,7 +59,7 @@ impl Tracker {
     pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
-            changes: self.elders.take_ended(now),
+            changes: self.take_ended(now),
             gaps: std::mem::take(&mut self.gaps),
             intervals: Vec::new(),
         };
@@ -112,11 +112,13 @@ impl Tracker {
         }
         report.changes.extend(take_change(flow, anchor, now));
 
-        let awaits_names = flow.names.awaits_runtime() || flow.names.awaits_cluster;
+        let awaits_labels =
+            flow.names.awaits_labels_since.is_some_and(|since| now.monotonic < since + NAME_WAIT);
+        let awaits_names = flow.names.awaits_runtime() || flow.names.awaits_cluster || awaits_labels;
         let is_incomplete =
             flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
         let is_worth_waiting =
-            is_incomplete && age < NAME_WAIT || flow.names.awaits_cluster && age < TENTATIVE;
+            is_incomplete && age < NAME_WAIT || flow.names.awaits_cluster && age < TENTATIVE || awaits_labels;
         let is_held = is_worth_waiting && !is_last && !flow.closing.cut;
         let is_due = is_interval_due(flow, &self.settings, self.read_at, is_last);
         if is_due && !is_held {

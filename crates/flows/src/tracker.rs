@@ -11,7 +11,7 @@ use podwire_model::{Clock, Direction, FlowId, Gap, Losses, Ranges, Tuple};
 use crate::dns::Dns;
 use crate::elders::Elders;
 use crate::flow::{Flow, Witness};
-use crate::naming::{ClusterView, Names};
+use crate::naming::{ClusterView, Names, Unconfirmed};
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::table::{FlowKey, FlowTable};
@@ -47,6 +47,7 @@ pub struct Tracker {
     pub(crate) elders: Elders,
     pub(crate) names: Names,
     pub(crate) cluster: ClusterView,
+    pub(crate) unconfirmed: Unconfirmed,
     pub(crate) dns: Dns,
     pub(crate) unjoined: Unjoined,
     pub(crate) losses: Losses,
@@ -71,6 +72,7 @@ impl Tracker {
             names: Names::new(settings.cluster_name.clone(), &settings.node),
             unjoined: Unjoined::default(),
             cluster: ClusterView::default(),
+            unconfirmed: Unconfirmed::default(),
             dns: Dns::default(),
             losses: Losses::default(),
             gaps: Vec::new(),

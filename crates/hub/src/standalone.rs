@@ -58,6 +58,7 @@ impl Cluster for Standalone {
                 peer: Party::new(named.unwrap_or(&external).clone()),
                 is_final: true,
                 since: Timestamp::MIN,
+                predates_watch: false,
             }
         };
         let far_ends = lookups.far_ends.iter().map(find).collect();

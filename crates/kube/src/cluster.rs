@@ -95,6 +95,13 @@ impl Cluster {
         findings
     }
 
+    /// One node's view watches no namespaces, so it takes their labels from what a hub has said of its pods.
+    pub fn take_namespaces(&self, from_hub: &Findings) {
+        for pod in from_hub.pods.iter().flatten() {
+            self.0.view.write().take_namespace_of(pod, now());
+        }
+    }
+
     /// Healthy once everything has been listed, and for as long as no request fails.
     pub fn status(&self) -> SourceStatus {
         let (counts, awaited, has_pods) = {

@@ -6,6 +6,7 @@ mod workloads;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use podwire_model::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -38,6 +39,11 @@ pub(crate) trait Object: DeserializeOwned + Send + 'static {
     /// Whether its facts have ended, though the object is still there.
     fn is_finished(&self) -> bool {
         false
+    }
+
+    /// Since when it has had the addresses that it shows, by its own word.
+    fn held_since(&self) -> Option<Timestamp> {
+        None
     }
 
     fn uid(&self) -> Uid {

@@ -6,6 +6,7 @@ mod far_end;
 mod holder;
 mod identity;
 mod names;
+mod relabelled;
 mod slots;
 mod table;
 #[cfg(test)]
@@ -57,6 +58,7 @@ pub(crate) struct View {
     pub services: Table<Frontend>,
     pub backends: Table<Backend>,
     pub service_ranges: Table<ServiceRange>,
+    relabelled: relabelled::Recent,
     /// False for the view of one node.
     is_whole: bool,
     ranges: Ranges,
@@ -85,21 +87,26 @@ impl View {
             table.set(uid, Vec::new(), now);
         }
         self.prefix_lengths.extend(lengths);
+        self.note_relabelled(now);
     }
 
     /// Takes an item of the list made at `taken`, which counts once that is swapped in.
     pub(crate) fn stage<O: Object>(&mut self, relist: &mut Relist<O::Fact>, object: O, taken: Timestamp) {
         if !object.is_finished() {
             let (table, names) = O::table(self);
-            let uid = object.uid();
+            let (uid, held_since) = (object.uid(), object.held_since());
             let facts = object.facts(names);
             let lengths = prefix_lengths(uid, &facts);
             table.stage(relist, uid, facts, taken);
+            if let Some(since) = held_since {
+                table.vouch(uid, since, taken);
+            }
             self.prefix_lengths.extend(lengths);
         }
     }
 
     pub(crate) fn tidy(&mut self, now: Timestamp) {
+        self.note_relabelled(now);
         self.pods.forget(now);
         self.replica_sets.forget(now);
         self.jobs.forget(now);
@@ -121,6 +128,7 @@ impl View {
             pods: lookups.pods.iter().map(|uid| self.own_pod(asker, uid, now)).collect(),
             node: node.map(|node| Arc::new(node.identity())),
             public_addresses: node.map(Node::public_addresses).unwrap_or_default(),
+            relabelled: lookups.relabelled_within.map_or_else(Vec::new, |it| self.relabelled_within(it, now)),
         }
     }
 

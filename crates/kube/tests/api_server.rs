@@ -79,7 +79,7 @@ fn watches(plane: &ControlPlane, hub: Api, agent: Api) {
         "workload": "web", "workload_kind": "Deployment", "labels": {"app": "web"},
         "namespace_labels": {"team": "red", "kubernetes.io/metadata.name": "shop"},
         "ports": [{"name": "http", "port": 8080, "proto": "tcp"}]});
-    let own = Lookups { pods: vec![uid.as_str().unwrap().into()], far_ends: vec![] };
+    let own = Lookups { pods: vec![uid.as_str().unwrap().into()], ..Lookups::default() };
     assert_eq!(json!(wait_for("the agent's pod", || agent.look_up("n1", &own).pods.remove(0))), pod);
     (pod["service"], pod["service_namespace"], pod["node"]) = (json!("web"), json!("shop"), json!("n1"));
     assert_eq!(json!(found.peer), pod);
@@ -135,7 +135,7 @@ fn run_pod(plane: &ControlPlane, name: &str) -> Value {
 fn ask(cluster: &Cluster, address: &str, backend: Option<&str>, at: Timestamp) -> Finding {
     let backend = backend.map(|backend| backend.parse().unwrap());
     let end = FarEnd { proto: Proto::TCP, address: address.parse().unwrap(), backend };
-    cluster.look_up("n1", &Lookups { far_ends: vec![(end, at)], pods: vec![] }).far_ends.remove(0)
+    cluster.look_up("n1", &Lookups { far_ends: vec![(end, at)], ..Lookups::default() }).far_ends.remove(0)
 }
 
 fn settled(cluster: &Cluster, address: &str, backend: Option<&str>, at: Timestamp) -> Finding {

@@ -35,7 +35,7 @@ fn event(kind: &str, object: &Value) -> String {
 fn find(cluster: &Cluster, number: u8) -> Finding {
     let address = format!("10.244.1.{number}").parse().unwrap();
     let end = (FarEnd { proto: Proto::TCP, address, backend: None }, SystemTime::now().into());
-    cluster.look_up("n1", &Lookups { far_ends: vec![end], pods: vec![] }).far_ends.remove(0)
+    cluster.look_up("n1", &Lookups { far_ends: vec![end], ..Lookups::default() }).far_ends.remove(0)
 }
 
 fn knows(cluster: &Cluster, number: u8) -> bool {
@@ -181,8 +181,9 @@ async fn none_of_50_agents_watches_the_whole_cluster() {
     let agents: Vec<_> =
         (0..50).map(|_| Cluster::watch(api.clone(), Scope::Node("n1".into()), vec![])).collect();
     for (cluster, _) in &agents {
-        let own =
-            || cluster.look_up("n1", &Lookups { pods: vec!["u2".into()], far_ends: vec![] }).pods.remove(0);
+        let own = || {
+            cluster.look_up("n1", &Lookups { pods: vec!["u2".into()], ..Lookups::default() }).pods.remove(0)
+        };
         until("its pod is described", || own().is_some()).await;
         let pod = own().unwrap();
         assert_eq!(

@@ -1,10 +1,11 @@
 //! What an agent asks about its cluster, of the hub or of its own watch, and what it is told.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Endpoint, Identity, Party, Proto, Timestamp};
+use crate::{Endpoint, Identity, Party, Proto, Timestamp, is_false};
 
 /// The far end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Lookups {
     pub far_ends: Vec<(FarEnd, Timestamp)>,
     /// The UIDs of the asker's own pods.
     pub pods: Vec<String>,
+    /// How far back [`Findings::relabelled`] is to reach. It is no time of day, since clocks differ.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relabelled_within: Option<Duration>,
 }
 
 /// The answers to [`Lookups`], in the same order.
@@ -36,6 +40,23 @@ pub struct Findings {
     pub node: Option<Arc<Identity>>,
     /// Its ExternalIPs, each with the internal address of the same family.
     pub public_addresses: Vec<crate::PublicAddress>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub relabelled: Vec<Relabelled>,
+}
+
+/// Stands for a pod or a namespace whose labels have changed. Every node is told, so it is only a short
+/// hash. A collision costs one look-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Relabelled(u32);
+
+impl Relabelled {
+    /// Others may have changed too: there were too many, or the watch had not begun.
+    pub const ANY: Self = Self(0);
+
+    /// Takes a pod's UID, or a namespace's name.
+    pub fn of(name: &str) -> Self {
+        Self(crc32fast::hash(name.as_bytes()).max(1))
+    }
 }
 
 /// Who was at a far end.
@@ -46,4 +67,7 @@ pub struct Finding {
     pub is_final: bool,
     /// The same was true of every moment from this one to the one asked about.
     pub since: Timestamp,
+    /// The watch began later, so the answer for a later time may say more.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub predates_watch: bool,
 }

@@ -26,7 +26,7 @@ mod time;
 mod whois;
 
 pub use clock::Clock;
-pub use cluster::{FarEnd, Finding, Findings, Lookups};
+pub use cluster::{FarEnd, Finding, Findings, Lookups, Relabelled};
 pub use filter::{Attribute, Condition, Filter, Side, Test};
 pub use gap::Gap;
 pub use group::{Field, FieldValue, GroupBy, Grouping, Step, Sum, Total, Totals};

@@ -11,6 +11,7 @@ use podwire_model::{Change, Counts, FlowId, Gap, Timestamp};
 
 use crate::connection::{Connection, Sealing, Span, Tally};
 use crate::holdings::Holdings;
+use crate::row::Row;
 
 /// Past this, a new connection is stored as ended, under a gap.
 const MAX_OPEN: usize = 1_000_000;
@@ -131,6 +132,12 @@ impl Ledger {
             let total = connection.record.counts;
             self.recent.insert(id, Finished { final_seq: last_seq, span: connection.span, total });
         }
+    }
+
+    /// Lets a final row of the last run be corrected. Returns whether there was room for it.
+    pub(crate) fn recall(&mut self, row: &Row) -> bool {
+        let finished = Finished { final_seq: row.seq, span: row.span, total: row.record.counts };
+        self.recent.len() < MAX_RECENT && self.recent.insert(row.record.id, finished).is_none()
     }
 
     /// Gives up correcting the connections that finished before `seq`.

@@ -56,6 +56,7 @@ pub struct Writer {
     coverage_file: CoverageFile,
     /// The time since the last run, until it is stored.
     downtime: Option<Gap>,
+    unconfirmed: Vec<Change>,
     /// Last, so that it is released after all else is closed.
     _lock: File,
 }
@@ -66,7 +67,7 @@ impl Writer {
         let folder = Folder(dir.to_owned());
         let lock = folder.claim()?;
         let numbers = folder.numbers()?;
-        let Recovered { readable, mut ledger, holdings } = recover(&folder, &numbers)?;
+        let Recovered { readable, mut ledger, holdings, mut unconfirmed } = recover(&folder, &numbers)?;
 
         let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
         let away = last_run.map_or(Duration::ZERO, |(meta, _)| now.since(meta.clock_high));
@@ -84,6 +85,7 @@ impl Writer {
                 let used = numbers.last().copied().max(packed.map(|(number, _)| number + 1));
                 let (number, meta) = (used.map_or(1, |last| last + 1), Meta::new(now, age));
                 ledger.drop_unsealed();
+                unconfirmed.clear();
                 Slice::create(&folder, number, meta, &ledger.connections(), &holdings)?;
                 (number, meta, None)
             }
@@ -117,6 +119,7 @@ impl Writer {
             doubtful_age: away.saturating_sub(LONGEST_PAUSE),
             age_at_start: age,
             downtime,
+            unconfirmed,
         };
         // A full disk must not keep the agent from starting. The next write reports it.
         if let Err(error) = writer.write(&[], &[], now) {
@@ -136,6 +139,11 @@ impl Writer {
                 anchor: each.anchor,
             })
             .collect())
+    }
+
+    /// The connections that had ended when the last run did, with peers that the cluster had yet to confirm.
+    pub fn take_unconfirmed(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.unconfirmed)
     }
 
     /// The node's own addresses and its public ones, from the next write on.

@@ -7,95 +7,211 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::Naming;
-use podwire_model::{Clock, FarEnd, Finding, Findings, Identity, Lookups, Party, Timestamp};
+use podwire_model::{Clock, FarEnd, Finding, Findings, Identity, Lookups, Timestamp};
+
+use super::labels::Relabellings;
 
 /// Questions in one batch. Further ones are asked by their flows again.
 const MAX_BATCH: usize = 2048;
 /// Answers that are kept. An agent's memory follows its own traffic, and not the cluster's size.
 const MAX_KNOWN: usize = 16_384;
+/// Answers about one far end: those of two batches.
+const MAX_PER_END: usize = 6;
 /// No answer is final before the watch can have caught up with its time.
 const WATCH_LAG: Duration = Duration::from_secs(2);
+/// By now a working watch has also heard from a late kubelet, and every answer is final.
+const ALL_FINAL: Duration = Duration::from_secs(32);
 /// How soon an answer that was not final is asked for again.
 const RETRY: Duration = Duration::from_millis(900);
-/// A pod's labels can change while it runs.
+/// Nothing announces that a pod's zone or its controller's owner has changed.
 const POD_REFRESH: Duration = Duration::from_secs(30);
+/// A pod that has been quiet for this long may be gone, and is forgotten.
+const POD_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct ClusterView {
     pub node: Option<Arc<Identity>>,
-    /// A final finding and a tentative one for each, by `is_final`. Under steady traffic there are always both.
-    far_ends: HashMap<(FarEnd, bool), KnownEnd>,
-    pods: HashMap<String, (Option<Arc<Identity>>, Duration)>,
-    /// Likewise, by whether the time is old enough for a final answer.
-    wanted_ends: HashMap<(FarEnd, bool), Timestamp>,
+    pub(super) relabellings: Relabellings,
+    /// The oldest first.
+    far_ends: HashMap<FarEnd, Vec<KnownEnd>>,
+    known_ends: usize,
+    pods: HashMap<String, KnownPod>,
+    /// One question for each age, so that steady traffic cannot keep older flows from their final answers.
+    wanted_ends: HashMap<(FarEnd, Age), Timestamp>,
     wanted_pods: HashSet<String>,
+}
+
+/// How likely the answer about a time is to be final.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd)]
+enum Age {
+    Fresh,
+    Ripe,
+    Overdue,
+}
+
+impl Age {
+    fn of(at: Timestamp, now: Clock) -> Self {
+        match now.timestamp().since(at) {
+            age if age > ALL_FINAL => Self::Overdue,
+            age if age > WATCH_LAG => Self::Ripe,
+            _ => Self::Fresh,
+        }
+    }
 }
 
 struct KnownEnd {
     finding: Finding,
     /// The time that was asked about, up to which the finding holds.
     until: Timestamp,
-    was_ripe: bool,
+    /// That of `until`, when the answer came.
+    age: Age,
     answered_at: Duration,
 }
 
+impl KnownEnd {
+    fn since(&self) -> Timestamp {
+        self.finding.since.min(self.until)
+    }
+
+    fn covers(&self, at: Timestamp) -> bool {
+        (self.since()..=self.until).contains(&at)
+    }
+
+    fn replaces(&self, older: &Self) -> bool {
+        self.covers(older.since())
+            && self.covers(older.until)
+            && (self.finding.is_final || !older.finding.is_final)
+    }
+}
+
+/// One of this node's pods. Its times are on the monotonic clock.
+#[derive(Default)]
+struct KnownPod {
+    identity: Option<Arc<Identity>>,
+    /// What it was until `since`.
+    before: Option<Arc<Identity>>,
+    since: Duration,
+    /// When word came that its labels have changed, until the new ones come.
+    outdated_at: Option<Duration>,
+    answered_at: Duration,
+    used_at: Duration,
+}
+
 impl ClusterView {
-    pub(super) fn far_end(&mut self, end: FarEnd, at: Timestamp, now: Clock) -> Naming<Option<Party>> {
-        let covers = |known: &&KnownEnd| (known.finding.since.min(known.until)..=known.until).contains(&at);
-        let known = |is_final| self.far_ends.get(&(end, is_final)).filter(covers);
-        if let Some(known) = known(true) {
-            return Naming::Settled(Some(known.finding.peer.clone()));
-        }
-        let (tentative, is_ripe) = (known(false), now.timestamp().since(at) > WATCH_LAG);
-        let is_due = tentative
-            .is_none_or(|known| is_ripe && (!known.was_ripe || now.monotonic >= known.answered_at + RETRY));
+    /// The best that is known of who was there at that time. It is asked for until it is final.
+    pub(super) fn far_end(&mut self, end: FarEnd, at: Timestamp, now: Clock) -> Option<&Finding> {
+        let covering = self.far_ends.get(&end).into_iter().flatten().filter(|known| known.covers(at));
+        // Of equals, this picks the latest.
+        let best = covering.max_by_key(|known| known.finding.is_final);
+        let age = Age::of(at, now);
+        let is_due = best.is_none_or(|known| {
+            let may_differ = known.age < age || now.monotonic >= known.answered_at + RETRY;
+            !known.finding.is_final && age != Age::Fresh && may_differ
+        });
         if is_due && self.wanted_ends.len() < MAX_BATCH {
             // The latest time is asked about, since its answer most likely holds for the earlier ones too.
-            let wanted = self.wanted_ends.entry((end, is_ripe)).or_insert(at);
+            let wanted = self.wanted_ends.entry((end, age)).or_insert(at);
             *wanted = at.max(*wanted);
         }
-        Naming::Pending(tentative.map(|known| known.finding.peer.clone()))
+        best.map(|known| &known.finding)
     }
 
     pub(crate) fn has_questions(&self) -> bool {
         !(self.wanted_ends.is_empty() && self.wanted_pods.is_empty())
     }
 
-    pub(super) fn pod(&mut self, uid: &str, now: Duration) -> Option<Arc<Identity>> {
-        let known = self.pods.get(uid);
-        let is_due =
-            known.is_none_or(|(pod, at)| now >= *at + if pod.is_some() { POD_REFRESH } else { RETRY });
-        if is_due && self.wanted_pods.len() < MAX_BATCH / 4 && !self.wanted_pods.contains(uid) {
-            self.wanted_pods.insert(uid.to_owned());
+    /// A pod of this node as it was at `last`, the latest packet of a flow that has it as `had` so far.
+    pub(super) fn pod(
+        &mut self,
+        uid: &str,
+        had: Option<&Arc<Identity>>,
+        last: Duration,
+        now: Duration,
+    ) -> Naming<Option<Arc<Identity>>> {
+        let Some(known) = self.pods.get_mut(uid) else {
+            want(&mut self.wanted_pods, uid);
+            return Naming::Pending(had.cloned());
+        };
+        known.used_at = now;
+        let refresh = if known.identity.is_some() { POD_REFRESH } else { RETRY };
+        if known.outdated_at.is_some() || now >= known.answered_at + refresh {
+            want(&mut self.wanted_pods, uid);
         }
-        known?.0.clone()
+        match &known.identity {
+            None => Naming::Pending(had.cloned()),
+            Some(pod) if last < known.since => {
+                Naming::Settled(Some(had.or(known.before.as_ref()).unwrap_or(pod).clone()))
+            }
+            Some(pod) if known.outdated_at.is_some_and(|at| at <= last) => Naming::Pending(Some(pod.clone())),
+            Some(pod) => Naming::Settled(Some(pod.clone())),
+        }
     }
 
     pub(crate) fn take_lookups(&mut self) -> Lookups {
         Lookups {
             far_ends: self.wanted_ends.drain().map(|((end, _), at)| (end, at)).collect(),
             pods: self.wanted_pods.drain().collect(),
+            ..Lookups::default()
         }
     }
 
     pub(crate) fn learn(&mut self, lookups: Lookups, findings: Findings, now: Clock) {
-        // Every flow of the last round has had its turn with what is dropped here.
-        if self.far_ends.len() + self.pods.len() > MAX_KNOWN {
-            (self.far_ends, self.pods) = Default::default();
-        }
         self.node = findings.node.or(self.node.take());
+        // Every flow of the last round has had its turn with what is dropped here.
+        if self.known_ends > MAX_KNOWN {
+            (self.far_ends, self.known_ends) = Default::default();
+        }
         for ((end, until), finding) in lookups.far_ends.into_iter().zip(findings.far_ends) {
-            let was_ripe = now.timestamp().since(until) > WATCH_LAG;
-            self.far_ends.insert(
-                (end, finding.is_final),
-                KnownEnd { finding, until, was_ripe, answered_at: now.monotonic },
-            );
+            let age = Age::of(until, now);
+            self.learn_end(end, KnownEnd { finding, until, age, answered_at: now.monotonic });
+        }
+
+        let memory = if self.pods.len() > MAX_KNOWN { RETRY } else { POD_MEMORY };
+        self.pods.retain(|_, known| now.monotonic < known.used_at + memory);
+        if self.relabellings.hear(&findings.relabelled, now) {
+            for (uid, known) in &mut self.pods {
+                if known.identity.as_ref().is_some_and(|pod| self.relabellings.of(pod) == now.timestamp()) {
+                    known.outdated_at.get_or_insert(now.monotonic);
+                    want(&mut self.wanted_pods, uid);
+                }
+            }
         }
         for (uid, pod) in lookups.pods.into_iter().zip(findings.pods) {
             self.wanted_pods.remove(&uid);
-            // A pod that has been deleted is still what it was.
-            let pod = pod.or_else(|| self.pods.remove(&uid)?.0);
-            self.pods.insert(uid, (pod, now.monotonic));
+            self.pods.entry(uid).or_default().learn(pod, now.monotonic);
         }
+    }
+
+    fn learn_end(&mut self, end: FarEnd, new: KnownEnd) {
+        let known = self.far_ends.entry(end).or_default();
+        self.known_ends -= known.len();
+        known.retain(|older| !new.replaces(older));
+        if known.len() == MAX_PER_END {
+            known.remove(0);
+        }
+        known.reserve_exact(1);
+        known.push(new);
+        self.known_ends += known.len();
+    }
+}
+
+impl KnownPod {
+    fn learn(&mut self, pod: Option<Arc<Identity>>, now: Duration) {
+        let changed_at = self.outdated_at.take().unwrap_or(now);
+        if self.answered_at.is_zero() {
+            self.used_at = now;
+        }
+        self.answered_at = now;
+        // A pod that has been deleted is still what it was.
+        if pod.is_some() && pod != self.identity {
+            self.before = std::mem::replace(&mut self.identity, pod);
+            self.since = changed_at;
+        }
+    }
+}
+
+fn want(wanted: &mut HashSet<String>, uid: &str) {
+    if wanted.len() < MAX_BATCH / 4 && !wanted.contains(uid) {
+        wanted.insert(uid.to_owned());
     }
 }

@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use podwire_directory::Naming;
 use podwire_model::{
-    Clock, Direction, Endpoint, FarEnd, Findings, Identity, Kind, Lookups, Party, Proto, Record, Timestamp,
+    Clock, Direction, Endpoint, FarEnd, Finding, Findings, Identity, Kind, Lookups, Party, Proto, Record,
+    Timestamp,
 };
 
 use super::bounded;
 use crate::Tracker;
 use crate::table::FlowKey;
 
-/// How long a flow is kept waiting for the cluster. An open one goes on asking whenever it has traffic.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a flow is kept waiting for the cluster. One whose peer has no name waits anew after each packet.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 /// How long the store may show a pod that the cluster has not confirmed. No interval does.
 pub(crate) const TENTATIVE: Duration = Duration::from_millis(3500);
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,9 +29,22 @@ pub(super) struct Facts {
     pub far: Option<Party>,
     /// The cluster has not named the peer, or is about to confirm the name.
     pub is_far_in_doubt: bool,
+    /// The answers were about a time before the cluster was watched.
+    predates_watch: bool,
     /// Up to when `far` is known to have been the peer, and the time that is being asked about.
     confirmed: Timestamp,
     pub confirming: Option<Timestamp>,
+    /// The time whose labels the peer has, and the time that is being asked about.
+    pub labelled_at: Timestamp,
+    pub relabelling: Option<Timestamp>,
+}
+
+impl Facts {
+    /// The peer, if the cluster's last word is that it was a pod.
+    pub(super) fn confirmed_pod(&self) -> Option<&Arc<Identity>> {
+        let far = &self.far.as_ref()?.identity;
+        (far.kind == Kind::Pod && !self.is_far_in_doubt).then_some(far)
+    }
 }
 
 impl Tracker {
@@ -54,32 +68,36 @@ impl Tracker {
 
     /// The owner's own name comes first, since a pod is asked about by its UID. Returns whether there is news.
     pub(super) fn gather_facts(&mut self, key: FlowKey, now: Clock) -> bool {
-        let is_crowded = self.flows.len() > self.settings.max_connections / 2;
-        let Some(flow) =
-            self.flows.get_mut(key).filter(|flow| self.settings.has_cluster && !flow.names.facts_settled)
-        else {
-            return false;
-        };
-        let (record, cluster, mut is_whole) = (&flow.record, &mut self.cluster, flow.names.owner_settled);
+        let is_crowded = self.is_crowded();
+        let Some(flow) = self.flows.get_mut(key).filter(|_| self.settings.has_cluster) else { return false };
+        if flow.names.facts_settled {
+            return self.follow_labels(key, now);
+        }
+        let (record, cluster, at) = (&flow.record, &mut self.cluster, flow.names.peer_at());
 
         let uid = flow.names.own.uid.as_deref().filter(|_| flow.names.own.kind == Kind::Pod);
-        let pod = uid.map(|uid| cluster.pod(uid, now.monotonic));
-        is_whole &= pod.as_ref().map_or(cluster.node.is_some(), Option::is_some);
-        let home = pod.flatten().or_else(|| cluster.node.clone());
+        let had = flow.names.facts.as_ref().and_then(|facts| facts.home.as_ref());
+        let had = had.filter(|home| home.uid.as_deref() == uid);
+        let pod = uid.map(|uid| cluster.pod(uid, had, flow.last, now.monotonic));
+        let is_home_known = pod.as_ref().map_or(cluster.node.is_some(), Naming::is_settled);
+        let home = pod.and_then(Naming::into_inner).or_else(|| cluster.node.clone());
 
         let is_young = now.monotonic < flow.opened_at + TENTATIVE;
+        let (mut are_ends_final, mut predates_watch) = (true, false);
         let mut find = |end: FarEnd| {
             if end.address.ip.is_loopback() {
                 return Naming::Settled(None);
             }
-            let naming = cluster.far_end(end, flow.names.at, now);
-            is_whole &= naming.is_settled();
-            match naming {
+            let found = cluster.far_end(end, at, now);
+            are_ends_final &= found.is_some_and(|found| found.is_final);
+            predates_watch |= found.is_some_and(|found| found.predates_watch);
+            match found {
+                Some(found) if found.is_final => Naming::Settled(Some(found.peer.clone())),
                 // If it is not confirmed soon, its address may be changing hands.
-                Naming::Pending(Some(party)) if !is_young && party.identity.kind == Kind::Pod => {
-                    Naming::Pending(Some(Party { identity: self.names.unknown.clone(), ..party }))
+                Some(Finding { peer, .. }) if !is_young && peer.identity.kind == Kind::Pod => {
+                    Naming::Pending(Some(Party { identity: self.names.unknown.clone(), ..peer.clone() }))
                 }
-                naming => naming,
+                _ => Naming::Pending(found.map(|found| found.peer.clone())),
             }
         };
         let near = match record.direction {
@@ -99,59 +117,82 @@ impl Tracker {
             matches!(&far, Naming::Pending(party) if is_young || party.as_ref().is_none_or(is_nameless));
 
         let names = &mut flow.names;
-        // Flows that wait for names must not crowd out those that are open.
-        let is_patient = now.monotonic <= flow.opened_at + PATIENCE && !is_crowded;
+        let is_whole = names.owner_settled && is_home_known && are_ends_final;
+        let waiting_since = if is_far_in_doubt { flow.last.max(flow.opened_at) } else { flow.opened_at };
+        let is_patient = now.monotonic <= waiting_since + PATIENCE && !is_crowded;
         (names.facts_settled, names.awaits_cluster) = (is_whole, !is_whole && is_patient);
+        names.awaits_labels_since = None;
         let facts = Facts {
             home,
             near,
             far: far.into_inner(),
             is_far_in_doubt,
-            confirmed: names.at,
+            predates_watch,
+            confirmed: at,
             confirming: None,
+            labelled_at: if names.peer_is_kept { Timestamp::MIN } else { at },
+            relabelling: None,
         };
         let has_news = names.facts.as_deref() != Some(&facts);
         if has_news {
             names.facts = Some(Box::new(facts));
             names.peer_settled &= names.peer_is_kept;
         }
-        has_news
+        // The connection may have outlived a change of labels while it waited.
+        let is_relabelled = is_whole && self.follow_labels(key, now);
+        has_news || is_relabelled
     }
 
     /// A datagram socket can go on sending to an address while that passes to another pod, on any node. And a
-    /// TCP connection that is older than the watch shows by its traffic that its peer still has the address.
+    /// TCP connection that is older than the watch shows by its answers that its peer still has the address.
     pub(super) fn confirm_far_end(&mut self, key: FlowKey, now: Clock) {
-        let Some(flow) = self.flows.get_mut(key).filter(|flow| flow.names.facts_settled && !flow.is_closed())
-        else {
+        let is_crowded = self.is_crowded();
+        let Some(flow) = self.flows.get_mut(key) else { return };
+        let (is_stream, last) = (flow.record.proto == Proto::TCP, now.timestamp_of(flow.last));
+        let may_ask = is_stream || !flow.is_closed();
+        let names = &mut flow.names;
+        // What we send shows nothing, and a reset may come from the next holder of the address.
+        let received = flow.record.counts.map(|counts| counts.rx_packets);
+        if received != Some(names.received) && !flow.closing.reset {
+            names.heard_at = last;
+        }
+        names.received = received.unwrap_or_default();
+
+        let Some(facts) = names.facts.as_deref_mut().filter(|_| names.facts_settled && may_ask) else {
             return;
         };
-        let is_stream = flow.record.proto == Proto::TCP;
-        let Some(facts) = flow.names.facts.as_deref_mut() else { return };
-        let Some(before) = facts
-            .far
-            .as_ref()
-            .filter(|far| far.identity.kind == Kind::Unknown || far.identity.kind == Kind::Pod && !is_stream)
-        else {
+        let before = if names.peer_is_kept { Some(&flow.record.peer) } else { facts.far.as_ref() };
+        let Some(before) = before.filter(|far| match far.identity.kind {
+            Kind::Unknown => true,
+            _ if is_stream => facts.predates_watch,
+            kind => kind == Kind::Pod,
+        }) else {
             return;
         };
-        let last = now.timestamp_of(flow.last);
-        facts.confirming =
-            facts.confirming.or((last.since(facts.confirmed) >= CONFIRM_INTERVAL).then_some(last));
+        let evidence = if is_stream { names.heard_at } else { last };
+        let is_due = evidence.since(facts.confirmed) >= CONFIRM_INTERVAL;
+        facts.confirming = facts.confirming.or(is_due.then_some(evidence));
         let Some(at) = facts.confirming else { return };
-        let Naming::Settled(Some(after)) = self.cluster.far_end(far_end_of(&flow.record), at, now) else {
-            return;
-        };
-        (facts.confirmed, facts.confirming) = (at, None);
+        let found = self.cluster.far_end(far_end_of(&flow.record), at, now).filter(|found| found.is_final);
+        let is_patient = now.monotonic <= flow.last + PATIENCE && !is_crowded;
+        names.awaits_cluster = is_stream && found.is_none() && is_patient;
+        let Some(Finding { peer: after, predates_watch, .. }) = found else { return };
+        (facts.confirmed, facts.confirming, facts.predates_watch) = (at, None, *predates_watch);
         if is_stream && after.identity.kind != Kind::Unknown {
-            (flow.names.at, flow.names.facts_settled, flow.names.awaits_cluster) = (at, false, true);
+            (names.peer_at, names.facts_settled, names.awaits_cluster) = (Some(at), false, true);
         } else if after.identity.kind != Kind::Unknown && !after.same_owner(before) {
             // The next packet begins a new record.
             flow.closing.gone = true;
         }
     }
+
+    /// Flows that wait for names must not crowd out those that are open.
+    fn is_crowded(&self) -> bool {
+        self.flows.len() > self.settings.max_connections / 2
+    }
 }
 
-fn far_end_of(record: &Record) -> FarEnd {
+pub(super) fn far_end_of(record: &Record) -> FarEnd {
     let (address, backend) = match record.direction {
         Direction::Out | Direction::Forward => (record.remote, record.backend),
         Direction::In | Direction::Unknown => (any_port(record.true_remote()), None),

@@ -1,7 +1,9 @@
 //! Names a flow's owner and its peer.
 
 mod cluster;
+mod ended;
 mod facts;
+mod labels;
 mod peer;
 
 use std::collections::HashMap;
@@ -14,6 +16,7 @@ use podwire_model::{
 };
 
 pub(crate) use self::cluster::ClusterView;
+pub(crate) use self::ended::Unconfirmed;
 use self::facts::Facts;
 pub(crate) use self::facts::TENTATIVE;
 use crate::Tracker;
@@ -28,6 +31,11 @@ const MAX_CACHED_NAMES: usize = 4096;
 pub(crate) struct NameState {
     /// The time for which addresses are looked up.
     pub at: Timestamp,
+    /// The same for the peer's, where a better time is known.
+    peer_at: Option<Timestamp>,
+    /// How many packets have come from the peer, and when the latest did that was no reset.
+    received: u64,
+    heard_at: Timestamp,
     /// The owner as this node alone knows it.
     own: Arc<Identity>,
     owner_settled: bool,
@@ -42,12 +50,17 @@ pub(crate) struct NameState {
     facts_settled: bool,
     /// The cluster's answer is still worth waiting for.
     pub awaits_cluster: bool,
+    /// An end has been relabelled, and the new labels have been asked for since then.
+    pub awaits_labels_since: Option<Duration>,
 }
 
 impl NameState {
     pub(crate) fn new(record: &Record) -> Self {
         Self {
             at: record.start,
+            peer_at: None,
+            received: 0,
+            heard_at: Timestamp::MIN,
             own: record.owner.identity.clone(),
             owner_settled: false,
             peer_settled: false,
@@ -57,6 +70,7 @@ impl NameState {
             facts: None,
             facts_settled: false,
             awaits_cluster: false,
+            awaits_labels_since: None,
         }
     }
 
@@ -66,8 +80,19 @@ impl NameState {
         self.facts_settled = false;
     }
 
-    pub(crate) fn keep_peer(&mut self) {
-        (self.peer_settled, self.peer_is_kept) = (true, true);
+    /// `record` carries on with one of an earlier run. A pod that is gone by now still was its peer. A peer
+    /// that has no confirmed name is asked about again, for the time when the connection began.
+    pub(crate) fn resume(&mut self, record: &mut Record, peer: Party, is_unresolved: bool) {
+        self.peer_at = Some(record.start);
+        self.received = record.counts.unwrap_or_default().rx_packets;
+        if peer.identity.kind != Kind::Unknown && (!is_unresolved || peer.watched) {
+            (self.peer_settled, self.peer_is_kept) = (true, true);
+            (record.peer, record.peer_unresolved) = (peer, false);
+        }
+    }
+
+    fn peer_at(&self) -> Timestamp {
+        self.peer_at.unwrap_or(self.at)
     }
 
     /// A runtime that was down or absent may yet name it.
@@ -86,7 +111,8 @@ impl NameState {
 
     pub(crate) fn is_settled(&self) -> bool {
         let is_confirming = self.facts.as_ref().is_some_and(|facts| facts.confirming.is_some());
-        self.owner_settled && self.peer_settled && !self.awaits_cluster && !is_confirming
+        let is_asking = self.awaits_cluster || is_confirming || self.awaits_labels_since.is_some();
+        self.owner_settled && self.peer_settled && !is_asking
     }
 
     /// Whether a refresh of the directory could change a name that matters.

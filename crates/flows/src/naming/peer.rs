@@ -1,10 +1,12 @@
 //! Names the far end: by its own record where that is on this node, and else by its address.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_model::{Clock, Direction, Kind, Party, Proto, Timestamp};
+use podwire_model::{Clock, Direction, Kind, Party, Proto, Ranges, Timestamp};
 
+use super::{Names, OWNER_PATIENCE};
 use crate::Tracker;
 use crate::flow::Flow;
 use crate::table::FlowKey;
@@ -36,14 +38,22 @@ impl Tracker {
         let naming = if is_this_node {
             Naming::Settled(Some(self.names.this_node.clone()))
         } else {
-            directory.holder(ip, flow.names.at)
+            directory.holder(ip, flow.names.peer_at())
         };
         let in_doubt = matches!(naming, Naming::Pending(Some(_)));
-        flow.names.peer_settled = naming.is_settled() || now.monotonic > flow.opened_at + PEER_PATIENCE;
+        let patience = if in_doubt { OWNER_PATIENCE } else { PEER_PATIENCE };
+        flow.names.peer_settled = naming.is_settled() || now.monotonic > flow.opened_at + patience;
         flow.names.peer_in_doubt = in_doubt && !flow.names.peer_settled;
 
-        let far = flow.names.facts.as_ref().and_then(|facts| facts.far.as_ref());
+        let facts = flow.names.facts.as_deref();
+        let far = facts.and_then(|facts| facts.far.as_ref());
+        let is_confirmed = facts.is_some_and(|facts| facts.confirmed_pod().is_some());
         let peer = match (naming.into_inner(), far) {
+            // The runtime is slow, or the pod went between two of its listings.
+            (Some(local), Some(far)) if is_confirmed && (in_doubt || local.kind == Kind::Unknown) => {
+                (flow.names.peer_settled, flow.names.peer_in_doubt) = (true, false);
+                far.clone()
+            }
             // Each pod has a loopback of its own.
             (Some(_), _) if in_doubt || ip.is_loopback() && flow.names.own.kind == Kind::Pod => {
                 Party::new(self.names.unknown.clone())
@@ -64,9 +74,7 @@ impl Tracker {
                 None => Party::new(self.names.external.clone()),
             },
         };
-        let range = self.settings.ranges.find(ip).filter(|_| peer.identity.kind == Kind::External);
-        let peer =
-            range.map_or(peer.clone(), |range| Party::new(self.names.with_facts(range, None, Some(&peer))));
+        let peer = self.names.in_its_range(peer, &self.settings.ranges, ip);
         flow.told.stale |= peer != flow.record.peer;
         flow.record.peer = peer;
     }
@@ -152,7 +160,11 @@ impl Tracker {
             return;
         }
         let via = flow.names.facts.as_ref().and_then(|facts| facts.far.as_ref());
-        let identity = self.names.with_facts(&other.record.owner.identity, None, via);
+        // Its sockets may have outlasted all that the runtime knew of it.
+        let own = &other.record.owner.identity;
+        let confirmed = flow.names.facts.as_ref().and_then(|facts| facts.confirmed_pod());
+        let own = confirmed.filter(|_| own.kind == Kind::Unknown).unwrap_or(own);
+        let identity = self.names.with_facts(own, None, via);
         let peer = Party {
             identity,
             node: Some(self.names.node.clone()),
@@ -166,6 +178,16 @@ impl Tracker {
             flow.record.peer = peer;
             (flow.names.mate, flow.names.peer_settled, flow.names.peer_in_doubt) =
                 (Some(mate), is_settled, !is_settled);
+        }
+    }
+}
+
+impl Names {
+    /// The agent may have ranges that its hub lacks.
+    pub(super) fn in_its_range(&mut self, peer: Party, ranges: &Ranges, ip: IpAddr) -> Party {
+        match ranges.find(ip).filter(|_| peer.identity.kind == Kind::External) {
+            Some(range) => Party::new(self.with_facts(range, None, Some(&peer))),
+            None => peer,
         }
     }
 }

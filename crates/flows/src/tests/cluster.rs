@@ -1,5 +1,7 @@
 //! The cluster's answers come late, or not at all.
 
+mod in_time;
+
 use podwire_model::survey::{Opener, Socket, SocketUse, Survey};
 use podwire_model::{Change, Finding, Findings, Identity, Kind, Party};
 
@@ -13,7 +15,7 @@ impl Node {
     /// Answers every question so far. Returns how many there were.
     fn answer(&mut self, peer: &Party, is_final: bool) -> usize {
         let lookups = self.tracker.take_lookups();
-        let finding = Finding { peer: peer.clone(), is_final, since: Timestamp::MIN };
+        let finding = Finding { peer: peer.clone(), is_final, since: Timestamp::MIN, predates_watch: false };
         let node = Identity { zone: Some("a".into()), ..Identity::named(Kind::Node, "n1") };
         let findings = Findings {
             far_ends: vec![finding; lookups.far_ends.len()],
@@ -119,6 +121,7 @@ fn under_steady_traffic_the_older_connections_get_their_final_answers() {
             peer: pod("web"),
             is_final: node.now.timestamp().since(*at) >= ms(2000),
             since: Timestamp::MIN,
+            predates_watch: false,
         };
         let home = Some(Identity::named(Kind::Node, "n1").into());
         let findings = Findings {

@@ -96,7 +96,7 @@ async fn look_up(hub: &Hub, agents: &[Hubs], synthetic: Synthetic) {
             let questions = (0..BATCH).map(|_| question(synthetic, &mut random));
             let (far_ends, expected): (Vec<_>, Vec<_>) =
                 questions.map(|(end, name)| ((end, at), name)).unzip();
-            let findings = agent.look_up(&Lookups { far_ends, pods: Vec::new() }).await.unwrap();
+            let findings = agent.look_up(&Lookups { far_ends, ..Lookups::default() }).await.unwrap();
             assert_eq!(
                 Vec::from_iter(findings.far_ends.iter().map(|it| it.peer.identity.name.clone())),
                 expected

@@ -91,9 +91,15 @@ impl<C: Cluster> Hub<C> {
 
     pub(super) fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
         let end = FarEnd { proto: Proto::TCP, address: Endpoint::new(ip, None), backend: None };
-        let mut found = self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], pods: Vec::new() });
+        let mut found =
+            self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], ..Lookups::default() });
         let nobody = || Party::new(Identity::of_kind(Kind::Unknown).into());
-        found.far_ends.pop().unwrap_or_else(|| Finding { peer: nobody(), is_final: false, since: at })
+        found.far_ends.pop().unwrap_or_else(|| Finding {
+            peer: nobody(),
+            is_final: false,
+            since: at,
+            predates_watch: false,
+        })
     }
 
     fn only_agent_at(&self, ip: IpAddr) -> Option<Agent> {

@@ -66,7 +66,7 @@ async fn an_ask_past_the_limit_costs_its_link_which_is_dialled_again() {
     let hubs = &rig.agents[0].hubs;
     let is_answered = async || hubs.look_up(&Lookups::default()).await.is_ok();
     assert!(comes_true(is_answered).await);
-    let long = Lookups { pods: vec!["x".repeat(3 << 20).as_str().into()], far_ends: vec![] };
+    let long = Lookups { pods: vec!["x".repeat(3 << 20).as_str().into()], ..Lookups::default() };
     assert!(hubs.look_up(&long).await.is_err());
     assert!(comes_true(is_answered).await);
 }

@@ -11,7 +11,7 @@ use crate::rig::{Agent, Hub, N1, N2, Rig, Scripted, comes_true, reasons};
 
 fn lookups(address: &str, count: usize) -> Lookups {
     let end = FarEnd { proto: Proto::TCP, address: address.parse().unwrap(), backend: address.parse().ok() };
-    Lookups { far_ends: vec![(end, then()); count], pods: vec![] }
+    Lookups { far_ends: vec![(end, then()); count], ..Lookups::default() }
 }
 
 #[tokio::test]

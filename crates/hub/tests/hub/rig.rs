@@ -155,7 +155,7 @@ impl Cluster for Scripted {
                 identity.kind = Kind::Unknown;
             }
             let peer = Party { node, ..Party::new(identity.into()) };
-            Finding { peer, is_final: true, since: *self.known_since.lock() }
+            Finding { peer, is_final: true, since: *self.known_since.lock(), predates_watch: false }
         };
         let far_ends = lookups.far_ends.iter().map(|(end, _)| find(end.address.ip.to_string())).collect();
         Findings { far_ends, node: Some(Identity::named(Kind::Node, asker).into()), ..Findings::default() }

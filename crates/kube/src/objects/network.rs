@@ -1,7 +1,7 @@
 //! Nodes, Services, their endpoints and their ranges.
 
 use ipnet::IpNet;
-use podwire_model::NamedPort;
+use podwire_model::{NamedPort, Timestamp};
 use serde::Deserialize;
 
 use super::{List, Meta, Object, address, protocol};
@@ -24,6 +24,15 @@ struct NodeSpec {
 #[derive(Default, Deserialize)]
 struct NodeStatus {
     addresses: List<NodeAddress>,
+    conditions: List<NodeCondition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeCondition {
+    r#type: String,
+    status: String,
+    last_transition_time: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -43,6 +52,12 @@ impl Object for Node {
 
     fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
         (&mut view.nodes, &mut view.names)
+    }
+
+    fn held_since(&self) -> Option<Timestamp> {
+        let mut conditions = self.status.conditions.iter().flatten();
+        let ready = conditions.find(|it| it.r#type == "Ready" && it.status == "True")?;
+        ready.last_transition_time.as_ref()?.parse().ok()
     }
 
     fn facts(self, names: &mut Names) -> Vec<Self::Fact> {
@@ -114,6 +129,10 @@ impl Object for Service {
 
     fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
         (&mut view.services, &mut view.names)
+    }
+
+    fn held_since(&self) -> Option<Timestamp> {
+        self.metadata.creation_timestamp.as_ref()?.parse().ok()
     }
 
     fn facts(self, names: &mut Names) -> Vec<Self::Fact> {

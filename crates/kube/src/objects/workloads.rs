@@ -1,6 +1,6 @@
 //! Pods, their controllers and their namespaces.
 
-use podwire_model::NamedPort;
+use podwire_model::{NamedPort, Timestamp};
 use serde::Deserialize;
 
 use super::{List, Meta, Object, address, protocol};
@@ -39,11 +39,29 @@ struct ContainerPort {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PodStatus {
     phase: String,
     #[serde(rename = "podIPs")]
     pod_ips: List<PodIp>,
+    container_statuses: List<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+struct ContainerState {
+    running: Option<Running>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Running {
+    started_at: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -66,6 +84,13 @@ impl Object for Pod {
 
     fn is_finished(&self) -> bool {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    /// An address goes with the sandbox, and no container outlives that.
+    fn held_since(&self) -> Option<Timestamp> {
+        let running = self.status.container_statuses.iter().flatten().flat_map(|it| &it.state.running);
+        let started = running.filter_map(|running| running.started_at.as_ref()?.parse().ok()).min();
+        started.filter(|_| self.metadata.deletion_timestamp.is_none())
     }
 
     fn facts(self, names: &mut Names) -> Vec<Self::Fact> {

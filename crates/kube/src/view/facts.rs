@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use podwire_model::{Labels, NamedPort, Proto, Timestamp};
+use podwire_model::{Labels, NamedPort, Proto, Relabelled, Timestamp};
 
 use super::names::Uid;
 
@@ -38,6 +38,16 @@ pub(crate) trait Indexed: PartialEq {
     /// Whether it may already have an address that it does not show.
     fn is_starting(&self) -> bool {
         false
+    }
+
+    /// Whether an object that shows it has had it since [`Object::held_since`](crate::objects::Object).
+    fn is_lasting(&self) -> bool {
+        true
+    }
+
+    /// What agents are told, if records that have `before` should now have this.
+    fn relabelled(&self, _before: &Self) -> Option<Relabelled> {
+        None
     }
 }
 
@@ -75,6 +85,10 @@ impl Indexed for Pod {
 
     fn is_starting(&self) -> bool {
         !self.host_network && self.addresses[0].is_none()
+    }
+
+    fn relabelled(&self, before: &Self) -> Option<Relabelled> {
+        (self.labels != before.labels || self.owner != before.owner).then(|| Relabelled::of(&self.uid))
     }
 }
 
@@ -120,6 +134,10 @@ pub(crate) struct Namespace {
 impl Indexed for Namespace {
     fn keys<'a>(&'a self, _: Uid, mut each: impl FnMut(Key<'a>)) {
         each(Key::Name(&self.name));
+    }
+
+    fn relabelled(&self, _: &Self) -> Option<Relabelled> {
+        Some(Relabelled::of(&self.name))
     }
 }
 
@@ -178,6 +196,10 @@ pub(crate) struct Frontend {
 impl Indexed for Frontend {
     fn keys<'a>(&'a self, _: Uid, mut each: impl FnMut(Key<'a>)) {
         each(Key::Entrance(self.entrance));
+    }
+
+    fn is_lasting(&self) -> bool {
+        matches!(self.entrance, Entrance::ClusterIp(_))
     }
 }
 

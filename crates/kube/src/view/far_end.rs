@@ -47,7 +47,9 @@ impl View {
             self.node_around(backend.unwrap_or(address).ip).filter(|_| identity.kind == Kind::Unknown)
         });
         let peer = Party { node, ..Party::new(Arc::new(identity)) };
-        Finding { peer, is_final: asked.is_final, since: asked.since }
+        let first_lists = [&self.pods.coverage, &self.services.coverage, &self.backends.coverage];
+        let predates_watch = first_lists.iter().filter_map(|it| it.known_since()).any(|first| at < first);
+        Finding { peer, is_final: asked.is_final, since: asked.since, predates_watch }
     }
 
     fn in_cluster(

@@ -101,6 +101,13 @@ impl<T: Indexed> Table<T> {
     /// Those of one key's facts that may have been true. `None` if the watch cannot tell.
     pub(crate) fn possible<'a>(&self, facts: &[&'a Fact<T>], asked: &mut Asked) -> Option<Facts<'a, T>> {
         let sight = self.coverage.sight(asked);
+        if let Some(first) = self.coverage.known_since().filter(|first| asked.at < *first) {
+            let vouched = facts.iter().filter(|fact| fact.until > first && asked.is_past(fact.vouched));
+            let vouched: Facts<'a, T> = vouched.copied().collect();
+            if !vouched.is_empty() {
+                return Some(vouched);
+            }
+        }
         let is_remembered = asked.is_past(self.horizon);
         let mut possible = Facts::new();
         for &fact in facts {

@@ -101,6 +101,19 @@ impl View {
         }
     }
 
+    /// Takes a namespace's labels from a pod that another view has described.
+    pub(crate) fn take_namespace_of(&mut self, pod: &Identity, now: Timestamp) {
+        // Every namespace has at least its name as a label, so none means that it is not known.
+        let Some(name) = pod.namespace.as_deref().filter(|_| !pod.namespace_labels.is_empty()) else {
+            return;
+        };
+        if self.namespaces.is_live(Uid::of(name)) {
+            let namespace = Namespace { name: self.names.text(name), labels: pod.namespace_labels.clone() };
+            self.namespaces.set(Uid::of(name), vec![namespace], now);
+            self.note_relabelled(now);
+        }
+    }
+
     pub(crate) fn release(&mut self, unwanted: &Wanted, now: Timestamp) {
         match unwanted {
             Wanted::Namespace(_) => self.namespaces.set(unwanted.uid(), Vec::new(), now),

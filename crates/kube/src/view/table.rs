@@ -2,14 +2,18 @@
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
-use podwire_model::Timestamp;
+use podwire_model::{Relabelled, Timestamp};
 use smallvec::SmallVec;
 
 use super::coverage::{Coverage, LAG, LATE};
 use super::facts::{Indexed, Key};
 use super::names::Uid;
 use super::slots::Slots;
+
+/// How far back an object's own word is taken. It covers a restart, and labels seldom change within it.
+const HINDSIGHT: Duration = Duration::from_secs(600);
 
 pub(crate) struct Fact<T> {
     pub value: T,
@@ -19,6 +23,8 @@ pub(crate) struct Fact<T> {
     pub from: Timestamp,
     /// `Timestamp::MAX` while it lasts.
     pub until: Timestamp,
+    /// Its object shows that it was true from here, before the watch began. Else `Timestamp::MAX`.
+    pub vouched: Timestamp,
 }
 
 pub(crate) struct Table<T> {
@@ -33,6 +39,8 @@ pub(crate) struct Table<T> {
     /// By a short hash of a key, which saves most of its room. `find` checks the key itself.
     index: Slots<u32>,
     hasher: RandomState,
+    /// Until the view takes them.
+    relabelled: Vec<Relabelled>,
 }
 
 /// A list being gathered beside the table. It holds only what differs, so that memory does not double.
@@ -58,6 +66,7 @@ impl<T> Default for Table<T> {
             ended: VecDeque::new(),
             index: Slots::default(),
             hasher: RandomState::new(),
+            relabelled: Vec::new(),
         }
     }
 }
@@ -102,7 +111,12 @@ impl<T: Indexed> Table<T> {
             let same = old.iter().position(|slot| self.get(*slot).is_some_and(|fact| fact.value == value));
             let slot = match same.and_then(|position| old.remove(position)) {
                 Some(slot) => slot,
-                None => self.insert(Fact { value, object, earliest, from: now, until: Timestamp::MAX }),
+                None => {
+                    let before = old.front().and_then(|slot| self.get(*slot));
+                    self.relabelled.extend(before.and_then(|before| value.relabelled(&before.value)));
+                    let (until, vouched) = (Timestamp::MAX, Timestamp::MAX);
+                    self.insert(Fact { value, object, earliest, from: now, until, vouched })
+                }
             };
             self.live.add(object, slot);
         }
@@ -127,6 +141,26 @@ impl<T: Indexed> Table<T> {
         } else {
             relist.changed.push((object, values));
         }
+    }
+
+    /// An object of the first list, made at `taken`, says since when it has had its addresses.
+    pub(crate) fn vouch(&mut self, object: Uid, since: Timestamp, taken: Timestamp) {
+        if self.coverage.known_since().is_some() {
+            return;
+        }
+        // The API rounds its times down to the second, and they are from another clock.
+        let since = (since + Duration::from_secs(1) + LAG).max(taken - HINDSIGHT);
+        for slot in self.live.get(object) {
+            if let Some(Some(fact)) = self.slots.get_mut(*slot as usize)
+                && fact.value.is_lasting()
+            {
+                fact.vouched = since;
+            }
+        }
+    }
+
+    pub(crate) fn take_relabelled(&mut self) -> Vec<Relabelled> {
+        std::mem::take(&mut self.relabelled)
     }
 
     /// Makes the table what the list showed at `taken`.

@@ -47,7 +47,7 @@ impl Cluster {
     /// Ends the programs that the test put in the pod, deletes it, and waits until it is gone.
     #[track_caller]
     pub fn delete_pod(&self, pod: &ClusterPod) {
-        pod.cgroup.kill();
+        pod.kill_programs();
         self.kubectl(&["-n", pod.namespace(), "delete", "pod", pod.pod_name(), "--grace-period=1"]);
     }
 
@@ -96,6 +96,11 @@ impl Cluster {
 }
 
 impl ClusterPod {
+    /// Ends all that runs in its container.
+    pub fn kill_programs(&self) {
+        self.cgroup.kill();
+    }
+
     pub fn namespace(&self) -> &str {
         self.metadata("namespace")
     }

@@ -6,9 +6,11 @@
 
 #[path = "../support/browser.rs"]
 mod browser;
+mod departures;
 mod dns;
 mod hub;
 mod insight;
+mod labels;
 mod outages;
 mod owners;
 mod see;
@@ -44,7 +46,7 @@ fn run(mode: ProxyMode) {
 
     let mut steps = services::STEPS.to_vec();
     if mode == ProxyMode::Iptables || full() {
-        steps.extend([dns::STEPS, owners::STEPS, insight::STEPS].concat());
+        steps.extend([dns::STEPS, owners::STEPS, insight::STEPS, labels::STEPS, departures::STEPS].concat());
     }
     steps::run_together(&shop, &steps);
     if full() {

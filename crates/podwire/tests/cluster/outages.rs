@@ -2,19 +2,22 @@
 
 use std::net::SocketAddr;
 
-use podwire_lab::{Connection, Listen, Serve, wait_until};
+use podwire_lab::{Connection, Listen, Serve, Signal, wait_until};
 use serde_json::{Value, json};
 
-use crate::shop::{LATE, Shop, agent_kubeconfig, eventually, record};
+use crate::labels;
+use crate::shop::{LATE, Shop, agent_kubeconfig, eventually, record, start_agent};
 use crate::steps::{Outage, steps};
 use crate::support::{Agent, tally};
 
-/// The last two leave the cluster with fewer agents.
+/// The last three leave the cluster with fewer agents.
 pub(crate) const STEPS: &[Outage] = steps![
     counting_goes_on_while_the_hub_hangs,
+    peers_are_named_after_a_restart_of_the_agent,
     watches_survive_a_restart_of_the_api_server,
     a_node_that_does_not_answer_is_a_gap,
     an_agent_with_no_hub_counts_while_the_api_server_hangs,
+    an_agent_with_no_hub_follows_labels,
 ];
 
 fn counting_goes_on_while_the_hub_hangs(shop: &mut Shop) {
@@ -33,6 +36,30 @@ fn counting_goes_on_while_the_hub_hangs(shop: &mut Shop) {
     shop.hub.wait_for_agents();
     for (local, dialled) in [(brief.local, LATE.v4()), (open.local(), LATE.v6())] {
         record(&shop.n1, local, dialled, named(shop, dialled));
+    }
+}
+
+/// The hub hangs, so each run ends with no name for a connection that has ended, one that ends while the
+/// agent is away, and one that stays open and quiet. The second run has an exporter, and so seals its rows.
+fn peers_are_named_after_a_restart_of_the_agent(shop: &mut Shop) {
+    let client = shop.cart.traffic("restart");
+    let export = format!("file:{}/restart.jsonl", shop.files);
+    for (signal, next_flags) in [(Signal::KILL, &["--export", &export][..]), (Signal::TERM, &[])] {
+        shop.hub.process.freeze();
+        let [ended, ending, open] = [(); 3].map(|()| client.connect(LATE.v4()));
+        let seen = [&ended, &ending, &open].map(|connection| connection.greeting().peer);
+        ended.finish();
+        let nameless = json!({"peer": {"kind": "unknown"}, "peer_unresolved": true});
+        seen.iter().for_each(|seen| drop(record(&shop.n1, *seen, LATE.v4(), nameless.clone())));
+        shop.n1.ended(&["--process", "restart", "--port", &seen[0].port().to_string()], 1);
+        shop.n1.process.signal(signal);
+        shop.n1.process.wait();
+        ending.finish();
+
+        shop.hub.process.thaw();
+        shop.n1 = start_agent(shop.cluster, 1, &shop.hub, next_flags);
+        seen.iter().for_each(|seen| drop(record(&shop.n1, *seen, LATE.v4(), named(shop, LATE.v4()))));
+        shop.hub.wait_for_agents();
     }
 }
 
@@ -72,26 +99,38 @@ fn a_node_that_does_not_answer_is_a_gap(shop: &mut Shop) {
 }
 
 fn an_agent_with_no_hub_counts_while_the_api_server_hangs(shop: &mut Shop) {
-    let grant = ["--clusterrole=podwire-watcher", "--serviceaccount=podwire:podwire-agent"];
-    shop.cluster.kubectl(&[&["create", "clusterrolebinding", "no-hub"], &grant[..]].concat());
-    let kubeconfig = agent_kubeconfig(shop.cluster, shop.cluster.node(1));
+    let kubeconfig = watchers_kubeconfig(shop, "no-hub");
     shop.n1.process.terminate();
     shop.cluster.freeze_api_server();
     shop.n1 = Agent::start(shop.cluster.node(1), &["--kubeconfig", &kubeconfig]);
     let client = shop.cart.traffic("alone");
+    let brief = client.visit(LATE.v4(), 1, 0..0).remove(0);
     let during = client.connect(LATE.v4());
     let flow = counted(&shop.n1, &during);
     assert_eq!(flow["peer"]["name"], Value::Null, "{flow}");
 
     shop.cluster.thaw_api_server();
-    // It is older than the watch, so only its later packets show that the pod still has that address.
-    eventually(json!([named(shop, LATE.v4())]), || {
-        during.round_trips(1, 100);
-        shop.n1.flows(&["--process", "alone"]).into()
-    });
+    // They are older than the watch, but the pod and the Service show that they are older still.
+    for local in [brief.local, during.local()] {
+        record(&shop.n1, local, LATE.v4(), named(shop, LATE.v4()));
+    }
     eventually(json!({"health": "ok"}), || shop.n1.source("kubernetes"));
     let after = client.visit(LATE.v6(), 1, 0..0).remove(0);
     record(&shop.n1, after.local, LATE.v6(), named(shop, LATE.v6()));
+}
+
+fn an_agent_with_no_hub_follows_labels(shop: &mut Shop) {
+    let kubeconfig = watchers_kubeconfig(shop, "no-hub-labels");
+    shop.n1.process.terminate();
+    shop.n1 = Agent::start(shop.cluster.node(1), &["--kubeconfig", &kubeconfig]);
+    labels::relabel(shop, "alone", None);
+}
+
+/// Lets n1's agent watch the whole cluster.
+fn watchers_kubeconfig(shop: &Shop, binding: &str) -> String {
+    let grant = ["--clusterrole=podwire-watcher", "--serviceaccount=podwire:podwire-agent"];
+    shop.cluster.kubectl(&[&["create", "clusterrolebinding", binding], &grant[..]].concat());
+    agent_kubeconfig(shop.cluster, shop.cluster.node(1))
 }
 
 /// Sends some bytes, and returns the record once they are in it.

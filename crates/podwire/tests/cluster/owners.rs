@@ -60,7 +60,7 @@ fn labels_and_named_ports_outlive_their_pod(shop: &Shop) {
     let server = pod.traffic("server");
     let to = pod.v4(server.serve_tcp(Listen::V4(9000), Serve::greet("brief")));
     let local = shop.cart.traffic("admin").visit(to, 1, 0..0).remove(0).local;
-    // A pod that is deleted within 2 s of a connection is in doubt as its peer, for half a minute.
+    // A pod that is deleted within 2 s of a connection is confirmed as its peer only after half a minute.
     let beyond_doubt = Instant::now() + Duration::from_secs(3);
 
     let expected = json!({

@@ -59,7 +59,7 @@ impl<'lab> Shop<'lab> {
         cluster.kubectl(&["-n", "shop", "patch", "service/public", "--subresource=status", "-p", &ingress]);
 
         let hub = Hub::start(cluster);
-        let [n1, n2] = [1, 2].map(|number| start_agent(cluster, number, &hub));
+        let [n1, n2] = [1, 2].map(|number| start_agent(cluster, number, &hub, &[]));
         let (cart, web) = (cluster.pod("shop", "app=cart"), cluster.pod("shop", "app=web"));
         let server = web.traffic("server");
         for service in SERVICES {
@@ -137,11 +137,16 @@ impl Service {
     }
 }
 
-fn start_agent<'lab>(cluster: &'lab Cluster, number: u8, hub: &Hub) -> Agent<'lab> {
+pub(crate) fn start_agent<'lab>(
+    cluster: &'lab Cluster,
+    number: u8,
+    hub: &Hub,
+    flags: &[&str],
+) -> Agent<'lab> {
     let node = cluster.node(number);
     let (kubeconfig, url) = (agent_kubeconfig(cluster, node), hub.url());
     let names = ["--cluster-name", "lab", "--range", "192.0.2.1/32=orders-db@c"];
-    Agent::start(node, &[&["--kubeconfig", &kubeconfig, "--hub", &url], &names[..]].concat())
+    Agent::start(node, &[&["--kubeconfig", &kubeconfig, "--hub", &url], &names[..], flags].concat())
 }
 
 pub(crate) fn agent_kubeconfig(cluster: &Cluster, node: &Host) -> String {

@@ -169,3 +169,24 @@ fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
     });
     assert_eq!((read.is_ok(), calls), (true, 1));
 }
+
+#[test]
+fn the_next_run_can_name_the_peers_that_the_last_was_waiting_for() {
+    for has_exporter in [false, true] {
+        let (history, mut writer) = History::started();
+        let _tail = has_exporter.then(|| writer.tail(podwire_store::Start::Oldest).unwrap());
+        let mut waiting = ended(1, 30, 30, 7);
+        waiting.record.peer_unresolved = true;
+        writer.write(&[waiting, ended(2, 30, 30, 1)], &[], at(30)).unwrap();
+        writer.close(at(31)).unwrap();
+
+        let mut writer = history.writer(35);
+        let ids: Vec<_> = writer.take_unconfirmed().iter().map(|change| change.record.id.0).collect();
+        assert_eq!(ids, [1]);
+        writer.write(&[ended(1, 30, 30, 0)], &[], at(36)).unwrap();
+        let mut records = history.flows(ALL_TIME);
+        records.sort_by_key(|record| record.id);
+        let told: Vec<_> = records.iter().map(|record| (record.counts, record.peer_unresolved)).collect();
+        assert_eq!(told, [(sent(7), false), (sent(1), false)]);
+    }
+}

@@ -1,5 +1,9 @@
 //! Reused addresses, outages and bounds.
 
+use std::time::Duration;
+
+use podwire_model::Relabelled;
+
 use super::*;
 
 const IP: &str = "10.244.1.5";
@@ -164,4 +168,41 @@ fn a_node_that_left_is_forgotten_after_14_days() {
         view.tidy(at(14 * 86_400 + seconds));
         assert_eq!(view.nodes.all().count(), known);
     }
+}
+
+#[test]
+fn before_the_watch_a_pod_is_named_for_as_long_as_a_container_of_it_has_run() {
+    let running = |name: &str, ip: &str| {
+        let statuses = json!([{"state": {"running": {"startedAt": at(-60)}}}, {"state": {"waiting": {}}}]);
+        with(pod(name, &[ip]), "status", "containerStatuses", statuses)
+    };
+    let mut view = View::new(true, Ranges::default());
+    view.list::<api::Node>(0, vec![node(1, "a")]);
+    view.list::<api::Pod>(0, vec![running("web", IP), terminating(running("leaving", "10.244.1.6"))]);
+    let name = |ip, seconds| view.ask(ip, seconds, 100).peer.identity.name.clone();
+    assert_eq!([name(IP, -59), name(IP, -50), name("10.244.1.6", -50)], [None, Some("web".into()), None]);
+    let found = view.ask(IP, -50, 100);
+    assert_eq!((found.since, found.predates_watch), (at(-57), true));
+    assert!(!view.ask(IP, 5, 100).predates_watch);
+}
+
+#[test]
+fn a_reply_says_what_was_relabelled_or_that_it_cannot_tell() {
+    let mut view = View::small();
+    let tracked =
+        |track: i64| with(pod("web", &[IP]), "metadata", "labels", json!({"track": track.to_string()}));
+    let within = |view: &View, seconds, now| view.relabelled_within(Duration::from_secs(seconds), at(now));
+    view.put::<api::Pod>(10, tracked(0));
+    view.put::<api::Pod>(11, terminating(tracked(0)));
+    assert_eq!((within(&view, 5, 12), within(&view, 13, 12)), (vec![], vec![Relabelled::ANY]));
+
+    view.put::<api::Pod>(20, tracked(1));
+    view.put::<api::Namespace>(22, json!({"metadata": {"name": "shop", "labels": {"team": "blue"}}}));
+    assert_eq!(within(&view, 5, 23), ["shop", "web"].map(Relabelled::of));
+    assert_eq!(within(&view, 2, 23), [Relabelled::of("shop")]);
+
+    (2..2000).for_each(|track| view.put::<api::Pod>(30, tracked(track)));
+    let storm = within(&view, 2, 31);
+    assert_eq!((storm.len(), storm.last()), (513, Some(&Relabelled::ANY)));
+    assert_eq!(within(&view, 2, 33), []);
 }
