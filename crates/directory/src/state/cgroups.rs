@@ -17,7 +17,7 @@ pub(super) struct Cgroup {
 #[derive(Debug, Default)]
 pub(super) struct Cgroups {
     by_id: Remembered<u64, Cgroup>,
-    /// How many cgroups exist of each pod's container: its own and those below it.
+    /// How many cgroups show that a pod's container runs: its own and those below it.
     containers: HashMap<String, usize>,
     /// When the latest scan began.
     scanned: Option<Moment>,
@@ -44,7 +44,7 @@ impl Cgroups {
         self.missed.swap(false, Ordering::SeqCst)
     }
 
-    pub(super) fn has_container(&self, id: &str) -> bool {
+    pub(super) fn is_running(&self, id: &str) -> bool {
         self.containers.contains_key(id)
     }
 
@@ -62,7 +62,7 @@ impl Cgroups {
             return false;
         }
         let place = Place::of(path);
-        if let Some(container) = place.pod().and_then(|pod| pod.container.as_ref()) {
+        if let Some(container) = place.pod().and_then(PodPlace::running_container) {
             *self.containers.entry(container.clone()).or_default() += 1;
         }
         if let Place::Engine(place) = &place {
@@ -79,7 +79,7 @@ impl Cgroups {
             workloads.depart(place.engine, &place.id, now);
         }
         let pod = self.by_id.live().get(&id).and_then(|cgroup| cgroup.place.pod());
-        if let Some(container) = pod.and_then(|pod| pod.container.as_ref())
+        if let Some(container) = pod.and_then(PodPlace::running_container)
             && let Some(count) = self.containers.get_mut(container)
         {
             *count -= 1;

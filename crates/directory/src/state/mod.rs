@@ -185,7 +185,7 @@ impl Directory {
 
     /// The pod's own cgroup does not count: it outlives the sandbox, and so the address.
     fn still_runs(&self, pod: &str) -> bool {
-        self.pods.containers_of(pod).any(|container| self.cgroups.has_container(container))
+        self.pods.containers_of(pod).any(|container| self.cgroups.is_running(container))
     }
 
     fn containers_are_elsewhere(&self) -> bool {

@@ -58,8 +58,16 @@ pub(super) struct EnginePlace {
 pub(super) struct PodPlace {
     pub(super) uid: Option<String>,
     pub(super) container: Option<String>,
+    outlives_container: bool,
     /// The owner if the runtime knows neither.
     pub(super) fallback: Arc<Identity>,
+}
+
+impl PodPlace {
+    /// The container that must be running for this cgroup to exist.
+    pub(super) fn running_container(&self) -> Option<&String> {
+        self.container.as_ref().filter(|_| !self.outlives_container)
+    }
 }
 
 impl Place {
@@ -73,14 +81,15 @@ impl Place {
             // This is how a path meant for the systemd driver comes out of the cgroupfs one.
             let (slice, scope) = name.split_once(".slice:").unzip();
             if trusted && let Some(uid) = pod_uid(grandparent, parent, slice, name) {
+                let child = names.next().unwrap_or_default();
                 let container = match scope {
                     Some(scope) => scope.rsplit(':').next().filter(|id| is_container_id(id)),
-                    None => names.next().and_then(|child| container(name, child)).map(|found| found.id),
+                    None => container(name, child).map(|found| found.id),
                 };
-                return Self::in_pod(uid, container);
+                return Self::in_pod(uid, container, scope.is_none() && outlives_container(child));
             }
             if let Some(found) = container(parent, name) {
-                let place = found.place(trusted);
+                let place = found.place(trusted, outlives_container(name));
                 // A user's own containers are not the node's engines', whatever IDs the user gives them.
                 return if unit.is_some_and(|unit| unit.starts_with("user@")) {
                     place
@@ -121,9 +130,14 @@ impl Place {
         }
     }
 
-    fn in_pod(uid: String, container: Option<&str>) -> Self {
+    fn in_pod(uid: String, container: Option<&str>, outlives_container: bool) -> Self {
         let fallback = Identity { uid: Some(uid.clone()), ..Identity::of_kind(Kind::Pod) }.into();
-        Self::Pod(PodPlace { uid: Some(uid), container: container.map(str::to_owned), fallback })
+        Self::Pod(PodPlace {
+            uid: Some(uid),
+            container: container.map(str::to_owned),
+            outlives_container,
+            fallback,
+        })
     }
 }
 
@@ -134,7 +148,7 @@ struct ContainerName<'a> {
 }
 
 impl ContainerName<'_> {
-    fn place(&self, trusted: bool) -> Place {
+    fn place(&self, trusted: bool, outlives_container: bool) -> Place {
         let identity = Arc::new(Identity {
             name: Some(self.id.chars().take(12).collect()),
             uid: Some(self.id.to_owned()),
@@ -142,7 +156,12 @@ impl ContainerName<'_> {
             ..Identity::of_kind(Kind::Container)
         });
         if self.in_cri && trusted {
-            Place::Pod(PodPlace { uid: None, container: Some(self.id.to_owned()), fallback: identity })
+            Place::Pod(PodPlace {
+                uid: None,
+                container: Some(self.id.to_owned()),
+                outlives_container,
+                fallback: identity,
+            })
         } else {
             Place::Named(identity)
         }
@@ -166,6 +185,12 @@ fn container<'a>(parent: &str, name: &'a str) -> Option<ContainerName<'a>> {
     let (prefix, id) = name.rsplit_once(['-', ':']).filter(|(_, id)| is_container_id(id))?;
     let &(_, runtime, in_cri) = PREFIXES.iter().find(|(known, ..)| *known == prefix)?;
     Some(ContainerName { id, runtime: Some(runtime), in_cri })
+}
+
+/// systemd removes a scope once it is empty. CRI-O's other cgroups stay until the container or the sandbox is
+/// removed, and that of a sandbox with no infra container is never a scope.
+fn outlives_container(name: &str) -> bool {
+    name.starts_with("crio-") && !name.ends_with(".scope")
 }
 
 fn is_container_id(name: &str) -> bool {

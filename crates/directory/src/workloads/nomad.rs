@@ -1,7 +1,7 @@
 //! Nomad's API. Each question goes on to its servers, so an allocation is asked about only while it is new, or
 //! while no namespace vouches for its address.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,6 +20,8 @@ use crate::{Error, Workload};
 
 /// Nomad names an allocation's network namespace for it.
 const NAMESPACES: &str = "/run/netns";
+/// CRI-O names a pod's by a UUID too, but first pins its UTS namespace here, under the same name.
+const UTS_NAMESPACES: &str = "/run/utsns";
 /// A client reports an allocation's address to the servers some time after it has it.
 const ADDRESS_WAIT: Duration = Duration::from_secs(30);
 const RECHECK: Duration = Duration::from_secs(1);
@@ -160,13 +162,18 @@ impl Api for Nomad {
 
 pub(super) async fn follow_namespaces(shared: Arc<Shared>) {
     let mut folder = Folder::watch(NAMESPACES.into());
+    let mut of_pods = HashSet::new();
     loop {
         if folder.take_change() {
             let names = std::fs::read_dir(NAMESPACES)
                 .into_iter()
                 .flatten()
                 .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-            let ids = names.filter(|name| is_uuid(name)).collect();
+            // CRI-O also removes the UTS namespace first, so a pod's name is remembered.
+            let is_pod =
+                |name: &String| of_pods.contains(name) || Path::new(UTS_NAMESPACES).join(name).exists();
+            let ids;
+            (of_pods, ids) = names.filter(|name| is_uuid(name)).partition(is_pod);
             shared.update(|directory, now| directory.allocations_have_namespaces(ids, now));
             shared.workloads_wanted.send_replace(());
         }

@@ -92,6 +92,23 @@ fn while_the_runtime_is_down_a_hit_stands_as_long_as_a_container_of_the_pod_has_
 }
 
 #[test]
+fn a_cgroup_that_cri_o_keeps_after_a_stop_does_not_show_that_the_pod_runs() {
+    let (sandbox, main) = (id("web"), id("web/main"));
+    for (path, expected) in [
+        (format!("kubepods-poduid_web.slice/crio-{main}.scope/container"), "web"),
+        (format!("kubepods-poduid_web.slice/crio-{sandbox}"), "web?"),
+        (format!("kubepods/poduid-web/crio-{main}"), "web?"),
+        (format!("crio/crio-{main}"), "web?"),
+    ] {
+        let mut directory = Directory::new();
+        directory.cgroup_created(1, &path, at(0));
+        list(&mut directory, 10, &[&pod_at(A, "web", 0)]);
+        directory.listing_failed();
+        assert_eq!(holder(&directory, A, 60), expected, "{path}");
+    }
+}
+
+#[test]
 fn a_miss_waits_a_short_while_for_a_pod_whose_addresses_are_unknown() {
     let mut directory = Directory::new();
     let (known, late) = (pod_at(A, "known", 0), pod("late", 9, Network::Unknown));
