@@ -50,6 +50,7 @@ mod tools;
 mod traffic;
 mod visitor;
 mod wait;
+mod ztunnel;
 
 pub use engines::{cni_plugins, engine};
 pub use guest::{Guest, GuestBuilder};
@@ -57,7 +58,7 @@ pub use helper::{Helper, HelperFn, helper_main};
 pub use host::{Host, Proto};
 pub use kubernetes::{
     Authority, Bound, Certificate, Cluster, ClusterBuilder, ClusterPod, ControlPlane, ControlPlaneBuilder,
-    ProxyMode,
+    Flannel, ProxyMode, route_pods,
 };
 pub use lab::Lab;
 pub use long_path::LongPath;
@@ -75,6 +76,7 @@ pub use servers::Servers;
 pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
 pub use visitor::Visitor;
 pub use wait::{patience, wait_for, wait_longer_for, wait_until};
+pub use ztunnel::{Mesh, Ztunnel};
 
 /// Panics with what the lab was trying to do, and why it could not.
 trait Must<T> {

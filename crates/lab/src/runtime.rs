@@ -14,7 +14,7 @@ use tonic::transport::Channel;
 use crate::cri::api::image_service_client::ImageServiceClient;
 use crate::cri::api::runtime_service_client::RuntimeServiceClient;
 use crate::cri::{self, api};
-use crate::{CgroupView, Host, Must, Process, engine, platform_programs, tools, wait_until};
+use crate::{CgroupView, Host, Must, Process, engine, platform_programs, requirements, tools, wait_until};
 pub(crate) use network::{LEASES, PodNetwork};
 
 /// Busybox, as both the sandbox and the workload.
@@ -47,15 +47,16 @@ pub struct Runtime {
 }
 
 impl RuntimeKind {
-    /// Whether its own programs are there. See [`platform_programs`] for what happens if they are not.
+    /// Whether it can run here. See [`platform_programs`] for those that come from `PLATFORMS`.
     #[must_use]
     #[track_caller]
     pub fn is_available(self) -> bool {
-        match self {
+        let has_its_own = match self {
             Self::Containerd => true,
             Self::Containerd2 => platform_programs(&["containerd", "containerd-shim-runc-v2"]),
             Self::CriO => platform_programs(&["crio", "pinns"]) && engine("conmon").is_some(),
-        }
+        };
+        has_its_own && requirements::can_run_containerd()
     }
 
     /// The parent of a container's cgroup, where its sandbox names none.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Cluster, ControlPlane, programs};
 use crate::{Node, Process};
 
-const ALL_PODS: [&str; 2] = ["10.244.0.0/16", "fd00:244::/32"];
+pub(super) const ALL_PODS: [&str; 2] = ["10.244.0.0/16", "fd00:244::/32"];
 
 /// How kube-proxy writes its rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ fn pod_ranges(node: &Node) -> [String; 2] {
 }
 
 /// Lets the pods of `node` reach those of the others under their own addresses.
-pub(super) fn route_pods(node: &Node, all: &[Node]) {
+pub fn route_pods(node: &Node, all: &[Node]) {
     for other in all.iter().filter(|other| other.number != node.number) {
         let [v4, v6] = pod_ranges(other);
         node.ip(&format!("route add {v4} via {}\nroute add {v6} via {}", other.ipv4(), other.ipv6()));

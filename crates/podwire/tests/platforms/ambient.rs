@@ -21,6 +21,6 @@ fn a_proxy_whose_sockets_are_in_the_pods() {
     mesh.add_service(service_v6(), &[web.host.v6(BACKEND_PORT)]);
     add_service(&node, &[(&web.host, BACKEND_PORT)]);
 
-    let proxy = Some(Proxy { process: AmbientMesh::PROCESS, pid: mesh.pid() });
+    let proxy = Some(Proxy { process: AmbientMesh::PROCESS, pid: mesh.pid(), pools: false });
     Platform { proxy, ..Platform::new(&lab, [red, blue], &[web]) }.check();
 }

@@ -7,10 +7,14 @@ mod ambient;
 mod aws;
 mod bridge;
 mod cilium;
+mod containerd2;
+mod crio;
+mod flannel;
 mod platform;
 mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod vxlan;
+mod ztunnel;
 
 podwire_lab::helpers!();

@@ -48,6 +48,8 @@ pub(crate) struct Workload<'a> {
 pub(crate) struct Proxy {
     pub process: &'static str,
     pub pid: u32,
+    /// Whether all calls from one address to another share a tunnel.
+    pub pools: bool,
 }
 
 impl Proxy {

@@ -35,22 +35,7 @@ impl AmbientMesh {
     #[track_caller]
     pub fn enrol(&mut self, pod: &Host) {
         self.order(&Order::Enrol { netns: pod.netns(), addresses: [pod.ipv4().into(), pod.ipv6().into()] });
-        pod.sh(&format!(
-            "for family in -4 -6; do
-                 ip $family rule add fwmark {STAY} lookup 100
-                 ip $family route add local default dev lo table 100
-             done"
-        ));
-        pod.nft(&format!(
-            "table inet mesh {{
-                chain transparent {{ type filter hook prerouting priority mangle; meta mark {MARK} ct mark set {STAY}; }}
-                chain replies {{ type route hook output priority mangle; ct mark {STAY} meta mark set ct mark; }}
-                chain capture {{
-                    type nat hook output priority -100
-                    meta mark != {MARK} oifname != lo meta l4proto tcp redirect to {OUTBOUND_PORT}
-                }}
-            }}"
-        ));
+        redirect_outbound(pod);
     }
 
     /// Has the proxy send TCP for `address` to each of `backends` in turn.
@@ -63,4 +48,25 @@ impl AmbientMesh {
     fn order(&mut self, order: &Order) {
         self.proxy.ask(&serde_json::to_string(order).must("write an order"));
     }
+}
+
+/// istio-cni's rules for the TCP that `pod` begins, and for the proxy's calls to the pod's servers.
+#[track_caller]
+pub(crate) fn redirect_outbound(pod: &Host) {
+    pod.sh(&format!(
+        "for family in -4 -6; do
+             ip $family rule add fwmark {STAY} lookup 100
+             ip $family route add local default dev lo table 100
+         done"
+    ));
+    pod.nft(&format!(
+        "table inet mesh {{
+            chain transparent {{ type filter hook prerouting priority mangle; meta mark {MARK} ct mark set {STAY}; }}
+            chain replies {{ type route hook output priority mangle; ct mark {STAY} meta mark set ct mark; }}
+            chain capture {{
+                type nat hook output priority -100
+                meta mark != {MARK} oifname != lo meta l4proto tcp redirect to {OUTBOUND_PORT}
+            }}
+        }}"
+    ));
 }

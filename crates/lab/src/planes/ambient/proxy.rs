@@ -19,7 +19,7 @@ use crate::{Must, patience};
 pub(crate) const FUNCTION: &str = "podwire_lab::ambient";
 
 /// Keeps the proxy's own connections from being redirected to it.
-pub(super) const MARK: u32 = 0x539;
+pub(crate) const MARK: u32 = 0x539;
 pub(super) const OUTBOUND_PORT: u16 = 15001;
 const TUNNEL_PORT: u16 = 15008;
 

@@ -1,5 +1,7 @@
 //! Records have nftables' counts, and totals have each byte and each connection once.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -23,9 +25,15 @@ pub(super) fn are_counted_once(suite: &Suite) {
     let direct = platform.backends.iter().flat_map(|backend| suite.addresses_of(&backend.host, BACKEND_PORT));
     let ways = suite.ways_to(suite.outside_addresses().chain(direct).chain(platform.service.clone()));
     let process = client.host.traffic(CLIENT);
+    let (mut connections, mut tunnels) = (0, HashSet::new());
     // Each call has its own port, or one to the Service could repeat the tuple of one to a backend.
     for (port, way) in (19000..).zip(&ways) {
         let call = Call::open(&client.host, &process, port, *way);
+        let is_pooled = suite.proxy_of(call.socket).is_some_and(|proxy| proxy.pools)
+            && call.dialled.port() != OUTSIDE_PORT;
+        if !is_pooled || tunnels.insert((call.greeting.tag.clone(), call.dialled.is_ipv4())) {
+            connections += 1;
+        }
         call.talk();
         call.close();
     }
@@ -41,14 +49,14 @@ pub(super) fn are_counted_once(suite: &Suite) {
         |flows: &[Value]| ["tx", "rx"].map(|way| tally(flows.iter().filter(leaves_the_client), way));
     let flows = agent.flows_when(&["--port", &ports], |flows| {
         let truth = ["tx", "rx"].map(|way| truth.read(way));
-        flows.iter().filter(leaves_the_client).count() >= ways.len() && counted(flows) == truth
+        flows.iter().filter(leaves_the_client).count() >= connections && counted(flows) == truth
     });
-    assert_eq!(flows.iter().filter(leaves_the_client).count(), ways.len(), "{}", json!(flows));
+    assert_eq!(flows.iter().filter(leaves_the_client).count(), connections, "{}", json!(flows));
 
     // Conntrack's own records of the same traffic, if there are any, come last.
     suite.wait_for_a_later_round();
     let [tx, rx] = counted(&flows);
-    let expected = json!({"bytes": tx.0 + rx.0, "packets": tx.1 + rx.1, "connections": ways.len()});
+    let expected = json!({"bytes": tx.0 + rx.0, "packets": tx.1 + rx.1, "connections": connections});
     let total = agent.flows(&["--port", &ports, "--group-by", "node"]).remove(0);
     assert!(
         has(&total, &expected),
