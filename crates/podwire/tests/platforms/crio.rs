@@ -22,7 +22,7 @@ fn real_cri_o() {
 }
 
 #[test]
-fn each_kind_of_pod_is_named_with_its_container() {
+fn real_cri_o_names_each_kind_of_pod_with_its_container() {
     let Some(lab) = lab() else { return };
     let node = lab.node().with_runtime(RuntimeKind::CriO).start();
     let agent = Agent::start(&node, &[]);
@@ -52,7 +52,7 @@ fn each_kind_of_pod_is_named_with_its_container() {
 }
 
 #[test]
-fn a_stopped_sandbox_keeps_its_cgroup_but_not_its_address() {
+fn real_cri_o_keeps_a_stopped_sandboxs_cgroup_but_not_its_address() {
     let Some(lab) = lab() else { return };
     let node = lab.node().with_runtime(RuntimeKind::CriO).pod_addresses(1).start();
     let old = node.pod("shop", "old").start();

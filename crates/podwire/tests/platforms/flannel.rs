@@ -1,9 +1,10 @@
 //! flannel, from the folder in `PLATFORMS`: VXLAN between two nodes, and its own masquerade.
 
-use podwire_lab::{Flannel, Lab, Proto, RuntimeKind};
+use podwire_lab::{Flannel, Lab, Proto, RuntimeKind, wait_until};
+use serde_json::json;
 
 use crate::platform::{BACKEND_PORT, MAPPED_PORT, NODE_PORT, Platform, Workload};
-use crate::support::{Agent, add_service};
+use crate::support::{Agent, add_service, assert_has, has, tally};
 
 #[test]
 fn real_flannel() {
@@ -25,4 +26,15 @@ fn real_flannel() {
     let backends = [Workload::pod(&here, &near), Workload::pod(&there, &far)];
     let (mapped, overlay_port) = (Some(backends[0].clone()), Some(Flannel::VXLAN_PORT));
     Platform { mapped, overlay_port, ..Platform::new(&lab, clients, &backends) }.check();
+
+    // The suite has added up the clients' node. The far one too sees each packet twice, and counts it once.
+    let (inner, outer) = (BACKEND_PORT.to_string(), Flannel::VXLAN_PORT.to_string());
+    let wrapped = there.flows_when(&["--port", &outer], |flows| tally(flows, "rx").0 > 10_000);
+    wrapped.iter().for_each(|flow| assert_has(flow, json!({"tunnel": true})));
+    wait_until("the far node's total to be that of its pod", || {
+        let served = there.flows(&["--port", &inner, "--pod", "far"]);
+        let bytes = tally(&served, "tx").0 + tally(&served, "rx").0;
+        let total = there.flows(&["--port", &format!("{inner},{outer}"), "--group-by", "node"]);
+        has(&total[0], &json!({"bytes": bytes, "connections": served.len()}))
+    });
 }

@@ -1,9 +1,10 @@
 //! Istio's ztunnel, from the folder in `PLATFORMS`, in a pod of its own on each of two nodes.
 
-use podwire_lab::{Lab, Mesh, Ztunnel, route_pods};
+use podwire_lab::{Host, Lab, Listen, Mesh, Proto, Serve, Ztunnel, route_pods};
+use serde_json::json;
 
-use crate::platform::{BACKEND_PORT, Platform, Proxy, Workload};
-use crate::support::{Agent, add_service, service_v4, service_v6};
+use crate::platform::{BACKEND_PORT, MAPPED_PORT, NODE_PORT, Platform, Proxy, Workload};
+use crate::support::{Agent, add_service, assert_has, service_v4, service_v6};
 
 #[test]
 #[ignore = "the agent gives ztunnel's sockets in a pod to ztunnel's own pod"]
@@ -17,7 +18,8 @@ fn real_ztunnel() {
     let [n1, n2] = &nodes;
     let (here, there) = (Agent::start(n1, &[]), Agent::start(n2, &[]));
     let [red, blue] = ["red", "blue"].map(|tenant| n1.pod(tenant, "cart").start());
-    let (near, far) = (n1.pod("shop", "near").start(), n2.pod("shop", "far").start());
+    let near = n1.pod("shop", "near").port(NODE_PORT, MAPPED_PORT, Proto::Tcp).start();
+    let far = n2.pod("shop", "far").start();
     // UDP does not pass through ztunnel.
     add_service(n1, &[(&near, BACKEND_PORT), (&far, BACKEND_PORT)]);
 
@@ -40,4 +42,43 @@ fn real_ztunnel() {
     let backends = [Workload::pod(&here, &near), Workload::pod(&there, &far)];
     let proxy = Some(Proxy { process: "ztunnel", pid: ztunnels[0].pid(), pools: true });
     Platform { proxy, ..Platform::new(&lab, clients, &backends) }.check();
+
+    for (backend, ztunnel) in backends.iter().zip(&ztunnels) {
+        the_last_leg_is_the_servers(&red, backend, ztunnel);
+    }
+    a_visitor_is_answered_by_the_pod(&lab, &backends[0]);
+    for agent in [&here, &there] {
+        assert_eq!(json!(agent.flows(&["--from-namespace", "istio-system"])), json!([]));
+    }
+}
+
+/// ztunnel calls a server from the client's address, but inside the server's pod.
+fn the_last_leg_is_the_servers(client: &Host, backend: &Workload, ztunnel: &Ztunnel) {
+    let server = backend.host.traffic("server");
+    let to = backend.host.v4(server.serve_tcp(Listen::V4(0), Serve::greet("server")));
+    let connection = client.traffic("client").connect(to);
+    let seen = connection.greeting().peer;
+    assert_eq!(seen.ip(), client.ipv4());
+
+    let leg = backend.agent.flow_at(seen);
+    assert_has(&leg, json!({"owner": backend.identity, "remote": to}));
+    assert_has(&leg, json!({"owner": {"process": "ztunnel", "pid": ztunnel.pid()}}));
+}
+
+/// A client outside the mesh is redirected to ztunnel's port for plain text.
+fn a_visitor_is_answered_by_the_pod(lab: &Lab, mapped: &Workload) {
+    let server = mapped.host.traffic("server");
+    server.serve_tcp(Listen::V4(MAPPED_PORT), Serve::greet("mapped"));
+    let to = mapped.agent.node.v4(NODE_PORT);
+    let connection = lab.outside().traffic("visitor").connect(to);
+    assert_eq!(connection.greeting().tag, "mapped");
+    assert_has(&mapped.agent.who_is(to, connection.local()), json!({"owner": mapped.identity}));
+
+    connection.finish();
+    let visits = ["--ip", "192.0.2.1", "--port", &format!("{NODE_PORT},{MAPPED_PORT},15006")];
+    mapped
+        .agent
+        .flows_when(&visits, |flows| flows.len() >= 3 && flows.iter().all(|flow| flow.get("end").is_some()));
+    let total = mapped.agent.flows(&[&visits[..], &["--group-by", "node"]].concat());
+    assert!(total[0]["connections"] == 1, "{total:?} of {}", json!(mapped.agent.flows(&visits)));
 }
