@@ -42,6 +42,11 @@ impl Agent {
         self.core.try_lock().unwrap_or_else(|| block_in_place(|| self.core.lock()))
     }
 
+    async fn answer_now(&self, question: &Question) -> Result<Answer, Failure> {
+        let busy = || Failure::new("it is stopping, or too busy to read the kernel in time; ask again");
+        self.answer(question).await.ok_or_else(busy)
+    }
+
     /// Has what fits `question` written to the history, if that may be too recent to be there. Returns a
     /// gap if it could not be done in time.
     async fn write_up(&self, question: &Question, window: Window) -> Option<Gap> {
@@ -116,16 +121,23 @@ impl Backend for Agent {
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
         let mapped = question.behind(&self.history.public_addresses());
-        let own_question = mapped.map_or(question, |(question, _)| question);
+        let is_own = mapped.is_some_and(|(_, pair)| self.core().tracker.is_node_address(pair.outside));
         if let Some(when) = question.when {
-            let unwritten = self.write_up(&own_question, when.window()).await;
+            let as_recorded = mapped.filter(|_| !is_own).map_or(question, |(behind, _)| behind);
+            let unwritten = self.write_up(&as_recorded, when.window()).await;
             let mut answer = self.history.whois(question).await?;
             unwritten.into_iter().for_each(|gap| answer.add_gap(gap));
             return Ok(answer);
         }
-        let busy = || Failure::new("it is stopping, or too busy to read the kernel in time; ask again");
-        let answer = self.answer(&own_question).await.ok_or_else(busy)?;
-        Ok(Answer { public_address: mapped.map(|(_, pair)| pair), ..answer })
+        let Some((behind, pair)) = mapped else { return self.answer_now(&question).await };
+        if !is_own {
+            return Ok(Answer { public_address: Some(pair), ..self.answer_now(&behind).await? });
+        }
+        let answer = self.answer_now(&question).await?;
+        if !answer.matches.is_empty() {
+            return Ok(answer);
+        }
+        Ok(answer.or_behind(&behind, self.answer_now(&behind).await?))
     }
 
     async fn token(&self, token: String) -> Result<Answer, Failure> {

@@ -8,8 +8,8 @@ use podwire_api::Failure;
 use podwire_ident::Tokens;
 use podwire_kernel::read_clock;
 use podwire_model::{
-    Answer, Attribute, Condition, Direction, Filter, Gap, GroupBy, Kind, PublicAddress, Question, Reach,
-    Record, Totals, Verdict, Window,
+    Answer, Attribute, Condition, Direction, Filter, Gap, GroupBy, Holder, Kind, PublicAddress, Question,
+    Reach, Record, Totals, Verdict, Window,
 };
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
@@ -41,8 +41,7 @@ impl History {
     }
 
     pub(crate) async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        let public = self.public.get();
-        self.search(move |reader, keep_going| reader.whois(&question, &public, keep_going)).await
+        self.search(move |reader, keep_going| reader.whois(&question, keep_going)).await
     }
 
     pub(crate) async fn token(&self, token: &str) -> Result<Answer, Failure> {
@@ -51,8 +50,12 @@ impl History {
         let latest = self.search(move |reader, keep_going| {
             reader.latest_of(&mut |owner| tokens.of(owner) == token, keep_going)
         });
-        let answer =
-            Answer::judge(&Question::default(), latest.await?.into_iter().collect(), Vec::new(), true);
+        let answer = Answer::judge(
+            &Question::default(),
+            latest.await?.into_iter().collect(),
+            Vec::new(),
+            Holder::Workload,
+        );
         Ok(if answer.matches.is_empty() {
             let reason = "no owner in this history has that token; it may be another node's, or older than the retention";
             Answer { answer: Verdict::NotRecorded, reason: Some(reason.to_owned()), ..answer }

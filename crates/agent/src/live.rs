@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use podwire_flows::{Candidate, Tracker};
 use podwire_kernel::read_clock;
-use podwire_model::{Answer, Gap, Question, Record, Verdict};
+use podwire_model::{Answer, Gap, Holder, Question, Record, Verdict};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backend::Agent;
@@ -58,7 +58,9 @@ impl Agent {
         }
         // One tuple has one owner, whatever else was missed.
         let gaps = if Tracker::exact_tuples(question).is_empty() { recent_gaps.clone() } else { Vec::new() };
-        Some(Answer::judge(question, records, gaps, true)).filter(|answer| answer.answer == Verdict::Exact)
+        let is_the_nodes = question.address.is_some_and(|address| tracker.is_node_address(address.ip));
+        let holder = if is_the_nodes { Holder::Node } else { Holder::Workload };
+        Some(Answer::judge(question, records, gaps, holder)).filter(|answer| answer.answer == Verdict::Exact)
     }
 
     pub(crate) async fn considered_answer(&self, question: &Question) -> Option<Answer> {
@@ -116,9 +118,12 @@ impl Agent {
             to: now.timestamp(),
             reason: reason.to_owned(),
         }));
-        let is_ours =
-            question.address.is_none_or(|address| core.tracker.is_ours(address, &self.directory.read(), now));
-        let mut answer = Answer::judge(question, matches, gaps, is_ours);
+        let holder = match question.address {
+            Some(address) if core.tracker.is_node_address(address.ip) => Holder::Node,
+            Some(address) if !core.tracker.is_ours(address, &self.directory.read(), now) => Holder::Unknown,
+            _ => Holder::Workload,
+        };
+        let mut answer = Answer::judge(question, matches, gaps, holder);
         if let (Some(reason), Some(error)) = (&mut answer.reason, runtime_error) {
             *reason = format!("{reason}: {error}");
         }

@@ -66,27 +66,46 @@ pub(crate) fn write_question(question: Question) -> String {
     query.extend_pairs(question.address.map(|address| ("address", address.to_string())));
     query.extend_pairs(question.peer.map(|peer| ("peer", peer.to_string())));
     query.extend_pairs(question.proto.map(|proto| ("proto", proto.to_string())));
-    if let Some(When { at, within }) = question.when {
-        query.append_pair("at", &at.to_string()).append_pair("within-ms", &within.as_millis().to_string());
+    if let Some(when) = question.when {
+        let (at, within) = (when.at.to_string(), when.within.as_millis().to_string());
+        // Most times are a second or an instant, and say so themselves.
+        match at.strip_suffix(".000Z").filter(|_| when.length == Duration::from_secs(1)) {
+            Some(second) => query.append_pair("at", &format!("{second}Z")),
+            None if when == When::new(when.at, when.within) => query.append_pair("at", &at),
+            None => {
+                query.append_pair("at", &at).append_pair("length-ms", &when.length.as_millis().to_string())
+            }
+        };
+        query.append_pair("within-ms", &within);
     }
     query.finish()
 }
 
 pub(crate) fn read_question(query: &str) -> Result<Question, String> {
-    let (mut question, mut at, mut within) = (Question::default(), None, None);
+    let (mut question, mut at) = (Question::default(), None);
+    let (mut length, mut within) = (None, None);
     each_pair(query, |key, value| match key {
         "address" => set_once(&mut question.address, value),
         "peer" => set_once(&mut question.peer, value),
         "proto" => set_once(&mut question.proto, value),
         "at" => set_once(&mut at, value),
+        "length-ms" => set_once(&mut length, value),
         "within-ms" => set_once(&mut within, value),
-        _ => Err(ParseError::new(key, "one of address, peer, proto, at or within-ms")),
+        _ => Err(ParseError::new(key, "one of address, peer, proto, at, length-ms or within-ms")),
     })?;
     if within.is_some() && at.is_none() {
         return Err("within-ms needs at, as in at=2026-01-06T09:14:03Z&within-ms=30000".to_owned());
     }
-    question.when =
-        at.map(|at| When { at, within: within.map_or(When::DEFAULT_WITHIN, |Millis(within)| within) });
+    if length.as_ref().is_some_and(|Millis(length)| at.is_none() || length.is_zero()) {
+        return Err(
+            "length-ms is at least 1 and needs at, as in at=2026-01-06T00:00Z&length-ms=86400000".to_owned()
+        );
+    }
+    question.when = at.map(|Written { at, unit }| When {
+        at,
+        length: length.map_or(unit, |Millis(length)| length),
+        within: within.map_or(When::DEFAULT_WITHIN, |Millis(within)| within),
+    });
     if question.address.is_none() && question.peer.is_none() {
         return Err("give address, peer or both, as in /v1/whois?address=192.0.2.11:37250".to_owned());
     }
@@ -101,6 +120,21 @@ pub(crate) fn read_token(query: &str) -> Result<String, String> {
     match &form_urlencoded::parse(query.as_bytes()).collect::<Vec<_>>()[..] {
         [(key, token)] if key == "token" => Ok(token.to_string()),
         _ => Err("give the token alone, as in /v1/token?token=k3vq7m2xap".to_owned()),
+    }
+}
+
+/// A time, and the last unit that its text has.
+struct Written {
+    at: Timestamp,
+    unit: Duration,
+}
+
+impl FromStr for Written {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let clock = text.trim().split_once(['T', 't', ' ']).map_or("", |(_, clock)| clock);
+        Ok(Self { at: text.parse()?, unit: When::last_unit(clock) })
     }
 }
 

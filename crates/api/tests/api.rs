@@ -13,7 +13,9 @@ use std::time::Duration;
 use podwire_api::{
     Backend, Batch, Client, ClientError, Error, Event, Events, Failure, FlowsQuery, Missed, Server,
 };
-use podwire_model::{Answer, Filter, FlowId, Gap, Interval, Question, Record, Status, Timestamp, Window};
+use podwire_model::{
+    Answer, Filter, FlowId, Gap, Holder, Interval, Question, Record, Status, Timestamp, Window,
+};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -50,7 +52,7 @@ impl Backend for Fake {
             &question,
             (0..2).map(record).filter(|each| question.matches(each)).collect(),
             vec![],
-            true,
+            Holder::Workload,
         ))
     }
 

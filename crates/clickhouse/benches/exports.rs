@@ -162,7 +162,7 @@ impl<S: Sink> Sink for FromTheStart<S> {
 
 fn queries(archive: &Archive, reader: &Reader, example: &Record) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let when = When { at: example.start, within: When::DEFAULT_WITHIN };
+    let when = When::new(example.start, When::DEFAULT_WITHIN);
     let question = Question { address: example.outside, peer: None, proto: None, when: Some(when) };
     let (window, filter) =
         (Window { since: now() - Duration::from_secs(86_400), until: now() }, Filter::default());
@@ -179,7 +179,7 @@ fn queries(archive: &Archive, reader: &Reader, example: &Record) {
     let ours = median(&mut || drop(runtime.block_on(archive.whois(&question, when, None)).unwrap()));
     println!(
         "whois: {ours:.0?}; from SQLite {:.0?}",
-        median(&mut || drop(reader.whois(&question, &[], go_on).unwrap()))
+        median(&mut || drop(reader.whois(&question, go_on).unwrap()))
     );
     let ours = median(&mut || drop(runtime.block_on(archive.totals(window, &filter, &by(), None)).unwrap()));
     println!(

@@ -21,11 +21,12 @@ use podwire_store::Sealed;
 use siphasher::sip::SipHasher13;
 
 use self::known::Known;
+use crate::native::Column;
 use crate::notes::{Notes, REFRESH};
 use crate::server::Server;
 use crate::sql::Query;
 use crate::tables::{
-    COVERAGE, CoverageRow, FLOWS, FlowRow, HOUR_MILLIS, HOURLY, HourRow, Note, Origin, Table,
+    COVERAGE, CoverageRow, FLOWS, FlowRow, HOUR_MILLIS, HOURLY, HourRow, Note, Origin, needs_marks,
 };
 use crate::{Settings, native, schema};
 
@@ -83,7 +84,7 @@ impl Inserter {
         };
         let missing = rows.iter().copied().filter(|row| !landed.contains(&key(row)));
         let token = fingerprint(missing.clone().flat_map(|row| <[u64; 2]>::from(key(row))));
-        self.insert(&FLOWS, &self.flow_rows(missing, false), token).await?;
+        self.insert_flows(&self.flow_rows(missing, false), token).await?;
         self.insert_hours(&rows, &landed, delivery.portion.through).await?;
         self.unsure_rows = match delivery.portion.complete_until {
             Some(_) => 0,
@@ -92,7 +93,7 @@ impl Inserter {
         };
         for idle in delivery.idle.iter().flat_map(|idle| idle.chunks(Self::MAX_ROWS)) {
             self.last_heartbeat = self.last_heartbeat.max(idle.iter().map(|row| row.latest).max());
-            self.insert(&FLOWS, &self.flow_rows(idle.iter(), true), fastrand::u64(..)).await?;
+            self.insert_flows(&self.flow_rows(idle.iter(), true), fastrand::u64(..)).await?;
         }
         // Last, since it vouches for the rest.
         let written = now();
@@ -108,7 +109,13 @@ impl Inserter {
             let origin = if note.kind == "named" { Origin::default() } else { self.origin.clone() };
             CoverageRow { origin, note, written, seq: delivery.portion.through }
         };
-        self.insert(&COVERAGE, &news.into_iter().map(row).collect::<Vec<_>>(), fastrand::u64(..)).await?;
+        self.insert(
+            COVERAGE.name,
+            &COVERAGE.columns,
+            &news.into_iter().map(row).collect::<Vec<_>>(),
+            fastrand::u64(..),
+        )
+        .await?;
         self.notes = notes;
         self.refreshed = delivery.idle.as_ref().map(|_| delivery.read_at).or(self.refreshed);
         Ok(())
@@ -180,16 +187,28 @@ impl Inserter {
         let mut rows: Vec<_> = sums.into_iter().map(row).collect();
         // ClickHouse numbers the parts of an insert, and a repeat must have them in the same order.
         rows.sort_unstable_by_key(|row| row.hour);
-        self.insert(&HOURLY, &rows, token).await
+        self.insert(HOURLY.name, &HOURLY.columns, &rows, token).await
     }
 
-    async fn insert<Row>(&self, table: &Table<Row>, rows: &[Row], token: u64) -> Result<(), Failure> {
+    async fn insert_flows(&self, rows: &[FlowRow], token: u64) -> Result<(), Failure> {
+        let has_marks = rows.iter().any(|row| needs_marks(&row.sealed));
+        self.insert(FLOWS.name, if has_marks { &FLOWS.columns } else { FLOWS.without_marks() }, rows, token)
+            .await
+    }
+
+    async fn insert<Row>(
+        &self,
+        table: &str,
+        columns: &[Column<Row>],
+        rows: &[Row],
+        token: u64,
+    ) -> Result<(), Failure> {
         if rows.is_empty() {
             return Ok(());
         }
-        let columns: Vec<_> = table.names().map(|name| format!("`{name}`")).collect();
+        let names: Vec<_> = columns.iter().map(|column| format!("`{}`", column.name)).collect();
         let token = format!("{:016x}-{token:016x}", self.origin.history);
-        self.server.insert(table.name, &columns.join(","), &native::block(&table.columns, rows), &token).await
+        self.server.insert(table, &names.join(","), &native::block(columns, rows), &token).await
     }
 
     fn ours(&self, query: &mut Query) -> String {
@@ -221,7 +240,9 @@ impl Sink for Inserter {
 
     async fn send(&mut self, delivery: &Delivery) -> Result<Option<Refusal>, Failure> {
         if !std::mem::take(&mut self.is_prepared) {
-            schema::prepare(&self.server, self.ttl).await?;
+            let has_marks =
+                delivery.portion.rows.iter().chain(delivery.idle.iter().flatten()).any(needs_marks);
+            schema::prepare(&self.server, self.ttl, has_marks).await?;
             (self.known, self.unsure_rows) = (self.ask_known().await?, Self::MAX_ROWS);
             let had_a_run = self.known.at != Timestamp::MIN;
             self.last_heartbeat.get_or_insert(if had_a_run { now() } else { Timestamp::MIN });

@@ -7,7 +7,7 @@ use podwire_export::Failure;
 use crate::native::Type;
 use crate::server::Server;
 use crate::sql::Query;
-use crate::tables::{ADDRESSES, COVERAGE, FLOWS, HOURLY, Table};
+use crate::tables::{ADDRESSES, COVERAGE, FLOWS, HOURLY, MARKS, Table};
 
 /// Earlier ones lack deduplication tokens, or the SQL of the queries.
 const OLDEST_VERSION: (u32, u32) = (24, 3);
@@ -32,8 +32,9 @@ pub fn schema(database: &str, ttl: Duration) -> String {
     [create_database(database)].into_iter().chain(tables).collect::<Vec<_>>().join(";\n\n") + ";\n"
 }
 
-/// Changes nothing, and needs no right to, where the tables have every column.
-pub(crate) async fn prepare(server: &Server, ttl: Duration) -> Result<(), Failure> {
+/// Changes nothing, and needs no right to, where the tables have every column. Unless it `needs_marks`, it
+/// does without those if they cannot be added.
+pub(crate) async fn prepare(server: &Server, ttl: Duration, needs_marks: bool) -> Result<(), Failure> {
     check_version(server).await?;
     let (database, mut query) = (server.database(), Query::without_database());
     query.text = format!(
@@ -63,21 +64,29 @@ pub(crate) async fn prepare(server: &Server, ttl: Duration) -> Result<(), Failur
         };
         let has = |name: &str| columns.as_array().is_some_and(|columns| columns.iter().any(|it| it == name));
         let missing = table.columns.iter().filter(|(name, _)| !has(name));
+        let can_wait = !needs_marks && missing.clone().all(|(name, _)| MARKS.contains(name));
         let additions: Vec<_> =
             missing.map(|(name, rest)| format!("ADD COLUMN IF NOT EXISTS `{name}` {rest}")).collect();
         if additions.is_empty() {
             continue;
         }
         let alter = format!("ALTER TABLE `{database}`.{} {}", table.name, additions.join(", "));
-        if engine != table.engine {
+        let altered = if engine == table.engine {
+            server.execute(&alter).await
+        } else {
             let problem = format!(
                 "{database}.{} lacks columns, and is a {engine} that podwire did not make",
                 table.name
             );
-            return Err(Failure::new(problem, format!("run this on it and on any table behind it: {alter}")));
+            Err(Failure::new(problem, format!("run this on it and on any table behind it: {alter}")))
+        };
+        match altered {
+            Ok(()) => tracing::info!("added columns to {database}.{} in ClickHouse", table.name),
+            Err(failure) if can_wait => {
+                tracing::warn!("going on until a record needs the new columns of ClickHouse: {failure}");
+            }
+            Err(failure) => return Err(failure),
         }
-        server.execute(&alter).await?;
-        tracing::info!("added columns to {database}.{} in ClickHouse", table.name);
     }
     Ok(())
 }

@@ -13,6 +13,10 @@ use crate::native::{Cell, Column, Type};
 /// Every address of a row. A query finds its index only by this very expression.
 pub(crate) const ADDRESSES: &str = "[local_ip, remote_ip, outside_ip, backend_ip, origin_ip]";
 
+/// The last columns of `flows`, which the first release's tables lack. Few nodes ever set them, so readers, and
+/// inserts that have no use for them, do without.
+pub(crate) const MARKS: [&str; 2] = ["outside_unknown", "backend_unknown"];
+
 /// What a row of `hourly` spans.
 pub(crate) const HOUR_MILLIS: i64 = 3_600_000;
 
@@ -148,6 +152,10 @@ pub(crate) static FLOWS: LazyLock<Table<FlowRow>> = LazyLock::new(|| {
             }),
         ]);
     }
+    columns.extend([
+        flag(MARKS[0], |row| row.record().outside_unknown),
+        flag(MARKS[1], |row| row.record().backend_unknown),
+    ]);
     Table { name: "flows", columns }
 });
 
@@ -224,7 +232,20 @@ impl FlowRow {
     }
 }
 
+/// What reads one of the [`MARKS`]. It is false in a table that lacks the column, where `COLUMNS` gives nothing.
+pub(crate) fn mark(name: &str) -> String {
+    format!("toBool(or(0, 0, COLUMNS('^{name}$')))")
+}
+
+pub(crate) fn needs_marks(sealed: &Sealed) -> bool {
+    sealed.interval.record.outside_unknown || sealed.interval.record.backend_unknown
+}
+
 impl<Row> Table<Row> {
+    pub(crate) fn without_marks(&self) -> &[Column<Row>] {
+        &self.columns[..self.names().take_while(|name| !MARKS.contains(name)).count()]
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.columns.iter().map(|column| column.name.as_str())
     }

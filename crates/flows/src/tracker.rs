@@ -139,7 +139,7 @@ impl Tracker {
         self.add_gap("more conntrack entries than --max-connections", now);
     }
 
-    pub(crate) fn is_node_address(&self, ip: IpAddr) -> bool {
+    pub fn is_node_address(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || self.addresses.contains(&ip)
     }
 

@@ -15,6 +15,21 @@ pub struct Gap {
 impl Gap {
     /// The reason of the gap that every history begins with.
     pub const BEFORE_HISTORY: &str = "before the history began";
+    /// Some connections have no record, though those that have one are whole. It can last for as long as the agent
+    /// runs, so it counts only against `whois`.
+    pub const PASSING_UNSEEN: &str = "connections pass this node with no socket or conntrack entry";
+    /// The reason of [`Self::not_held`].
+    pub const NOT_HELD: &str = "the address is not known to have been ours then";
+
+    /// A part of a question's time in which its address may have been someone else's.
+    pub fn not_held(part: Window) -> Self {
+        Self { from: part.since, to: part.last(), reason: Self::NOT_HELD.to_owned() }
+    }
+
+    /// Whether its reason is [`Self::PASSING_UNSEEN`], before which a hub puts the node's name.
+    pub fn is_passing_unseen(&self) -> bool {
+        self.reason.ends_with(Self::PASSING_UNSEEN)
+    }
 
     pub fn touches(&self, window: Window) -> bool {
         self.from < window.until && self.to >= window.since

@@ -41,7 +41,10 @@ pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, U
 pub use selector::{LabelTest, Selector, is_label_key, is_label_value};
 pub use status::{ClusterStatus, ExportStatus, Health, Losses, SourceStatus, Status};
 pub use time::{Timestamp, Window};
-pub use whois::{Answer, Matches, PublicAddress, Question, Verdict, When};
+pub use whois::{
+    Answer, Doubt, Fit, Holder, Inquiry, Match, Matches, OwnerKey, PublicAddress, Question, Reading, Tenure,
+    Verdict, When,
+};
 
 /// Text that is not in the form that its place needs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -40,6 +40,22 @@ pub struct Window {
     pub until: Timestamp,
 }
 
+impl Window {
+    /// From one time to another, with both inside it.
+    pub fn through(first: Timestamp, last: Timestamp) -> Self {
+        Self { since: first, until: last + Duration::from_millis(1) }
+    }
+
+    /// The latest time inside it.
+    pub fn last(self) -> Timestamp {
+        self.until - Duration::from_millis(1)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.since < other.until && other.since < self.until
+    }
+}
+
 fn whole_millis(duration: Duration) -> i64 {
     i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
 }

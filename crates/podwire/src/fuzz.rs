@@ -49,7 +49,7 @@ fn times(bytes: &[u8]) -> bool {
         ..Clock::new("Europe/Berlin".parse().ok(), None)
     });
     let text = String::from_utf8_lossy(bytes);
-    let _ = (Shape::of(&text), CLOCK.instant(&text));
+    let _ = Shape::of(&text);
     let Ok(moment) = CLOCK.read(&text) else { return false };
     let _ = (moment.future_warning(CLOCK.now), moment.recurrence_warning());
     assert_eq!(CLOCK.read(&moment.at.to_string()).map(|again| again.at).ok(), Some(moment.at));

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use podwire_model::{Endpoint, Proto, Question, When};
+use podwire_model::{Endpoint, Proto, Question};
 use regex_lite::Regex;
 
 use self::columns::Columns;
@@ -39,7 +39,7 @@ impl Asked {
         // Reports put ICMP's type and code where the ports would be.
         let has_ports = self.proto.is_none_or(Proto::has_ports);
         let end = |end: Endpoint| Endpoint { port: end.port.filter(|_| has_ports), ..end };
-        let when = self.moment.as_ref().map(|moment| When { at: moment.at, within });
+        let when = self.moment.as_ref().map(|moment| moment.when(within));
         Question { address: self.address.map(end), peer: self.peer.map(end), proto: self.proto, when }
     }
 

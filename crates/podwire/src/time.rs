@@ -13,7 +13,7 @@ use std::time::SystemTime;
 use jiff::ZonedDateTime;
 use podwire_model::Timestamp;
 
-pub(crate) use self::clock::{Clock, DateOrder, Moment, Precision};
+pub(crate) use self::clock::{Clock, DateOrder, Moment};
 pub(crate) use self::shape::Shape;
 pub(crate) use self::zone::Zone;
 

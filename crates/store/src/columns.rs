@@ -9,7 +9,7 @@ use rusqlite::{Connection as Db, Result, Row as Columns, Statement};
 use crate::connection::{Connection, Span, Tally};
 use crate::error::malformed;
 use crate::names::{self, Interner, Lookup};
-use crate::row::{Flags, Row, flags};
+use crate::row::{BACKEND_UNKNOWN, Flags, OUTSIDE_UNKNOWN, Row, flags};
 use crate::varint::{Bytes, Put};
 
 /// Both tables have two columns of their own before the record's.
@@ -22,6 +22,17 @@ const REST: usize = FIRST + 20;
 // An endpoint is its address's number above these bits and the port.
 const HAS_PORT: i64 = 1 << 16;
 const ADDRESS_SHIFT: u32 = 17;
+
+/// An SQL condition, as are the two below.
+pub(crate) const HAS_BACKEND: &str = "backend NOT NULL";
+
+pub(crate) fn outside_unknown() -> String {
+    format!("flags & {OUTSIDE_UNKNOWN}")
+}
+
+pub(crate) fn backend_unknown() -> String {
+    format!("flags & {BACKEND_UNKNOWN}")
+}
 
 /// SQL conditions, one of which holds for each row that has `end`.
 pub(crate) fn tests_for(db: &Db, end: Endpoint) -> Result<Vec<String>> {

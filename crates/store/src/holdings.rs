@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use podwire_model::{PublicAddress, Timestamp};
+use podwire_model::{PublicAddress, Tenure, Timestamp, Window};
 use rusqlite::{Connection as Db, Result, Row};
 
-use crate::connection::Span;
 use crate::error::malformed;
 
 /// An address, and for a public one the node's own that it leads to.
@@ -73,12 +72,12 @@ impl Holdings {
 }
 
 /// When a slice says that `address` was held, and what it led to. `end` is the slice's own.
-pub(crate) fn lifetimes(db: &Db, address: IpAddr, end: Timestamp) -> Result<Vec<(Option<IpAddr>, Span)>> {
+pub(crate) fn tenures(db: &Db, address: IpAddr, end: Timestamp) -> Result<Vec<Tenure>> {
     let mut select =
         db.prepare("SELECT address, inside, since, ifnull(until, ?) FROM holdings WHERE address = ?")?;
     let rows = select.query_map((end.millis(), address.to_string()), |row| {
         let [since, until] = [row.get(2)?, row.get(3)?].map(Timestamp::from_millis);
-        Ok((holding(row)?.1, Span::at(since).with(until)))
+        Ok(Tenure { window: Window::through(since.min(until), since.max(until)), inside: holding(row)?.1 })
     })?;
     rows.collect()
 }

@@ -6,9 +6,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Identity, PublicAddress, Question, Record, Timestamp, Totals, Window,
-};
+use podwire_model::{Answer, Filter, Gap, GroupBy, Identity, Question, Record, Timestamp, Totals, Window};
 
 use crate::catalog::Catalog;
 use crate::error::Error;
@@ -45,16 +43,9 @@ impl Reader {
     }
 
     /// Whose connection was this? A question without a time is about the end of the history.
-    ///
-    /// `public` adds to the stored mappings, which win for the times that they cover.
-    pub fn whois(
-        &self,
-        question: &Question,
-        public: &[PublicAddress],
-        keep_going: KeepGoing,
-    ) -> Result<Answer, Error> {
+    pub fn whois(&self, question: &Question, keep_going: KeepGoing) -> Result<Answer, Error> {
         let pulse = pulse(keep_going);
-        Survey::settled(&self.catalog, |survey| whois::answer(survey, question, public, &pulse))
+        Survey::settled(&self.catalog, |survey| whois::answer(survey, question, &pulse))
     }
 
     /// The window that [`flows`](Self::flows) and [`totals`](Self::totals) really use: whole
@@ -104,9 +95,11 @@ impl Reader {
 
     /// The gaps that touch `window` as given, oldest first. They include the time before the
     /// history, and the time after it when nothing is being recorded; those end at the window's edge.
+    /// [`Gap::PASSING_UNSEEN`] is not among them, since it bears only on `whois`.
     pub fn gaps(&self, window: Window) -> Result<Vec<Gap>, Error> {
         let survey = Survey::take(&self.catalog)?;
-        Ok(gaps::touching(survey.extent().gaps.into_iter().chain(survey.evictions()).collect(), window))
+        let gaps = survey.extent().gaps.into_iter().filter(|gap| !gap.is_passing_unseen());
+        Ok(gaps::touching(gaps.chain(survey.evictions()).collect(), window))
     }
 
     /// A gap that is still going on reaches to [`Timestamp::MAX`].

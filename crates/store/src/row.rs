@@ -15,8 +15,8 @@ const DIRECTION_SHIFT: u32 = 3;
 const OUTCOME_SHIFT: u32 = 5;
 pub(crate) const PEER_UNRESOLVED: i64 = 1 << 7;
 const PROTO_SHIFT: u32 = 8;
-const OUTSIDE_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 8);
-const BACKEND_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 9);
+pub(crate) const OUTSIDE_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 8);
+pub(crate) const BACKEND_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 9);
 const DIRECTIONS: [Direction; 4] = [Direction::Out, Direction::In, Direction::Forward, Direction::Unknown];
 const OUTCOMES: [Outcome; 3] = [Outcome::Established, Outcome::Refused, Outcome::NoReply];
 

@@ -26,11 +26,18 @@ pub(crate) type Pulse<'a> = &'a dyn Fn() -> Result<(), Error>;
 #[derive(Clone, Copy)]
 pub(crate) struct Search<'a> {
     pub(crate) window: Window,
-    /// A row has an end from each of these lists.
-    pub(crate) ends: &'a [Vec<Endpoint>],
+    /// A row passes each of these.
+    pub(crate) ends: &'a [Ends],
     /// An SQL condition on the columns of a record.
     pub(crate) condition: &'a str,
     pub(crate) pulse: Pulse<'a>,
+}
+
+/// A row passes if it has one of the `listed` ends, or meets one of the `others`, which are SQL conditions.
+#[derive(Default)]
+pub(crate) struct Ends {
+    pub(crate) listed: Vec<Endpoint>,
+    pub(crate) others: Vec<String>,
 }
 
 impl<'a> Search<'a> {
@@ -108,7 +115,8 @@ fn condition(db: &Db, search: Search) -> Result<String> {
     let mut all = vec![search.condition.to_owned()];
     for ends in search.ends {
         let mut any = vec!["false".to_owned()];
-        for end in ends {
+        any.extend_from_slice(&ends.others);
+        for end in &ends.listed {
             any.extend(columns::tests_for(db, *end)?);
         }
         all.push(format!("({})", any.join(" OR ")));

@@ -112,7 +112,8 @@ pub(super) async fn follow(
             return writer.flush().await;
         };
         last_seq = batch.intervals.last().map(|interval| interval.seq).or(last_seq);
-        batch.gaps.iter().for_each(|gap| writer.push(&Event::Gap(gap.clone())));
+        let losses = batch.gaps.iter().filter(|gap| !gap.is_passing_unseen());
+        losses.for_each(|gap| writer.push(&Event::Gap(gap.clone())));
         for interval in batch.intervals.iter().filter(|interval| filter.matches(&interval.record)) {
             writer.push(&Event::Interval(interval.clone()));
             if writer.is_full() {

@@ -11,7 +11,7 @@ use super::{Namespaces, included};
 use crate::server::Row;
 use crate::sql::Query;
 use crate::sql::view::View;
-use crate::tables::{ENDS, FLOWS};
+use crate::tables::{ENDS, FLOWS, MARKS, mark};
 
 /// An open connection has a row in every span this long: twice `notes::REFRESH`, and some slack.
 pub(super) const LOOK_BACK: Duration = Duration::from_secs(3600);
@@ -105,6 +105,7 @@ impl Connections {
                     .to_owned()
             }
             "counted" => "max(r.counted) AS counted".to_owned(),
+            _ if MARKS.contains(&name) => format!("argMax(r.is_{name}, r.seq * 2 + r.heartbeat) AS {name}"),
             _ if COUNTS.contains(&name) => format!("sumIf(r.{name}, r.is_counted) AS {name}"),
             // With a tuple in the place of this number, the server takes six times as long.
             _ => format!("argMax(r.`{name}`, r.seq * 2 + r.heartbeat) AS `{name}`"),
@@ -112,8 +113,9 @@ impl Connections {
         let columns: Vec<_> = FLOWS.names().map(column).chain(more.map(str::to_owned)).collect();
         format!(
             "(SELECT {}, maxIf(r.last_seen, r.first) AS first_seen
-              FROM (SELECT *, {counted} AS is_counted FROM flows WHERE {rows}) AS r GROUP BY node, id)",
-            columns.join(", ")
+              FROM (SELECT *, {}, {counted} AS is_counted FROM flows WHERE {rows}) AS r GROUP BY node, id)",
+            columns.join(", "),
+            marks()
         )
     }
 
@@ -121,14 +123,21 @@ impl Connections {
     fn single(rows: &str, counted: &str, more: Option<&str>) -> String {
         let column = |name: &str| match COUNTS.contains(&name) {
             true => format!("if({counted}, r.{name}, 0) AS {name}"),
+            false if MARKS.contains(&name) => format!("r.is_{name} AS {name}"),
             false => format!("`{name}`"),
         };
         let columns: Vec<_> = FLOWS.names().map(column).chain(more.map(str::to_owned)).collect();
         format!(
-            "(SELECT {}, last_seen AS first_seen FROM (SELECT * FROM flows WHERE {rows}) AS r)",
-            columns.join(", ")
+            "(SELECT {}, last_seen AS first_seen FROM (SELECT *, {} FROM flows WHERE {rows}) AS r)",
+            columns.join(", "),
+            marks()
         )
     }
+}
+
+/// Gives each of the [`MARKS`] a name that begins `is_`.
+pub(super) fn marks() -> String {
+    MARKS.map(|name| format!("{} AS is_{name}", mark(name))).join(", ")
 }
 
 #[derive(Default)]
@@ -144,7 +153,8 @@ impl Decoder {
             .map(|it| format!("{it}_identity, {it}_pid, {it}_process, {it}_node, {it}_watched"));
         format!(
             "proto, id, toUnixTimestamp64Milli(start), final, toUnixTimestamp64Milli(end), {ends}, counted, {},
-             cluster, node, direction, outcome, {}, dns, unresolved, peer_unresolved, tunnel",
+             cluster, node, direction, outcome, {}, dns, unresolved, peer_unresolved,
+             outside_unknown, backend_unknown, tunnel",
             COUNTS.join(", "),
             parties.join(", ")
         )
@@ -180,8 +190,8 @@ impl Decoder {
             counts: counts.0.then_some(counts.1),
             unresolved: row.flag()?,
             peer_unresolved: row.flag()?,
-            outside_unknown: false,
-            backend_unknown: false,
+            outside_unknown: row.flag()?,
+            backend_unknown: row.flag()?,
             tunnel: row.flag()?,
         })
     }

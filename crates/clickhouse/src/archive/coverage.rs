@@ -57,11 +57,16 @@ impl Archive {
             since: if at_since { coarse.since } else { fine.since },
             until: if at_until { coarse.until } else { fine.until },
         };
-        self.survey_of(window, None).await
+        self.survey_of(window, None, false).await
     }
 
-    /// Of `only` these nodes, or else of all that were there.
-    pub(super) async fn survey_of(&self, window: Window, only: Option<&[&str]>) -> Result<Survey, Failure> {
+    /// Of `only` these nodes, or else of all that were there. [`Gap::PASSING_UNSEEN`] bears only on `whois`.
+    pub(super) async fn survey_of(
+        &self,
+        window: Window,
+        only: Option<&[&str]>,
+        is_for_whois: bool,
+    ) -> Result<Survey, Failure> {
         let mut query = Query::default();
         let (since, until) = (query.time(window.since), query.time(window.until));
         let (chosen, present) = match only {
@@ -74,13 +79,17 @@ impl Archive {
                 )
             }
         };
+        let counts = match is_for_whois {
+            true => "true".to_owned(),
+            false => format!("detail != {}", query.text_parameter(Gap::PASSING_UNSEEN)),
+        };
         let remains = Remains::select(window, only, &mut query);
         query.text = format!(
             "SELECT 'covered', node, toUnixTimestamp64Milli(min(since)), toUnixTimestamp64Milli(max(until)), toString(history)
              FROM coverage WHERE kind = 'covered' AND {chosen} GROUP BY node, history HAVING {present}
              UNION ALL (
                  SELECT 'gap', node, toUnixTimestamp64Milli(since), toUnixTimestamp64Milli(max(until)), detail
-                 FROM (SELECT * FROM coverage WHERE kind = 'gap' AND {chosen} AND since < {until} AND until >= {since})
+                 FROM (SELECT * FROM coverage WHERE kind = 'gap' AND {counts} AND {chosen} AND since < {until} AND until >= {since})
                  GROUP BY node, since, detail ORDER BY since LIMIT {MAX_GAPS_OF_A_NODE} BY node)
              UNION ALL SELECT 'oldest', '', toUnixTimestamp64Milli(min(since)), toInt64(0), '' FROM coverage WHERE kind = 'covered'
              UNION ALL {remains}"

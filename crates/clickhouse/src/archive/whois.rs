@@ -2,12 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::time::Duration;
 
 use podwire_export::Failure;
-use podwire_model::{
-    Answer, Endpoint, Gap, Matches, PublicAddress, Question, Record, Timestamp, When, Window,
-};
+use podwire_model::{Answer, Endpoint, Gap, Inquiry, Question, Record, Tenure, Timestamp, When, Window};
 
 use super::Archive;
 use super::connections::{self, COUNTS, Connections, Decoder, LOOK_BACK};
@@ -16,12 +13,13 @@ use crate::sql::view::{End, View};
 use crate::sql::{Query, all, any};
 use crate::tables::ADDRESSES;
 
-/// The nearest in time are judged.
+/// Owners take turns, each with its nearest in time, so that a flood of one hides no other.
 const MAX_CANDIDATES: usize = 5000;
 const MAX_CLAIMS: usize = 20_000;
 /// An address that more nodes share, such as a Service's or loopback, is a question for all of them.
 const MAX_HOLDERS: usize = 500;
 const TOO_MANY: &str = "too many connections match to judge them all";
+const HAS_OWN_NETWORK: &str = "(owner_kind IN ('pod', 'container', 'attachment') AND NOT JSONExtractBool(owner_identity, 'host_network'))";
 
 pub struct Answers {
     pub nodes: BTreeMap<String, Answer>,
@@ -34,8 +32,7 @@ pub struct Answers {
 /// A time in which a node held the address.
 struct Claim {
     node: String,
-    window: Window,
-    through: Option<PublicAddress>,
+    tenure: Tenure,
 }
 
 struct Candidate {
@@ -55,11 +52,11 @@ impl Archive {
     ) -> Result<Answers, Failure> {
         let (question, window) = (&Question { when: Some(when), ..*question }, when.window());
         let claims = match question.address {
-            Some(address) => self.claims(address.ip, window, only).await?,
+            Some(address) => self.claims(address.ip, when, only).await?,
             None => Vec::new(),
         };
-        let holders: BTreeSet<_> =
-            only.into_iter().chain(claims.iter().map(|claim| claim.node.as_str())).collect();
+        let held = || claims.iter().filter(|claim| claim.tenure.window.overlaps(window));
+        let holders: BTreeSet<_> = only.into_iter().chain(held().map(|claim| claim.node.as_str())).collect();
         let holders = Some(Vec::from_iter(holders)).filter(|nodes| (1..=MAX_HOLDERS).contains(&nodes.len()));
         let mut candidates = self.candidates(question, when, &claims, holders.as_deref()).await?;
         let overflow = (candidates.len() > MAX_CANDIDATES).then(|| Gap {
@@ -70,7 +67,7 @@ impl Archive {
         self.add_earlier_counts(&mut candidates, window).await?;
 
         let users = match question.address {
-            Some(address) if claims.is_empty() => self.users(address.ip, window, only).await?,
+            Some(address) if held().next().is_none() => self.users(address.ip, when.around(), only).await?,
             _ => Vec::new(),
         };
         let others = users.iter().map(String::as_str).chain(candidates.iter().map(|it| &*it.record.node));
@@ -78,7 +75,7 @@ impl Archive {
         let concerned = holders
             .as_deref()
             .or(Some(&concerned[..]).filter(|nodes| !users.is_empty() && nodes.len() <= MAX_HOLDERS));
-        let survey = self.survey_of(window, concerned).await?;
+        let survey = self.survey_of(window, concerned, true).await?;
 
         let mut by_node = BTreeMap::<&str, Vec<&Candidate>>::new();
         by_node.extend(survey.nodes.keys().map(|node| (node.as_str(), Vec::new())));
@@ -93,20 +90,16 @@ impl Archive {
                 }];
                 NodeCoverage { gaps, ..NodeCoverage::default() }
             };
-            let claims: Vec<_> = claims.iter().filter(|claim| claim.node == node).collect();
-            let is_ours =
-                question.address.is_none() || !claims.is_empty() || users.iter().any(|user| user == node);
-            (
-                node.to_owned(),
-                judge(
-                    question,
-                    window,
-                    &claims,
-                    &candidates,
-                    survey.nodes.get(node).cloned().unwrap_or_else(unknown),
-                    is_ours,
-                ),
-            )
+            let tenures: Vec<_> =
+                claims.iter().filter(|claim| claim.node == node).map(|claim| claim.tenure).collect();
+            let coverage = survey.nodes.get(node).cloned().unwrap_or_else(unknown);
+            let mut inquiry = Inquiry::new(question, when, &tenures);
+            for Candidate { record, history, earliest, latest } in candidates {
+                let open_until = coverage.histories.get(history).filter(|_| record.end.is_none());
+                inquiry
+                    .consider(record, Window::through(*earliest, *open_until.unwrap_or(latest).max(latest)));
+            }
+            (node.to_owned(), inquiry.judge(coverage.gaps, users.iter().any(|user| user == node)))
         };
         Ok(Answers {
             nodes: by_node.into_iter().map(answer).collect(),
@@ -115,7 +108,8 @@ impl Archive {
         })
     }
 
-    async fn claims(&self, ip: IpAddr, window: Window, only: Option<&str>) -> Result<Vec<Claim>, Failure> {
+    async fn claims(&self, ip: IpAddr, when: When, only: Option<&str>) -> Result<Vec<Claim>, Failure> {
+        let (window, around) = (when.window(), when.around());
         let mut query = Query::default();
         query.text = format!(
             "SELECT node, inside, toUnixTimestamp64Milli(since), toUnixTimestamp64Milli(argMax(until, written) AS last), toUnixTimestamp64Milli(any(heard))
@@ -123,23 +117,23 @@ impl Archive {
              GLOBAL JOIN (SELECT node, history, max(until) AS heard FROM coverage WHERE kind = 'covered' GROUP BY node, history) AS h
              USING (node, history) GROUP BY node, history, since, inside HAVING last >= {} LIMIT {MAX_CLAIMS}",
             query.text_parameter(&ip.to_string()),
-            query.time(window.until),
-            query.time(window.since),
+            query.time(around.until),
+            query.time(around.since),
         );
         let read = |row: &mut crate::server::Row| {
             let (node, inside) = (row.text()?, row.text()?.parse().ok());
-            let window = Window { since: row.time()?, until: row.time()? + Duration::from_millis(1) };
-            Some((
-                Claim { node, window, through: inside.map(|inside| PublicAddress { outside: ip, inside }) },
-                row.time()?,
-            ))
+            let window = Window::through(row.time()?, row.time()?);
+            Some((Claim { node, tenure: Tenure { window, inside } }, row.time()?))
         };
         let claims = self.server.select_all(&query, read).await?;
         // A node that vanished never gave its address up, but has lost it once another has taken it.
-        let last_taken =
-            claims.iter().map(|(claim, _)| claim.window.since).filter(|since| *since <= window.since).max();
+        let last_taken = claims
+            .iter()
+            .map(|(claim, _)| claim.tenure.window.since)
+            .filter(|since| *since <= window.since)
+            .max();
         let stands = |(claim, heard): &(Claim, Timestamp)| {
-            last_taken.is_none_or(|taken| taken <= claim.window.since.max(*heard))
+            last_taken.is_none_or(|taken| taken <= claim.tenure.window.since.max(*heard))
                 && only.is_none_or(|node| node == claim.node)
         };
         Ok(claims.into_iter().filter(stands).map(|(claim, _)| claim).collect())
@@ -153,26 +147,33 @@ impl Archive {
         claims: &[Claim],
         nodes: Option<&[&str]>,
     ) -> Result<Vec<Candidate>, Failure> {
-        let (mut query, view, window) = (Query::default(), View::stored(), when.window());
-        let insides: BTreeSet<_> = claims.iter().filter_map(|claim| Some(claim.through?.inside)).collect();
-        let ours = question.address.map(|address| {
-            let asked: Vec<_> =
-                insides.iter().map(|ip| Endpoint { ip: *ip, ..address }).chain([address]).collect();
-            is_among(&asked, [&view.local, &view.outside], &view.remote, &mut query)
-        });
-        let theirs = question
-            .peer
-            .map(|peer| is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, &mut query));
+        let (mut query, window) = (Query::default(), when.window());
+        let nodes = nodes.map(|nodes| format!("node IN {}", query.texts(nodes)));
         let proto =
             question.proto.map(|proto| format!("proto = {}", query.text_parameter(&proto.to_string())));
-        let nodes = nodes.map(|nodes| format!("node IN {}", query.texts(nodes)));
-        let rows = all([Some(Connections::range(window, &mut query)), nodes, ours, theirs, proto]
-            .into_iter()
-            .flatten());
-        let at = query.signed(when.at.millis());
+        let range = all([Some(Connections::range(window, &mut query)), nodes, proto].into_iter().flatten());
+        // Apart, so that each can use an index. All the rows of a connection follow, since its latest decides.
+        let found = conditions(question, claims, &mut query).into_iter().map(|condition| {
+            format!(
+                "SELECT node, id FROM (SELECT *, {} FROM flows) WHERE {range} AND {condition}",
+                connections::marks()
+            )
+        });
+        let rows =
+            format!("{range} AND (node, id) GLOBAL IN ({})", Vec::from_iter(found).join(" UNION ALL "));
+        let (first, last) = (query.signed(when.at.millis()), query.signed(when.named().last().millis()));
+        let port = query.number(question.address.and_then(|end| end.port).unwrap_or(0));
+        let nearest = format!("greatest(low - {last}, if(final, {first} - high, 0), 0), start DESC");
         query.text = format!(
-            "SELECT {}, history, toUnixTimestamp64Milli(earliest) AS low, toUnixTimestamp64Milli(latest) AS high FROM {}
-             WHERE latest >= {} OR NOT final ORDER BY greatest(low - {at}, if(final, {at} - high, 0), 0), start DESC LIMIT {}",
+            "SELECT {}, history, low, high FROM (
+                 SELECT *, toUnixTimestamp64Milli(earliest) AS low, toUnixTimestamp64Milli(latest) AS high,
+                     row_number() OVER (
+                         PARTITION BY node, owner_kind, owner_namespace, owner_name, owner_uid,
+                             if(owner_kind = 'process', owner_pid, 0), outside_unknown, backend_unknown,
+                             local_port = {port} OR outside_port = {port}
+                         ORDER BY {nearest}) AS turn
+                 FROM {} WHERE latest >= {} OR NOT final)
+             ORDER BY turn, {nearest} LIMIT {}",
             Decoder::columns(),
             Connections::joined(&rows, "true"),
             query.time(window.since),
@@ -222,12 +223,9 @@ impl Archive {
         Ok(())
     }
 
-    /// The nodes on which a socket had the address around then.
-    async fn users(&self, ip: IpAddr, window: Window, only: Option<&str>) -> Result<Vec<String>, Failure> {
-        let (mut query, around) = (
-            Query::default(),
-            Window { since: window.since - When::AROUND, until: window.until + When::AROUND },
-        );
+    /// The nodes that have a record which [shows the use](Record::shows_use_of) of the address.
+    async fn users(&self, ip: IpAddr, around: Window, only: Option<&str>) -> Result<Vec<String>, Failure> {
+        let mut query = Query::default();
         let (ip, node) = (
             query.address(ip),
             only.map_or("true".into(), |node| format!("node = {}", query.text_parameter(node))),
@@ -236,13 +234,54 @@ impl Archive {
             "{} AND {node} AND has({ADDRESSES}, {ip}) AND direction != 'forward' AND (local_ip = {ip} OR outside_ip = {ip})",
             Connections::range(around, &mut query)
         );
+        let since = query.time(around.since);
+        let borrows = format!(
+            "direction = 'out' AND peer_watched AND local_ip != {remote} AND NOT {} AND NOT {} AND {HAS_OWN_NETWORK}
+             AND (owner_kind, owner_namespace, owner_name, owner_uid) = (peer_kind, peer_namespace, peer_name, peer_uid)",
+            is_loopback("local_ip"),
+            is_loopback(&View::stored().true_remote().ip),
+            remote = View::stored().true_remote().ip,
+        );
         query.text = format!(
-            "SELECT DISTINCT node FROM {} WHERE latest >= {} OR NOT final LIMIT {MAX_CLAIMS}",
+            "SELECT DISTINCT node FROM {} WHERE (latest >= {since} OR NOT final) AND NOT ({borrows})
+             AND (local_ip = {ip} AND (start >= {since} OR {HAS_OWN_NETWORK})
+                  OR outside_ip = {ip} AND start >= {since} AND NOT outside_unknown) LIMIT {MAX_CLAIMS}",
             Connections::joined(&rows, "true"),
-            query.time(around.since)
         );
         self.server.select_all(&query, |row| row.text()).await
     }
+}
+
+/// Conditions on a row, one of which holds for each that [`Question::fit`] accepts.
+fn conditions(question: &Question, claims: &[Claim], query: &mut Query) -> Vec<String> {
+    let view = View::stored();
+    let insides: BTreeSet<_> = claims.iter().filter_map(|claim| claim.tenure.inside).collect();
+    let ours = question.address.map(|address| {
+        let asked: Vec<_> =
+            insides.iter().map(|ip| Endpoint { ip: *ip, ..address }).chain([address]).collect();
+        is_among(&asked, [&view.local, &view.outside], &view.remote, query)
+    });
+    let theirs =
+        question.peer.map(|peer| is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, query));
+    let mut conditions = vec![all(ours.iter().chain(&theirs).cloned())];
+    if theirs.is_some() {
+        conditions.push(all(ours.into_iter().chain(["is_backend_unknown".to_owned()])));
+    }
+    if !claims.is_empty() {
+        let theirs = theirs.map(|theirs| any([theirs, "is_backend_unknown".to_owned()]));
+        conditions.push(all(theirs.into_iter().chain(["is_outside_unknown".to_owned()])));
+    }
+    if let Some(ip) = question.address.map(|address| query.address(address.ip)) {
+        conditions
+            .push(format!("has({ADDRESSES}, {ip}) AND local_ip = {ip} AND {}", is_loopback("backend_ip")));
+    }
+    conditions
+}
+
+fn is_loopback(ip: &str) -> String {
+    format!(
+        "({ip} = toIPv6('::1') OR {ip} BETWEEN toIPv6('::ffff:127.0.0.0') AND toIPv6('::ffff:127.255.255.255'))"
+    )
 }
 
 /// Whether one of `asked` is at one of the `usual` ends, or at the other end of a forwarded connection.
@@ -255,42 +294,4 @@ fn is_among(asked: &[Endpoint], usual: [&End; 2], of_a_hop: &End, query: &mut Qu
     };
     let ends = usual.map(is_at).into_iter().chain([format!("direction = 'forward' AND {}", is_at(of_a_hop))]);
     format!("hasAny({ADDRESSES}, [{}]) AND {}", ips.join(", "), any(ends))
-}
-
-/// By the rules of a node's own history.
-fn judge(
-    question: &Question,
-    window: Window,
-    claims: &[&Claim],
-    candidates: &[&Candidate],
-    coverage: NodeCoverage,
-    is_ours: bool,
-) -> Answer {
-    let timeless = Question { when: None, ..*question };
-    let (mut from_outside, mut from_inside, mut through) =
-        (Matches::new(question), Matches::new(question), None);
-    for Candidate { record, history, earliest, latest } in candidates {
-        let open_until = coverage.histories.get(history).filter(|_| record.end.is_none());
-        let latest = *open_until.unwrap_or(latest).max(latest);
-        let lived_in =
-            |part: Window| *earliest < part.until.min(window.until) && latest >= part.since.max(window.since);
-        let mut mapped = claims
-            .iter()
-            .filter(|claim| lived_in(claim.window))
-            .filter_map(|claim| timeless.behind(claim.through.as_slice()));
-        if let Some((_, pair)) = mapped.find(|(behind, _)| behind.matches(record)) {
-            through = through.or(Some(pair));
-            from_outside.add(record.clone());
-        } else if lived_in(window) && timeless.matches(record) {
-            from_outside.add(record.clone());
-        } else if lived_in(window) && timeless.matches_socket(record) {
-            from_inside.add(record.clone());
-        }
-    }
-    let falls_back = from_outside.is_empty() && claims.is_empty() && question.address.is_some();
-    let matches = if falls_back { from_inside } else { from_outside };
-    Answer {
-        public_address: through.or_else(|| claims.iter().find_map(|claim| claim.through)),
-        ..matches.judge(coverage.gaps, is_ours)
-    }
 }

@@ -174,10 +174,10 @@ async fn compare_whois(archive: &Archive, nodes: &[Node], began: Timestamp, rand
             4 => (Some(Endpoint::new(address_of(node.name), Some(1))), None),
             _ => (Some(ours), theirs),
         };
-        let when = When { at, within: seconds(random.u64(..40)) };
+        let when = When::new(at, seconds(random.u64(..40)));
         let question =
             Question { address, peer, proto: random.bool().then_some(record.proto), when: Some(when) };
-        let expected = node.reader.whois(&question, &[], &mut || ControlFlow::Continue(())).unwrap();
+        let expected = node.reader.whois(&question, &mut || ControlFlow::Continue(())).unwrap();
         assert_eq!(
             archive.whois(&question, when, Some(node.name)).await.unwrap().nodes[node.name],
             expected,

@@ -195,7 +195,7 @@ async fn an_address_that_passed_from_a_vanished_node_to_a_new_one_is_each_ones_i
         (15, ("n2", Verdict::Exact)),
         (10, ("n2", Verdict::None)),
     ] {
-        let when = When { at: ago(minutes), within: Duration::from_secs(50) };
+        let when = When::new(ago(minutes), Duration::from_secs(50));
         let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
         let answers = archive.whois(&question, when, None).await.unwrap();
         assert_eq!(
@@ -228,7 +228,7 @@ async fn what_a_node_left_open_on_a_lost_disk_is_not_open_on_its_next() {
     }
     let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
     for (minutes, expected) in [(19, Verdict::Exact), (16, Verdict::NotRecorded), (10, Verdict::None)] {
-        let when = When { at: ago(minutes), within: Duration::from_secs(5) };
+        let when = When::new(ago(minutes), Duration::from_secs(5));
         let answers = engine.archive().whois(&question, when, None).await.unwrap();
         assert_eq!(answers.nodes["n1"].answer, expected, "{minutes}");
     }
@@ -247,7 +247,7 @@ async fn rows_that_were_deleted_or_may_have_expired_are_a_gap() {
     attempt(&engine, &node, &writer, false, true).await;
     let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
     let answer = async |minutes| {
-        let when = When { at: ago(minutes), within: Duration::from_secs(5) };
+        let when = When::new(ago(minutes), Duration::from_secs(5));
         archive.whois(&question, when, None).await.unwrap().nodes["n1"].answer
     };
     assert_eq!([answer(2 * day - 1).await, answer(20).await], [Verdict::None, Verdict::Exact]);

@@ -80,7 +80,7 @@ fn matches_past_those_that_are_judged_are_a_gap() {
     exporters.finish();
 
     let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
-    let when = When { at, within: When::DEFAULT_WITHIN };
+    let when = When::new(at, When::DEFAULT_WITHIN);
     let asked = async { engine.archive().whois(&question, when, None).await.unwrap().gaps };
     let gaps = tokio::runtime::Runtime::new().unwrap().block_on(asked);
     assert!(gaps.iter().any(|gap| gap.reason.starts_with("too many connections match")), "{gaps:?}");

@@ -82,8 +82,8 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         counts: (random.u8(..20) > 0).then(Counts::default),
         unresolved: random.u8(..30) == 0,
         peer_unresolved: random.u8(..30) == 0,
-        outside_unknown: false,
-        backend_unknown: false,
+        outside_unknown: id.is_multiple_of(11),
+        backend_unknown: id.is_multiple_of(13),
         tunnel: random.u8(..20) == 0,
     }
 }

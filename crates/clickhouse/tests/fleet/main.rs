@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod answers;
+mod candidates;
 mod faults;
 mod limits;
 mod made_up;

@@ -38,7 +38,7 @@ async fn catch_up(inserter: &mut Inserter, tail: &mut Tail) {
 
 async fn verdict(engine: &Engine, node: &Node, at: Timestamp) -> Verdict {
     let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
-    let when = When { at, within: Duration::from_secs(5) };
+    let when = When::new(at, Duration::from_secs(5));
     engine.archive().whois(&question, when, Some(node.name)).await.unwrap().nodes[node.name].answer
 }
 

@@ -41,7 +41,8 @@ impl Page {
             seconds(status.history_from),
         );
         self.one("history_bytes", "What the history takes on disk.", status.disk_bytes);
-        let last_gap = status.gaps.iter().map(|gap| seconds(gap.to)).max();
+        let last_gap =
+            status.gaps.iter().filter(|gap| !gap.is_passing_unseen()).map(|gap| seconds(gap.to)).max();
         self.one("last_gap_time_seconds", "When the latest gap ended, or 0.", last_gap.unwrap_or(0));
         self.one("open_connections", "Connections that are open.", status.open_connections);
         self.one("pods", "Pods on the node.", status.pods);

@@ -116,6 +116,8 @@ fn log_record(log: &mut Fields, interval: &Interval, now: Timestamp) {
     attributes.flag("podwire.final", Some(interval.is_final));
     attributes.flag("podwire.unresolved", record.unresolved.then_some(true));
     attributes.flag("podwire.peer_unresolved", record.peer_unresolved.then_some(true));
+    attributes.flag("podwire.outside_unknown", record.outside_unknown.then_some(true));
+    attributes.flag("podwire.backend_unknown", record.backend_unknown.then_some(true));
     attributes.flag("podwire.tunnel", record.tunnel.then_some(true));
     attributes.int("podwire.tx_bytes", record.counts.map(|counts| counts.tx_bytes));
     attributes.int("podwire.rx_bytes", record.counts.map(|counts| counts.rx_bytes));
@@ -155,6 +157,7 @@ mod tests {
         process.pid process.executable.name dns.question.name log.record.uid
         podwire.flow podwire.id podwire.proto podwire.direction podwire.outcome podwire.start podwire.from
         podwire.end podwire.final podwire.unresolved podwire.peer_unresolved podwire.tunnel
+        podwire.outside_unknown podwire.backend_unknown
         podwire.tx_bytes podwire.rx_bytes podwire.tx_packets podwire.rx_packets
         podwire.outside.address podwire.outside.port podwire.backend.address podwire.backend.port
         podwire.origin.address podwire.origin.port podwire.owner.kind podwire.owner.name podwire.owner.workload
@@ -178,6 +181,7 @@ mod tests {
                 "dns": "web.example", "local": end, "remote": end, "outside": end, "backend": end, "origin": end,
                 "tx_bytes": 1, "rx_bytes": 1, "tx_packets": 1, "rx_packets": 1,
                 "unresolved": true, "peer_unresolved": true, "tunnel": true,
+                "outside_unknown": true, "backend_unknown": true,
             }))
             .unwrap();
             describe_owner(&mut written.attributes(1), &record);

@@ -41,12 +41,9 @@ fn a_stepped_clock_loses_no_record_and_ends_none_before_its_start() {
         );
         for record in records {
             assert!(record.end >= Some(record.start), "{record:?}");
-            let when = Some(When { at: record.start, within: ms(100) });
+            let when = Some(When::new(record.start, ms(100)));
             let question = Question { address: Some(record.local), when, ..Question::default() };
-            assert_eq!(
-                reader.whois(&question, &[], &mut || ControlFlow::Continue(())).unwrap().matches,
-                [record]
-            );
+            assert_eq!(reader.whois(&question, &mut || ControlFlow::Continue(())).unwrap().matches, [record]);
         }
         assert!(node.intervals.iter().all(|interval| interval.from <= interval.to));
     }

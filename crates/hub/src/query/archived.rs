@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use podwire_api::serving::Writer;
 use podwire_api::{Coverage, Event, FlowsQuery};
 use podwire_clickhouse::{Answers, Archive, Failure, Survey};
-use podwire_model::{Answer, Gap, Question, SourceStatus, Timestamp, When, Window};
+use podwire_model::{Answer, Gap, Holder, Question, SourceStatus, Timestamp, When, Window};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::verdict::Evidence;
@@ -57,24 +57,35 @@ impl<C: Cluster> Hub<C> {
         let members = if is_for_everyone { self.members(window) } else { Vec::new() };
         for (node, life) in members.into_iter().chain(only.map(|node| (node.to_owned(), window))) {
             let missing = || vec![Gap { from: life.since, to: life.until, reason: UNKNOWN_TO_IT.to_owned() }];
-            nodes.entry(node).or_insert_with(|| Answer::judge(&question, Vec::new(), missing(), true));
+            nodes
+                .entry(node)
+                .or_insert_with(|| Answer::judge(&question, Vec::new(), missing(), Holder::Unknown));
         }
         for (node, answer) in &mut nodes {
-            cut_at_departure(&mut answer.gaps, departures.get(node), window);
+            let left = departures.get(node);
+            cut_at_departure(&mut answer.gaps, left, window);
+            // ClickHouse lets a silent node keep its addresses, which one that has left does not.
+            let since = left.filter(|left| answer.node_address && **left < window.until);
+            answer
+                .gaps
+                .extend(since.map(|left| Gap::not_held(Window { since: window.since.max(*left), ..window })));
         }
-        let unsure = nodes.iter().filter(|(_, answer)| !answer.gaps.is_empty());
+        let is_whole = |answer: &Answer| {
+            answer.gaps.iter().all(|gap| gap.is_passing_unseen() || gap.reason == Gap::NOT_HELD)
+        };
+        let unsure = nodes.iter().filter(|(_, answer)| !is_whole(answer));
         let agents = unsure.filter_map(|(node, _)| self.agents.get(node)).collect();
         let ask = |agent: Agent| async move { agent.client.whois(question).await };
         let mut heard = self.ask_each(agents, deadline, ask);
         while let Some((agent, answer)) = heard.next().await {
             // An agent with a new disk, or a short retention, may know less.
             if let (Ok(answer), Some(archived)) = (answer, nodes.get_mut(&*agent.node))
-                && (answer.gaps.is_empty() || answer.matches.len() > archived.matches.len())
+                && (is_whole(&answer) || answer.matches.len() > archived.matches.len())
             {
                 *archived = answer;
             }
         }
-        let mut evidence = Evidence { gaps, ..Evidence::default() };
+        let mut evidence = Evidence::new(&question, gaps);
         nodes.into_iter().for_each(|(node, answer)| evidence.add(&node.into(), answer));
         evidence
     }

@@ -104,7 +104,7 @@ async fn unanswered<T>(clickhouse: &TcpListener, asked: impl Future<Output = T>)
 #[tokio::test]
 async fn a_silent_clickhouse_is_given_up_after_12_s() {
     let (hub, clickhouse) = hub_with_clickhouse().await;
-    let when = Some(When { at: now() - HOUR, within: When::DEFAULT_WITHIN });
+    let when = Some(When::new(now() - HOUR, When::DEFAULT_WITHIN));
     let question = Question { address: "192.0.2.11:40000".parse().ok(), when, ..Question::default() };
     let evidence = unanswered(&clickhouse, hub.ask_archive(question, None, Instant::now() + HOUR)).await;
     assert_eq!(evidence.unwrap().err().unwrap().problem, "ClickHouse gave no answer in 12s");

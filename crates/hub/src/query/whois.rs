@@ -7,7 +7,7 @@ use http::StatusCode;
 use podwire_api::serving::Refused;
 use podwire_clickhouse::Failure;
 use podwire_model::{
-    Answer, Endpoint, FarEnd, Finding, Gap, Identity, Kind, Lookups, Party, Proto, Question, Record,
+    Answer, Endpoint, FarEnd, Finding, Gap, Holder, Identity, Kind, Lookups, Party, Proto, Question, Record,
     Timestamp, When, Window,
 };
 use tokio::time::Instant;
@@ -29,10 +29,10 @@ impl<C: Cluster> Hub<C> {
         };
         let mut evidence = self.archived_or(question, None, deadline, agents).await;
         self.join_hops(&question, &mut evidence, deadline).await;
-        check_visible(scope, &evidence.ends, evidence.omitted > 0)?;
+        check_visible(scope, evidence.ends.iter().map(|found| &found.record), evidence.has_omitted())?;
         let held = question.address.map(|end| self.holder(end.ip, window_of(&question).until.min(now())));
         evidence.service = held.and_then(|found| found.peer.service_name());
-        Ok(evidence.judge(&question))
+        Ok(evidence.judge())
     }
 
     /// From ClickHouse alone, whose failure is then an error.
@@ -43,7 +43,7 @@ impl<C: Cluster> Hub<C> {
             Err(failure) => return Some(Err(failure)),
         };
         self.join_hops(&question, &mut evidence, deadline).await;
-        Some(Ok(evidence.judge(&question)))
+        Some(Ok(evidence.judge()))
     }
 
     /// Nodes that share a key give one owner the same token, so the first that knows it is enough.
@@ -66,7 +66,8 @@ impl<C: Cluster> Hub<C> {
                 Err(cause) => gaps.push(gap(&node, ever, cause)),
             }
         }
-        let mut answer = unknown.unwrap_or_else(|| Answer::judge(&Question::default(), vec![], vec![], true));
+        let mut answer =
+            unknown.unwrap_or_else(|| Answer::judge(&Question::default(), vec![], vec![], Holder::Workload));
         gaps.into_iter().for_each(|gap| answer.add_gap(gap));
         Ok(answer)
     }
@@ -75,18 +76,24 @@ impl<C: Cluster> Hub<C> {
     async fn ask_holder(&self, question: Question, deadline: Instant) -> Option<Evidence> {
         let (ip, window) = (question.address?.ip, window_of(&question));
         let then = self.holder(ip, window.until.min(now()));
-        if let Some(node) = then.peer.node.filter(|_| then.is_final && then.since <= window.since) {
-            return Some(self.ask_agent(&node, question, deadline).await);
+        let is_vouched = then.is_final && then.since <= window.since && then.peer.node.is_some();
+        // Where the hub has not seen the whole of that time, the present holder is worth asking first.
+        let Party { identity, node, .. } = if is_vouched { then.peer } else { self.holder(ip, now()).peer };
+        let is_of_a_pod = node.is_some() && identity.kind != Kind::Node;
+        if is_of_a_pod && !is_vouched && question.when.is_some() {
+            return None;
         }
-        // The hub has not seen the whole of that time. A node's own address stays put, unlike a pod's,
-        // so it is enough that the node does not disown it.
-        let Party { identity, node, .. } = self.holder(ip, now()).peer;
-        let node = match node {
-            Some(node) => Some(node).filter(|_| identity.kind == Kind::Node || question.when.is_none()),
-            None => self.only_agent_at(ip).map(|agent| agent.node),
-        }?;
+        let node = node.or_else(|| self.only_agent_at(ip).map(|agent| agent.node))?;
         let evidence = self.ask_agent(&node, question, deadline).await;
-        (evidence.is_ours || !evidence.gaps.is_empty()).then_some(evidence)
+        // A node's address can move before its Node says so, and only the agent knows when it had it.
+        let is_enough = match evidence.holder {
+            _ if is_of_a_pod && is_vouched => true,
+            Holder::Node => evidence.is_held_throughout(),
+            Holder::Workload => evidence.is_held_throughout() && (is_vouched || question.when.is_none()),
+            // The answer will be unsure whoever else is asked.
+            Holder::Unknown => evidence.gaps.iter().any(|gap| !gap.is_passing_unseen()),
+        };
+        is_enough.then_some(evidence)
     }
 
     pub(super) fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
@@ -129,14 +136,16 @@ impl<C: Cluster> Hub<C> {
             None => None,
         };
         let (mut evidence, Window { since: from, until: to }) = (agents.await, window_of(&question));
-        if let Some(failure) = failure.filter(|_| !evidence.gaps.is_empty() || !evidence.is_ours) {
+        if let Some(failure) =
+            failure.filter(|_| !evidence.gaps.is_empty() || evidence.holder == Holder::Unknown)
+        {
             evidence.gaps.push(Gap { from, to, reason: failure.to_string() });
         }
         evidence
     }
 
     async fn ask_agent(&self, node: &str, question: Question, deadline: Instant) -> Evidence {
-        let mut evidence = Evidence::default();
+        let mut evidence = Evidence::new(&question, Vec::new());
         let answer = match self.agents.get(node) {
             Some(agent) => in_time(self.timing.node_timeout, deadline, agent.client.whois(question)).await,
             None => Err(NO_LINK.to_owned()),
@@ -149,9 +158,8 @@ impl<C: Cluster> Hub<C> {
     }
 
     async fn ask_every_agent(&self, question: Question, deadline: Instant) -> Evidence {
-        let (agents, window, mut evidence) =
-            (self.agents.linked(), window_of(&question), Evidence::default());
-        evidence.gaps = self.absences(window, &agents);
+        let (agents, window) = (self.agents.linked(), window_of(&question));
+        let mut evidence = Evidence::new(&question, self.absences(window, &agents));
         let ask = |agent: Agent| async move { agent.client.whois(question).await };
         let mut answers = self.ask_each(agents, deadline, ask);
         while let Some((agent, answer)) = answers.next().await {
@@ -168,8 +176,12 @@ fn window_of(question: &Question) -> Window {
     question.when.map_or_else(present, When::window)
 }
 
-fn check_visible(scope: &Scope, matches: &[Record], has_more: bool) -> Result<(), Refused> {
-    if *scope == Scope::Everything || (!has_more && matches.iter().all(|record| scope.shows(record))) {
+fn check_visible<'a>(
+    scope: &Scope,
+    matches: impl IntoIterator<Item = &'a Record>,
+    has_more: bool,
+) -> Result<(), Refused> {
+    if *scope == Scope::Everything || (!has_more && matches.into_iter().all(|record| scope.shows(record))) {
         return Ok(());
     }
     Err(Refused::new(StatusCode::FORBIDDEN, "forbidden: a connection outside your namespaces may match"))

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use podwire_api::{Backend, Batch, Failure};
-use podwire_model::{Answer, FlowId, Gap, Interval, Question, Record, Status, Timestamp, Window};
+use podwire_model::{Answer, FlowId, Gap, Holder, Interval, Question, Record, Status, Timestamp, Window};
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
 
 pub(crate) struct Script {
     pub records: Vec<Record>,
     pub gaps: Vec<Gap>,
-    /// Its addresses begin this way.
+    /// Its addresses begin this way. The first is the node's own.
     pub addresses: &'static [&'static str],
     /// It tells its coverage, and then cannot search.
     pub fails: bool,
@@ -92,17 +92,21 @@ impl Backend for Script {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        let matches = self.records.iter().filter(|record| question.matches(record)).cloned().collect();
-        let is_ours = question
-            .address
-            .is_none_or(|end| self.addresses.iter().any(|own| end.ip.to_string().starts_with(own)));
-        Ok(Answer::judge(&question, matches, self.gaps.clone(), is_ours))
+        let ip = question.address.map(|end| end.ip.to_string());
+        let holder = match ip.map(|ip| self.addresses.iter().position(|own| ip.starts_with(own))) {
+            Some(Some(0)) => Holder::Node,
+            Some(None) => Holder::Unknown,
+            _ => Holder::Workload,
+        };
+        let may_match = |record: &&Record| question.may_match(record, holder == Holder::Node);
+        let matches = self.records.iter().filter(may_match).cloned().collect();
+        Ok(Answer::judge(&question, matches, self.gaps.clone(), holder))
     }
 
     async fn token(&self, token: String) -> Result<Answer, Failure> {
         let matches =
             self.records.iter().filter(|record| record.owner.identity.name.as_ref() == Some(&token));
-        Ok(Answer::judge(&Question::default(), matches.cloned().collect(), vec![], true))
+        Ok(Answer::judge(&Question::default(), matches.cloned().collect(), vec![], Holder::Workload))
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
-use podwire_model::{Answer, Gap, Question, Verdict, When};
+use podwire_model::{Answer, Gap, Question, Verdict, When, Window};
 use serde_json::json;
 
 use crate::agent::{Script, pod, record, then, visit};
 use crate::rig::{N1, N2, N3, Rig, reasons};
 
 fn question(address: &str, peer: &str) -> Question {
-    let when = Some(When { at: then(), within: When::DEFAULT_WITHIN });
+    let when = Some(When::new(then(), When::DEFAULT_WITHIN));
     Question { address: address.parse().ok(), peer: peer.parse().ok(), proto: None, when }
 }
 
@@ -145,4 +145,63 @@ async fn forwarded_matches_past_those_that_are_followed_make_the_answer_ambiguou
         let answer = ask(&rig, "192.0.2.11:30080", "").await;
         assert_eq!(answer.answer, verdict, "{:?}", answer.reason);
     }
+}
+
+/// A connection of `namespace`'s pod, whose outside end is not known.
+fn hidden(namespace: &str, local: &str) -> podwire_model::Record {
+    let believed = json!({"outside": "192.0.2.11:37250", "outside_unknown": true});
+    record("out", pod(namespace, "cart"), local, "203.0.113.5:80", believed)
+}
+
+#[tokio::test]
+async fn a_nodes_candidate_stays_one() {
+    let scripts = [Script::new(N1, &[hidden("shop", "10.244.1.2:1")]), Script::new(N2, &[])];
+    let rig = Rig::start(scripts).await;
+    for address in ["192.0.2.11:37250", "192.0.2.11:9"] {
+        let answer = ask(&rig, address, "203.0.113.5:80").await;
+        assert_eq!(matches(&answer), (Verdict::Ambiguous, vec!["n1 shop/cart".into()]));
+        assert_eq!((answer.candidates_from, answer.node_address), (Some(0), true));
+    }
+    assert_eq!(ask(&rig, "192.0.2.11:9", "203.0.113.6").await.answer, Verdict::None);
+    assert_eq!(ask(&rig, "10.244.1.2:1", "").await.answer, Verdict::Exact);
+}
+
+#[tokio::test]
+async fn a_hop_that_leads_to_a_candidate_is_no_sure_match() {
+    let [hop, mut end] = visit();
+    (end.remote, end.backend_unknown) = ("10.244.2.1:1".parse().unwrap(), true);
+    let rig = Rig::start([Script::new(N1, &[hop]), Script::new(N2, &[end])]).await;
+    let answer = ask(&rig, "192.0.2.11:30080", "198.51.100.7:5000").await;
+    assert_eq!(matches(&answer), (Verdict::Ambiguous, vec!["n2 shop/web".into(), "n1".into()]));
+}
+
+#[tokio::test]
+async fn what_passes_a_node_unseen_spares_only_a_question_with_both_ends() {
+    let gap = Gap { from: then(), to: then(), reason: Gap::PASSING_UNSEEN.to_owned() };
+    let rig = Rig::start([Script { gaps: vec![gap], ..caller(N1, "shop") }]).await;
+    for (address, peer, verdict) in [
+        ("192.0.2.11:37250", "203.0.113.5", Verdict::Exact),
+        ("192.0.2.11:37250", "", Verdict::Ambiguous),
+        ("", "203.0.113.5:80", Verdict::Ambiguous),
+        ("192.0.2.11:9", "203.0.113.5", Verdict::NotRecorded),
+    ] {
+        assert_eq!(ask(&rig, address, peer).await.answer, verdict, "{address} {peer}");
+    }
+}
+
+#[tokio::test]
+async fn an_address_that_moved_is_asked_of_both_its_nodes() {
+    let window = question("", "").when.unwrap().window();
+    let moved = then() + Duration::from_secs(10);
+    let [before, after] =
+        [Window { until: moved, ..window }, Window { since: moved, ..window }].map(Gap::not_held);
+    // The cluster says that it is n1's, which took it from n2.
+    let rig = Rig::start([
+        Script { gaps: vec![before], ..Script::new(N1, &[]) },
+        Script { gaps: vec![after], ..caller(N1, "bank") },
+    ])
+    .await;
+    let answer = ask(&rig, "192.0.2.11", "").await;
+    assert_eq!((matches(&answer), answer.gaps), ((Verdict::Exact, vec!["n2 bank/cart".into()]), vec![]));
+    assert_eq!(ask(&rig, "192.0.2.11:9", "").await.answer, Verdict::None);
 }

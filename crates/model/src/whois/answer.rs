@@ -1,14 +1,21 @@
 //! The answer, and the rule for how sure it is.
 
-use std::cmp::Reverse;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PublicAddress, Question, When};
-use crate::{Gap, Party, Record, Window, named_enum};
+use super::fit::Cause;
+use super::{Fit, Match, Matches, PublicAddress, Question, When};
+use crate::{Gap, Record, Window, is_false, named_enum};
 
 const NOTHING_BUT_GAP: &str = "nothing matches, but the record has a gap";
 const MATCH_BESIDE_GAP: &str = "the record has a gap, so others may match too";
+const BY_PEER: &str =
+    "asked by the peer alone, which gives only candidates; a node that was not asked may have more";
+const NOT_OURS: &str = "the address is not known to have been this node's; map a cloud's public address with \
+                        `whois --public-address`, or ask by --peer alone if it is a NAT gateway's";
+/// How late an agent may learn that its node has a new address.
+const LATE_NOTICE: Duration = Duration::from_secs(3);
 
 named_enum! {
     /// How sure an answer is.
@@ -17,7 +24,7 @@ named_enum! {
         Exact = "exact",
         /// The address is ours, everything was recorded, and nothing matches.
         None = "none",
-        /// Something matches, but with several owners, an unknown one, or beside a gap.
+        /// Something matches, but only as a candidate, with several owners or an unknown one, or beside a gap.
         Ambiguous = "ambiguous",
         /// Nothing matches, but we might have missed it.
         NotRecorded = "not-recorded",
@@ -41,8 +48,11 @@ pub struct Answer {
     pub answer: Verdict,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// The likeliest first, and at most [`Answer::MAX_MATCHES`].
+    /// The likeliest first, with at least one of each owner.
     pub matches: Vec<Record>,
+    /// The place in `matches` from which they are only candidates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub candidates_from: Option<usize>,
     /// How many further matches the verdict took into account.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub matches_omitted: Option<usize>,
@@ -53,16 +63,67 @@ pub struct Answer {
     /// How the address that was asked about leads to the one in the records.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub public_address: Option<PublicAddress>,
+    /// The address was a node's own, or a public one that led to it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub node_address: bool,
+}
+
+/// Who had the address in question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    /// The node, as its own address or as a public one.
+    Node,
+    /// Something else on the node, such as a pod. Also for a question that gives no address.
+    Workload,
+    Unknown,
 }
 
 impl Answer {
+    /// An answer lists more only to have a match of each owner.
     pub const MAX_MATCHES: usize = 1000;
+    pub const MAX_OWNERS: usize = 4000;
 
-    /// Judges all the records that match a question, beside the gaps that touch it.
-    pub fn judge(question: &Question, matches: Vec<Record>, gaps: Vec<Gap>, address_is_ours: bool) -> Self {
-        let mut found = Matches::new(question);
-        matches.into_iter().for_each(|record| found.add(record));
-        found.judge(gaps, address_is_ours)
+    /// Judges all the records that [may match](Question::may_match), beside the gaps that touch the question.
+    pub fn judge(question: &Question, records: Vec<Record>, gaps: Vec<Gap>, holder: Holder) -> Self {
+        let (timeless, mut found) = (Question { when: None, ..*question }, Matches::new(question));
+        for record in records {
+            if let Some(fit) = timeless.fit(&record, holder == Holder::Node) {
+                found.add(Match { fit, record });
+            }
+        }
+        found.judge(gaps, holder)
+    }
+
+    pub fn is_candidate(&self, place: usize) -> bool {
+        self.candidates_from.is_some_and(|first| place >= first)
+    }
+
+    /// Takes out the matches, to be judged again beside those of other nodes. A candidate stays one.
+    pub fn take_matches(&mut self, question: &Question) -> Vec<Match> {
+        let plain = Question { when: None, ..*question };
+        let behind = plain.behind(self.public_address.as_slice()).map(|(behind, _)| behind);
+        let doubt = |record: &Record| {
+            let fits = behind.iter().chain([&plain]).filter_map(|it| it.fit(record, self.node_address));
+            fits.filter(|fit| !fit.is_sure()).min().unwrap_or_else(|| plain.candidate(record, Cause::Mapped))
+        };
+        let fits = self.matches.iter().enumerate();
+        let fits: Vec<_> = fits
+            .map(|(place, record)| if self.is_candidate(place) { doubt(record) } else { Fit::Sure })
+            .collect();
+        fits.into_iter().zip(self.matches.drain(..)).map(|(fit, record)| Match { fit, record }).collect()
+    }
+
+    /// For an answer about a public address that is on the node's interface, if nothing matched. `question` and
+    /// `behind` are about the address that it is mapped to, whose matches become candidates.
+    #[must_use]
+    pub fn or_behind(self, question: &Question, behind: Self) -> Self {
+        let (timeless, mut found) = (Question { when: None, ..*question }, Matches::new(question));
+        for record in behind.matches {
+            if let Some(fit) = timeless.fit_behind_own(&record) {
+                found.add(Match { fit, record });
+            }
+        }
+        if found.is_empty() { self } else { found.judge(self.gaps, Holder::Node) }
     }
 
     /// Takes into account a gap that was not known when the matches were judged.
@@ -80,97 +141,92 @@ impl Answer {
     }
 }
 
-/// The matches of a question. However many are added, only the likeliest are kept, and all are judged.
-#[derive(Debug)]
-pub struct Matches {
-    question: Question,
-    likeliest: Vec<Record>,
-    count: usize,
-    first_owner: Option<Party>,
-    has_unresolved: bool,
-    has_unknown: bool,
-    has_several_owners: bool,
-}
-
 impl Matches {
-    pub fn new(question: &Question) -> Self {
-        Self {
-            question: *question,
-            likeliest: Vec::new(),
-            count: 0,
-            first_owner: None,
-            has_unresolved: false,
-            has_unknown: false,
-            has_several_owners: false,
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.count == 0
-    }
-
-    pub fn add(&mut self, record: Record) {
-        self.count += 1;
-        self.has_unresolved |= record.unresolved;
-        self.has_unknown |= !is_known(&record);
-        self.has_several_owners |=
-            !self.first_owner.get_or_insert_with(|| record.owner.clone()).same_owner(&record.owner);
-        self.likeliest.push(record);
-        if self.likeliest.len() >= 2 * Answer::MAX_MATCHES {
-            self.keep_the_likeliest();
-        }
-    }
-
-    /// `gaps` are those that touch the question.
-    pub fn judge(mut self, gaps: Vec<Gap>, address_is_ours: bool) -> Answer {
-        self.keep_the_likeliest();
-        let (answer, reason) = self.verdict(!gaps.is_empty(), address_is_ours);
+    /// The answer of one node. `gaps` are those that touch the question.
+    pub fn judge(self, gaps: Vec<Gap>, holder: Holder) -> Answer {
         // Behind a shared gateway, one node's candidates are not the whole of them.
-        let caveat = self.question.address.is_none().then_some(
-            "asked by the peer alone, which gives only candidates; a node that was not asked may have more",
-        );
-        let reasons: Vec<_> = reason.into_iter().chain(caveat).collect();
+        let is_by_peer = self.question.address.is_none();
+        let mut answer = self.judge_for_every_node(gaps, holder);
+        if is_by_peer {
+            answer.reason =
+                Some(answer.reason.map_or(BY_PEER.to_owned(), |reason| format!("{reason}; {BY_PEER}")));
+        }
+        answer
+    }
+
+    /// The same, where every node that might have a match was asked.
+    pub fn judge_for_every_node(mut self, gaps: Vec<Gap>, holder: Holder) -> Answer {
+        self.keep_the_likeliest();
+        let (answer, reason) = self.verdict(&gaps, holder);
+        if answer == Verdict::Exact {
+            self.keep_the_sure();
+        }
         Answer {
             answer,
-            reason: (!reasons.is_empty()).then(|| reasons.join("; ")),
-            matches_omitted: Some(self.count - self.likeliest.len()).filter(|omitted| *omitted > 0),
-            matches: self.likeliest,
+            reason: reason.map(str::to_owned),
+            candidates_from: self.kept.iter().position(|found| !found.fit.is_sure()),
+            matches_omitted: Some(self.omitted()).filter(|omitted| *omitted > 0),
+            matches: self.kept.into_iter().map(|found| found.record).collect(),
             gaps,
             window: self.question.when.map(When::window),
             public_address: None,
+            node_address: holder == Holder::Node && self.question.address.is_some(),
         }
     }
 
-    fn verdict(&self, has_gap: bool, address_is_ours: bool) -> (Verdict, Option<&'static str>) {
-        let (verdict, reason) = match self.is_empty() {
-            true if has_gap => (Verdict::NotRecorded, NOTHING_BUT_GAP),
-            true if !address_is_ours => (
-                Verdict::NotRecorded,
-                "the address is not known to be this node's; map a cloud's public address with --public-address, \
-                 or ask by --peer alone if it is a NAT gateway's",
-            ),
-            true => (Verdict::None, "no connection matches"),
-            false if self.has_unresolved => {
-                (Verdict::Ambiguous, "the container runtime has not confirmed the owner")
-            }
-            false if self.has_unknown => (Verdict::Ambiguous, "a matching connection has no known owner"),
-            false if self.has_several_owners => (Verdict::Ambiguous, "connections of several owners match"),
-            false if has_gap => (Verdict::Ambiguous, MATCH_BESIDE_GAP),
-            false => return (Verdict::Exact, None),
+    fn verdict(&self, gaps: &[Gap], holder: Holder) -> (Verdict, Option<&'static str>) {
+        let Some(likeliest) = self.kept.first() else {
+            return match holder {
+                _ if !gaps.is_empty() => (Verdict::NotRecorded, Some(NOTHING_BUT_GAP)),
+                Holder::Unknown => (Verdict::NotRecorded, Some(NOT_OURS)),
+                Holder::Node | Holder::Workload => (Verdict::None, Some("no connection matches")),
+            };
         };
-        (verdict, Some(reason))
+        let sure = || self.kept.iter().filter(|found| found.fit.is_sure()).map(|found| &found.record);
+        let is_another =
+            |record: &Record| !record.has_known_owner() || record.owner_key() != likeliest.record.owner_key();
+        let reason = match likeliest.fit.cause() {
+            _ if self.has_too_many_owners => {
+                "more owners match than can be listed; a port or --peer narrows them down"
+            }
+            Some(Cause::HiddenNat) => {
+                "only candidates match: NAT that the agent cannot see may have changed their ends"
+            }
+            Some(Cause::Redirected) => {
+                "only candidates match: a proxy took them in their pod, and chose a port of its own"
+            }
+            Some(Cause::Mapped) => {
+                "only candidates match: they left from the address that this one is mapped to"
+            }
+            Some(Cause::Borrowed) => {
+                "only candidates match: a proxy in their pod borrowed this address from its client"
+            }
+            None if sure().any(|record| record.unresolved) => {
+                "the container runtime has not confirmed the owner"
+            }
+            None if sure().any(|record| !record.has_known_owner()) => {
+                "a matching connection has no known owner"
+            }
+            None if sure().any(is_another) => "connections of several owners match",
+            None if self.kept.iter().any(|found| is_another(&found.record)) => {
+                "a connection of another owner may match too, as one of its ends is not known"
+            }
+            None if gaps.iter().any(|gap| self.may_hide_another_owner(gap)) => MATCH_BESIDE_GAP,
+            None => return (Verdict::Exact, None),
+        };
+        (Verdict::Ambiguous, Some(reason))
     }
 
-    /// Those open at the very time come first, then those with a known owner, then the latest.
-    fn keep_the_likeliest(&mut self) {
-        let when = self.question.when;
-        self.likeliest.sort_by_key(|record| {
-            (when.map(|when| when.distance(record)), Reverse((is_known(record), record.start)))
-        });
-        self.likeliest.truncate(Answer::MAX_MATCHES);
+    /// Beside a sure match.
+    fn may_hide_another_owner(&self, gap: &Gap) -> bool {
+        let Question { address, peer, when, .. } = self.question;
+        let has_port = address.is_some_and(|end| end.port.is_some());
+        if gap.is_passing_unseen() {
+            return !has_port || peer.is_none();
+        }
+        // The match is at the very port, and the address was ours at the very time.
+        let is_in_the_margin =
+            |when: When| gap.from >= when.named().until || gap.to < when.named().since + LATE_NOTICE;
+        !(gap.reason == Gap::NOT_HELD && has_port && when.is_some_and(is_in_the_margin))
     }
-}
-
-fn is_known(record: &Record) -> bool {
-    !record.unresolved && record.owner.same_owner(&record.owner)
 }

@@ -76,6 +76,8 @@ export interface Flow {
   tx_bytes?: number;
   rx_bytes?: number;
   unresolved?: true;
+  outside_unknown?: true;
+  backend_unknown?: true;
 }
 
 export interface Connections {
@@ -89,6 +91,9 @@ export interface TimeAsRead {
   in_its_zone: string;
   zone_is_assumed: boolean;
   window: Span;
+  /** A time means all of its last unit. */
+  length_ms: number;
+  within_ms: number;
   warnings: string[];
 }
 
@@ -97,6 +102,8 @@ export interface Verdict {
   reason?: string;
   /** The matches of each owner, the likeliest first. */
   owners: Flow[][];
+  /** The owners after this many have only candidates. */
+  sure_owners: number;
   matches_omitted?: number;
   gaps: Gap[];
   at?: string;

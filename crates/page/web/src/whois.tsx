@@ -21,6 +21,7 @@ const FIELDS = {
 const MAX_OWNERS = 10;
 const MAX_IN_FULL = 3;
 const TYPING_MS = 200;
+const HIDDEN = "NAT that the agent cannot see may have changed it";
 const MEANINGS = {
   exact: "Every match has this owner, and nothing is missing from the record.",
   none: "The address is ours, the time was recorded in full, and nothing matches.",
@@ -115,15 +116,15 @@ function AsRead({ time, isLive }: { time: Asked<TimeAsRead>; isLive: boolean }):
         {isLive ? "With no time, it asks about the connections that are open now." : "A history needs a time."}
       </p>
     );
-  const { at, in_its_zone, zone_is_assumed, window, warnings } = time.answer;
-  const seconds = Math.floor((Date.parse(window.until) - Date.parse(at)) / 1000);
+  const { at, in_its_zone, zone_is_assumed, length_ms, within_ms, warnings } = time.answer;
   return (
     <>
       <p>
         Read as <b>{in_its_zone}</b>
       </p>
       <p class="quiet">
-        {at.replace(".000Z", "Z")}, give or take {seconds} s.
+        {at.replace(".000Z", "Z")}
+        {length_ms > 1000 && `, all ${length(length_ms)} of it`}, give or take {Math.floor(within_ms / 1000)} s.
         {zone_is_assumed && " It names no zone, so that one is assumed."}
       </p>
       {warnings.map((warning) => (
@@ -135,9 +136,14 @@ function AsRead({ time, isLive }: { time: Asked<TimeAsRead>; isLive: boolean }):
   );
 }
 
+function length(millis: number): string {
+  if (millis % 3_600_000 === 0 && millis > 3_600_000) return `${millis / 3_600_000} h`;
+  return millis % 60_000 === 0 && millis > 60_000 ? `${millis / 60_000} min` : `${millis / 1000} s`;
+}
+
 function Answer({ verdict }: { verdict: Verdict }): JSX.Element {
   const { answer, reason, owners, gaps, public_address: mapped } = verdict;
-  const unlisted = owners.slice(MAX_OWNERS).flat().length + (verdict.matches_omitted ?? 0);
+  const unlisted = verdict.matches_omitted ?? 0;
   return (
     <div class="padded" role="status">
       <div class={`verdict ${answer}`}>
@@ -158,8 +164,25 @@ function Answer({ verdict }: { verdict: Verdict }): JSX.Element {
       )}
       <Gaps gaps={gaps} isOpen />
       {owners.slice(0, MAX_OWNERS).map((flows, rank) => (
-        <Owner key={rank} flows={flows} rank={owners.length > 1 ? rank + 1 : undefined} />
+        <Owner
+          key={rank}
+          flows={flows}
+          rank={owners.length > 1 ? rank + 1 : undefined}
+          isCandidate={rank >= verdict.sure_owners}
+        />
       ))}
+      {owners.length > MAX_OWNERS && (
+        <ol start={MAX_OWNERS + 1} aria-label="Further owners">
+          {owners.slice(MAX_OWNERS).map((flows, place) => (
+            <li key={place}>
+              {flows[0] && ownerName(flows[0])}{" "}
+              <span class="quiet">
+                {count(flows.length, MAX_OWNERS + place >= verdict.sure_owners ? "candidate" : "connection")}
+              </span>
+            </li>
+          ))}
+        </ol>
+      )}
       {unlisted > 0 && (
         <p class="quiet">{count(unlisted, "more connection")} matched. A port or their address narrows them down.</p>
       )}
@@ -167,7 +190,13 @@ function Answer({ verdict }: { verdict: Verdict }): JSX.Element {
   );
 }
 
-function Owner({ flows, rank }: { flows: Flow[]; rank?: number }): JSX.Element | null {
+interface OwnerProps {
+  flows: Flow[];
+  rank?: number;
+  isCandidate: boolean;
+}
+
+function Owner({ flows, rank, isCandidate }: OwnerProps): JSX.Element | null {
   const [likeliest] = flows;
   if (!likeliest) return null;
   return (
@@ -177,6 +206,7 @@ function Owner({ flows, rank }: { flows: Flow[]; rank?: number }): JSX.Element |
         {ownerName(likeliest)}{" "}
         <span class="quiet">
           {likeliest.owner.kind} on {text(likeliest.node)}
+          {isCandidate && ", only a candidate"}
         </span>
       </h3>
       {flows.slice(0, MAX_IN_FULL).map((flow) => (
@@ -202,12 +232,14 @@ function Owner({ flows, rank }: { flows: Flow[]; rank?: number }): JSX.Element |
 function facts(flow: Flow): [string, string | undefined][] {
   const { owner, local, remote } = flow;
   const ends = { in: `accepted at ${local} from ${remote}`, unknown: `between ${local} and ${remote}` }[flow.direction];
+  const believed = flow.outside ? `Perhaps ${flow.outside}` : "Not known";
   return [
     ["Workload", owner.workload && `${owner.workload_kind ?? ""} ${owner.workload}`],
     ["Container", owner.container],
     ["Process", [owner.process, owner.pid && `pid ${owner.pid}`].filter(Boolean).join(", ")],
     ["Connection", `${flow.proto} ${ends ?? `from ${local} to ${remote}`}`],
-    ["Seen as", flow.outside],
+    ["Seen as", flow.outside_unknown ? `${believed}: ${HIDDEN}` : flow.outside],
+    ["Backend", flow.backend_unknown && `Not known: ${HIDDEN}`],
     ["Peer", partyName(flow.peer) ?? flow.dns],
     [
       "Time",

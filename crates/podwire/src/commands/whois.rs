@@ -5,25 +5,25 @@ pub(super) mod form;
 mod many;
 mod reply;
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use podwire_api::{Client, ClientError};
-use podwire_model::{Answer, Direction, Party, PublicAddress, Question, Record, Verdict, When};
+use podwire_model::{Answer, Direction, PublicAddress, Question, Record, Verdict, When};
 
 use super::Source;
 use crate::args::WhoisArgs;
 use crate::output::{self, Format, Style, progress};
 use crate::questions::Asked;
-use crate::time::Precision;
-use crate::{address, time, units};
+use crate::{address, time};
 
 const NEEDS_TIME: &str =
     "a history has no live connections: give a time with --at, or leave out --data-dir or --clickhouse";
 
 pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
     let (clock, words) = (args.reading.clock(), args.address.join(" "));
-    let moment = args.at.as_deref().map(|at| clock.read_instant(at)).transpose().context("--at")?;
+    let moment = args.at.as_deref().map(|at| clock.read_and_warn(at)).transpose().context("--at")?;
     let mut asked = Asked { address: None, peer: args.peer, proto: args.proto, moment };
     let within = args.within.unwrap_or(When::DEFAULT_WITHIN);
     if let Some(token) = &args.token {
@@ -54,16 +54,20 @@ pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> an
     time::show_in(asked.moment.as_ref().filter(|_| clock.zone.is_local).map_or(&clock.zone, |at| &at.zone));
     let question = asked.question(within);
     let answer = progress::while_searching(ask(&source.client()?, question, &args.public_address)).await?;
-    future_warning(&asked, within)
-        .into_iter()
-        .chain(minute_warning(&asked, within))
-        .for_each(|w| output::note(&w));
+    future_warning(&asked, within).iter().for_each(|warning| output::note(warning));
     print(&asked, Some(question), &answer, format)
 }
 
 async fn ask(client: &Client, question: Question, public: &[PublicAddress]) -> Result<Answer, ClientError> {
     let Some((inside, pair)) = question.behind(public) else { return client.whois(question).await };
-    Ok(Answer { public_address: Some(pair), ..client.whois(inside).await? })
+    let (direct, behind) = tokio::try_join!(client.whois(question), client.whois(inside))?;
+    // A node that has the address on an interface sends from it, whatever the mapping says.
+    let is_own = direct.node_address && direct.public_address.is_none();
+    Ok(match (direct.matches.is_empty(), behind.matches.is_empty()) {
+        (true, _) if is_own => direct.or_behind(&inside, behind),
+        (false, nothing_behind) if is_own || nothing_behind => direct,
+        _ => Answer { public_address: Some(pair), ..behind },
+    })
 }
 
 /// A token has no question.
@@ -90,15 +94,6 @@ fn future_warning(asked: &Asked, within: Duration) -> Option<String> {
     asked.moment.as_ref().filter(|moment| moment.at - within > now)?.future_warning(now)
 }
 
-/// A report that says 09:14 may mean 09:14:59.
-fn minute_warning(asked: &Asked, within: Duration) -> Option<String> {
-    asked.moment.as_ref().filter(|moment| moment.precision == Precision::Minute && within.as_secs() < 60)?;
-    let within = units::duration(within);
-    Some(format!(
-        "a time has no seconds, and {within} either way misses part of its minute; --within 90s does not"
-    ))
-}
-
 fn style(verdict: Verdict) -> Style {
     match verdict {
         Verdict::Exact => Style::Good,
@@ -117,13 +112,19 @@ fn is_hop(answer: &Answer, record: &Record) -> bool {
 
 /// The matches of each owner, the likeliest owner first. Unknown owners count as one.
 fn by_owner(answer: &Answer) -> Vec<Vec<&Record>> {
-    let mut owners: Vec<Vec<&Record>> = Vec::new();
+    let (mut owners, mut places) = (Vec::<Vec<&Record>>::new(), HashMap::new());
     for record in answer.matches.iter().filter(|record| !is_hop(answer, record)) {
-        let is_same = |other: &Party| other.same_owner(&record.owner) || *other == record.owner;
-        match owners.iter_mut().find(|records| is_same(&records[0].owner)) {
+        let place = *places.entry(record.owner_key()).or_insert(owners.len());
+        match owners.get_mut(place) {
             Some(records) => records.push(record),
             None => owners.push(vec![record]),
         }
     }
     owners
+}
+
+/// How many of the owners, in the order of [`by_owner`], have a sure match. The others have only candidates.
+fn sure_owners(answer: &Answer) -> usize {
+    let sure = answer.matches.iter().take(answer.candidates_from.unwrap_or(usize::MAX));
+    sure.map(Record::owner_key).collect::<HashSet<_>>().len()
 }

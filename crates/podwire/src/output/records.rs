@@ -57,6 +57,8 @@ pub(crate) const RECORD_CSV: &[CsvColumn<Record>] = &[
     ("unresolved", |record| record.unresolved.to_string()),
     ("peer_unresolved", |record| record.peer_unresolved.to_string()),
     ("tunnel", |record| record.tunnel.to_string()),
+    ("outside_unknown", |record| record.outside_unknown.to_string()),
+    ("backend_unknown", |record| record.backend_unknown.to_string()),
 ];
 
 /// These come before a record's.

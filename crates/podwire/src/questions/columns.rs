@@ -163,12 +163,12 @@ impl Columns {
         let zone = match zone.map(|name| (name, name.parse::<Zone>())) {
             // Beside the time, --tz can say what an abbreviation means.
             Some((name, Err(why))) => {
-                return clock.instant(&format!("{text} {name}")).map(Some).map_err(|_| anyhow!(why));
+                return clock.read(&format!("{text} {name}")).map(Some).map_err(|_| anyhow!(why));
             }
             Some((_, Ok(zone))) => zone,
             None => self.title_zone.as_ref().unwrap_or(&clock.zone).clone(),
         };
-        Clock { zone, ..*clock }.instant(&text).map(Some)
+        Clock { zone, ..*clock }.read(&text).map(Some)
     }
 
     fn meanings(&self) -> [(Option<usize>, &'static str); 8] {

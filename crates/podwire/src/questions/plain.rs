@@ -66,7 +66,7 @@ fn read(
     let rest = PAIR.replace_all(line, "");
     let rest = Some(rest.trim()).filter(|rest| !rest.is_empty());
     if let Some(rest) = rest {
-        clock.instant(rest)?;
+        clock.read(rest)?;
         keys.push(OUTSIDE_PAIRS.to_owned());
         values.push(rest.to_owned());
     }
@@ -173,7 +173,7 @@ fn words(line: &str, clock: &Clock, ports_may_precede_words: bool) -> anyhow::Re
     // A mail header's date is known by the comma after its weekday.
     let comma = time.first().is_some_and(|first| first.len() == 3 && line.contains(&format!("{first},")));
     let time = time.join(" ").replacen(' ', if comma { ", " } else { " " }, 1);
-    asked.moment = (!time.is_empty()).then(|| clock.instant(&time)).transpose()?;
+    asked.moment = (!time.is_empty()).then(|| clock.read(&time)).transpose()?;
     Ok(asked)
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::ZonedDateTime;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{AmbiguousOffset, TimeZone};
-use podwire_model::Timestamp;
+use podwire_model::{Timestamp, When, Window};
 use regex_lite::Regex;
 
 use super::written::{Day, Written};
@@ -17,6 +17,7 @@ const FORMS: &str =
     "is not a time such as 2026-01-06T09:14:03Z, 'Jan 6 09:14:03', 'yesterday 14:00' or '2h ago'";
 /// Well above a mail header's date with its comment.
 pub(super) const MAX_BYTES: usize = 200;
+const MILLISECOND: Duration = Duration::from_millis(1);
 /// How far a reporter's clock may be ahead of UTC.
 const FARTHEST_ZONE: Duration = Duration::from_secs(14 * 3600);
 /// RFC 2822 gives these their meaning. It reads any other name as UTC, which would be a guess.
@@ -40,7 +41,8 @@ pub(crate) enum DateOrder {
 #[derive(Clone, Debug)]
 pub(crate) struct Moment {
     pub(crate) at: Timestamp,
-    pub(crate) precision: Precision,
+    /// All that the text can mean, which is the whole of its last unit.
+    named: Window,
     /// The text's own, or else the clock's.
     pub(crate) zone: Zone,
     /// In another zone, the text would be another moment.
@@ -49,14 +51,11 @@ pub(crate) struct Moment {
     recurs_in: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Precision {
-    Day,
-    Minute,
-    Second,
-}
-
 impl Moment {
+    pub(crate) fn when(&self, within: Duration) -> When {
+        When { at: self.named.since, length: self.named.until.since(self.named.since), within }
+    }
+
     /// The name of the zone, where the text had none of its own.
     pub(crate) fn assumed_zone(&self) -> Option<String> {
         self.zone_is_assumed.then(|| self.zone.name(self.at))
@@ -101,46 +100,30 @@ impl Clock {
         moment.map_err(|why| anyhow::anyhow!("{} {why}", quoted(typed)))
     }
 
-    /// A flag's [`Self::instant`], with a warning on standard error if its day or year is in doubt.
-    pub(crate) fn read_instant(&self, typed: &str) -> anyhow::Result<Moment> {
-        let moment = self.instant(typed)?;
+    /// The same for a flag, with a warning on standard error if its day or year is in doubt.
+    pub(crate) fn read_and_warn(&self, typed: &str) -> anyhow::Result<Moment> {
+        let moment = self.read(typed)?;
         moment.recurrence_warning().iter().for_each(|warning| output::note(warning));
         Ok(moment)
     }
 
-    /// Refuses a date alone.
-    pub(crate) fn instant(&self, typed: &str) -> anyhow::Result<Moment> {
-        let moment = self.read(typed)?;
-        let date = moment.zone.at(moment.at).date();
-        anyhow::ensure!(
-            moment.precision != Precision::Day,
-            "{} is a date, not a time: add the time of day, as in '{date} 09:14:03', or search the whole day \
-             with --at '{date} 12:00' --within 12h",
-            quoted(typed)
-        );
-        Ok(moment)
-    }
-
     fn any_form(&self, text: &str) -> Result<Moment, String> {
-        let exact = |at, zone| Moment {
-            at,
-            precision: Precision::Second,
-            zone,
-            zone_is_assumed: false,
-            recurs_in: None,
-        };
-        if let Some(at) = self.relative(text).or_else(|| unix(text)) {
-            return Ok(exact(at, self.zone.clone()));
+        let exact = |at, named, zone| Moment { at, named, zone, zone_is_assumed: false, recurs_in: None };
+        if let Some((at, unit)) = self.relative(text) {
+            // An age is cut short as a clock's time is, so what is 2h old may be nearly three hours old.
+            let named = Window::through(at + MILLISECOND - unit, at);
+            return Ok(exact(at, named, self.zone.clone()));
+        }
+        if let Some(named) = unix(text) {
+            return Ok(exact(named.since, named, self.zone.clone()));
         }
         if let Some(time) = text.parse::<ZonedDateTime>().ok().or_else(|| mail(text)) {
             // jiff fills in the seconds, or the whole time of day, without saying so.
             let written = Written::parse(text.trim_start_matches("date:").split('[').next().unwrap_or(text));
-            let precision = written
-                .map_or(Precision::Second, |written| written.time.map_or(Precision::Day, |time| time.1));
-            return Ok(Moment {
-                precision,
-                ..exact(time.timestamp().into(), Zone::of(time.time_zone().clone()))
-            });
+            let unless_known = Duration::from_secs(if time.second() == 0 { 60 } else { 1 });
+            let unit = written.map_or(Some(unless_known), |written| written.time.map(|(_, unit)| unit));
+            let (at, zone) = (time.timestamp().into(), Zone::of(time.time_zone().clone()));
+            return Ok(exact(at, all_of(unit, at, &zone), zone));
         }
         match Written::parse(text.trim_start_matches("date: ")) {
             Some(written) => refuse_range(text).and_then(|()| self.resolve(&written)),
@@ -152,18 +135,25 @@ impl Clock {
         }
     }
 
-    fn relative(&self, text: &str) -> Option<Timestamp> {
+    /// With the last unit of its age.
+    fn relative(&self, text: &str) -> Option<(Timestamp, Duration)> {
         let length = text.strip_suffix(" ago").or_else(|| text.strip_prefix('-')).unwrap_or(text);
         let length = match length.split_once(' ') {
             Some(("a" | "an", unit)) => format!("1 {unit}"),
-            _ if text == "now" => return Some(self.now),
+            _ if text == "now" => return Some((self.now, MILLISECOND)),
             _ => length.to_owned(),
         };
-        units::parse_duration(&length).map(|length| self.now - length)
+        let at = self.now - units::parse_duration(&length)?;
+        let number = length.trim_end_matches(char::is_alphabetic);
+        let unit = units::parse_duration(&format!("1{}", &length[number.len()..]))?;
+        let digits = number.trim_end().trim_end_matches(|c: char| c.is_ascii_digit());
+        let decimals = if digits.ends_with(['.', ',']) { number.trim_end().len() - digits.len() } else { 0 };
+        Some((at, (unit / 10_u32.saturating_pow(decimals as u32)).max(MILLISECOND)))
     }
 
     fn resolve(&self, written: &Written) -> Result<Moment, String> {
-        let (time, precision) = written.time.unwrap_or((Time::MIN, Precision::Day));
+        let (time, unit) = written.time.unzip();
+        let time = time.unwrap_or(Time::MIN);
         let civil = |zone: &Zone| self.date(written, time, zone).map(|date| date.to_datetime(time));
         let zone = match &written.zone {
             None => self.zone.clone(),
@@ -178,7 +168,7 @@ impl Clock {
             AmbiguousOffset::Fold { before, after } => Some(("happened twice", before, after)),
         };
         // Some zones skip midnight, and a day still has a start.
-        if let Some((what, before, after)) = change.filter(|_| precision != Precision::Day) {
+        if let Some((what, before, after)) = change.filter(|_| unit.is_some()) {
             let name = zone.rules.iana_name().unwrap_or("the local zone");
             return Err(format!(
                 "{what} in {name}, as the clocks changed: add an offset, {before} or {after}"
@@ -191,7 +181,13 @@ impl Clock {
             .ok_or("has a year that is out of range")?
             .into();
         let recurs_in = self.recurs_in(written, civil, &zone);
-        Ok(Moment { at, precision, zone, zone_is_assumed: written.zone.is_none(), recurs_in })
+        Ok(Moment {
+            at,
+            named: all_of(unit, at, &zone),
+            zone,
+            zone_is_assumed: written.zone.is_none(),
+            recurs_in,
+        })
     }
 
     fn recurs_in(&self, written: &Written, taken: DateTime, zone: &Zone) -> Option<Duration> {
@@ -253,6 +249,15 @@ impl Clock {
     }
 }
 
+/// With no unit, the day that begins `at`, which a change of the clocks makes longer or shorter.
+fn all_of(unit: Option<Duration>, at: Timestamp, zone: &Zone) -> Window {
+    let next_day = || {
+        let midnight = zone.at(at).date().tomorrow().ok()?.to_datetime(Time::MIN);
+        zone.rules.to_ambiguous_timestamp(midnight).compatible().ok().map(Timestamp::from)
+    };
+    Window { since: at, until: unit.map(|unit| at + unit).or_else(next_day).unwrap_or(Timestamp::MAX) }
+}
+
 /// Programs write an offset after seconds or a `T`. Without either, a person may have meant "until".
 fn refuse_range(text: &str) -> Result<(), String> {
     static RANGE: LazyLock<Regex> =
@@ -277,8 +282,8 @@ pub(super) fn tidy(typed: &str) -> String {
     text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text).trim().to_owned()
 }
 
-/// The number of digits tells the unit, for any time from 2001 to 2286.
-pub(super) fn unix(text: &str) -> Option<Timestamp> {
+/// The number of digits tells the unit, for any time from 2001 to 2286. Gives all of its last digit.
+pub(super) fn unix(text: &str) -> Option<Window> {
     let number = text.strip_prefix('@').unwrap_or(text);
     let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((number, ""));
     let digits =
@@ -288,7 +293,9 @@ pub(super) fn unix(text: &str) -> Option<Timestamp> {
         1..10 if text.starts_with('@') => digits.get(..whole.len() + 3),
         _ => None,
     };
-    millis?.parse().ok().map(Timestamp::from_millis)
+    let since = Timestamp::from_millis(millis?.parse().ok()?);
+    let unwritten = millis?.len().saturating_sub(whole.len() + fraction.len());
+    Some(Window { since, until: since + MILLISECOND * 10_u32.pow(unwritten as u32) })
 }
 
 /// A mail header's date, known by its name or by the weekday and comma that it begins with.

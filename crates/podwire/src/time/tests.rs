@@ -127,13 +127,11 @@ fn nothing_is_guessed() {
         ("2026-01-06 09:14-10:00", "09:14 at the offset -10:00, or the range from 09:14 to 10:00"),
         ("Jan 6 9:14\u{2013}10:00 CET", "or the range"),
         ("yesterday 09:14-10", "or the range"),
-        ("2026-01-06[Europe/Berlin]", "is a date, not a time"),
         ("0026-01-06 09:14", "out of range"),
         ("1.76769E+12", "a spreadsheet's number"),
-        ("2026-01-06", "--at '2026-01-06 12:00' --within 12h"),
     ];
     for (typed, words) in malformed.map(|typed| (typed, "is not a time such as")).into_iter().chain(named) {
-        let message = berlin().read_instant(typed).unwrap_err().to_string();
+        let message = berlin().read(typed).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
 }
@@ -146,14 +144,41 @@ fn an_offset_is_no_range_after_seconds_or_a_t() {
 }
 
 #[test]
-fn missing_seconds_are_noticed_in_every_form() {
-    let precision = |typed| berlin().read(typed).unwrap().precision;
-    for typed in
-        ["20260106T0914Z", "2026-01-06T09", "20260106T0914+0100", "20260106T0914+0100[Europe/Berlin]"]
-    {
-        assert_eq!(precision(typed), Precision::Minute, "{typed}");
+fn a_time_means_all_of_its_last_unit_in_every_form() {
+    let (second, minute, hour) = (1000, 60_000, 3_600_000);
+    for (typed, since, millis) in [
+        ("2026-01-06", "2026-01-05T23:00:00Z", 24 * hour),
+        ("2026-01-06[Asia/Tokyo]", "2026-01-05T15:00:00Z", 24 * hour),
+        ("2025-03-30", "2025-03-29T23:00:00Z", 23 * hour),
+        ("2025-10-26", "2025-10-25T22:00:00Z", 25 * hour),
+        ("yesterday", "2026-01-06T23:00:00Z", 24 * hour),
+        ("yesterday 2pm", "2026-01-07T13:00:00Z", hour),
+        ("2026-01-06T09", "2026-01-06T08:00:00Z", hour),
+        ("2026-01-06T09Z", "2026-01-06T09:00:00Z", hour),
+        ("9:14", "2026-01-08T08:14:00Z", minute),
+        ("yesterday noon", "2026-01-07T11:00:00Z", minute),
+        ("20260106T0914+0100", "2026-01-06T08:14:00Z", minute),
+        ("20260106T0914+0100[Europe/Berlin]", "2026-01-06T08:14:00Z", minute),
+        ("Tue, 6 Jan 2026 10:14 +0100", "2026-01-06T09:14:00Z", minute),
+        ("Tue, 6 Jan 2026 10:14:00 +0100", "2026-01-06T09:14:00Z", second),
+        ("20260106T091400Z", "2026-01-06T09:14:00Z", second),
+        ("2026-01-06 9:14:03 am UTC", "2026-01-06T09:14:03Z", second),
+        ("2026-01-06 09:14:03.1Z", "2026-01-06T09:14:03.1Z", 100),
+        ("2026-01-06 09:14:03,12Z", "2026-01-06T09:14:03.12Z", 10),
+        ("2026-01-06T09:14:03.120456Z", "2026-01-06T09:14:03.12Z", 1),
+        ("1767690843", "2026-01-06T09:14:03Z", second),
+        ("@1767690843.1", "2026-01-06T09:14:03.1Z", 100),
+        ("1767690843120", "2026-01-06T09:14:03.12Z", 1),
+        ("1767690843120456", "2026-01-06T09:14:03.12Z", 1),
+        ("now", "2026-01-08T12:00:00Z", 1),
+        ("5m", "2026-01-08T11:54:00.001Z", minute),
+        ("1h0m", "2026-01-08T10:59:00.001Z", minute),
+        ("2 hours ago", "2026-01-08T09:00:00.001Z", hour),
+        ("1.5h", "2026-01-08T10:24:00.001Z", 6 * minute),
+    ] {
+        let when = berlin().read(typed).unwrap().when(std::time::Duration::ZERO);
+        assert_eq!((when.at, when.length.as_millis()), (since.parse().unwrap(), millis), "{typed}");
     }
-    assert_eq!(precision("20260106T091400Z"), Precision::Second);
 }
 
 #[test]

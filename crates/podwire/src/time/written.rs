@@ -1,12 +1,14 @@
 //! Takes a written date and time apart. Every word must find its place, so that nothing is passed over.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use jiff::civil::{Time, Weekday};
 use jiff::fmt::temporal::Pieces;
+use podwire_model::When;
 use regex_lite::{Captures, Regex};
 
-use super::{Precision, zone};
+use super::zone;
 use crate::pattern;
 
 const MONTHS: &str = "january february march april may june july august september october november december";
@@ -26,7 +28,8 @@ static NUMERIC_DATE: LazyLock<Regex> = pattern!(r"\b(\d{4}|\d\d?)[-/.](\d\d?)[-/
 pub(super) struct Written {
     pub(super) day: Option<Day>,
     pub(super) weekday: Option<Weekday>,
-    pub(super) time: Option<(Time, Precision)>,
+    /// With its last unit.
+    pub(super) time: Option<(Time, Duration)>,
     pub(super) zone: Option<String>,
 }
 
@@ -57,7 +60,7 @@ impl Written {
     }
 
     /// Reads what stands around the time of day.
-    fn around(mut rest: String, time: Option<(Time, Precision)>) -> Option<Self> {
+    fn around(mut rest: String, time: Option<(Time, Duration)>) -> Option<Self> {
         let whole = |found: &Captures| Some(found[0].trim().to_owned());
         let name = take(&mut rest, &ZONE_NAME, whole)?;
         let offset = take(&mut rest, &OFFSET, whole)?;
@@ -72,7 +75,7 @@ impl Written {
                 "today" => once(&mut written.day, Day::Today)?,
                 "yesterday" => once(&mut written.day, Day::Yesterday)?,
                 "last" => once(&mut written.day, Day::Last)?,
-                "noon" => once(&mut written.time, (Time::constant(12, 0, 0, 0), Precision::Minute))?,
+                "noon" => once(&mut written.time, (Time::constant(12, 0, 0, 0), Duration::from_secs(60)))?,
                 _ if let Some(index) = position(MONTHS, word) => {
                     day_is_first = !numbers.is_empty();
                     once(&mut month, index + 1)?;
@@ -110,13 +113,11 @@ impl Written {
         let pieces = Pieces::parse(stamp).ok().filter(|pieces| pieces.time_zone_annotation().is_none())?;
         let (date, offset) = (pieces.date(), pieces.to_numeric_offset());
         // jiff fills in the minutes and the seconds without saying so.
-        let clock = stamp.split_once('t').map_or("", |(_, clock)| clock).chars().filter(|c| *c != ':');
-        let has_seconds = clock.take_while(char::is_ascii_digit).count() >= "091403".len();
-        let precision = if has_seconds { Precision::Second } else { Precision::Minute };
+        let unit = When::last_unit(stamp.split_once('t').map_or("", |(_, clock)| clock));
         (zone.is_none() || offset.is_none()).then(|| Self {
             day: Some(Day::Date { year: Some(date.year()), month: date.month(), day: date.day() }),
             weekday: None,
-            time: pieces.time().map(|time| (time, precision)),
+            time: pieces.time().map(|time| (time, unit)),
             zone: offset.map(|offset| offset.to_string()).or(zone.map(str::to_owned)),
         })
     }
@@ -139,7 +140,7 @@ fn position(names: &str, word: &str) -> Option<i8> {
     names.split(' ').position(|name| word.len() >= 3 && name.starts_with(word))?.try_into().ok()
 }
 
-fn time_of_day(found: &Captures) -> Option<(Time, Precision)> {
+fn time_of_day(found: &Captures) -> Option<(Time, Duration)> {
     let number = |group| found.get(group).map_or(Some(0), |digits| digits.as_str().parse::<i8>().ok());
     let hour = match (number(1)?, found.get(5).or(found.get(6))) {
         (hour, None) => hour,
@@ -149,8 +150,8 @@ fn time_of_day(found: &Captures) -> Option<(Time, Precision)> {
     let nanoseconds = format!("{:0<9}", found.get(4).map_or("", |digits| digits.as_str())).parse().ok()?;
     // A leap second counts as the one before it.
     let second = number(3).map(|second| if second == 60 { 59 } else { second })?;
-    let precision = if found.get(3).is_some() { Precision::Second } else { Precision::Minute };
-    Some((Time::new(hour, number(2)?, second, nanoseconds).ok()?, precision))
+    let unit = When::last_unit(&format!("{:0>2}{}", &found[1], &found[0][found[1].len()..]));
+    Some((Time::new(hour, number(2)?, second, nanoseconds).ok()?, unit))
 }
 
 fn numeric_date(found: &Captures) -> Option<Day> {

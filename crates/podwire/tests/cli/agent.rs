@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Failure, Server};
-use podwire_model::{Answer, Gap, Interval, Question, Record, Status, Window};
+use podwire_model::{Answer, Gap, Holder, Interval, Question, Record, Status, Window};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::broadcast;
@@ -162,8 +162,20 @@ impl Backend for Scripted {
     }
 
     async fn whois(&self, question: Question) -> Result<Answer, Failure> {
-        let matches = self.0.records.iter().filter(|record| question.matches(record)).cloned().collect();
-        Ok(Answer::judge(&question, matches, self.gaps(), true))
+        let is_the_nodes = question.address.is_some_and(|end| end.ip.to_string() == "192.0.2.11");
+        let matches = self
+            .0
+            .records
+            .iter()
+            .filter(|record| question.may_match(record, is_the_nodes))
+            .cloned()
+            .collect();
+        Ok(Answer::judge(
+            &question,
+            matches,
+            self.gaps(),
+            if is_the_nodes { Holder::Node } else { Holder::Workload },
+        ))
     }
 
     async fn token(&self, token: String) -> Result<Answer, Failure> {
@@ -172,7 +184,7 @@ impl Backend for Scripted {
             &Question { address: "192.0.2.11".parse().ok(), ..Question::default() },
             latest,
             vec![],
-            true,
+            Holder::Workload,
         ))
     }
 

@@ -41,7 +41,6 @@ fn a_mistake_is_named_with_the_right_form() {
         ("flows -f --since 1h", "-f cannot go with --since"),
         ("status -o yaml", "\"yaml\" is not one of table, json or csv"),
         ("whois", "whois needs an address"),
-        ("whois 192.0.2.11 --at 2026-01-06", "is a date, not a time: add the time of day"),
         ("whois 192.0.2.11 --at 03/04/2026", "2026-04-03 (3 April) or 2026-03-04 (4 March)"),
         ("whois 192.0.2.11 --at 5m --tz Mars/Olympus", "--tz: \"Mars/Olympus\" is not a zone"),
         ("whois 192.0.2.11 --at 5m --within 30", "--within: \"30\" is not a duration"),

@@ -168,12 +168,10 @@ fn doubtful_times_are_answered_with_a_warning() {
     let agent = Agent::with(vec![]);
     let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(9 * 3600);
     let soon = &podwire_model::Timestamp::from(soon).to_string()[11..19];
-    for (time, words) in [(soon, "a zone further east"), ("20260106T0914Z", "no seconds")] {
-        let flag = agent.feed(&format!("whois 192.0.2.11 --tz UTC --at {time}"), "");
-        let line = agent.feed("whois - --tz UTC", format!("192.0.2.11 {time}"));
-        for ran in [flag, line] {
-            assert!(ran.code != 2 && ran.err.matches(words).count() == 1, "{ran:?}");
-        }
+    let flag = agent.feed(&format!("whois 192.0.2.11 --tz UTC --at {soon}"), "");
+    let line = agent.feed("whois - --tz UTC", format!("192.0.2.11 {soon}"));
+    for ran in [flag, line] {
+        assert!(ran.code != 2 && ran.err.matches("a zone further east").count() == 1, "{ran:?}");
     }
 }
 

@@ -146,10 +146,12 @@ fn a_public_address_is_mapped_and_one_that_was_never_ours_is_not_recorded() {
     wait_past(at + WITHIN);
     agent.stop();
 
-    // The history remembers the mapping, and one that is added after the report came works too.
+    // The history remembers the mapping, and only the asker can vouch for one that it lacks.
     let agent = Agent::start(&node, &["--public-address", "203.0.113.10=192.0.2.11"]);
     assert_names(&whois_at(&agent, "203.0.113.9:40000", at, &[]), "mail.service");
-    assert_names(&whois_at(&agent, "203.0.113.10:40000", at, &[]), "mail.service");
+    assert_eq!(whois_at(&agent, "203.0.113.10:40000", at, &[])["answer"], "not-recorded");
+    let vouched = ["--public-address", "203.0.113.10=192.0.2.11"];
+    assert_names(&whois_at(&agent, "203.0.113.10:40000", at, &vouched), "mail.service");
     assert_eq!(whois_at(&agent, "203.0.113.9:9", at, &[])["answer"], "none");
     assert_eq!(whois_at(&agent, "198.51.100.7:40000", at, &[])["answer"], "not-recorded");
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Credentials, Failure, Hubs};
 use podwire_lab::{Bound, Certificate, ControlPlane, Lab, Output, Process, wait_until};
-use podwire_model::{Answer, Gap, Question, Record, Status, Window};
+use podwire_model::{Answer, Gap, Holder, Question, Record, Status, Window};
 use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::broadcast;
@@ -155,7 +155,7 @@ impl Backend for Listed {
             &question,
             records().filter(|record| question.matches(record)).collect(),
             vec![],
-            true,
+            Holder::Workload,
         ))
     }
 

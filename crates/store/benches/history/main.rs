@@ -109,11 +109,11 @@ fn whois(dir: &Path, run: &Run, scan: Duration) -> Result<()> {
                         ..record.remote
                     }),
                     proto: None,
-                    when: Some(When { at, within: When::DEFAULT_WITHIN }),
+                    when: Some(When::new(at, When::DEFAULT_WITHIN)),
                 };
                 let (reader, began) =
                     (if is_new { Reader::new(dir) } else { reader.clone() }, Instant::now());
-                let answer = reader.whois(&question, &[], &mut go_on)?;
+                let answer = reader.whois(&question, &mut go_on)?;
                 let is_found = answer.matches.iter().any(|each| each.id == record.id);
                 if is_found {
                     Ok(began.elapsed())

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
-use podwire_model::{Gap, Question, Timestamp, Window};
+use podwire_model::{Gap, Reading, Timestamp, Window};
 use rusqlite::{Connection as Db, Result};
 
 use super::PARTS;
@@ -104,20 +104,15 @@ impl View {
 
     /// The times of rows that are gone and might have matched. The connections that went on into the
     /// next slice are among them if that is lost.
-    pub(crate) fn missing(
-        &mut self,
-        question: &Question,
-        window: Window,
-        by_socket: bool,
-        successor_is_lost: bool,
-    ) -> Result<Vec<Gap>, Error> {
+    pub(crate) fn missing(&mut self, reading: &Reading, successor_is_lost: bool) -> Result<Vec<Gap>, Error> {
+        let Reading { question, window, is_the_nodes, .. } = reading;
         self.read(|db, _| {
             let mut select = db
                 .prepare("SELECT * FROM missing WHERE since < ? AND until >= ? AND (? OR tenant NOT NULL)")?;
             let mut rows = select.query((window.until.millis(), window.since.millis(), successor_is_lost))?;
             let mut gaps = Vec::new();
             while let Some(row) = rows.next()? {
-                if Sieve::stored(row.get(3)?, row.get(4)?)?.may_match(question, by_socket) {
+                if Sieve::stored(row.get(3)?, row.get(4)?)?.may_match(question, *is_the_nodes) {
                     gaps.push(gap(row)?);
                 }
             }

@@ -3,7 +3,7 @@
 //! A sieve may wrongly say that a question could have matched, but never that it could not.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use podwire_model::{Direction, Endpoint, Question, Record};
 use rusqlite::Result;
@@ -27,6 +27,12 @@ enum Role {
     Theirs = 1,
     /// A socket's own address, which NAT hid. It is the owner's alone, so its ports are not kept.
     Hidden = 2,
+    /// The address of a pod whose connection a proxy took, which may then stand for any port and peer.
+    Redirected = 3,
+    /// Stands for every local end that is not known, under the unspecified address of its family.
+    OursUnknown = 4,
+    /// The same for remote ends, of either family.
+    TheirsUnknown = 5,
 }
 
 pub(crate) struct SieveBuilder {
@@ -46,7 +52,7 @@ impl SieveBuilder {
         (self.span, self.rows) = (self.span.joined(span), self.rows + 1);
     }
 
-    /// Notes every end that [`Question::matches`] and [`Question::matches_socket`] look at.
+    /// Notes every end that [`Question::fit`] looks at.
     pub(crate) fn add(&mut self, record: &Record, span: Span) {
         self.add_time(span);
         self.note(Role::Ours, record.seen_as());
@@ -59,6 +65,12 @@ impl SieveBuilder {
             self.note(Role::Ours, record.remote);
             self.note(Role::Theirs, record.local);
         }
+        let marks = [
+            record.is_redirected().then(|| mark(Role::Redirected, record.local.ip)),
+            record.outside_unknown.then(|| mark(Role::OursUnknown, unspecified(record.local.ip))),
+            record.backend_unknown.then(|| mark(Role::TheirsUnknown, Ipv4Addr::UNSPECIFIED.into())),
+        ];
+        self.addresses.extend(marks.into_iter().flatten().flatten());
     }
 
     pub(crate) fn finish(self) -> Sieve {
@@ -95,11 +107,17 @@ impl Sieve {
         Self { addresses: Bloom(folded), ports: None }
     }
 
-    /// `by_socket` allows for a question about an address before NAT.
-    pub(crate) fn may_match(&self, question: &Question, by_socket: bool) -> bool {
-        let is_hidden = |end: Endpoint| by_socket && self.has(Role::Hidden, Endpoint { port: None, ..end });
-        question.address.is_none_or(|end| self.has(Role::Ours, end) || is_hidden(end))
-            && question.peer.is_none_or(|end| self.has(Role::Theirs, end))
+    pub(crate) fn may_match(&self, question: &Question, is_the_nodes: bool) -> bool {
+        let is_marked = |role, ip| mark(role, ip).into_iter().all(|key| self.addresses.has(key));
+        let may_be_ours = |end: Endpoint| match is_the_nodes {
+            _ if self.has(Role::Ours, end) => true,
+            true => is_marked(Role::OursUnknown, unspecified(end.ip)),
+            false => self.has(Role::Hidden, Endpoint { port: None, ..end }),
+        };
+        let may_be_theirs =
+            |end| self.has(Role::Theirs, end) || is_marked(Role::TheirsUnknown, Ipv4Addr::UNSPECIFIED.into());
+        (question.address.is_none_or(may_be_ours) && question.peer.is_none_or(may_be_theirs))
+            || (!is_the_nodes && question.address.is_some_and(|end| is_marked(Role::Redirected, end.ip)))
     }
 
     fn has(&self, role: Role, end: Endpoint) -> bool {
@@ -107,6 +125,15 @@ impl Sieve {
         self.addresses.has(key(role, end.ip, None))
             && ports.is_none_or(|ports| ports.has(key(role, end.ip, end.port)))
     }
+}
+
+/// Two keys, so that marks add next to nothing to the share of wrong look-ups.
+fn mark(role: Role, ip: IpAddr) -> [u64; 2] {
+    [None, Some(0)].map(|port| key(role, ip, port))
+}
+
+fn unspecified(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 struct Bloom(Vec<u8>);

@@ -2,57 +2,44 @@
 //!
 //! A connection's final row holds all that an answer needs: its whole life and its total counts.
 
-mod reading;
-
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use podwire_model::{
-    Answer, Direction, Endpoint, FlowId, Gap, Matches, PublicAddress, Question, Record, Timestamp, When,
-    Window,
+    Answer, Endpoint, FlowId, Gap, Inquiry, Question, Reading, Record, Tenure, Timestamp, When, Window,
 };
 
-use self::reading::Reading;
 use crate::connection::{Connection, Span};
 use crate::coverage::IN_FLIGHT;
 use crate::error::Error;
 use crate::extent::Extent;
-use crate::gaps;
 use crate::packed::read::Pick;
 use crate::row::Row;
-use crate::snapshot::{Pulse, Search};
+use crate::snapshot::{Ends, Pulse, Search};
 use crate::survey::{Survey, Visitor};
 use crate::view::View;
+use crate::{columns, gaps, holdings};
 
 /// After the clock has been set back by up to this, the times that it had reached are not the future.
 const LONGEST_STEP_BACK: Duration = Duration::from_secs(86_400);
 
-pub(crate) fn answer(
-    survey: &mut Survey,
-    question: &Question,
-    public: &[PublicAddress],
-    pulse: Pulse,
-) -> Result<Answer, Error> {
+pub(crate) fn answer(survey: &mut Survey, question: &Question, pulse: Pulse) -> Result<Answer, Error> {
     let extent = survey.extent();
-    let when = question.when.unwrap_or(When { at: extent.until, within: Duration::ZERO });
-    let (question, window) = (Question { when: Some(when), ..*question }, when.window());
-    let readings = reading::readings(survey, &question, window, public)?;
-    let is_the_nodes = readings.iter().any(|reading| reading.is_the_nodes);
+    let when = question.when.unwrap_or(When::new(extent.until, Duration::ZERO));
+    let (window, ip) = (when.window(), question.address.map(|address| address.ip));
+    let tenures = ip.map(|ip| tenures(survey, ip, when.around())).transpose()?.unwrap_or_default();
+    let inquiry = Inquiry::new(question, when, &tenures);
     let present = present(survey, &extent);
 
-    let mut finder = Finder::new(&question, &readings, present);
-    let ours: Vec<_> = readings.iter().filter_map(|reading| reading.question.address).collect();
-    let ends: Vec<_> =
-        [ours, Vec::from_iter(question.peer)].into_iter().filter(|ends| !ends.is_empty()).collect();
+    let ends = ends(question, inquiry.readings());
+    let mut finder = Finder { inquiry, present, cut_off: BTreeMap::new(), gaps: Vec::new() };
     survey.walk(Search { ends: &ends, ..Search::new(window, pulse) }, &mut finder)?;
-    let Found { matches, through, mut gaps } = finder.finish(is_the_nodes);
+    let (inquiry, mut gaps) = finder.finish();
 
-    let is_ours = match question.address {
-        Some(address) if matches.is_empty() && !is_the_nodes => {
-            let around = Window { since: window.since - When::AROUND, until: window.until + When::AROUND };
-            was_in_use(survey, Endpoint { port: None, ..address }, Search::new(around, pulse))?
-        }
-        _ => true,
+    let was_in_use = match ip {
+        Some(ip) if inquiry.needs_a_witness() => was_in_use(survey, ip, Search::new(when.around(), pulse))?,
+        _ => false,
     };
     // Taken again, since the search may have met damage.
     gaps.extend(survey.extent().gaps);
@@ -60,8 +47,39 @@ pub(crate) fn answer(
     if extent.is_recording && when.at > present {
         gaps.push(gaps::between(present, Timestamp::MAX, gaps::FUTURE));
     }
-    let public_address = through.or_else(|| readings.iter().find_map(|reading| reading.through));
-    Ok(Answer { public_address, ..matches.judge(gaps::touching(gaps, window), is_ours) })
+    Ok(inquiry.judge(gaps::touching(gaps, window), was_in_use))
+}
+
+/// When the node had `ip`, as far as that touches `window`.
+fn tenures(survey: &mut Survey, ip: IpAddr, window: Window) -> Result<Vec<Tenure>, Error> {
+    let mut tenures = Vec::new();
+    for (number, card) in survey.cards.clone() {
+        let end =
+            survey.after(number).map_or(Timestamp::MAX, |next| next.meta.began.max(card.meta.clock_high));
+        if Span::at(card.meta.clock_low).with(end).touches(window) {
+            let found = survey.read(number, |view| view.read(|db, _| holdings::tenures(db, ip, end)))?;
+            tenures.extend(found.into_iter().flatten().filter(|tenure| tenure.window.overlaps(window)));
+        }
+    }
+    Ok(tenures)
+}
+
+/// What a row must have to be worth decoding, which is true of all that [`Question::fit`] accepts.
+fn ends(question: &Question, readings: &[Reading]) -> Vec<Ends> {
+    let mut ours = Ends::default();
+    let mut theirs = Ends { listed: Vec::from_iter(question.peer), others: vec![columns::backend_unknown()] };
+    for Reading { question, is_the_nodes, .. } in readings {
+        let Some(address) = question.address else { continue };
+        if *is_the_nodes {
+            ours.listed.push(address);
+            ours.others = vec![columns::outside_unknown()];
+        } else {
+            // A connection that a proxy in the pod took may stand for any port, and any peer.
+            ours.listed.push(Endpoint { port: None, ..address });
+            theirs.others.push(columns::HAS_BACKEND.to_owned());
+        }
+    }
+    [ours, theirs].into_iter().filter(|ends| !ends.listed.is_empty()).collect()
 }
 
 /// Up to when the connections that are open in the newest slice are known to have been open.
@@ -72,61 +90,31 @@ fn present(survey: &Survey, extent: &Extent) -> Timestamp {
     if extent.is_recording { reached + IN_FLIGHT } else { reached }
 }
 
-struct Finder<'a> {
-    readings: &'a [Reading],
+struct Finder {
+    inquiry: Inquiry,
     present: Timestamp,
-    /// As the far side would describe them, and as their own sockets would.
-    seen_from_outside: Matches,
-    seen_from_inside: Matches,
-    through: Option<PublicAddress>,
     /// Connections that went on into a lost slice. A later one may have the rest of them.
     cut_off: BTreeMap<FlowId, (Record, Span)>,
-    gaps: Vec<Gap>,
-}
-
-struct Found {
-    matches: Matches,
-    through: Option<PublicAddress>,
     /// Where rows that might have matched are gone.
     gaps: Vec<Gap>,
 }
 
-impl<'a> Finder<'a> {
-    fn new(question: &Question, readings: &'a [Reading], present: Timestamp) -> Self {
-        Self {
-            readings,
-            present,
-            seen_from_outside: Matches::new(question),
-            seen_from_inside: Matches::new(question),
-            through: None,
-            cut_off: BTreeMap::new(),
-            gaps: Vec::new(),
-        }
-    }
-
+impl Finder {
     /// Goes by `span`, which is the record's life unless the clock was stepped during it.
     fn consider(&mut self, record: &Record, span: Span) {
         self.cut_off.remove(&record.id);
-        let then = || self.readings.iter().filter(|reading| span.touches(reading.window));
-        if let Some(reading) = then().find(|reading| reading.question.matches(record)) {
-            self.through = self.through.or(reading.through);
-            self.seen_from_outside.add(record.clone());
-        } else if then().any(|reading| reading.question.matches_socket(record)) {
-            self.seen_from_inside.add(record.clone());
-        }
+        self.inquiry.consider(record, Window::through(span.earliest, span.latest));
     }
 
-    fn finish(mut self, is_the_nodes: bool) -> Found {
+    fn finish(mut self) -> (Inquiry, Vec<Gap>) {
         while let Some((_, (record, span))) = self.cut_off.pop_first() {
             self.consider(&record, span);
         }
-        let falls_back = self.seen_from_outside.is_empty() && !is_the_nodes;
-        let matches = if falls_back { self.seen_from_inside } else { self.seen_from_outside };
-        Found { matches, through: self.through, gaps: self.gaps }
+        (self.inquiry, self.gaps)
     }
 }
 
-impl Visitor for Finder<'_> {
+impl Visitor for Finder {
     fn row(&mut self, row: &Row) -> Result<(), Error> {
         if row.is_final {
             self.consider(&row.record, row.span);
@@ -147,17 +135,18 @@ impl Visitor for Finder<'_> {
     }
 
     fn packed(&mut self, view: &mut View, search: Search, successor_is_lost: bool) -> Result<(), Error> {
-        for Reading { question, window, is_the_nodes, .. } in self.readings {
-            self.gaps.extend(view.missing(question, *window, !is_the_nodes, successor_is_lost)?);
+        for reading in self.inquiry.readings() {
+            self.gaps.extend(view.missing(reading, successor_is_lost)?);
         }
         view.blocks(search, Pick::FINAL, &mut |row| self.row(row))
     }
 }
 
-/// Whether a local socket had `address`, before or after NAT.
-fn was_in_use(survey: &mut Survey, address: Endpoint, search: Search) -> Result<bool, Error> {
-    let mut witness = Witness { address, window: search.window, has_seen: false };
-    match survey.walk(Search { ends: &[vec![address]], ..search }, &mut witness) {
+/// Whether a local socket had `ip`, before or after NAT.
+fn was_in_use(survey: &mut Survey, ip: IpAddr, search: Search) -> Result<bool, Error> {
+    let mut witness = Witness { ip, window: search.window, has_seen: false };
+    let ends = [Ends { listed: vec![Endpoint { ip, port: None }], others: Vec::new() }];
+    match survey.walk(Search { ends: &ends, ..search }, &mut witness) {
         Err(Error::Cancelled) if witness.has_seen => Ok(true),
         walked => walked.map(|()| false),
     }
@@ -165,16 +154,14 @@ fn was_in_use(survey: &mut Survey, address: Endpoint, search: Search) -> Result<
 
 /// Ends the walk at the first use of an address.
 struct Witness {
-    address: Endpoint,
+    ip: IpAddr,
     window: Window,
     has_seen: bool,
 }
 
 impl Witness {
     fn consider(&mut self, record: &Record, span: Span) -> Result<(), Error> {
-        self.has_seen = record.direction != Direction::Forward
-            && span.touches(self.window)
-            && [record.local, record.seen_as()].iter().any(|end| self.address.covers(*end));
+        self.has_seen = span.touches(self.window) && record.shows_use_of(self.ip, self.window);
         if self.has_seen { Err(Error::Cancelled) } else { Ok(()) }
     }
 }

@@ -64,7 +64,7 @@ pub(crate) fn of(namespace: &str, port: u16, mut change: Change) -> Change {
 /// An empty text leaves an end out.
 pub(crate) fn question(address: &str, peer: &str, time: i64, within: u64) -> Question {
     let end = |text: &str| (!text.is_empty()).then(|| text.parse().unwrap());
-    let when = Some(When { at: at(time), within: Duration::from_secs(within) });
+    let when = Some(When::new(at(time), Duration::from_secs(within)));
     Question { address: end(address), peer: end(peer), proto: None, when }
 }
 
@@ -138,7 +138,7 @@ impl History {
     }
 
     pub(crate) fn ask(&self, question: &Question) -> Answer {
-        self.reader.whois(question, &[], &mut go_on).unwrap()
+        self.reader.whois(question, &mut go_on).unwrap()
     }
 
     pub(crate) fn whois(&self, address: &str, peer: &str, time: i64) -> String {

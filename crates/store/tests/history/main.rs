@@ -1,6 +1,7 @@
 //! The history, through its public API and its files.
 #![cfg(test)]
 
+mod candidates;
 mod compaction;
 mod coverage;
 mod faults;

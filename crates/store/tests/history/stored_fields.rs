@@ -127,7 +127,7 @@ fn assert_is_whole(history: &History) {
     read.sort_by_key(|record| record.id);
     assert_eq!(read, written);
     for record in &written {
-        let when = Some(When { at: record.start, within: Duration::ZERO });
+        let when = Some(When::new(record.start, Duration::ZERO));
         let answer = history.ask(&Question { address: Some(record.seen_as()), when, ..Question::default() });
         assert!(answer.matches.contains(record), "{record:?} is not in {answer:?}");
     }

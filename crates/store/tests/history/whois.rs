@@ -59,6 +59,8 @@ fn an_idle_connection_matches_once_with_its_whole_counts_and_its_real_end() {
 #[test]
 fn the_present_is_no_gap_but_the_future_and_the_time_after_a_kill_are() {
     let (history, mut writer) = History::started();
+    writer.set_addresses(&[NODE.parse().unwrap()], &[]);
+    writer.write(&[], &[], at(0)).unwrap();
     writer.write(&[open(1, 100, 100, 1)], &[], at(200)).unwrap();
     assert_eq!([201, 300].map(|time| history.whois(NODE, "", time)), ["exact 1", "not-recorded"]);
     assert_eq!(history.whois("192.0.2.11:1", "", 200), "none");
@@ -91,26 +93,74 @@ fn an_address_is_ours_while_the_node_held_it() {
 }
 
 #[test]
-fn a_stored_public_address_wins_for_its_time_and_a_given_one_fills_the_rest() {
+fn a_public_address_leads_to_the_node_only_for_its_time() {
     let (history, mut writer) = History::started();
-    let (stored, given) = (public("203.0.113.9=192.0.2.11"), public("203.0.113.9=192.0.2.12"));
-    let mut earlier = ended(1, 190, 190, 1);
-    earlier.record.outside = "192.0.2.12:37250".parse().ok();
-    writer.write(&[earlier], &[], at(190)).unwrap();
-    writer.set_addresses(&[], &stored);
+    let mapping = public("203.0.113.9=192.0.2.11");
+    writer.write(&[ended(1, 100, 100, 1)], &[], at(100)).unwrap();
+    writer.set_addresses(&[], &mapping);
     writer.write(&[], &[], at(200)).unwrap();
-    writer.write(&[ended(2, 300, 300, 1)], &[], at(300)).unwrap();
+    writer.write(&[ended(2, 210, 210, 1)], &[], at(210)).unwrap();
+    writer.write(&[ended(3, 390, 390, 1)], &[], at(390)).unwrap();
+    writer.set_addresses(&[], &[]);
+    writer.write(&[], &[], at(400)).unwrap();
+    writer.write(&[ended(4, 500, 500, 1)], &[], at(600)).unwrap();
 
-    history.in_each_form(&mut writer, 300, || {
-        let ask = |time, public: &[PublicAddress]| {
-            let question = question("203.0.113.9:37250", "", time, 30);
-            let answer = history.reader.whois(&question, public, &mut go_on).unwrap();
-            (told(&answer), answer.public_address)
-        };
-        assert_eq!(ask(300, &given), ("exact 2".into(), Some(stored[0])));
-        assert_eq!(ask(210, &given), ("exact 1".into(), Some(given[0])));
-        assert_eq!(ask(100, &given), ("none".into(), Some(given[0])));
-        assert_eq!(ask(100, &[]), ("not-recorded".into(), None));
+    history.in_each_form(&mut writer, 600, || {
+        for (address, time, expected) in [
+            ("203.0.113.9:37250", 100, "not-recorded"),
+            ("203.0.113.9:37250", 500, "not-recorded"),
+            ("203.0.113.9:37250", 300, "none"),
+            // Only the margin reaches into the time when it was someone else's.
+            ("203.0.113.9:37250", 210, "exact 2"),
+            ("203.0.113.9", 210, "ambiguous 2"),
+            ("203.0.113.9:1", 210, "not-recorded"),
+            ("203.0.113.9:37250", 410, "ambiguous 3"),
+        ] {
+            assert_eq!(history.whois(address, "", time), expected, "{address} at {time}");
+        }
+        assert_eq!(history.ask(&question("203.0.113.9", "", 300, 30)).public_address, Some(mapping[0]));
+    });
+}
+
+#[test]
+fn a_connection_that_outlives_the_nodes_address_does_not_keep_it_ours() {
+    let (history, mut writer) = History::started();
+    writer.set_addresses(&[NODE.parse().unwrap()], &[]);
+    writer.write(&[], &[], at(0)).unwrap();
+    writer.write(&[open(1, 190, 190, 1)], &[], at(190)).unwrap();
+    writer.set_addresses(&[], &[]);
+    writer.write(&[], &[], at(200)).unwrap();
+    writer.write(&[ended(1, 190, 900, 1)], &[], at(900)).unwrap();
+    let answers = [100, 190, 240, 600].map(|time| history.whois("192.0.2.11:1", "", time));
+    assert_eq!(answers, ["none", "not-recorded", "not-recorded", "not-recorded"]);
+}
+
+#[test]
+fn an_address_that_is_both_own_and_mapped_is_the_nodes_own() {
+    let (history, mut writer) = History::started();
+    writer.set_addresses(
+        &["192.0.2.11", "10.0.0.4"].map(|ip| ip.parse().unwrap()),
+        &public("192.0.2.11=10.0.0.4"),
+    );
+    writer.write(&[], &[], at(0)).unwrap();
+    let from_inside = |id, port: u16, remote: &str| {
+        let mut change = of("other", port, ended(id, 100, 100, 1));
+        change.record.outside = format!("10.0.0.4:{port}").parse().ok();
+        change.record.remote = remote.parse().unwrap();
+        change
+    };
+    let changes = [
+        ended(1, 100, 100, 1),
+        from_inside(2, 37250, "192.0.2.1:80"),
+        from_inside(3, 3, "10.0.0.5:80"),
+        from_inside(4, 4, "192.0.2.1:80"),
+    ];
+    writer.write(&changes, &[], at(200)).unwrap();
+
+    history.in_each_form(&mut writer, 200, || {
+        let answers = [37250, 3, 4].map(|port| history.whois(&format!("{NODE}:{port}"), "", 100));
+        assert_eq!(answers, ["exact 1", "none", "ambiguous 4"]);
+        assert_eq!(history.ask(&question(NODE, "", 100, 30)).public_address, None);
     });
 }
 
@@ -159,7 +209,7 @@ fn every_query_stops_when_its_client_leaves() {
     let (history, mut writer) = History::started();
     writer.write(&[ended(1, 1, 1, 1)], &[], at(1)).unwrap();
     let (reader, leave) = (&history.reader, &mut || ControlFlow::Break(()));
-    assert!(matches!(reader.whois(&question(NODE, "", 1, 30), &[], leave), Err(Error::Cancelled)));
+    assert!(matches!(reader.whois(&question(NODE, "", 1, 30), leave), Err(Error::Cancelled)));
     assert!(matches!(
         reader.totals(ALL_TIME, &filter(""), "pod".parse().unwrap(), leave),
         Err(Error::Cancelled)

@@ -46,14 +46,16 @@ impl<'a> Json<'a> {
 
 pub(super) fn csv_titles() -> impl Iterator<Item = String> {
     let own = ["answer", "reason", "at", "tz"].map(str::to_owned);
-    own.into_iter().chain(records::titles(RECORD_CSV))
+    own.into_iter().chain(records::titles(RECORD_CSV)).chain(["candidate".to_owned()])
 }
 
 /// A row for each match, or one row for an answer that has none.
 pub(super) fn csv_rows(asked: &Asked, answer: &Answer) -> impl Iterator<Item = Vec<String>> {
     let Json { at, tz, .. } = Json::new(asked, answer);
     let own = [answer.answer.to_string(), or_empty(answer.reason.as_ref()), or_empty(at), or_empty(tz)];
-    let matches = answer.matches.iter().map(|record| records::values(RECORD_CSV, record).collect());
-    let no_match = answer.matches.is_empty().then(|| vec![String::new(); RECORD_CSV.len()]);
+    let matches = answer.matches.iter().enumerate().map(|(place, record)| {
+        records::values(RECORD_CSV, record).chain([answer.is_candidate(place).to_string()]).collect()
+    });
+    let no_match = answer.matches.is_empty().then(|| vec![String::new(); RECORD_CSV.len() + 1]);
     matches.chain(no_match).map(move |cells: Vec<String>| [&own[..], &cells].concat())
 }

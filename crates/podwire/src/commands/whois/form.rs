@@ -5,7 +5,7 @@ use podwire_api::Client;
 use podwire_model::When;
 use serde_json::{Value, json};
 
-use super::{by_owner, data, future_warning, minute_warning};
+use super::{by_owner, data, future_warning, sure_owners};
 use crate::commands::ui::Parameters;
 use crate::questions::Asked;
 use crate::time::Clock;
@@ -15,13 +15,14 @@ use crate::{address, args};
 pub(crate) fn read_time(mut fields: Parameters, clock: &Clock) -> anyhow::Result<Value> {
     let (asked, within) = when(&mut fields, clock)?;
     let moment = asked.moment.as_ref().context("give a time")?;
-    let warnings =
-        [future_warning(&asked, within), minute_warning(&asked, within), moment.recurrence_warning()];
+    let warnings = [future_warning(&asked, within), moment.recurrence_warning()];
     Ok(json!({
         "at": moment.at,
         "in_its_zone": moment.written_out(),
         "zone_is_assumed": moment.zone_is_assumed,
-        "window": When { at: moment.at, within }.window(),
+        "window": moment.when(within).window(),
+        "length_ms": moment.when(within).length.as_millis(),
+        "within_ms": within.as_millis(),
         "warnings": Vec::from_iter(warnings.into_iter().flatten()),
     }))
 }
@@ -41,11 +42,12 @@ pub(crate) async fn answer(
     let answer = client.whois(asked.question(within)).await?;
     let mut shown = json!(data::Json::new(&asked, &answer));
     shown["owners"] = json!(by_owner(&answer));
+    shown["sure_owners"] = json!(sure_owners(&answer));
     Ok(shown)
 }
 
 fn when(fields: &mut Parameters, clock: &Clock) -> anyhow::Result<(Asked, std::time::Duration)> {
-    let moment = fields.take("at").map(|at| clock.instant(&at)).transpose()?;
+    let moment = fields.take("at").map(|at| clock.read(&at)).transpose()?;
     let within = fields.take("within").map(|text| args::margin(&text)).transpose()?;
     Ok((Asked { address: None, peer: None, proto: None, moment }, within.unwrap_or(When::DEFAULT_WITHIN)))
 }

@@ -158,7 +158,7 @@ impl Printer {
 
     /// What the rows of this format have no room for.
     fn remark_on(&mut self, asked: &Asked, answer: &Answer) {
-        let mut remarks = Vec::from_iter(super::minute_warning(asked, self.within));
+        let mut remarks = Vec::new();
         if self.format != Format::Json {
             remarks.extend(answer.gaps.iter().map(|gap| format!("gap from {}", output::describe_gap(gap))));
         }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use podwire_model::{Answer, Direction, Kind, Outcome, Party, Question, Record, Verdict, When};
+use podwire_model::{Answer, Direction, Endpoint, Kind, Outcome, Party, Question, Record, Verdict, When};
 
 use crate::output::{self, Reply, Stdout, Style, Table, records};
 use crate::questions::Asked;
@@ -10,7 +10,7 @@ use crate::{time, units};
 
 /// More matches than this read better in brief.
 const MAX_IN_FULL: usize = 3;
-/// The most owners, or connections of one owner, that are listed.
+/// The most owners, or connections of one owner, that are described. Further owners get a line each.
 const MAX_IN_BRIEF: usize = 10;
 
 /// A token has no question.
@@ -28,12 +28,17 @@ pub(super) fn write(
         reply.styled_line("note", reason, Style::Doubtful)?;
     }
     let owners = super::by_owner(answer);
+    let sure_owners = super::sure_owners(answer);
+    let title = |rank: usize, likeliest: &Record| {
+        let candidate = if rank > sure_owners { " (candidate)" } else { "" };
+        let unconfirmed = if likeliest.unresolved { " (not confirmed)" } else { "" };
+        format!("{rank}. {}{candidate}{unconfirmed}", who(&likeliest.owner))
+    };
     let is_short = answer.matches.len() <= MAX_IN_FULL;
     for (rank, records) in (1..).zip(&owners).take(MAX_IN_BRIEF) {
         if exact.is_none() {
-            let doubt = if records[0].unresolved { " (not confirmed)" } else { "" };
             reply.blank()?;
-            reply.headline(&format!("{rank}. {}{doubt}", who(&records[0].owner)), Style::Bold)?;
+            reply.headline(&title(rank, records[0]), Style::Bold)?;
         }
         if !is_short {
             in_brief(&mut reply, records, when)?;
@@ -46,7 +51,14 @@ pub(super) fn write(
             in_full(&mut reply, record, when)?;
         }
     }
-    let mut listed = owners.iter().take(MAX_IN_BRIEF).map(Vec::len).sum::<usize>();
+    if owners.len() > MAX_IN_BRIEF {
+        reply.blank()?;
+    }
+    for (rank, records) in (1..).zip(&owners).skip(MAX_IN_BRIEF) {
+        let count = units::count(records.len() as u64, "connection");
+        reply.headline(&format!("{}, {count}", title(rank, records[0])), Style::Plain)?;
+    }
+    let mut listed = owners.iter().map(Vec::len).sum::<usize>();
     for hop in answer.matches.iter().filter(|record| is_short && super::is_hop(answer, record)) {
         reply.blank()?;
         reply.headline(&format!("Through the node {}", hop.node), Style::Bold)?;
@@ -86,8 +98,12 @@ fn searched(asked: &Asked, when: Option<When>, answer: &Answer) -> Vec<(&'static
         };
         let utc = moment.at.to_string().replace(".000Z", "Z");
         lines.push(("asked about", format!("{} ({utc}){zone}", time::in_full(moment.at))));
-        let span = time::span(when.at - when.within, when.at + when.within);
-        lines.push(("searched", format!("{span}, {} either way", units::duration(when.within))));
+        let span = time::span(when.window().since, when.window().until);
+        let all_of = match when.length.as_secs() {
+            0 => String::new(),
+            _ => format!("the {} that it names and ", units::duration(when.length)),
+        };
+        lines.push(("searched", format!("{span}, {all_of}{} either way", units::duration(when.within))));
     }
     lines.extend(
         answer
@@ -112,7 +128,7 @@ fn advice(question: Question, answer: &Answer, owners: usize) -> Option<(&'stati
     // Only what tells the matches apart is worth asking the reporter for.
     let differ =
         |of: fn(&Record) -> String| answer.matches.windows(2).any(|pair| of(&pair[0]) != of(&pair[1]));
-    let lacks_port = |end: Option<podwire_model::Endpoint>| end.is_none_or(|end| end.port.is_none());
+    let lacks_port = |end: Option<Endpoint>| end.is_none_or(|end| end.port.is_none());
     let is_near = |record| question.when.is_some_and(|when| !when.distance(record).is_zero());
     let cures = [
         (
@@ -182,8 +198,8 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
         ("container", output::or_empty(owner.identity.container.as_ref())),
         ("process", process.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ("connection", connection),
-        ("seen as", output::or_empty(record.outside)),
-        ("backend", output::or_empty(record.backend)),
+        ("seen as", as_known(record.outside, record.outside_unknown)),
+        ("backend", as_known(record.backend, record.backend_unknown)),
         ("origin", output::or_empty(record.origin)),
         ("peer", output::or_empty(record.peer.full_name().map(|_| who(&record.peer)))),
         ("began", format!("{}, {state}", time::in_full(record.start))),
@@ -198,6 +214,16 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
         ("uid", output::or_empty(owner.identity.uid.as_ref())),
     ];
     lines.iter().filter(|(_, text)| !text.is_empty()).try_for_each(|(label, text)| reply.line(label, text))
+}
+
+fn as_known(end: Option<Endpoint>, is_unknown: bool) -> String {
+    match end {
+        Some(end) if is_unknown => {
+            format!("perhaps {end}; NAT that the agent cannot see may have changed it")
+        }
+        None if is_unknown => "not known; NAT that the agent cannot see may have changed it".to_owned(),
+        end => output::or_empty(end),
+    }
 }
 
 fn who(party: &Party) -> String {

@@ -46,6 +46,7 @@ fn record() -> Value {
         "outside": "192.0.2.11:37250", "backend": "10.244.2.2:8080", "origin": "198.51.100.7:443",
         "tx_bytes": 1840, "rx_bytes": 52311, "tx_packets": 21, "rx_packets": 40,
         "unresolved": true, "peer_unresolved": true, "tunnel": true,
+        "outside_unknown": true, "backend_unknown": true,
     })
 }
 
@@ -85,7 +86,7 @@ pub(super) fn status() -> Status {
 fn answer() -> Answer {
     whole(json!({
         "answer": "ambiguous", "reason": "a reason", "matches": [record()], "matches_omitted": 1, "gaps": [gap()],
-        "window": {"since": TIME, "until": LATER},
+        "window": {"since": TIME, "until": LATER}, "candidates_from": 0, "node_address": true,
         "public_address": {"outside": "203.0.113.9", "inside": "192.0.2.11"},
     }))
 }
