@@ -7,9 +7,10 @@ use podwire_lab::{Attach, Host, Lab, Listen, Proto, Serve, SnatMaps, Traffic, ha
 
 podwire_lab::helpers!();
 
+type AddressOf = fn(&Host, u16) -> SocketAddr;
+
 /// `Host::v4` and `Host::v6`, each with a Service's address.
-const FAMILIES: [(fn(&Host, u16) -> SocketAddr, &str); 2] =
-    [(Host::v4, "10.96.0.80:80"), (Host::v6, "[fd00:96::80]:80")];
+const FAMILIES: [(AddressOf, &str); 2] = [(Host::v4, "10.96.0.80:80"), (Host::v6, "[fd00:96::80]:80")];
 
 fn greeter(host: &Host, port: u16) -> Traffic {
     let server = host.traffic("server");

@@ -20,12 +20,14 @@ const OUTSIDE_PORT: u16 = 5001;
 /// The name of every server's process.
 const SERVER: &str = "server";
 
+type Part = fn(&Suite);
+
 impl Platform<'_> {
     /// Runs every part of the suite, and then fails if any did.
     pub(crate) fn check(&self) {
         let suite = Suite::start(self);
         // Bytes come first, while the totals hold nothing else.
-        let parts: [(&str, fn(&Suite)); 6] = [
+        let parts: [(&str, Part); 6] = [
             ("bytes", bytes::are_counted_once),
             ("names", names::are_right_at_both_ends),
             ("masquerade", nat::tenants_that_share_a_port_are_told_apart),
