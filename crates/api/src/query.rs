@@ -167,3 +167,28 @@ fn set_once<T: FromStr<Err = ParseError>>(place: &mut Option<T>, value: &str) ->
         Some(_) => Err(ParseError::new(value, "its only value")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_means_all_of_its_last_unit_and_travels_with_its_length() {
+        for (at, millis) in [
+            ("2026-01-06T09Z", 3_600_000),
+            ("2026-01-06T10:14%2B01:00", 60_000),
+            ("2026-01-06T09:14:00Z", 1000),
+            ("2026-01-06T09:14:03.1Z", 100),
+            ("2026-01-06T09:14:03.000Z", 1),
+            ("2026-01-06T09:14:03.120Z&length-ms=1000", 1000),
+            ("2026-01-06T00:00Z&length-ms=86400000", 86_400_000),
+        ] {
+            let question = read_question(&format!("address=192.0.2.11&at={at}")).unwrap();
+            assert_eq!(question.when.unwrap().length.as_millis(), millis, "{at}");
+            assert_eq!(read_question(&write_question(question)), Ok(question));
+        }
+        for bad in ["length-ms=5", "at=2026-01-06T09Z&length-ms=0"] {
+            assert!(read_question(&format!("address=192.0.2.11&{bad}")).unwrap_err().contains("length-ms"));
+        }
+    }
+}

@@ -25,9 +25,12 @@ pub struct Held {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Holdings(BTreeMap<Holding, Timestamp>);
 
+/// A mapping counts only while the node has the address that it leads to: every node may be given the same list.
 pub(crate) fn listed(own: &[IpAddr], public: &[PublicAddress]) -> BTreeSet<Holding> {
     let public = public.iter().map(|pair| (pair.outside.to_canonical(), Some(pair.inside.to_canonical())));
-    own.iter().map(|ip| (ip.to_canonical(), None)).chain(public).collect()
+    let own: BTreeSet<Holding> = own.iter().map(|ip| (ip.to_canonical(), None)).collect();
+    let public = public.filter(|(_, inside)| inside.is_some_and(|inside| own.contains(&(inside, None))));
+    own.iter().copied().chain(public).collect()
 }
 
 impl Holdings {

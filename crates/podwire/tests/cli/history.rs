@@ -97,3 +97,29 @@ fn flows_reads_and_shows_times_in_the_zone_given() {
         "{ran:?}"
     );
 }
+
+#[test]
+fn a_minute_is_searched_whole_with_its_margin_and_no_warning() {
+    let ran = Agent::with(vec![]).run("whois 192.0.2.11 --at 2026-01-06T14:02");
+    assert!(
+        ran.out.contains("searched    2026-01-06 14:01:30 to 14:03:30 UTC") && ran.err.is_empty(),
+        "{ran:?}"
+    );
+}
+
+#[test]
+fn the_table_names_every_owner_and_marks_the_candidates() {
+    let of = |nth: u32| {
+        let owner =
+            json!({"kind": "pod", "namespace": "shop", "name": format!("p{nth}"), "uid": nth.to_string()});
+        record(json!({"owner": owner, "outside_unknown": nth == 12}))
+    };
+    let agent = Agent::with((1..=12).map(of).collect());
+    let out = agent.run("whois 192.0.2.11").out;
+    assert!(
+        out.contains("11. pod shop/p11, 1 connection\n12. pod shop/p12 (candidate), 1 connection"),
+        "{out}"
+    );
+    let csv = agent.run("whois 192.0.2.11 -o csv").out;
+    assert_eq!(Vec::from_iter(csv.lines().map(|row| row.ends_with(",true"))).split_off(11), [false, true]);
+}

@@ -1,10 +1,14 @@
 //! Questions about the past, put to a real agent and to its folder.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers fail by panicking")]
 
+mod addresses;
 mod faults;
+mod floods;
 mod reports;
+mod routes;
 #[path = "../support/mod.rs"]
 mod support;
+mod units;
 
 use std::time::SystemTime;
 

@@ -97,11 +97,12 @@ fn a_public_address_leads_to_the_node_only_for_its_time() {
     let (history, mut writer) = History::started();
     let mapping = public("203.0.113.9=192.0.2.11");
     writer.write(&[ended(1, 100, 100, 1)], &[], at(100)).unwrap();
-    writer.set_addresses(&[], &mapping);
+    writer.set_addresses(&[NODE.parse().unwrap()], &mapping);
     writer.write(&[], &[], at(200)).unwrap();
     writer.write(&[ended(2, 210, 210, 1)], &[], at(210)).unwrap();
     writer.write(&[ended(3, 390, 390, 1)], &[], at(390)).unwrap();
-    writer.set_addresses(&[], &[]);
+    // The mapping stays, and leads to another node now.
+    writer.set_addresses(&[], &mapping);
     writer.write(&[], &[], at(400)).unwrap();
     writer.write(&[ended(4, 500, 500, 1)], &[], at(600)).unwrap();
 
@@ -168,7 +169,7 @@ fn an_address_that_is_both_own_and_mapped_is_the_nodes_own() {
 fn a_clock_stepped_back_hides_nothing() {
     let (history, mut writer) = History::started();
     writer.write(&[], &[], at(HOUR)).unwrap();
-    writer.set_addresses(&[], &public("203.0.113.9=192.0.2.11"));
+    writer.set_addresses(&[NODE.parse().unwrap()], &public("203.0.113.9=192.0.2.11"));
     writer
         .write(&[of("a", 1, ended(1, 5000, 5000, 1)), of("a", 2, open(2, 5000, 5000, 1))], &[], at(5000))
         .unwrap();
