@@ -132,6 +132,7 @@ fn a_line_that_may_mean_another_question_is_not_answered() {
             "ip,time,Reporter Zone\n192.0.2.11,2026-01-06 09:14:03,+0900",
             "\"Reporter Zone\" would not be used",
         ),
+        ("ip,date,Uhr\n192.0.2.11,2026-01-06,09:14", "\"Uhr\" holds times of day"),
         ("ip,mappedPort\n192.0.2.11,4431", "\"mappedPort\" would not be used"),
         ("192.0.2.11 25 Dec 26 05:11:21", "ADDR:PORT"),
         ("192.0.2.11 2025 Dec 26 05:11:21", "ADDR:PORT"),

@@ -14,15 +14,21 @@ use crate::{address, pattern};
 const SAMPLE: usize = 50;
 
 impl Columns {
-    /// Finds the date of times that have none, refuses to drop a port or a zone, and returns notes.
+    /// Finds the date of times that have none, refuses to drop a port, a zone or a time of day, and returns notes.
     pub(in crate::questions) fn settle(&mut self, rows: &[&[String]]) -> anyhow::Result<Vec<String>> {
         let has_bare_times = self.time.is_some_and(|time| sample(rows, time).any(lacks_date));
         if has_bare_times && self.date.is_none() {
             self.date = self.find_date(rows)?;
             self.read_title_zone()?;
         }
-        for (_, title) in self.unused(rows) {
+        let holds = |index, shape| sample(rows, index).any(|cell| Shape::of(cell) == Some(shape));
+        let has_bare_dates = self.time.or(self.date).is_some_and(|index| holds(index, Shape::Date));
+        for (index, title) in self.unused(rows) {
             match header::hint(title) {
+                _ if has_bare_dates && holds(index, Shape::TimeOfDay) => bail!(
+                    "{title:?} holds times of day: call it \"time\" and their date \"date\", or remove it to \
+                     search whole days"
+                ),
                 Some(Role::Port(_)) => bail!(
                     "{title:?} would not be used: call our port \"source port\" and the peer's \
                      \"destination port\", and remove any other"
