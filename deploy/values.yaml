@@ -12,7 +12,8 @@ agent:
   # On the node. Uninstalling leaves it there.
   dataDir: /var/lib/podwire
   # Adds SYS_ADMIN, SYS_PTRACE and DAC_READ_SEARCH. Without them, a connection that is older than the agent
-  # has no process, and its record does not carry on across an upgrade.
+  # has no process, and its record does not carry on across an upgrade. A mesh proxy's connection into a pod
+  # that has made none of its own has an unconfirmed owner.
   findOlderSockets: true
   # Flags of `podwire agent`, such as {retention: 30d, range: [10.20.0.0/16=orders-db]}.
   settings: {}

@@ -19,7 +19,8 @@ groups:
           summary: The agent at {{ $labels.instance }} cannot write its history.
           description: Run `podwire status` there for the cause and the cure.
       - alert: PodwireSourceUnhealthy
-        expr: podwire_source_health{state!="ok"} == 1
+        # NAT that only samples show is how some data planes work, and nothing to be woken for.
+        expr: podwire_source_health{state!="ok"} == 1 unless podwire_source_health{source="wire",state="degraded"}
         for: 15m
         labels:
           severity: warning

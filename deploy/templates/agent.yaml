@@ -52,7 +52,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, NET_ADMIN{{ if $agent.findOlderSockets }}, SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH{{ end }}{{ if index $agent.settings "ident-listen" }}, NET_BIND_SERVICE{{ end }}]
+              # Linux 5.10 charges eBPF maps to the limit on locked memory, which only SYS_RESOURCE can raise.
+              add: [BPF, PERFMON, NET_ADMIN, NET_RAW, SYS_RESOURCE{{ if $agent.findOlderSockets }}, SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH{{ end }}{{ if index $agent.settings "ident-listen" }}, NET_BIND_SERVICE{{ end }}]
             seccompProfile: {type: RuntimeDefault}
             # The runtime's own profiles forbid looking at other containers, and at its socket.
             appArmorProfile: {type: Unconfined}
@@ -63,6 +64,8 @@ spec:
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
             # Containers' roots are mounted below it, and must not be held after they have gone.
             - {name: runtime, mountPath: /run/runtime, readOnly: true, mountPropagation: HostToContainer}
+            # Cilium may mount this, and pin its maps, after the agent has started.
+            - {name: bpffs, mountPath: /sys/fs/bpf, readOnly: true, mountPropagation: HostToContainer}
             - {name: netfilter, mountPath: /run/netfilter}
             - {name: hub-ca, mountPath: /run/hub, readOnly: true}
             {{- include "podwire.secretMounts" . | trim | nindent 12 }}
@@ -76,6 +79,8 @@ spec:
         # The folder, since a runtime that restarts makes a new socket.
         - name: runtime
           hostPath: {path: {{ dir $runtime | quote }}, type: Directory}
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: Directory}
         - name: netfilter
           hostPath: {path: /proc/sys/net/netfilter, type: Directory}
         - name: hub-ca

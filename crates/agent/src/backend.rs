@@ -106,6 +106,7 @@ impl Agent {
     pub(crate) fn sources(&self) -> Vec<SourceStatus> {
         let core = self.core();
         let mut sources = vec![core.counter_status.clone(), core.translator.status(read_clock())];
+        sources.extend(core.beyond.statuses(&core.tracker, read_clock()));
         sources.extend(self.directory.read().sources());
         sources.extend(self.cluster.statuses());
         sources.push(self.recorder.status());

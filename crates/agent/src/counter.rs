@@ -1,14 +1,16 @@
 //! The sockets' side of the kernel: the probe if it loads, and surveys of what it has not seen.
 
 use std::collections::HashMap;
+use std::num::NonZeroU64;
+use std::os::unix::fs::MetadataExt;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use podwire_directory::CgroupTree;
 use podwire_flows::Tracker;
-use podwire_kernel::{find_process, read_clock, survey_sockets, survey_with_owners};
+use podwire_kernel::{Sockets, find_process, read_clock, residences, survey_sockets, survey_with_owners};
 use podwire_model::sockets::Readout;
-use podwire_model::survey::{Process, Survey};
+use podwire_model::survey::{Process, Residence, Survey};
 use podwire_model::{Clock, SourceStatus};
 use podwire_probe::Probe;
 
@@ -18,10 +20,15 @@ const SOURCE: &str = "ebpf";
 const WITHOUT_IT: &str = "running on conntrack alone, with no processes, no owners at the node's own addresses, \
                           and only what passes the node's firewall";
 
+const FREE_THE_HOOK: &str = "if that matters, have the hook's other user attach with a link, as Cilium does on a node that has had only 1.14 or later";
+
 /// How often open connections are checked against the kernel's sockets, in case a close was missed.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(600);
 /// The same after the tables were full, when closes certainly may have been.
 const SURVEY_AFTER_OVERFLOW: Duration = Duration::from_secs(2);
+
+/// The pause after a visit to the namespaces is this many times as long as the visit.
+const VISIT_PAUSE: u32 = 20;
 
 pub(crate) enum Counter {
     Attached(Box<Attached>),
@@ -33,6 +40,9 @@ pub(crate) struct Attached {
     tree: CgroupTree,
     shares_pids: bool,
     trouble: Option<(String, &'static str)>,
+    sockets: Option<Sockets>,
+    /// When the namespaces may next be visited, which must not take much of the time.
+    visit_due: Duration,
     survey_due: Duration,
     survey: Option<JoinHandle<(Survey, Clock)>>,
 }
@@ -46,7 +56,7 @@ impl Counter {
             Err(error) => return missing(error.problem(), error.fix()),
             Ok(tree) => tree.clone(),
         };
-        let probe = match Probe::attach(tree.root(), config.table_rows) {
+        let probe = match Probe::attach(tree.root(), tree.mount(), config.table_rows) {
             Ok(probe) => probe,
             Err(error) => return missing(&error.to_string(), error.cure()),
         };
@@ -57,7 +67,16 @@ impl Counter {
             (problem.to_owned(), "run the agent in the node's pid namespace (hostPID: true)")
         });
         let survey_due = read_clock().monotonic + SURVEY_INTERVAL;
-        Self::Attached(Box::new(Attached { probe, tree, shares_pids, trouble, survey_due, survey: None }))
+        Self::Attached(Box::new(Attached {
+            probe,
+            tree,
+            shares_pids,
+            trouble,
+            sockets: Sockets::open().ok(),
+            visit_due: Duration::ZERO,
+            survey_due,
+            survey: None,
+        }))
     }
 
     pub(crate) fn is_counting(&self) -> bool {
@@ -76,14 +95,59 @@ impl Counter {
             Self::Missing { problem, fix } => {
                 SourceStatus::unavailable(SOURCE, format!("{problem}: {WITHOUT_IT}"), fix)
             }
-            Self::Attached(attached) => match &attached.trouble {
-                Some((problem, fix)) => SourceStatus::degraded(SOURCE, problem, *fix),
-                None => SourceStatus::ok(
+            Self::Attached(attached) => match (&attached.probe.missing_hooks()[..], &attached.trouble) {
+                (missing @ [first, ..], _) => {
+                    let mut costs: Vec<_> = missing.iter().map(|hook| hook.cost).collect();
+                    costs.dedup();
+                    SourceStatus::degraded(
+                        SOURCE,
+                        format!("{}, so {}", first.problem, costs.join(", and ")),
+                        FREE_THE_HOOK,
+                    )
+                }
+                (_, Some((problem, fix))) => SourceStatus::degraded(SOURCE, problem, *fix),
+                _ => SourceStatus::ok(
                     SOURCE,
                     format!("counting every socket under {}", attached.tree.root().display()),
                 ),
             },
         }
+    }
+
+    /// Why the wire is not being checked.
+    pub(crate) fn wire_problem(&self) -> Option<String> {
+        match self {
+            Self::Attached(attached) => attached.probe.wire_problem(),
+            Self::Missing { .. } => Some("the check needs eBPF".to_owned()),
+        }
+    }
+
+    /// The root cgroup, whose hooks are left to Cilium.
+    pub(crate) fn unhooked_cgroup(&self) -> Option<u64> {
+        let Self::Attached(attached) = self else { return None };
+        let root = Some(attached.tree.root()).filter(|root| *root == attached.tree.mount())?;
+        Some(root.metadata().ok()?.ino())
+    }
+
+    pub(crate) fn poll_unhooked(&mut self, tracker: &mut Tracker, now: Clock) {
+        if let Self::Attached(attached) = self
+            && let Some(sockets) = &mut attached.sockets
+        {
+            tracker.poll_unhooked(|tuple| sockets.held(tuple).ok(), now);
+        }
+    }
+
+    /// Who lives in the `wanted` namespaces, unless it is too soon to look again.
+    pub(crate) fn residences(&mut self, wanted: &[NonZeroU64]) -> Option<Vec<Residence>> {
+        let Self::Attached(attached) = self else { return None };
+        let began = read_clock().monotonic;
+        if wanted.is_empty() || began < attached.visit_due {
+            return None;
+        }
+        let (found, trouble) = residences(wanted, &attached.tree.processes());
+        trouble.inspect(|error| tracing::debug!("{error}"));
+        attached.visit_due = began + read_clock().monotonic.saturating_sub(began) * VISIT_PAUSE;
+        Some(found)
     }
 
     /// The sockets that were there before the probe, with their processes.

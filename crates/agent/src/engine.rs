@@ -14,6 +14,7 @@ use podwire_model::{Gap, SourceStatus, Unfinished};
 use tokio::sync::{broadcast, watch};
 
 use crate::Error;
+use crate::beyond::Beyond;
 use crate::counter::Counter;
 use crate::recorder::{Recorder, Round};
 use crate::rounds::{Rounds, Running, Wish, Wishes};
@@ -36,13 +37,14 @@ const FOLLOW_BACKLOG: usize = 32;
 pub(crate) struct Core {
     pub tracker: Tracker,
     pub translator: Translator,
+    pub beyond: Beyond,
     pub counter_status: SourceStatus,
     pub recent_gaps: Vec<Gap>,
 }
 
 impl Core {
     pub(crate) fn new(tracker: Tracker, translator: Translator, counter_status: SourceStatus) -> Self {
-        Self { tracker, translator, counter_status, recent_gaps: Vec::new() }
+        Self { tracker, translator, beyond: Beyond::default(), counter_status, recent_gaps: Vec::new() }
     }
 }
 
@@ -89,8 +91,7 @@ impl Engine {
     pub(crate) fn start(mut self, unfinished: Vec<Unfinished>) -> Result<Running, Error> {
         let survey = self.counter.first_survey();
         {
-            let Core { tracker, translator, counter_status, .. } = &mut *self.core.lock();
-            *counter_status = self.counter.status();
+            let Core { tracker, translator, .. } = &mut *self.core.lock();
             translator.catch_up(tracker);
             translator.list(tracker);
             tracker.adopt(survey, unfinished, read_clock());
@@ -158,8 +159,12 @@ impl Engine {
         let addresses =
             self.addresses.changed().inspect_err(|error| tracing::debug!("{error}")).ok().flatten();
 
+        let wanted = self.core.lock().tracker.wanted_residences().to_vec();
+        let residences = self.counter.residences(&wanted);
+
         let mut core = self.core.lock();
-        let Core { tracker, translator, recent_gaps, .. } = &mut *core;
+        let Core { tracker, translator, beyond, counter_status, recent_gaps } = &mut *core;
+        (*counter_status, beyond.wire_problem) = (self.counter.status(), self.counter.wire_problem());
         if let Some(addresses) = &addresses {
             tracker.set_addresses(addresses.clone());
         }
@@ -178,6 +183,11 @@ impl Engine {
         }
         tracker.on_readout(readout, &self.directory.read(), now);
         polled.into_iter().for_each(|(key, found)| tracker.on_polled(&key, found, polled_at));
+        beyond.consult(tracker, now);
+        self.counter.poll_unhooked(tracker, now);
+        if let Some(residences) = residences {
+            tracker.on_residences(&residences, &self.directory.read(), now);
+        }
         if let Some((survey, began)) = survey {
             tracker.reconcile(&survey, began);
         }

@@ -12,6 +12,7 @@
 mod archive;
 mod attachments;
 mod backend;
+mod beyond;
 mod cluster;
 mod compaction;
 mod counter;

@@ -74,6 +74,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         report_interval: config.report_interval,
         max_connections: config.max_connections,
         sees_sockets: counter.is_counting(),
+        unhooked_cgroup: counter.unhooked_cgroup(),
+        netns: podwire_kernel::netns_cookie(),
         // Without it no record of an earlier run may be taken for a socket of this one.
         boot_id: podwire_kernel::boot_id().unwrap_or(started.timestamp().millis().cast_unsigned()),
         timeouts: conntrack::timeouts(),

@@ -1,11 +1,14 @@
 //! A flow's hold on its conntrack entry, from which it has its translation.
 
 use podwire_model::sockets::Row;
-use podwire_model::{Clock, Direction, Outcome, Proto};
+use podwire_model::{Clock, Direction, Proto};
+
+use smallvec::SmallVec;
 
 use crate::Tracker;
 use crate::flow::Flow;
 use crate::nat::{Claim, Side, Span};
+use crate::path::Basis;
 use crate::table::FlowKey;
 
 impl Tracker {
@@ -30,8 +33,7 @@ impl Tracker {
     pub(crate) fn claim(&mut self, key: FlowKey, claim: Claim, now: Clock) {
         let (Some(flow), Some(entry)) = (self.flows.get(key), self.nat.get_mut(claim.id)) else { return };
         entry.holders += 1;
-        let view = entry.view(claim.side);
-        let is_socket = flow.witness.is_socket();
+        let (is_socket, basis, before) = (flow.witness.is_socket(), flow.path.basis, flow.translated_tuple());
         // Conntrack saw the first packet of a flow that we came to late. A TCP socket knows better still.
         let came_late =
             entry.is_elder && flow.record.proto == Proto::UDP && self.elders.knows(flow.witness.cookie());
@@ -43,16 +45,45 @@ impl Tracker {
             Side::Responder => Direction::In,
         };
         if is_socket {
-            self.hand_to_socket(claim);
+            self.nat
+                .chain(claim)
+                .collect::<SmallVec<[_; 2]>>()
+                .into_iter()
+                .for_each(|it| self.hand_to_socket(it));
         }
-        let mut previous = None;
-        self.flows.readdress(key, |flow| {
-            previous = flow.claim.replace(claim);
-            flow.record.direction = direction;
-            flow.translate(view);
-            flow.names.look_again();
-        });
+        let Some((flow, translated)) = self.flows.touch(key).zip(self.nat.translated(claim)) else { return };
+        let previous = flow.claim.replace(claim);
+        flow.record.direction = direction;
+        flow.translate(before);
+        flow.names.look_again();
+        // What happens after conntrack is known better from where it was learnt.
+        if basis == Basis::Conntrack || basis == Basis::Memory && translated == before {
+            self.translate(key, translated, Basis::Conntrack);
+        }
         self.unclaim(previous, now);
+    }
+
+    /// Whether a TCP connection's next packet will make a new entry, which may translate it otherwise.
+    pub(crate) fn has_outlived_its_entry(&self, flow: &Flow) -> bool {
+        let has_none = match flow.claim.and_then(|claim| self.nat.get(claim.id)) {
+            Some(held) => held.died.is_some() && !held.entry.progress.closed,
+            None => flow.path.basis == Basis::Memory,
+        };
+        has_none && flow.record.proto == Proto::TCP && flow.is_established()
+    }
+
+    /// Conntrack has picked up a connection in mid-stream.
+    pub(crate) fn pick_up(&mut self, mut key: FlowKey, claim: Claim, now: Clock) {
+        let (Some(flow), Some(after)) = (self.flows.get(key), self.nat.translated(claim)) else { return };
+        let before = match flow.claim {
+            Some(held) => self.nat.translated(held),
+            // An entry that changes nothing says nothing of NAT elsewhere.
+            None => Some(if after == flow.tuple() { after } else { flow.translated_tuple() }),
+        };
+        if before != Some(after) {
+            key = self.succeed(key, flow.last, now);
+        }
+        self.claim(key, claim, now);
     }
 
     pub(crate) fn unclaim(&mut self, claim: Option<Claim>, now: Clock) {
@@ -75,10 +106,7 @@ impl Tracker {
         let side = if row.sent_first { Side::Initiator } else { Side::Responder };
         let span = Span { first: row.first, last: row.last, established, side, superseded: false };
         let Some(next) = self.nat.entry_for(flow.tuple(), span) else { return true };
-        let is_alike = self
-            .nat
-            .get(next.id)
-            .is_some_and(|entry| entry.view(next.side).translated == flow.translated_tuple());
+        let is_alike = self.nat.translated(next) == self.nat.translated(held);
         if is_alike {
             self.claim(key, next, now);
         }
@@ -100,7 +128,7 @@ pub(crate) fn span_of(flow: &Flow) -> Span {
     Span {
         first: flow.first,
         last: flow.last,
-        established: flow.record.outcome == Outcome::Established,
+        established: flow.is_established(),
         side: if flow.record.direction == Direction::In { Side::Responder } else { Side::Initiator },
         superseded: false,
     }

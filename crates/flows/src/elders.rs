@@ -1,6 +1,7 @@
 //! Connections that are older than this run of the agent: their sockets, and their stored records.
 
 use std::collections::{HashMap, HashSet};
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use podwire_model::sockets::{Row, RowKind};
@@ -10,12 +11,13 @@ use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Tu
 use crate::Tracker;
 use crate::flow::Witness;
 use crate::nat::Claim;
+use crate::path::Basis;
 use crate::table::FlowKey;
 
 #[derive(Default)]
 pub(crate) struct Elders {
     /// By cookie, until each is released.
-    sockets: HashMap<u64, (Option<Process>, SocketUse)>,
+    sockets: HashMap<u64, Socket>,
     /// The process behind a cgroup's raw and ping sockets, if there is just one.
     portless: HashMap<u64, Option<Process>>,
     /// Stored records whose connections may yet show that they live, by tuple and anchor.
@@ -38,11 +40,16 @@ impl Elders {
         if row.kind == RowKind::Raw || row.tuple.proto == Proto::ICMP {
             return self.portless.get(&row.cgroup)?.as_ref();
         }
-        self.sockets.get(&row.cookie)?.0.as_ref()
+        self.sockets.get(&row.cookie)?.process.as_ref()
+    }
+
+    pub(crate) fn netns_of(&self, cookie: u64) -> Option<NonZeroU64> {
+        self.sockets.get(&cookie)?.netns
     }
 
     pub(crate) fn direction_of(&self, cookie: u64) -> Option<Direction> {
-        Some(direction_of(self.sockets.get(&cookie)?.1)).filter(|direction| *direction != Direction::Unknown)
+        Some(direction_of(self.sockets.get(&cookie)?.usage))
+            .filter(|direction| *direction != Direction::Unknown)
     }
 
     pub(crate) fn unfinished_ids(&self) -> impl Iterator<Item = FlowId> {
@@ -61,13 +68,21 @@ impl Elders {
 impl Tracker {
     /// Takes on what was there before the agent. Conntrack's listing comes first.
     pub fn adopt(&mut self, survey: Survey, unfinished: Vec<Unfinished>, now: Clock) {
-        let anchors: HashSet<_> = survey.sockets.iter().map(|socket| self.anchor(socket.cookie)).collect();
+        let anchors: HashMap<_, _> =
+            survey.sockets.iter().map(|socket| (self.anchor(socket.cookie), socket.tuple)).collect();
         let streams: HashSet<_> = survey.sockets.iter().map(|socket| socket.tuple).collect();
         self.elders.wait_until = now.monotonic + self.settings.idle_timeout;
         for stored in unfinished {
-            let tuple = tuple_of(&stored.record);
+            // A stream's record has the address that it dialled, which may not be its socket's peer.
+            let of_its_socket = stored.anchor.and_then(|anchor| anchors.get(&anchor)).copied();
+            let is_rewritten = |tuple: &Tuple| {
+                tuple.proto == Proto::TCP
+                    && tuple.src == stored.record.local
+                    && stored.record.backend.is_some()
+            };
+            let tuple = of_its_socket.filter(is_rewritten).unwrap_or(tuple_of(&stored.record));
             let may_live = match stored.anchor {
-                Some(anchor) => anchors.contains(&anchor) || self.has_entry_anchored(tuple, anchor),
+                Some(anchor) => of_its_socket.is_some() || self.has_entry_anchored(tuple, anchor),
                 // An accepted connection that never carried a packet showed only its listener.
                 None => stored.record.direction == Direction::In && streams.contains(&tuple),
             };
@@ -91,7 +106,7 @@ impl Tracker {
                     self.anchor(socket.cookie),
                     Witness::Datagram { cgroup: socket.cgroup, cookie: socket.cookie },
                 );
-                self.elders.sockets.insert(socket.cookie, (socket.process, socket.usage));
+                self.elders.sockets.insert(socket.cookie, socket);
             }
         }
         let of_datagram_sockets = self
@@ -132,6 +147,7 @@ impl Tracker {
         let witness = Witness::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
         let key = self.open(witness, socket.tuple, direction_of(socket.usage), now.monotonic, now);
         if let Some(flow) = self.flows.touch(key) {
+            flow.netns = socket.netns;
             let record = &mut flow.record;
             (record.owner.pid, record.owner.process) =
                 socket.process.map(|each| (each.pid, each.name.into())).unzip();
@@ -193,10 +209,30 @@ impl Tracker {
 
     fn take_over(&mut self, key: FlowKey, anchor: Option<u64>) {
         let Some(flow) = self.flows.get_mut(key) else { return };
-        let Some(Change { record: stored, .. }) = self.elders.unfinished.remove(&(flow.tuple(), anchor))
+        let Some(Change { record: stored, last_seen, .. }) =
+            self.elders.unfinished.remove(&(flow.tuple(), anchor))
         else {
             return;
         };
+        let (own, now) = (flow.tuple(), flow.translated_tuple());
+        let before = Tuple { src: stored.seen_as(), dst: stored.true_remote(), proto: own.proto };
+        if stored.remote != own.dst {
+            flow.set_dialled(stored.remote);
+        }
+        // It has been given another translation since, and the old one must answer for its own time.
+        if now != own && now != before {
+            self.elders.ended.push(Change { record: stored, last_seen, anchor }.into_ended());
+            return;
+        }
+        if now != before && flow.witness.is_socket() {
+            self.translate(key, before, Basis::Memory);
+        }
+        let Some(flow) = self.flows.get_mut(key) else { return };
+        // Its latest packet is older than this run, so the next ends a pause.
+        flow.path.has_slept = true;
+        flow.path.old_doubts = [stored.outside_unknown, stored.backend_unknown];
+        // That it has no NAT need not be earned again.
+        flow.path.is_seen = before == own && flow.path.old_doubts == [false; 2];
         let record = &mut flow.record;
         (record.id, record.start, record.counts, record.dns) =
             (stored.id, stored.start, stored.counts, stored.dns);

@@ -4,15 +4,18 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use podwire_model::sockets::{Release, Row, RowKind, SocketState};
-use podwire_model::{Counts, Direction, Outcome, Proto, Record, Timestamp, Tuple};
+use podwire_model::{Counts, Direction, Endpoint, Outcome, Proto, Record, Timestamp, Tuple};
 
 use crate::naming::NameState;
-use crate::nat::{Claim, View};
+use crate::nat::Claim;
+use crate::path::Path;
 
 /// A closed connection waits this long for its last packets, so that they make no record of their own.
 const LINGER: Duration = Duration::from_secs(1);
 /// The longest pause between a listener's repeats of its answer is 32 s.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(35);
+/// The longest pause between a client's SYNs is 120 s.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(130);
 /// The kernel gives up on a silent peer only well after a SYN, and on a refusing one at once.
 const PROMPT_ERROR: Duration = Duration::from_millis(500);
 
@@ -27,6 +30,7 @@ pub(crate) struct Flow {
     pub opened_at: Duration,
     pub netns: Option<NonZeroU64>,
     pub claim: Option<Claim>,
+    pub path: Path,
     pub closing: Closing,
     pub names: NameState,
     pub told: Told,
@@ -80,13 +84,15 @@ impl Witness {
 }
 
 /// The signs that a connection is ending.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Closing {
     pub fin_sent: bool,
     pub fin_received: bool,
     /// The socket will repeat its FIN, at ever longer intervals.
     pub fin_unanswered: bool,
     pub reset: bool,
+    /// An ICMP error said that there is no way to its peer.
+    pub is_unreachable: bool,
     /// Its socket has no descriptor left.
     pub released: bool,
     /// It can carry nothing more: its socket or entry is gone, or another has taken its place.
@@ -120,14 +126,19 @@ impl Flow {
             opened_at,
             netns: None,
             claim: None,
+            path: Path::default(),
             closing: Closing::default(),
             told: Told { stale: true, ..Told::default() },
         }
     }
 
-    /// From the local end to the remote one, as the owner has them.
+    /// From the local end to the remote one, as its socket has them.
     pub(crate) fn tuple(&self) -> Tuple {
-        Tuple { src: self.record.local, dst: self.record.remote, proto: self.record.proto }
+        Tuple {
+            src: self.record.local,
+            dst: self.path.reached.unwrap_or(self.record.remote),
+            proto: self.record.proto,
+        }
     }
 
     /// The same beyond NAT, which is the reverse of how the other end's socket has them.
@@ -135,10 +146,22 @@ impl Flow {
         Tuple { src: self.record.seen_as(), dst: self.record.true_remote(), proto: self.record.proto }
     }
 
-    pub(crate) fn translate(&mut self, view: View) {
+    pub(crate) fn is_established(&self) -> bool {
+        self.record.outcome == Outcome::Established
+    }
+
+    /// Its socket has the peer that it has because it dialled this one.
+    pub(crate) fn set_dialled(&mut self, dialled: Endpoint) {
+        let translated = self.translated_tuple();
+        (self.path.reached, self.record.remote) = (Some(self.tuple().dst), dialled);
+        self.translate(translated);
+        self.names.look_again();
+    }
+
+    pub(crate) fn translate(&mut self, translated: Tuple) {
         let record = &mut self.record;
-        record.outside = Some(view.translated.src).filter(|end| *end != record.local);
-        let far = Some(view.translated.dst).filter(|end| *end != record.remote);
+        record.outside = Some(translated.src).filter(|end| *end != record.local);
+        let far = Some(translated.dst).filter(|end| *end != record.remote);
         (record.backend, record.origin) =
             if record.direction == Direction::In { (None, far) } else { (far, None) };
         self.told.stale = true;
@@ -151,6 +174,7 @@ impl Flow {
     }
 
     pub(crate) fn add_row(&mut self, row: &Row) {
+        self.path.on_traffic(self.last, row.first);
         self.add(row.counts, row.last);
         self.closing.fin_sent |= row.sent.fin;
         self.closing.fin_received |= row.received.fin;
@@ -193,11 +217,16 @@ impl Flow {
         // A connected stream still has its queue and its FIN to send.
         self.closing.gone |= !is_stream || release.state != SocketState::Synchronized;
 
-        // No hook sees the ICMP error with which a firewall refuses a connection, only its effect.
+        // Where the ICMP error itself was not seen, its effect is: the kernel ended the attempt just after a
+        // SYN, or sooner than it would give up.
         let syns = self.record.counts.unwrap_or_default().tx_packets;
-        let failed_promptly =
-            release.state == SocketState::Closed && syns <= 2 && release.at < self.last + PROMPT_ERROR;
-        if is_stream && failed_promptly && self.record.outcome == Outcome::NoReply {
+        let failed_early =
+            release.state == SocketState::Closed && (syns <= 2 || release.at < self.last + PROMPT_ERROR);
+        if is_stream
+            && failed_early
+            && !self.closing.is_unreachable
+            && self.record.outcome == Outcome::NoReply
+        {
             self.record.outcome = Outcome::Refused;
             self.told.stale = true;
         }
@@ -219,12 +248,13 @@ impl Flow {
 
     /// How long after its latest packet the flow ends, if it does so by time at all.
     pub(crate) fn patience(&self, idle_timeout: Duration) -> Option<Duration> {
-        let established = self.record.outcome == Outcome::Established;
+        let established = self.is_established();
         let Closing { fin_unanswered, released, reset, gone, .. } = self.closing;
         match self.witness {
             _ if fin_unanswered && released && !reset && !gone => Some(idle_timeout),
             _ if self.is_closed() => Some(LINGER),
             Witness::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
+            Witness::Stream { .. } if !established && !released => Some(CONNECT_TIMEOUT),
             Witness::Datagram { .. } => Some(idle_timeout),
             Witness::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
             _ => released.then_some(idle_timeout),

@@ -6,7 +6,8 @@
 //! 2. Read the probe, and then pass on conntrack's events: [`Tracker::on_event`].
 //! 3. Look up the tuples that are still [`Tracker::unmatched`]: [`Tracker::on_found`].
 //! 4. [`Tracker::on_readout`], and then [`Tracker::on_polled`] with the results of step 1.
-//! 5. [`Tracker::report`].
+//! 5. [`Tracker::consult`] any second table of translations.
+//! 6. [`Tracker::report`].
 //!
 //! In this order a packet that conntrack has counted has also been seen by the probe, if it ever
 //! will be, and a socket's conntrack entry is known by the time that its row is.
@@ -23,6 +24,7 @@ mod lookup;
 mod naming;
 mod nat;
 mod nested;
+mod path;
 mod report;
 mod sockets;
 mod stand_ins;
@@ -30,7 +32,9 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tracker;
+mod unhooked;
 
 pub use lookup::Candidate;
+pub use path::Disagreement;
 pub use report::{Haste, Report};
 pub use tracker::{Settings, Tracker};

@@ -1,13 +1,18 @@
 //! Finds the live connections that fit a question.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use podwire_directory::Directory;
 use podwire_model::nat::Translation;
-use podwire_model::{Clock, Endpoint, Proto, Question, Record, Tuple};
+use podwire_model::{Clock, Endpoint, Fit, Proto, Question, Record, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
 use crate::naming::TENTATIVE;
 use crate::nat::{EntryId, Side, Tracked};
+use crate::path::Basis;
+use crate::table::FlowKey;
 
 /// An open connection, as of the latest round.
 #[derive(Debug)]
@@ -16,21 +21,33 @@ pub struct Candidate {
     /// Its conntrack entry, which the kernel can be asked about now.
     pub entry: Option<Translation>,
     /// While that entry is open, the record is true. Not so for UDP sockets, of which any number can
-    /// follow one another through one entry.
+    /// follow one another through one entry, nor for a translation from elsewhere.
     pub entry_vouches: bool,
     /// It is new, and the cluster has only just been asked about it.
     pub awaits_cluster: bool,
 }
 
 impl Tracker {
-    /// The connections that are open and fit. For a question with a time, also those that have just closed.
+    /// The connections that are open and may match. For a question with a time, also those that have just closed.
     pub fn candidates(&self, question: &Question) -> Vec<Candidate> {
-        let found = self.live(question, Question::matches);
-        // A pod's own address is as good as the one outside. The node's is not: NAT hands out its ports too.
-        if found.is_empty() && question.address.is_some_and(|address| !self.is_node_address(address.ip)) {
-            return self.live(question, Question::matches_socket);
+        let is_the_nodes = question.address.is_some_and(|address| self.is_node_address(address.ip));
+        let may_match = |(_, flow): &(FlowKey, &Flow)| {
+            question.may_match(&flow.record, is_the_nodes) && (question.when.is_some() || !self.is_over(flow))
+        };
+        let mut flows: BTreeMap<_, _> = self.indexed(question).filter(may_match).collect();
+        let is_sure = |flow: &Flow| question.fit(&flow.record, is_the_nodes).is_some_and(Fit::is_sure);
+        // Conntrack gives a tuple to one connection at a time, and tells when it takes it back.
+        let is_settled = !Self::exact_tuples(question).is_empty()
+            && flows.values().any(|flow| flow.path.basis == Basis::Conntrack && is_sure(flow));
+        if !is_settled {
+            flows.extend(self.flows.doubted().filter(may_match));
         }
-        found
+        // A proxy inside the pod may have gone on from another port.
+        if let Some(ours) = question.address.filter(|_| flows.is_empty() && !is_the_nodes) {
+            flows.extend(self.flows.around(Endpoint { port: None, ..ours }, None).filter(may_match));
+        }
+        let rival = flows.values().filter(|flow| flow.record.outside_unknown).map(|flow| flow.last).max();
+        flows.into_values().map(|flow| self.candidate(flow, rival)).collect()
     }
 
     /// Whether an entry fits that has no record yet, and may get one in the next rounds.
@@ -93,6 +110,7 @@ impl Tracker {
         let any_port = Endpoint { port: None, ..address };
         let is_our_end = |flow: &Flow| {
             flow.witness.is_socket()
+                && !flow.record.borrows_its_address()
                 && (any_port.covers(flow.record.local) || any_port.covers(flow.record.seen_as()))
         };
         self.is_node_address(address.ip)
@@ -107,8 +125,9 @@ impl Tracker {
         Some(both_ways.filter_map(|tuple| self.nat.ids_with(tuple).last().copied()).collect())
     }
 
-    fn live(&self, question: &Question, fits: fn(&Question, &Record) -> bool) -> Vec<Candidate> {
-        let flows: Box<dyn Iterator<Item = _>> = match question.address {
+    /// At least the flows whose known ends fit.
+    fn indexed(&self, question: &Question) -> Box<dyn Iterator<Item = (FlowKey, &Flow)> + '_> {
+        match question.address {
             // The index pairs each end with the other as the same side of NAT has it; a question may mix them.
             Some(ours)
                 if question.peer.is_some() && self.flows.around(ours, question.peer).next().is_some() =>
@@ -117,22 +136,27 @@ impl Tracker {
             }
             Some(ours) => Box::new(self.flows.around(ours, None)),
             None => Box::new(self.flows.all()),
-        };
-        let candidate = |flow: &Flow| {
-            let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
-            let is_over =
-                tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.witness.is_socket());
-            (!(is_over || flow.is_closed()) || question.when.is_some()).then(|| Candidate {
-                record: flow.record.clone(),
-                entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
-                awaits_cluster: flow.names.awaits_first_answer() && self.read_at < flow.opened_at + TENTATIVE,
-                entry_vouches: !matches!(flow.witness, Witness::Datagram { .. }),
-            })
-        };
-        flows
-            .filter(|(_, flow)| fits(question, &flow.record))
-            .filter_map(|(_, flow)| candidate(flow))
-            .collect()
+        }
+    }
+
+    fn is_over(&self, flow: &Flow) -> bool {
+        let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
+        flow.is_closed()
+            || tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.witness.is_socket())
+    }
+
+    /// `rival` is the latest packet of a connection that may have the same outside end.
+    fn candidate(&self, flow: &Flow, rival: Option<Duration>) -> Candidate {
+        let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
+        let outside_unknown =
+            flow.record.outside_unknown || rival.is_some_and(|at| flow.may_have_lapsed_by(at));
+        Candidate {
+            record: Record { outside_unknown, ..flow.record.clone() },
+            entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
+            awaits_cluster: flow.names.awaits_first_answer() && self.read_at < flow.opened_at + TENTATIVE,
+            entry_vouches: !matches!(flow.witness, Witness::Datagram { .. })
+                && flow.path.basis == Basis::Conntrack,
+        }
     }
 }
 

@@ -57,6 +57,8 @@ impl Tracker {
 
     /// Ends a round.
     pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
+        self.active.clear();
+        self.check_the_wire(now);
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
             changes: self.take_ended(now),
@@ -77,11 +79,19 @@ impl Tracker {
             });
         }
 
+        if self.trust.take_change() {
+            let is_outdated = |flow: &Flow| self.doubts_about(flow) != flow.doubts();
+            let outdated: Vec<_> =
+                self.flows.all().filter(|(_, flow)| is_outdated(flow)).map(|(key, _)| key).collect();
+            outdated.into_iter().for_each(|key| _ = self.flows.touch(key));
+        }
+
         let mut busy = self.flows.take_busy();
         busy.iter().for_each(|key| self.name_owner(*key, directory, now));
         busy.iter().for_each(|key| self.name_peer(*key, directory, now));
         busy.append(&mut self.flows.take_busy());
         for key in busy {
+            self.weigh_doubts(key);
             self.report_flow(key, &mut report, now, haste);
         }
         self.nat.expire(now);
@@ -134,6 +144,7 @@ impl Tracker {
                 tracked.lost_its_record =
                     cut && !released && !reset && flow.record.proto == Proto::TCP && flow.witness.is_socket();
             }
+            self.note_reliance(&flow);
             self.unclaim(flow.claim, now);
         } else if has_unsent(flow) || is_due && is_held || flow.is_closed() || !flow.names.is_settled() {
             self.flows.touch(key);

@@ -1,13 +1,16 @@
 //! Turns the probe's rows into flows.
 
 use podwire_directory::Directory;
-use podwire_model::sockets::{Readout, Release, Role, Row, RowKind};
+use podwire_model::sockets::{Readout, Release, Rewrite, Role, Row, RowKind};
 use podwire_model::{Clock, Direction, Proto, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
-use crate::nat::Claim;
+use crate::path::Basis;
 use crate::table::FlowKey;
+
+/// The flows of one socket that are examined for a rewrite.
+const LATEST_PEERS: usize = 64;
 
 impl Tracker {
     /// The tuples of new connections for which no entry is waiting. Most often there is none, but the
@@ -50,6 +53,10 @@ impl Tracker {
         for key in unjoined {
             self.join(key, now);
         }
+        for rewrite in readout.rewrites {
+            self.on_rewrite(rewrite);
+        }
+        self.wire.add(readout.sightings);
         for release in readout.releases {
             self.on_release(release);
         }
@@ -65,6 +72,7 @@ impl Tracker {
         };
         let flow = self.flows.touch(key)?;
         flow.add_row(row);
+        flow.netns = flow.netns.or_else(|| self.elders.netns_of(row.cookie));
         // The listener's process does not outrank the one that accepted, nor a reader the writer.
         let speaks_for_owner = match row.kind {
             RowKind::Stream { .. } => true,
@@ -80,11 +88,9 @@ impl Tracker {
         } else if let Some(process) = self.elders.process_of(row).filter(|_| owner.pid.is_none()) {
             (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
         }
-        // When the table is flushed, conntrack picks an open connection up again in a new entry.
-        let is_flushed = |claim: Claim| {
-            !flow.is_closed() && self.nat.get(claim.id).is_some_and(|entry| entry.died.is_some())
-        };
-        flow.claim.is_none_or(is_flushed).then_some(key)
+        self.active.push(key);
+        let awaits_pick_up = flow.path.basis == Basis::Memory && flow.record.proto == Proto::TCP;
+        (flow.claim.is_none() && !awaits_pick_up).then_some(key)
     }
 
     fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> FlowKey {
@@ -173,6 +179,17 @@ impl Tracker {
         );
         self.resume(key);
         Some(key)
+    }
+
+    fn on_rewrite(&mut self, Rewrite { cookie, dialled, reached }: Rewrite) {
+        // A socket can have thousands of peers, but a rewritten one is among its latest.
+        let latest =
+            self.flows.with_cookie(cookie).take(LATEST_PEERS).find(|(_, flow)| flow.tuple().dst == reached);
+        let is_news =
+            |flow: &&mut Flow| flow.path.reached.is_none() && flow.record.direction == Direction::Out;
+        if let Some(flow) = latest.map(|(key, _)| key).and_then(|key| self.flows.touch(key)).filter(is_news) {
+            flow.set_dialled(dialled);
+        }
     }
 
     fn on_release(&mut self, release: Release) {

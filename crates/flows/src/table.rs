@@ -25,6 +25,8 @@ pub(crate) struct FlowTable {
     by_cookie: BTreeSet<(u64, FlowKey)>,
     /// The flows that the next report must look at.
     busy: BTreeSet<FlowKey>,
+    /// Those with an end that NAT may have changed unseen, which no tuple can find.
+    doubted: BTreeSet<FlowKey>,
     opened: u64,
 }
 
@@ -51,6 +53,7 @@ impl FlowTable {
         if let Some(cookie) = flow.witness.cookie() {
             self.by_cookie.remove(&(cookie, key));
         }
+        self.doubted.remove(&key);
         Some(flow)
     }
 
@@ -82,6 +85,21 @@ impl FlowTable {
         }
     }
 
+    pub(crate) fn set_doubts(&mut self, key: FlowKey, [outside, backend]: [bool; 2]) {
+        let Some(flow) = self.get_mut(key) else { return };
+        (flow.record.outside_unknown, flow.record.backend_unknown, flow.told.stale) =
+            (outside, backend, true);
+        if outside || backend {
+            self.doubted.insert(key);
+        } else {
+            self.doubted.remove(&key);
+        }
+    }
+
+    pub(crate) fn doubted(&self) -> impl Iterator<Item = (FlowKey, &Flow)> {
+        self.resolve(self.doubted.iter().copied())
+    }
+
     /// The listener has handed a connection to a socket of its own.
     pub(crate) fn accept(&mut self, key: FlowKey, cgroup: u64, cookie: u64) {
         if let Some(flow) = self.touch(key) {
@@ -91,7 +109,7 @@ impl FlowTable {
     }
 
     /// The latest flows that have `tuple` before or after NAT, the newest first.
-    fn with_tuple(&self, tuple: Tuple) -> impl Iterator<Item = (FlowKey, &Flow)> {
+    pub(crate) fn with_tuple(&self, tuple: Tuple) -> impl Iterator<Item = (FlowKey, &Flow)> {
         self.resolve(
             self.by_tuple.range((tuple, FIRST)..=(tuple, LAST)).rev().take(RECENT).map(|(_, key)| *key),
         )

@@ -1,7 +1,8 @@
 //! The state that all the steps share, and the ways in for conntrack.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +12,10 @@ use podwire_model::{Clock, Direction, FlowId, Gap, Losses, Ranges, Tuple};
 use crate::dns::Dns;
 use crate::elders::Elders;
 use crate::flow::{Flow, Witness};
-use crate::naming::{ClusterView, Names, Unconfirmed};
+use crate::naming::{ClusterView, Homes, Names, Unconfirmed};
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
+use crate::path::{Trust, Wire};
 use crate::table::{FlowKey, FlowTable};
 
 /// Leaves four million ids for each millisecond between one run's start and the next.
@@ -35,6 +37,10 @@ pub struct Settings {
     pub max_connections: usize,
     /// Whether the probe is running. Without it conntrack speaks for every connection.
     pub sees_sockets: bool,
+    /// The cgroup whose own sockets have no hook on their system calls.
+    pub unhooked_cgroup: Option<u64>,
+    /// The cookie of the node's network namespace.
+    pub netns: Option<NonZeroU64>,
     pub boot_id: u64,
     pub timeouts: Timeouts,
 }
@@ -50,6 +56,13 @@ pub struct Tracker {
     pub(crate) unconfirmed: Unconfirmed,
     pub(crate) dns: Dns,
     pub(crate) unjoined: Unjoined,
+    pub(crate) homes: Homes,
+    pub(crate) trust: Trust,
+    pub(crate) wire: Wire,
+    /// The flows that have had traffic since the last report.
+    pub(crate) active: Vec<FlowKey>,
+    /// The flows of [`Settings::unhooked_cgroup`], in their turn to be asked about.
+    pub(crate) unhooked: VecDeque<FlowKey>,
     pub(crate) losses: Losses,
     pub(crate) gaps: Vec<Gap>,
     /// When the probe was last read.
@@ -71,6 +84,11 @@ impl Tracker {
             elders: Elders::default(),
             names: Names::new(settings.cluster_name.clone(), &settings.node),
             unjoined: Unjoined::default(),
+            homes: Homes::default(),
+            trust: Trust::default(),
+            wire: Wire::default(),
+            active: Vec::new(),
+            unhooked: VecDeque::new(),
             cluster: ClusterView::default(),
             unconfirmed: Unconfirmed::default(),
             dns: Dns::default(),
@@ -170,6 +188,14 @@ impl Tracker {
             self.losses.records_cut_short += 1;
             flow.closing.cut = true;
         }
-        self.flows.insert(flow)
+        let key = self.flows.insert(flow);
+        self.active.push(key);
+        if witness.is_socket()
+            && witness.cgroup() == self.settings.unhooked_cgroup
+            && self.unhooked.len() < limit
+        {
+            self.unhooked.push_back(key);
+        }
+        key
     }
 }

@@ -55,27 +55,46 @@ pub(crate) fn list() -> io::Result<Vec<DiagSocket>> {
 
 /// Whether a TCP socket of the caller's network namespace is connected from `tuple.src` to `tuple.dst`.
 pub fn has_socket(tuple: Tuple) -> Result<bool, Error> {
-    let mut request = [0; REQUEST];
-    request[..2].copy_from_slice(&[family(tuple.src.ip), Proto::TCP.number()]);
-    for (end, port, address) in [(tuple.src, 8, 12), (tuple.dst, 10, 28)] {
-        request[port..port + 2].copy_from_slice(&end.port.unwrap_or(0).to_be_bytes());
-        match end.ip {
-            IpAddr::V4(ip) => request[address..address + 4].copy_from_slice(&ip.octets()),
-            IpAddr::V6(ip) => request[address..address + 16].copy_from_slice(&ip.octets()),
-        }
+    Ok(Sockets::open()?.find(Tuple { proto: Proto::TCP, ..tuple })?.is_some())
+}
+
+/// Looks up single sockets of the caller's network namespace.
+pub struct Sockets(Netlink);
+
+impl Sockets {
+    pub fn open() -> Result<Self, Error> {
+        Netlink::open(Some(SOCK_DIAG), 0).map(Self).while_trying_to("look up a socket")
     }
-    // All ones is "whichever cookie".
-    request[48..].fill(0xff);
-    let mut state = None;
-    let mut ask = |mut netlink: Netlink| {
-        netlink.get(SOCK_DIAG_BY_FAMILY, &request, |reply| state = reply.get(1).copied())
-    };
-    match Netlink::open(Some(SOCK_DIAG), 0).and_then(&mut ask) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        // Where there is no such connection, the kernel offers the port's listener.
-        other => other
-            .map(|()| !matches!(state, None | Some(LISTEN | TIME_WAIT)))
-            .while_trying_to("look up a socket"),
+
+    /// The cookie of the TCP or UDP socket that has `tuple`, if a process holds it or has yet to accept it.
+    pub fn held(&mut self, tuple: Tuple) -> Result<Option<u64>, Error> {
+        let is_held =
+            |socket: &DiagSocket| socket.inode != 0 || matches!(socket.state, ESTABLISHED | CLOSE_WAIT);
+        Ok(self.find(tuple)?.filter(is_held).map(|socket| socket.cookie))
+    }
+
+    fn find(&mut self, tuple: Tuple) -> Result<Option<DiagSocket>, Error> {
+        // For UDP the kernel takes the ends as an arriving packet has them.
+        let asked = if tuple.proto == Proto::UDP { tuple.reversed() } else { tuple };
+        let mut request = [0; REQUEST];
+        request[..2].copy_from_slice(&[family(tuple.src.ip), tuple.proto.number()]);
+        for (end, port, address) in [(asked.src, 8, 12), (asked.dst, 10, 28)] {
+            request[port..port + 2].copy_from_slice(&end.port.unwrap_or(0).to_be_bytes());
+            match end.ip {
+                IpAddr::V4(ip) => request[address..address + 4].copy_from_slice(&ip.octets()),
+                IpAddr::V6(ip) => request[address..address + 16].copy_from_slice(&ip.octets()),
+            }
+        }
+        // All ones is "whichever cookie".
+        request[48..].fill(0xff);
+        let mut found = None;
+        match self.0.get(SOCK_DIAG_BY_FAMILY, &request, |reply| found = decode(tuple.proto, reply)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            // Where there is no such connection, the kernel offers the port's listener.
+            other => other
+                .map(|()| found.filter(|socket| !matches!(socket.state, LISTEN | TIME_WAIT)))
+                .while_trying_to("look up a socket"),
+        }
     }
 }
 

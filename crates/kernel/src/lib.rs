@@ -12,6 +12,7 @@ mod netlink;
 pub mod nftables;
 mod process;
 mod raw;
+mod residences;
 mod survey;
 pub mod xtables;
 
@@ -19,11 +20,12 @@ use std::io;
 
 pub use addresses::Addresses;
 pub use clock::{boot_id, read_clock};
-pub use diag::has_socket;
+pub use diag::{Sockets, has_socket};
 pub use links::{Address, Link, LinkChange, Links, Mac, Route, Veth};
-pub use namespace::{Namespace, NamespaceId};
+pub use namespace::{Namespace, NamespaceId, netns_cookie};
 pub use process::{find_process, shares_the_nodes_pids};
 pub use raw::{limit_heap_slack, trim_heap};
+pub use residences::residences;
 pub use survey::{survey_sockets, survey_with_owners};
 
 /// A request that the kernel refused, or a file of its own that could not be used.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -134,14 +135,20 @@ impl Namespace {
     /// Called on a thread that is in the namespace of `file`.
     fn entered(file: File) -> io::Result<Self> {
         let links = Links::here()?;
-        let mut cookie = [0; 8];
-        let asked = raw::get_option(links.socket(), libc::SOL_SOCKET, SO_NETNS_COOKIE, &mut cookie);
-        let id = NamespaceId {
-            inode: file.metadata()?.ino(),
-            cookie: asked.ok().map(|()| u64::from_ne_bytes(cookie)),
-        };
+        let id = NamespaceId { inode: file.metadata()?.ino(), cookie: cookie_of(&links).map(u64::from) };
         Ok(Self { file, id, links })
     }
+}
+
+/// That of the calling thread's namespace. Absent before Linux 5.14.
+pub fn netns_cookie() -> Option<NonZeroU64> {
+    cookie_of(&Links::here().ok()?)
+}
+
+fn cookie_of(links: &Links) -> Option<NonZeroU64> {
+    let mut cookie = [0; 8];
+    raw::get_option(links.socket(), libc::SOL_SOCKET, SO_NETNS_COOKIE, &mut cookie).ok()?;
+    NonZeroU64::new(u64::from_ne_bytes(cookie))
 }
 
 fn enter(file: &File) -> Result<(), Errno> {

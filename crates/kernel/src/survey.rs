@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,6 +13,7 @@ use podwire_model::{Proto, Tuple};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::diag::{self, DiagSocket};
+use crate::namespace::netns_cookie;
 use crate::process::{find_process, sockets_of};
 
 /// Linux picks a client's port from here up, unless it is configured otherwise.
@@ -49,20 +51,26 @@ fn take(processes: &[(u32, u64)], holders: &HashMap<u32, Process>) -> Survey {
     for (pid, _) in processes {
         let path = format!("/proc/{pid}/ns/net");
         match list_once(&path, &mut visited) {
-            Ok(sockets) => add_namespace(&mut survey, sockets, holders),
+            Ok((netns, sockets)) => add_namespace(&mut survey, netns, sockets, holders),
             Err(error) => survey.trouble = Some(format!("cannot list the sockets in {path}: {error}")),
         }
     }
     survey
 }
 
-fn add_namespace(survey: &mut Survey, sockets: Vec<DiagSocket>, holders: &HashMap<u32, Process>) {
+fn add_namespace(
+    survey: &mut Survey,
+    netns: Option<NonZeroU64>,
+    sockets: Vec<DiagSocket>,
+    holders: &HashMap<u32, Process>,
+) {
     let listeners: HashSet<_> =
         sockets.iter().filter(|s| s.state == diag::LISTEN).map(|s| s.tuple.src.port).collect();
     survey.sockets.extend(sockets.into_iter().filter_map(|socket| {
         Some(Socket {
             cookie: socket.cookie,
             cgroup: socket.cgroup?,
+            netns,
             tuple: socket.tuple,
             usage: usage(&socket, listeners.contains(&socket.tuple.src.port)),
             process: holders.get(&socket.inode).cloned(),
@@ -89,20 +97,20 @@ fn usage(socket: &DiagSocket, port_has_listener: bool) -> SocketUse {
 }
 
 /// Nothing for a namespace that has been visited, or whose process has ended.
-fn list_once(path: &str, visited: &mut HashSet<u64>) -> io::Result<Vec<DiagSocket>> {
+fn list_once(path: &str, visited: &mut HashSet<u64>) -> io::Result<(Option<NonZeroU64>, Vec<DiagSocket>)> {
     let namespace = match File::open(path) {
         // The kernel also says "permission denied" of a process that is just exiting.
-        Err(_) if !Path::new(path).is_symlink() => return Ok(Vec::new()),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(_) if !Path::new(path).is_symlink() => return Ok(Default::default()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Default::default()),
         other => other?,
     };
     if !visited.insert(namespace.metadata()?.ino()) {
-        return Ok(Vec::new());
+        return Ok(Default::default());
     }
     // A thread of its own, so that no other work ever runs in a workload's namespace.
     let visit = std::thread::Builder::new().name("survey".into()).spawn(move || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-        diag::list()
+        Ok((netns_cookie(), diag::list()?))
     })?;
     visit.join().unwrap_or_else(|_| Err(io::Error::other("the survey's thread failed")))
 }

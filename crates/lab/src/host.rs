@@ -66,6 +66,11 @@ impl Host {
         self.cgroup.dir()
     }
 
+    /// This host's namespaces, with programs in the cgroup of another.
+    pub fn in_cgroup_of(&self, other: &Self) -> Self {
+        self.with_cgroup(other.cgroup.clone())
+    }
+
     /// A path in the host's mount namespace, as the test sees it. Do not canonicalise it, as SQLite would:
     /// that leads back to the machine's own files.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {

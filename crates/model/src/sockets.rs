@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use crate::{Counts, Tuple};
+use crate::{Counts, Endpoint, Tuple};
 
 /// What the probe saw between two reads.
 #[derive(Debug, Default)]
@@ -11,6 +11,9 @@ pub struct Readout {
     /// In the order of their first packets. One connection may have several.
     pub rows: Vec<Row>,
     pub releases: Vec<Release>,
+    pub rewrites: Vec<Rewrite>,
+    /// In the order in which they were seen. Some are later than the rows.
+    pub sightings: Vec<Sighting>,
     /// What found no room in any table.
     pub overflow_bytes: u64,
     pub overflow_packets: u64,
@@ -105,6 +108,35 @@ pub struct Release {
     pub cookie: u64,
     pub at: Duration,
     pub state: SocketState,
+}
+
+/// A socket dialled one address, and a load balancer gave it another before it sent anything.
+#[derive(Clone, Copy, Debug)]
+pub struct Rewrite {
+    pub cookie: u64,
+    pub dialled: Endpoint,
+    pub reached: Endpoint,
+}
+
+/// A packet as one of the node's devices sent it.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    pub at: Duration,
+    pub tuple: Tuple,
+    pub kind: SightingKind,
+}
+
+/// What else is known of a packet that was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SightingKind {
+    /// It left this socket with the tuple `sent`. Each device that it passes gives a sighting with the same time.
+    Sent { cookie: u64, sent: Tuple },
+    /// No socket was seen to send it. Every SYN of a socket is.
+    Other { is_syn: bool },
+    /// An ICMP error quotes it: nothing listens there, or a firewall says no.
+    Refused,
+    /// An ICMP error quotes it: there is no way there.
+    Unreachable,
 }
 
 /// A UDP answer, or a stretch of a TCP connection's answers.

@@ -1,5 +1,8 @@
 //! The sockets that exist at one moment, as the kernel lists them.
 
+use std::net::IpAddr;
+use std::num::NonZeroU64;
+
 use crate::Tuple;
 
 /// The sockets of a set of processes.
@@ -17,6 +20,8 @@ pub struct Survey {
 pub struct Socket {
     pub cookie: u64,
     pub cgroup: u64,
+    /// Its network namespace's cookie. Absent before Linux 5.14.
+    pub netns: Option<NonZeroU64>,
     /// From the local end to the remote one.
     pub tuple: Tuple,
     pub usage: SocketUse,
@@ -46,4 +51,13 @@ pub enum Opener {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+}
+
+/// A network namespace, and who lives in it.
+#[derive(Clone, Debug)]
+pub struct Residence {
+    pub netns: NonZeroU64,
+    pub addresses: Vec<IpAddr>,
+    /// Those of its processes.
+    pub cgroups: Vec<u64>,
 }

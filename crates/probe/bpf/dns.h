@@ -44,7 +44,9 @@ INLINE int copy_piece(struct __sk_buff *skb, const struct packet *packet, __u64 
 INLINE void capture_dns(struct __sk_buff *skb, struct bpf_sock *socket, const struct stamp *stamp,
 			const struct packet *packet, __u32 epoch, __u64 now)
 {
-	if (packet->src_port != DNS_PORT || skb->len <= packet->payload_offset)
+	int is_from_resolver = packet->src_port == DNS_PORT ||
+			       (stamp && stamp->resolver_port && packet->src_port == stamp->resolver_port);
+	if (!is_from_resolver || skb->len <= packet->payload_offset)
 		return;
 	if (!(stamp && stamp->asked_dns) && socket->dst_port != swap16(DNS_PORT))
 		return;

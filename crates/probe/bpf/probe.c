@@ -1,30 +1,10 @@
 // Counts every packet that a socket of the watched cgroups sends or receives, and notes who owns
 // the socket. Every program allows what it sees.
 
-#include "dns.h"
-
-#define ALLOW 1
+#include "calls.h"
+#include "wire.h"
 
 char program_license[] SECTION("license") = "Apache-2.0";
-
-INLINE struct stamp *stamp_of(void *socket)
-{
-	return sk_storage_get(&stamps, socket, 0, BPF_SK_STORAGE_GET_F_CREATE);
-}
-
-// Only for hooks inside a system call. A packet's hook runs in whichever process it interrupted.
-INLINE void sign(struct stamp *stamp, void *context)
-{
-	__u64 ids = get_current_pid_tgid();
-	__u32 pid = ids >> 32, thread = ids;
-	if (stamp->pid == pid)
-		return;
-	stamp->pid = pid;
-	stamp->netns = get_netns_cookie(context);
-	stamp->thread = thread != pid;
-	get_current_comm(stamp->comm, sizeof(stamp->comm));
-	stamp->slot = 0;
-}
 
 INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp, int outbound,
 		     __u64 now)
@@ -42,7 +22,7 @@ INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp
 	row->marks |= stamp->role | stamp->released * MARK_RELEASED | stamp->thread * MARK_THREAD;
 	// From the call on, because the conntrack entry to be joined was made some time after it.
 	__u64 connect_ns = stamp->connect_ns;
-	if (connect_ns) {
+	if (connect_ns && stamp->role == MARK_CONNECTED) {
 		row->first_ns = connect_ns;
 		row->marks |= MARK_OPENING;
 		stamp->connect_ns = 0;
@@ -81,7 +61,7 @@ INLINE int add_untimed(struct stamp *stamp, const struct packet *packet, int out
 		stamp->timed_tick = tick;
 		return 0;
 	}
-	if (slot >> 32 != epoch || packet->src_port == DNS_PORT ||
+	if (slot >> 32 != epoch || packet->src_port == DNS_PORT || stamp->asked_dns ||
 	    packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST))
 		return 0;
 	struct row *row = map_lookup_elem(&page, &index);
@@ -152,6 +132,57 @@ INLINE enum kind kind_of(struct bpf_sock *socket)
 	return socket->state == BPF_TCP_LISTEN ? KIND_HANDSHAKE : KIND_STREAM;
 }
 
+// A SYN tells what the hook on connect() would have, where there is none.
+INLINE void note_opening(struct stamp *stamp, const struct packet *packet, __u64 now)
+{
+	// Conntrack may have seen the SYN first, but no longer ago than this.
+	const __u64 lead_ns = 1000000;
+	int has_hook = stamp->role == MARK_CONNECTED && stamp->connect_ns;
+	if (!has_hook && stamp->first_seq != packet->seq) {
+		stamp->role = MARK_CONNECTED;
+		stamp->slot = 0;
+		if (stamp->connect_ns + lead_ns < now)
+			stamp->connect_ns = now - lead_ns;
+	}
+	stamp->first_seq = packet->seq;
+}
+
+// Takes a row to say that a socket's traffic goes elsewhere than to the address that it dialled.
+INLINE void note_rewrite(struct bpf_sock *socket, const struct stamp *stamp, const struct packet *packet,
+			 const struct row *of, __u32 epoch)
+{
+	struct ends ends = of->ends;
+	if (of->kind == KIND_DATAGRAM && socket->dst_port)
+		ends_from_socket(socket, packet, 1, &ends);
+	__u32 index, difference = ends.remote_port ^ stamp->dialled_port;
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		difference |= ends.remote[i] ^ stamp->dialled[i];
+	struct row *row = difference ? take_page_row(epoch, &index) : 0;
+	if (!row)
+		return;
+	row->cookie = of->cookie;
+	row->kind = KIND_REWRITE;
+	row->ends = ends;
+	__builtin_memcpy(row->ends.local, stamp->dialled, sizeof(stamp->dialled));
+	row->ends.local_port = stamp->dialled_port;
+}
+
+INLINE void note_sent(struct bpf_sock *socket, struct stamp *stamp, const struct packet *packet,
+		      const struct row *row, __u32 epoch)
+{
+	if (packet->dst_port == DNS_PORT)
+		stamp->asked_dns = 1;
+	if (!stamp->dialled_port)
+		return;
+	if (stamp->dialled_port == DNS_PORT)
+		stamp->resolver_port = packet->dst_port;
+	if (!row->tx.packets && (row->kind == KIND_DATAGRAM || row->marks & MARK_OPENING))
+		note_rewrite(socket, stamp, packet, row, epoch);
+	if (!socket->dst_port)
+		stamp->dialled_port = 0;
+}
+
 INLINE int count(struct __sk_buff *skb, int outbound)
 {
 	struct bpf_sock *socket = skb->sk;
@@ -167,8 +198,11 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 	int maybe_the_kernel = kind == KIND_RAW && outbound;
 	struct stamp *stamp =
 		sk_storage_get(&stamps, socket, 0, maybe_the_kernel ? 0 : BPF_SK_STORAGE_GET_F_CREATE);
-	if (!stamp && maybe_the_kernel)
+	if (!stamp && maybe_the_kernel) {
+		report_icmp_error(skb);
 		return ALLOW;
+	}
+	int is_checking = outbound && spend();
 	if (stamp && kind == KIND_HANDSHAKE && stamp->role != MARK_ACCEPTED) {
 		stamp->role = MARK_ACCEPTED;
 		stamp->slot = 0;
@@ -180,12 +214,18 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 	if (stamp && kind == KIND_STREAM && add_untimed(stamp, &packet, outbound, epoch))
 		return ALLOW;
 	__u64 now = ktime_get_ns();
+	if (is_checking)
+		offer_packet(skb, now);
+	if (outbound && stamp && kind == KIND_STREAM && (packet.tcp_flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
+		note_opening(stamp, &packet, now);
 	struct row *row = 0;
 	if (stamp && kind == KIND_STREAM)
 		row = stream_row(skb, socket, stamp, &packet, outbound, epoch, now);
 	if (!row)
 		row = shared_row(skb, socket, stamp, &packet, outbound, epoch, now, kind);
 	if (row) {
+		if (outbound && stamp && (kind == KIND_STREAM || kind == KIND_DATAGRAM))
+			note_sent(socket, stamp, &packet, row, epoch);
 		add(row, &packet, outbound);
 		row->last_ns = now;
 	} else {
@@ -205,91 +245,3 @@ SECTION("cgroup_skb/egress") int pw_egress(struct __sk_buff *skb)
 {
 	return count(skb, 1);
 }
-
-SECTION("cgroup/sock_create") int pw_create(struct bpf_sock *socket)
-{
-	struct stamp *stamp = stamp_of(socket);
-	if (stamp)
-		sign(stamp, socket);
-	return ALLOW;
-}
-
-SECTION("cgroup/sock_release") int pw_release(struct bpf_sock *socket)
-{
-	// One without a stamp is older than the agent, which may know it from its survey.
-	struct stamp *stamp = stamp_of(socket);
-	if (stamp) {
-		stamp->released = 1;
-		if (stamp->pid && !stamp->used)
-			return ALLOW;
-	}
-	__u32 epoch = current_epoch(), index;
-	if (!epoch)
-		return ALLOW;
-
-	__u64 cookie = get_socket_cookie(socket);
-	struct row *row = take_page_row(epoch, &index);
-	if (!row) {
-		struct key key = { .cookie = cookie };
-		struct row fresh = {};
-		row = add_shared_row(epoch, &key, &fresh);
-	}
-	// The agent notices the full tables, and asks the kernel which sockets remain.
-	if (!row)
-		return ALLOW;
-	row->cookie = cookie;
-	row->kind = KIND_RELEASE;
-	row->tcp_state = socket->state;
-	row->first_ns = row->last_ns = ktime_get_ns();
-	return ALLOW;
-}
-
-INLINE int on_connect(struct bpf_sock_addr *call)
-{
-	struct stamp *stamp = stamp_of(call->sk);
-	if (!stamp)
-		return ALLOW;
-	sign(stamp, call);
-	stamp->asked_dns = call->user_port == swap16(DNS_PORT);
-	if (call->type == SOCK_STREAM) {
-		stamp->role = MARK_CONNECTED;
-		stamp->connect_ns = ktime_get_ns();
-		// A socket can be connected again, to somewhere else.
-		stamp->slot = 0;
-	}
-	return ALLOW;
-}
-
-// accept() asks for the peer's name, and so moves a connection to the pre-forked worker that took it.
-INLINE int on_getpeername(struct bpf_sock_addr *call)
-{
-	struct stamp *stamp = stamp_of(call->sk);
-	if (stamp)
-		sign(stamp, call);
-	return ALLOW;
-}
-
-// Tells which of the processes that share a socket speaks to which peer.
-INLINE int on_sendto(struct bpf_sock_addr *call)
-{
-	struct stamp *stamp = stamp_of(call->sk);
-	if (!stamp)
-		return ALLOW;
-	sign(stamp, call);
-	if (call->user_port == swap16(DNS_PORT))
-		stamp->asked_dns = 1;
-	return ALLOW;
-}
-
-#define HOOK(name, handler)                                                                        \
-	SECTION("cgroup/" #name) int pw_##name(struct bpf_sock_addr *call)                         \
-	{                                                                                          \
-		return handler(call);                                                              \
-	}
-
-HOOK(connect4, on_connect)
-HOOK(connect6, on_connect)
-HOOK(getpeername4, on_getpeername)
-HOOK(getpeername6, on_getpeername)
-HOOK(sendmsg4, on_sendto)
-HOOK(sendmsg6, on_sendto)

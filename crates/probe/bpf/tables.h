@@ -14,6 +14,7 @@ enum kind {
 	KIND_DATAGRAM,	 // one peer of a UDP or ping socket
 	KIND_RAW,	 // one peer of a raw socket
 	KIND_RELEASE,	 // no traffic: the last descriptor of a socket was closed
+	KIND_REWRITE,	 // no traffic: a socket dialled the local end, and was given the remote one
 };
 
 enum mark {
@@ -68,7 +69,14 @@ struct stamp {
 	__u32 timed_tick; // the jiffy in which a packet last read the clock
 	__u8 role, released, thread, used, asked_dns;
 	char comm[16];
+	__u16 dialled_port;  // zero if what it dialled is not known
+	__u16 resolver_port; // where its questions for port 53 really go
+	__u32 dialled[4];
+	__u32 first_seq; // of its latest SYN
+	__u32 sender;	 // the thread that addresses its datagrams
 };
+
+#define SEVERAL_SENDERS 0xffffffffU
 
 struct ledger {
 	struct bpf_spin_lock lock;

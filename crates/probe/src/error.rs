@@ -10,6 +10,7 @@ pub struct Error {
     step: String,
     cause: String,
     not_permitted: bool,
+    memlock_is_low: bool,
 }
 
 impl Error {
@@ -21,12 +22,20 @@ impl Error {
             Some(verdict) => format!("{root}: {verdict}"),
             None => root.to_string(),
         };
-        Self { step: step.into(), cause, not_permitted: errno == Some(libc::EPERM) }
+        Self { step: step.into(), cause, not_permitted: errno == Some(libc::EPERM), memlock_is_low: false }
+    }
+
+    /// Linux 5.10 refuses maps past the limit on locked memory with the error for a missing privilege.
+    pub(crate) fn with_low_memlock(self, memlock_is_low: bool) -> Self {
+        Self { memlock_is_low, ..self }
     }
 
     /// What an operator can do about it.
     pub fn cure(&self) -> &'static str {
-        if self.not_permitted {
+        if self.not_permitted && self.memlock_is_low {
+            "run the agent as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN and a seccomp profile that allows bpf(); \
+             on Linux 5.10 also give it CAP_SYS_RESOURCE or LimitMEMLOCK=infinity"
+        } else if self.not_permitted {
             "run the agent as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN and a seccomp profile that allows bpf()"
         } else {
             "use Linux 5.10 or later, built with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF"

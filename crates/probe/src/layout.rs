@@ -1,4 +1,4 @@
-//! The structs of `bpf/tables.h` and `bpf/dns.h`, byte for byte.
+//! The structs of `bpf/tables.h`, `bpf/dns.h` and `bpf/wire.h`, byte for byte.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -7,6 +7,13 @@ pub(crate) const KIND_HANDSHAKE: u8 = 2;
 pub(crate) const KIND_DATAGRAM: u8 = 3;
 pub(crate) const KIND_RAW: u8 = 4;
 pub(crate) const KIND_RELEASE: u8 = 5;
+pub(crate) const KIND_REWRITE: u8 = 6;
+
+pub(crate) const SIGHTING_OFFERED: u32 = 1;
+pub(crate) const SIGHTING_OTHER: u32 = 2;
+pub(crate) const SIGHTING_OTHER_SYN: u32 = 3;
+pub(crate) const SIGHTING_REFUSAL: u32 = 4;
+pub(crate) const SIGHTING_UNREACHABLE: u32 = 5;
 
 pub(crate) const FIN_UNANSWERED: u8 = 2;
 
@@ -85,4 +92,15 @@ pub(crate) struct RawDnsPiece {
     pub seq: u32,
     pub length: u16,
     pub is_stream: u16,
+}
+
+#[derive(Clone, Copy, FromBytes)]
+#[repr(C)]
+pub(crate) struct RawSighting {
+    pub cookie: u64,
+    pub at_ns: u64,
+    pub sent: Ends,
+    pub wire: Ends,
+    pub kind: u32,
+    pub proto: u32,
 }

@@ -1,31 +1,25 @@
-//! Loads the programs and attaches them to a cgroup.
+//! Loads the programs, and attaches one to a cgroup.
 
 use std::fs::File;
 use std::path::Path;
 
 use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Program, ProgramError};
 use aya::{Ebpf, EbpfLoader};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Error;
 
-/// The hooks that sign sockets come first, so that no new socket sends a packet unsigned.
-const PROGRAMS: [&str; 10] = [
-    "pw_release",
-    "pw_create",
-    "pw_connect4",
-    "pw_connect6",
-    "pw_getpeername4",
-    "pw_getpeername6",
-    "pw_sendmsg4",
-    "pw_sendmsg6",
-    "pw_ingress",
-    "pw_egress",
-];
+/// A program's hold on a cgroup, which ends when this is dropped.
+pub(crate) type Link = Box<dyn Send>;
 
-pub(crate) fn load(table_rows: u32) -> Result<Ebpf, Error> {
+pub(crate) fn create_maps(table_rows: u32) -> Result<Ebpf, Error> {
     // Before Linux 5.11 maps count as locked memory. Later kernels do not need this to succeed.
-    let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+    let memlock_is_low = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }).is_err();
+    // Each link is a descriptor.
+    for resource in [Resource::Memlock, Resource::Nofile] {
+        let maximum = getrlimit(resource).maximum;
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
     EbpfLoader::new()
         // The programs refer to no kernel type, and parsing the kernel's BTF takes megabytes.
         .btf(None)
@@ -34,42 +28,42 @@ pub(crate) fn load(table_rows: u32) -> Result<Ebpf, Error> {
         .map_max_entries("shared_even", table_rows)
         .map_max_entries("shared_odd", table_rows)
         .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probe.o")))
-        .map_err(|error| Error::new("create the eBPF maps", &error))
+        .map_err(|error| Error::new("create the eBPF maps", &error).with_low_memlock(memlock_is_low))
 }
 
-pub(crate) fn attach(programs: &mut Ebpf, cgroup: &Path) -> Result<(), Error> {
-    let folder =
-        File::open(cgroup).map_err(|error| Error::new(format!("open {}", cgroup.display()), &error))?;
-    // Verifying takes a while, so all of it is done before the first hook goes live.
-    for_each(programs, "load", |_, program| match program {
-        Program::CgroupSkb(program) => program.load(),
-        Program::CgroupSock(program) => program.load(),
-        Program::CgroupSockAddr(program) => program.load(),
+/// Has the kernel verify a program.
+pub(crate) fn load(programs: &mut Ebpf, name: &str) -> Result<(), Error> {
+    match programs.program_mut(name) {
+        Some(Program::CgroupSkb(program)) => program.load(),
+        Some(Program::CgroupSock(program)) => program.load(),
+        Some(Program::CgroupSockAddr(program)) => program.load(),
+        Some(Program::SocketFilter(program)) => program.load(),
         _ => Err(ProgramError::UnexpectedProgramType),
-    })?;
+    }
+    .map_err(|error| Error::new(format!("load the eBPF program {name}"), &error))
+}
+
+pub(crate) fn attach(programs: &mut Ebpf, name: &str, cgroup: &Path) -> Result<Link, Error> {
+    fn boxed(link: impl Send + 'static) -> Link {
+        Box::new(link)
+    }
+    let step = || format!("attach the eBPF program {name} to {}", cgroup.display());
+    let folder = File::open(cgroup).map_err(|error| Error::new(step(), &error))?;
     // A link always lives beside other tools' programs; the kernel refuses the flag that says so.
     let mode = CgroupAttachMode::Single;
-    for_each(programs, "attach", |name, program| match program {
-        Program::CgroupSkb(program) => {
+    match programs.program_mut(name) {
+        Some(Program::CgroupSkb(program)) => {
             let way =
                 if name == "pw_ingress" { CgroupSkbAttachType::Ingress } else { CgroupSkbAttachType::Egress };
-            program.attach(&folder, way, mode).map(drop)
+            program.attach(&folder, way, mode).and_then(|id| program.take_link(id)).map(boxed)
         }
-        Program::CgroupSock(program) => program.attach(&folder, mode).map(drop),
-        Program::CgroupSockAddr(program) => program.attach(&folder, mode).map(drop),
+        Some(Program::CgroupSock(program)) => {
+            program.attach(&folder, mode).and_then(|id| program.take_link(id)).map(boxed)
+        }
+        Some(Program::CgroupSockAddr(program)) => {
+            program.attach(&folder, mode).and_then(|id| program.take_link(id)).map(boxed)
+        }
         _ => Err(ProgramError::UnexpectedProgramType),
-    })
-}
-
-fn for_each(
-    programs: &mut Ebpf,
-    verb: &str,
-    step: impl Fn(&str, &mut Program) -> Result<(), ProgramError>,
-) -> Result<(), Error> {
-    PROGRAMS.into_iter().try_for_each(|name| {
-        let program = programs.program_mut(name).ok_or(ProgramError::NotLoaded);
-        program
-            .and_then(|program| step(name, program))
-            .map_err(|error| Error::new(format!("{verb} the eBPF program {name}"), &error))
-    })
+    }
+    .map_err(|error| Error::new(step(), &error))
 }

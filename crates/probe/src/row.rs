@@ -4,10 +4,12 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use podwire_model::sockets::{Flags, ProcessName, Release, Role, Row, RowKind, SocketState};
+use podwire_model::sockets::{
+    Flags, ProcessName, Release, Rewrite, Role, Row, RowKind, Sighting, SightingKind, SocketState,
+};
 use podwire_model::{Counts, Proto, Tuple};
 
-use crate::layout::{self, RawRow, Traffic};
+use crate::layout::{self, Ends, RawRow, RawSighting, Traffic};
 
 fn socket_state(state: u8) -> SocketState {
     const SYN_SENT: u8 = 2;
@@ -31,6 +33,30 @@ impl From<Traffic> for Flags {
     }
 }
 
+impl Ends {
+    fn tuple(&self, proto: Proto) -> Tuple {
+        let end = |address, port| (IpAddr::V6(Ipv6Addr::from(address)), port);
+        Tuple::new(proto, end(self.local, self.local_port), end(self.remote, self.remote_port))
+    }
+}
+
+impl RawSighting {
+    pub(crate) fn as_sighting(&self) -> Option<Sighting> {
+        let proto = Proto::from_number(self.proto.try_into().ok()?);
+        let kind = match self.kind {
+            layout::SIGHTING_OFFERED => {
+                SightingKind::Sent { cookie: self.cookie, sent: self.sent.tuple(proto) }
+            }
+            layout::SIGHTING_OTHER => SightingKind::Other { is_syn: false },
+            layout::SIGHTING_OTHER_SYN => SightingKind::Other { is_syn: true },
+            layout::SIGHTING_REFUSAL => SightingKind::Refused,
+            layout::SIGHTING_UNREACHABLE => SightingKind::Unreachable,
+            _ => return None,
+        };
+        Some(Sighting { at: Duration::from_nanos(self.at_ns), tuple: self.wire.tuple(proto), kind })
+    }
+}
+
 impl RawRow {
     pub(crate) fn as_release(&self) -> Option<Release> {
         (self.kind == layout::KIND_RELEASE).then(|| Release {
@@ -38,6 +64,13 @@ impl RawRow {
             at: Duration::from_nanos(self.first_ns),
             state: socket_state(self.tcp_state),
         })
+    }
+
+    pub(crate) fn as_rewrite(&self) -> Option<Rewrite> {
+        let Tuple { src: dialled, dst: reached, .. } =
+            (self.kind == layout::KIND_REWRITE).then(|| self.ends.tuple(Proto::TCP))?;
+        // The kernel itself takes the unspecified address for the loopback.
+        (!dialled.ip.is_unspecified()).then_some(Rewrite { cookie: self.cookie, dialled, reached })
     }
 
     pub(crate) fn as_row(&self) -> Option<Row> {
@@ -51,18 +84,13 @@ impl RawRow {
             layout::KIND_RAW => RowKind::Raw,
             _ => return None,
         };
-        let end = |address, port| (IpAddr::V6(Ipv6Addr::from(address)), port);
         let of_thread = self.has(layout::MARK_THREAD);
         Some(Row {
             kind,
             cookie: self.cookie,
             cgroup: self.cgroup,
             netns: NonZeroU64::new(self.netns),
-            tuple: Tuple::new(
-                Proto::from_number(self.proto),
-                end(ends.local, ends.local_port),
-                end(ends.remote, ends.remote_port),
-            ),
+            tuple: ends.tuple(Proto::from_number(self.proto)),
             process: (self.pid != 0).then_some(ProcessName { pid: self.pid, comm: self.comm, of_thread }),
             first: Duration::from_nanos(self.first_ns),
             // Two CPUs may store their times out of order.

@@ -73,6 +73,7 @@ impl Tables {
         let mut keep = |raw: &RawRow| {
             readout.rows.extend(raw.as_row());
             readout.releases.extend(raw.as_release());
+            readout.rewrites.extend(raw.as_rewrite());
         };
         self.page.drain_array(half * self.rows_per_half, rows_used, &mut keep)?;
         if shared_used {

@@ -36,6 +36,11 @@ impl CgroupTree {
         &self.root
     }
 
+    /// Where the file system that it is part of is mounted.
+    pub fn mount(&self) -> &Path {
+        &self.mount
+    }
+
     /// The pid and the cgroup ID of every process. Those outside our pid namespace are left out.
     pub fn processes(&self) -> Vec<(u32, u64)> {
         let mut processes = Vec::new();

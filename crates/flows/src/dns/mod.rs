@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use hickory_proto::op::{Message, MessageType, ResponseCode};
 use podwire_directory::Directory;
-use podwire_model::Direction;
 use podwire_model::sockets::DnsPiece;
+use podwire_model::{Direction, Kind};
 
 use self::cache::Cache;
 use self::stream::Streams;
@@ -68,6 +68,10 @@ impl Tracker {
                 .into_inner()
                 .is_some_and(|other| other.same_workload(&flow.record.owner.identity))
         };
-        self.dns.cache.name(flow.record.remote.ip, flow.first, own, is_sibling)
+        // What a node-wide proxy looked up may have been for another pod.
+        let own = Some(own).filter(|own| {
+            flow.record.owner.identity.kind != Kind::Pod || is_sibling(*own) || flow.record.unresolved
+        });
+        self.dns.cache.name(flow.record.remote.ip, flow.first, own.unwrap_or(0), is_sibling)
     }
 }

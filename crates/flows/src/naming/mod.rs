@@ -3,6 +3,7 @@
 mod cluster;
 mod ended;
 mod facts;
+mod homes;
 mod labels;
 mod peer;
 
@@ -19,8 +20,8 @@ pub(crate) use self::cluster::ClusterView;
 pub(crate) use self::ended::Unconfirmed;
 use self::facts::Facts;
 pub(crate) use self::facts::TENTATIVE;
+pub(crate) use self::homes::Homes;
 use crate::Tracker;
-use crate::flow::Flow;
 use crate::table::FlowKey;
 
 /// How long a flow goes on asking for its owner. After that it stays `unresolved`.
@@ -235,7 +236,7 @@ impl Tracker {
         if flow.names.owner_settled && !follows_process && !flow.names.is_a_nameless_pods() {
             return false;
         }
-        let naming = self.owner_of(flow, directory, now);
+        let naming = self.owner_of(key, directory, now);
         let Some(flow) = self.flows.get_mut(key) else { return false };
         let unresolved = !naming.is_settled();
         let identity = naming
@@ -254,15 +255,25 @@ impl Tracker {
     }
 
     /// `None` is an ordinary process, or nobody.
-    fn owner_of(&self, flow: &Flow, directory: &Directory, now: Clock) -> Naming<Option<Arc<Identity>>> {
-        if flow.record.direction == Direction::Forward {
+    fn owner_of(&mut self, key: FlowKey, directory: &Directory, now: Clock) -> Naming<Option<Arc<Identity>>> {
+        let Some(flow) = self.flows.get(key).filter(|flow| flow.record.direction != Direction::Forward)
+        else {
             return Naming::Settled(None);
-        }
+        };
         let by_cgroup = flow
             .witness
             .cgroup()
             .map_or(Naming::Settled(None), |cgroup| directory.cgroup(cgroup, now.timestamp_of(flow.first)));
         let (Naming::Settled(workload) | Naming::Pending(workload)) = &by_cgroup;
+        let may_be_a_guest = flow.witness.is_socket()
+            && by_cgroup.is_settled()
+            && directory.pods() > 0
+            && (flow.netns.is_none() || flow.netns != self.settings.netns);
+        match may_be_a_guest.then(|| self.homes.host_of(flow, workload.as_ref(), directory, now)) {
+            None | Some(Naming::Settled(None)) => {}
+            Some(Naming::Pending(_)) => return Naming::Pending(by_cgroup.into_inner()),
+            Some(host) => return host,
+        }
         let is_container = workload.as_ref().is_some_and(|identity| identity.kind.is_contained());
         if is_container || self.is_node_address(flow.record.local.ip) {
             return by_cgroup;

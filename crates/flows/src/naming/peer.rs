@@ -16,6 +16,9 @@ const PEER_PATIENCE: Duration = Duration::from_secs(3);
 /// How far apart in time the two ends of one connection can be seen.
 const SKEW: Duration = Duration::from_secs(2);
 
+/// How long a first packet takes from one workload of a node to another.
+const HOP: Duration = Duration::from_millis(100);
+
 impl Tracker {
     /// The owners of both ends come first.
     pub(crate) fn name_peer(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
@@ -79,25 +82,32 @@ impl Tracker {
         flow.record.peer = peer;
     }
 
-    /// A sidecar's firewall rule sends what its pod dials to the sidecar, where no conntrack of ours sees it.
+    /// The client of a server's flow, where what it dialled was changed unseen: by a sidecar's firewall rule inside
+    /// its pod, or by a load balancer in tc.
     fn find_redirected_client(&mut self, key: FlowKey) -> Option<FlowKey> {
-        let is_accepted =
-            |flow: &&Flow| flow.record.direction == Direction::In && flow.record.proto == Proto::TCP;
-        let proxy = self
-            .flows
-            .get(key)
-            .filter(is_accepted)
-            .filter(|flow| flow.claim.is_none() && flow.netns.is_some())?;
+        let server = self.flows.get(key).filter(|flow| {
+            flow.record.direction == Direction::In
+                && flow.witness.is_socket()
+                && flow.record.proto.has_ports()
+        })?;
         let is_its_client = |other: &Flow| {
             let is_free = other.names.mate.is_none()
                 && other.claim.is_none()
+                && !other.path.is_seen
                 && other.record.direction == Direction::Out;
-            let is_alike = (other.record.proto, other.record.local, other.netns)
-                == (Proto::TCP, proxy.record.remote, proxy.netns);
-            is_free && is_alike && other.first.abs_diff(proxy.first) <= SKEW
+            let is_alike =
+                (other.record.proto, other.record.local) == (server.record.proto, server.record.remote);
+            let is_beside = server.netns.is_some() && other.netns == server.netns;
+            let skew = match () {
+                () if is_beside && server.record.proto == Proto::TCP && server.claim.is_none() => SKEW,
+                () if is_beside || server.record.remote.ip.is_loopback() => Duration::ZERO,
+                () => HOP,
+            };
+            is_free && is_alike && other.first.abs_diff(server.first) < skew
         };
-        let client = self.flows.around(proxy.record.remote, None).find(|(_, other)| is_its_client(other))?.0;
-        let backend = proxy.record.local;
+        let clients = self.flows.around(server.record.remote, None).filter(|(_, other)| is_its_client(other));
+        let client = clients.min_by_key(|(_, other)| other.first.abs_diff(server.first))?.0;
+        let backend = server.record.local;
         self.flows.readdress(client, |flow| (flow.record.backend, flow.told.stale) = (Some(backend), true));
         Some(client)
     }

@@ -3,6 +3,7 @@
 //! An entry is kept while a flow holds it or conntrack is its only witness, and for a few seconds more.
 //! Most entries outlive their sockets by two minutes, and are not kept for that.
 
+mod chain;
 mod join;
 mod tracked;
 
@@ -13,7 +14,7 @@ pub(crate) use join::Span;
 use podwire_model::nat::{Event, Key, Timeouts, Translation};
 use podwire_model::{Clock, Tuple};
 use smallvec::SmallVec;
-pub(crate) use tracked::{Claim, EntryId, Side, Tracked, View};
+pub(crate) use tracked::{Claim, EntryId, Side, Tracked};
 
 /// How long an entry that nothing needs is kept.
 const RETENTION: Duration = Duration::from_secs(5);

@@ -49,6 +49,8 @@ pub(crate) struct End {
     /// A socket has, so conntrack never will.
     pub has_socket: bool,
     pub stand_in: Option<FlowKey>,
+    /// A packet from this end was seen to leave as the entry says.
+    pub is_seen: bool,
 }
 
 /// Times are on the monotonic clock.

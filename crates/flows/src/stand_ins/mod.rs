@@ -61,7 +61,7 @@ impl Tracker {
         let Some(tracked) = self.nat.get(id) else { return };
         let passes_through = !places.contains(&Place::Socket) && !places.contains(&Place::Here);
         let ends = match places {
-            _ if self.is_echo_of_another_zone(tracked) => [None, None],
+            _ if self.is_echo_of_another_zone(tracked) || self.nat.is_continuation(tracked) => [None, None],
             _ if passes_through && is_for_everyone(tracked.entry.reply.src.ip) => [None, Some(Direction::In)],
             _ if passes_through => [Some(Direction::Forward), None],
             [initiator, responder] => [
@@ -129,7 +129,11 @@ impl Tracker {
             flow.last = flow.last.max(tracked.news_at);
             flow.told.stale = true;
         }
-        flow.record.outcome = outcome_of(tracked);
+        // Conntrack does not show an ICMP error, which the wire may have.
+        flow.record.outcome = match (outcome_of(tracked), flow.record.outcome) {
+            (Outcome::NoReply, Outcome::Refused) => Outcome::Refused,
+            (outcome, _) => outcome,
+        };
         flow.closing.gone |= tracked.died.is_some() || tracked.entry.progress.closed && !tracked.has_news;
     }
 

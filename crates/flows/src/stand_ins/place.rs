@@ -3,10 +3,13 @@
 use podwire_directory::Directory;
 use podwire_model::{Clock, Direction};
 
+use super::GRACE;
 use super::polling::POLL_INTERVAL;
 use crate::Tracker;
 use crate::claims::span_of;
+use crate::flow::Flow;
 use crate::nat::{Claim, EntryId, Side, Tracked};
+use crate::path::Basis;
 
 /// Where one end of an entry is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,11 +61,34 @@ impl Tracker {
     fn find_its_socket(&mut self, claim: Claim, directory: &Directory, now: Clock) -> bool {
         let Some(tracked) = self.nat.get(claim.id) else { return false };
         let tuple = tracked.view(claim.side).own;
-        let is_covered = self.flows.of_sockets_with(tuple).any(|(_, flow)| {
-            let span = span_of(flow);
-            let is_active = tracked.has_news && flow.last + POLL_INTERVAL >= self.read_at;
-            (tuple.proto.has_ports() || span.side == claim.side) && (span.overlaps(tracked) || is_active)
-        });
+        let latest = self.flows.of_sockets_with(tuple).next();
+        if let Some((key, flow)) =
+            latest.filter(|(_, flow)| self.has_outlived_its_entry(flow) && flow.claim != Some(claim))
+        {
+            // A new socket with the same tuple may yet claim it.
+            if self.read_at < tracked.noticed + GRACE {
+                return false;
+            }
+            let held = flow.claim.and_then(|held| self.nat.get(held.id));
+            let is_heir = |held: &Tracked| {
+                held.entry.key.zone == tracked.entry.key.zone
+                    && held.died.is_some_and(|died| flow.last + POLL_INTERVAL >= died)
+            };
+            if tracked.noticed >= flow.opened_at && held.is_none_or(is_heir) {
+                self.pick_up(key, claim, now);
+                return true;
+            }
+        }
+        // The wire may have shown that a socket's packets reach conntrack so.
+        let is_its_traffic = |flow: &Flow| {
+            flow.witness.is_socket() && (flow.tuple() == tuple || flow.path.basis == Basis::Wire)
+        };
+        let is_covered =
+            self.flows.with_tuple(tuple).filter(|(_, flow)| is_its_traffic(flow)).any(|(_, flow)| {
+                let span = span_of(flow);
+                let is_active = tracked.has_news && flow.last + POLL_INTERVAL >= self.read_at;
+                (tuple.proto.has_ports() || span.side == claim.side) && (span.overlaps(tracked) || is_active)
+            });
         if is_covered {
             self.hand_to_socket(claim);
             return true;

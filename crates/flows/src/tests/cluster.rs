@@ -165,6 +165,7 @@ fn a_restart_keeps_a_confirmed_peer_and_asks_again_about_any_other() {
         let socket = Socket {
             cookie: 1,
             cgroup: CGROUP,
+            netns: None,
             tuple,
             usage: SocketUse::Connected(Opener::Local),
             process: None,

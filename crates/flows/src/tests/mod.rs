@@ -3,8 +3,10 @@
 mod clock;
 mod cluster;
 mod limits;
+mod network;
 mod reuse;
 mod rules;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +14,7 @@ use std::time::Duration;
 use podwire_directory::Directory;
 use podwire_model::nat::{Event, Progress, Timeouts, Translation};
 use podwire_model::sockets::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
-use podwire_model::{Clock, Counts, FlowId, Interval, Proto, Ranges, Record, Timestamp, Tuple};
+use podwire_model::{Clock, Counts, FlowId, Gap, Interval, Proto, Ranges, Record, Timestamp, Tuple};
 
 use crate::{Haste, Settings, Tracker};
 
@@ -52,6 +54,8 @@ impl Node {
             report_interval: Duration::from_secs(2),
             max_connections: 10_000,
             sees_sockets: true,
+            unhooked_cgroup: None,
+            netns: None,
             boot_id: 1,
             timeouts: Timeouts::default(),
         };
@@ -68,6 +72,11 @@ impl Node {
         events.into_iter().for_each(|event| self.tracker.on_event(event, self.now));
         rows.sort_by_key(|row| row.first);
         self.tracker.on_readout(Readout { rows, releases, ..Readout::default() }, &self.directory, self.now);
+        self.report();
+    }
+
+    /// Returns the new gaps.
+    fn report(&mut self) -> Vec<Gap> {
         let report = self.tracker.report(&self.directory, self.now, Haste::None);
         if let Some(store) = &mut self.store {
             store.write(&report.changes, &report.gaps, self.now.timestamp()).unwrap();
@@ -80,6 +89,7 @@ impl Node {
             self.stored.insert(record.id, record);
         }
         self.intervals.extend(report.intervals);
+        report.gaps
     }
 
     fn rows(&mut self, rows: impl IntoIterator<Item = Row>) {

@@ -65,3 +65,26 @@ fn with_no_runtime_the_cgroups_path_names_the_owner() {
         assert_has(&agent.who_is(connection.greeting().peer, to), json!({"owner": owner}));
     }
 }
+
+/// It has none of the hooks that Cilium clears.
+#[test]
+fn a_process_in_the_root_cgroup_itself_is_named_and_its_closes_are_noticed() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let agent = Agent::start(&node, &[]);
+    let server = lab.outside().traffic("server");
+    server.serve_tcp(Listen::Dual(80), Serve::greet("outside"));
+    server.serve_udp(Listen::Dual(80), Serve::greet("outside"));
+    let client = node.traffic("client");
+    let expected = json!({"direction": "out", "owner": {"process": "client", "pid": client.pid()}});
+
+    for to in [lab.outside().v4(80), lab.outside().v6(80)] {
+        let (connection, socket) = (client.connect(to), client.udp(Listen::Dual(0)));
+        let seen = [connection.greeting().peer, socket.ask(to).peer];
+        seen.iter().for_each(|seen| assert_has(&agent.who_is(seen, to), expected.clone()));
+        connection.close();
+        socket.close();
+        seen.iter().for_each(|seen| assert_eq!(agent.whois(seen, &[])["answer"], "none"));
+    }
+    agent.ended(&["--port", "80"], 4);
+}

@@ -11,10 +11,14 @@ mod overload;
 mod peers;
 mod pods;
 mod records;
+mod refusals;
+mod remapped;
 mod safety;
 #[path = "../support/mod.rs"]
 mod support;
+mod unseen;
 
 use records::prefork_server;
+use refusals::knock;
 
-podwire_lab::helpers!(prefork_server);
+podwire_lab::helpers!(knock, prefork_server);

@@ -190,7 +190,7 @@ fn a_pre_forked_worker_owns_the_connection_that_it_accepts() {
     let Some(lab) = Lab::start() else { return };
     let node = lab.node().start();
     let agent = Agent::start(&node, &[]);
-    let mut master = node.helper("master", "prefork_server", &[]);
+    let mut master = node.in_cgroup("system.slice/web.service").helper("master", "prefork_server", &[]);
     let worker: u32 = master.hear().parse().unwrap();
 
     let connection = lab.outside().traffic("client").connect(node.v4(80));

@@ -1,7 +1,6 @@
 //! Every kind of Service, through the rules of the real kube-proxy.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use podwire_lab::{Cluster, Listen, Serve};
 use serde_json::{Value, json};
@@ -183,10 +182,15 @@ fn a_headless_service_is_named_with_its_pod(shop: &Shop) {
 }
 
 fn a_service_with_no_backend_is_itself_the_peer(shop: &Shop) {
-    let attempt = shop.cart.traffic("hopeful").scan([10, 96, 0, 99], &[80], Duration::from_millis(200))[0];
+    let attempt = shop.cart.traffic("hopeful").scan([10, 96, 0, 99], &[80], podwire_lab::patience())[0];
+    assert_eq!(attempt.outcome, podwire_lab::Outcome::Refused);
     let peer = json!({"kind": "service", "service": "deserted", "service_namespace": "shop", "uid": null});
-    let flow = record(&shop.n1, attempt.local, attempt.remote, json!({"backend": null, "peer": peer}));
-    assert_ne!(flow["outcome"], "established");
+    record(
+        &shop.n1,
+        attempt.local,
+        attempt.remote,
+        json!({"backend": null, "peer": peer, "outcome": "refused"}),
+    );
 }
 
 fn a_sidecar_makes_one_edge_and_its_inner_leg_is_not_billed(shop: &Shop) {
@@ -233,7 +237,7 @@ fn an_address_rewritten_at_connect_still_has_its_service(shop: &Shop) {
         shop.cluster.node(1).run("conntrack", &["-L", "--orig-dst", &DIRECT.v4().ip().to_string()]);
     assert_eq!(translated, "", "netfilter must not have seen the Service's address");
 
-    record(&shop.n1, visit.local, backend, json!({"backend": null, "peer": shop.web_behind(DIRECT)}));
+    record(&shop.n1, visit.local, DIRECT.v4(), json!({"backend": backend, "peer": shop.web_behind(DIRECT)}));
 }
 
 fn sum(rows: &[Value], field: &str) -> u64 {

@@ -6,7 +6,6 @@ use crate::platform::{BACKEND_PORT, Platform, Proxy, Workload};
 use crate::support::{Agent, add_service, service_v4, service_v6};
 
 #[test]
-#[ignore = "a proxy's sockets are not laid on their pods yet"]
 fn a_proxy_whose_sockets_are_in_the_pods() {
     let Some(lab) = Lab::start_with_containerd() else { return };
     let node = lab.node().with_containerd().start();

@@ -8,6 +8,9 @@ use serde_json::json;
 use crate::platform::{BACKEND_PORT, MAPPED_PORT, NODE_PORT, Platform, Workload, unit};
 use crate::support::{Agent, assert_has, service_v4, service_v6};
 
+/// No table shows what tc does to a Service or a NodePort.
+const ONLY_SAMPLED: &[&str] = &["wire"];
+
 /// The suite's Service in each family, with its backends.
 fn services(backends: &[Workload]) -> [(SocketAddr, Vec<SocketAddr>); 2] {
     let at = |end: fn(&Host, u16) -> SocketAddr| {
@@ -22,11 +25,10 @@ fn check_with_services_in_tc(lab: &Lab, node: &Node, agent: &Agent, cilium: &mut
     guests.iter().for_each(|guest| cilium.balance_packets(guest));
     let [red, blue, backends @ ..] = guests.each_ref().map(|guest| Workload::unit(agent, guest));
     services(&backends).iter().for_each(|(address, backends)| cilium.add_service(*address, backends));
-    Platform::new(lab, [red, blue], &backends).check();
+    Platform { degraded: ONLY_SAMPLED, ..Platform::new(lab, [red, blue], &backends) }.check();
 }
 
 #[test]
-#[ignore = "masquerade and Services in eBPF are not seen through yet"]
 fn in_place_of_kube_proxy_with_ebpf_host_routing() {
     let Some(lab) = Lab::start_with_containerd() else { return };
     let node = lab.node().with_containerd().start();
@@ -40,12 +42,16 @@ fn in_place_of_kube_proxy_with_ebpf_host_routing() {
         cilium.add_service(at(&node, NODE_PORT), &[at(&backends[0].host, MAPPED_PORT)]);
     }
 
-    Platform { mapped: Some(backends[0].clone()), ..Platform::new(&lab, [red, blue], &backends) }.check();
+    Platform {
+        mapped: Some(backends[0].clone()),
+        degraded: ONLY_SAMPLED,
+        ..Platform::new(&lab, [red, blue], &backends)
+    }
+    .check();
     assert_eq!(agent.source("cilium")["health"], "ok");
 }
 
 #[test]
-#[ignore = "the agent still holds hooks that Cilium clears"]
 fn started_after_the_agent_with_legacy_routing_and_services_in_tc() {
     let Some(lab) = Lab::start().filter(|_| has_programs(&["bpftool"])) else { return };
     let node = lab.node().start();
@@ -56,7 +62,6 @@ fn started_after_the_agent_with_legacy_routing_and_services_in_tc() {
 }
 
 #[test]
-#[ignore = "NAT that conntrack does not know is not seen yet"]
 fn as_a_data_plane_that_nobody_has_heard_of() {
     let Some(lab) = Lab::start() else { return };
     let node = lab.node().start();
@@ -92,31 +97,26 @@ fn shares_the_root_cgroup(attach: Attach, is_agent_first: bool) {
 }
 
 #[test]
-#[ignore = "the address that was dialled is still lost"]
 fn its_links_come_before_the_agent() {
     shares_the_root_cgroup(Attach::Links, false);
 }
 
 #[test]
-#[ignore = "the address that was dialled is still lost"]
 fn its_links_come_after_the_agent() {
     shares_the_root_cgroup(Attach::Links, true);
 }
 
 #[test]
-#[ignore = "one refused hook still costs all eBPF"]
 fn its_exclusive_programs_come_before_the_agent() {
     shares_the_root_cgroup(Attach::Exclusively, false);
 }
 
 #[test]
-#[ignore = "the agent still holds hooks that Cilium takes"]
 fn its_exclusive_programs_come_after_the_agent() {
     shares_the_root_cgroup(Attach::Exclusively, true);
 }
 
 #[test]
-#[ignore = "NAT that conntrack does not know is not seen yet"]
 fn a_node_port_that_leads_beyond_the_node_is_neither_denied_nor_laid_on_a_tenant() {
     let Some(lab) = Lab::start() else { return };
     let (node, beyond) = (lab.node().start(), lab.node().start());

@@ -7,7 +7,6 @@ use crate::platform::{BACKEND_PORT, MAPPED_PORT, NODE_PORT, Platform, Proxy, Wor
 use crate::support::{Agent, add_service, assert_has, service_v4, service_v6};
 
 #[test]
-#[ignore = "the agent gives ztunnel's sockets in a pod to ztunnel's own pod"]
 fn real_ztunnel() {
     if !Ztunnel::is_available() {
         return;

@@ -128,6 +128,11 @@ impl Drop for ShownOnPanic {
     }
 }
 
+/// The time, to the millisecond.
+pub(crate) fn now() -> String {
+    format!("{:.3}", jiff::Timestamp::now())
+}
+
 /// The whole lines of JSON in `text`.
 pub(crate) fn lines(text: &str) -> Vec<Value> {
     text.split_inclusive('\n')

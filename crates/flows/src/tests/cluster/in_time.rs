@@ -78,7 +78,7 @@ fn restart(before: &Node, is_open: bool) -> Node {
     };
     let (open, ended): (Vec<_>, _) = before.stored.values().map(change).partition(|it| it.anchor.is_some());
     let usage = SocketUse::Connected(Opener::Local);
-    let socket = Socket { cookie: 4000, cgroup: CGROUP, tuple: to_web(), usage, process: None };
+    let socket = Socket { netns: None, cookie: 4000, cgroup: CGROUP, tuple: to_web(), usage, process: None };
     let survey = Survey { sockets: Vec::from_iter(is_open.then_some(socket)), ..Survey::default() };
     after.tracker.ask_again(&ended, after.now);
     after.tracker.adopt(survey, open, after.now);

@@ -1,0 +1,247 @@
+//! What becomes of a connection between its socket and the wire, and how well that is known.
+//!
+//! Conntrack gives a first belief, a second table may carry it further, and the wire outranks both.
+
+mod trust;
+mod wire;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use podwire_model::nat::Source;
+use podwire_model::{Clock, Direction, Endpoint, Kind, Outcome, Tuple};
+
+pub use self::trust::Disagreement;
+pub(crate) use self::trust::Trust;
+use self::trust::{Route, Scope};
+pub(crate) use self::wire::Wire;
+use crate::Tracker;
+use crate::flow::Flow;
+use crate::table::FlowKey;
+
+/// No NAT forgets a connection that has been quiet for less, or closed for less.
+const SHORTEST_MAPPING: Duration = Duration::from_secs(10);
+/// A pause that long is taken for the moment at which a translation changed.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long after a packet we learn of the translation that it made.
+const NEWS_DELAY: Duration = Duration::from_secs(5);
+
+/// Where a record's translation comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Basis {
+    /// Conntrack, which may have no entry or change nothing.
+    #[default]
+    Conntrack,
+    /// The second table.
+    Map,
+    Wire,
+    /// It was true once: before a restart, or before the second table lost it.
+    Memory,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Path {
+    pub basis: Basis,
+    /// The socket's own peer, where a load balancer gave it another than the one that it dialled.
+    pub reached: Option<Endpoint>,
+    /// A packet of it was seen to leave as the record says.
+    pub is_seen: bool,
+    /// Since its translation was last known, how often it may have got a new one.
+    pub lapses: u8,
+    /// What was in doubt when its translation became a memory.
+    pub old_doubts: [bool; 2],
+    /// It has had no packet since before the agent started.
+    pub has_slept: bool,
+    /// It has had traffic after a pause in which NAT may have forgotten it.
+    has_rested: bool,
+    /// The first packet after its latest pause.
+    woke_at: Duration,
+}
+
+impl Path {
+    /// Traffic begins again at `first`, having ended at `last`.
+    pub(crate) fn on_traffic(&mut self, last: Duration, first: Duration) {
+        let last = if std::mem::take(&mut self.has_slept) { Duration::ZERO } else { last };
+        if first >= last + PAUSE {
+            self.woke_at = first;
+        }
+        if first >= last + SHORTEST_MAPPING {
+            self.has_rested = true;
+            self.lapses =
+                self.lapses.saturating_add(matches!(self.basis, Basis::Wire | Basis::Memory).into());
+        }
+    }
+}
+
+impl Flow {
+    /// As its record has them: about its local end, and about its remote one.
+    pub(crate) fn doubts(&self) -> [bool; 2] {
+        [self.record.outside_unknown, self.record.backend_unknown]
+    }
+
+    /// Whether a translation that it is found to have at that time is the one that it has always had.
+    fn has_had_only_one(&self, at: Duration) -> bool {
+        let Path { is_seen, has_rested, has_slept, basis, .. } = self.path;
+        !(is_seen || has_rested || has_slept || basis == Basis::Memory) && at < self.last + SHORTEST_MAPPING
+    }
+
+    /// Whether NAT that tells of no ends may have given its outside port to another by that time.
+    pub(crate) fn may_have_lapsed_by(&self, time: Duration) -> bool {
+        let has_paused = self.path.has_slept || time >= self.last + SHORTEST_MAPPING;
+        has_paused && self.path.basis != Basis::Conntrack && self.record.outside.is_some()
+    }
+}
+
+impl Tracker {
+    /// Asks a table that translates after conntrack, and announces nothing, about this round's traffic.
+    pub fn consult(&mut self, source: &mut impl Source, now: Clock) {
+        let mut keys = std::mem::take(&mut self.active);
+        keys.sort_unstable();
+        keys.dedup();
+        for key in keys {
+            let Some(flow) = self.flows.get(key).filter(|flow| flow.path.basis != Basis::Wire) else {
+                continue;
+            };
+            // By now the table may speak of a later connection.
+            let is_stale = flow.is_closed() && now.monotonic > flow.last + SHORTEST_MAPPING;
+            if is_stale || flow.tuple().dst.ip.is_loopback() {
+                continue;
+            }
+            let before = flow.claim.and_then(|claim| self.nat.translated(claim)).unwrap_or(flow.tuple());
+            let found = source.find(before).ok().flatten().map(|found| found.reply.reversed());
+            let (basis, is_closed, last) = (flow.path.basis, flow.is_closed(), flow.last);
+            match found.filter(|after| *after != before) {
+                Some(after)
+                    if basis == Basis::Conntrack && !flow.path.has_rested
+                        || after == flow.translated_tuple() =>
+                {
+                    self.translate(key, after, Basis::Map)
+                }
+                Some(after) => {
+                    let successor = self.succeed(key, last, now);
+                    self.translate(successor, after, Basis::Map);
+                }
+                None if basis == Basis::Map && !is_closed => {
+                    if let Some(flow) = self.flows.touch(key) {
+                        (flow.path.basis, flow.path.lapses, flow.path.old_doubts) =
+                            (Basis::Memory, 1, flow.doubts());
+                    }
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Puts into the record what the connection looks like beyond NAT.
+    pub(crate) fn translate(&mut self, key: FlowKey, translated: Tuple, basis: Basis) {
+        self.flows.readdress(key, |flow| {
+            if translated != flow.translated_tuple() {
+                flow.translate(translated);
+                flow.names.look_again();
+                flow.path.is_seen = false;
+            }
+            (flow.path.basis, flow.path.lapses) = (basis, 0);
+        });
+    }
+
+    /// The connection has had another translation since `by` or before. A record has only one, so that each
+    /// answers for its own time: this ends the flow, and begins one for the same socket.
+    pub(crate) fn succeed(&mut self, key: FlowKey, by: Duration, now: Clock) -> FlowKey {
+        let Some(old) = self.flows.touch(key) else { return key };
+        let has_just_woken = (old.path.woke_at..old.path.woke_at + NEWS_DELAY).contains(&by);
+        let first = if has_just_woken { old.path.woke_at } else { by.saturating_sub(PAUSE) }.max(old.first);
+        let (record, closing, path) = (old.record.clone(), old.closing, old.path);
+        let (witness, tuple, netns, last, claim) = (old.witness, old.tuple(), old.netns, old.last, old.claim);
+        old.closing.gone = true;
+        old.path.lapses = path.lapses.saturating_sub(1);
+
+        let successor = self.open(witness, tuple, record.direction, first, now);
+        if let Some(new) = self.flows.touch(successor) {
+            (new.netns, new.last, new.path.reached) = (netns, last.max(first), path.reached);
+            new.closing = crate::flow::Closing { cut: new.closing.cut, ..closing };
+            (new.record.owner.pid, new.record.owner.process) = (record.owner.pid, record.owner.process);
+            (new.record.remote, new.record.outcome, new.record.dns) =
+                (record.remote, record.outcome, record.dns);
+            new.translate(tuple);
+        }
+        if let Some(claim) = claim {
+            self.claim(successor, claim, now);
+        }
+        successor
+    }
+
+    /// Marks the ends of a record that NAT may have changed unseen. Its peer has been named.
+    pub(crate) fn weigh_doubts(&mut self, key: FlowKey) {
+        self.credit_entrys_sighting(key);
+        let Some(flow) = self.flows.get(key) else { return };
+        let doubts = self.doubts_about(flow);
+        if doubts != flow.doubts() {
+            self.flows.set_doubts(key, doubts);
+        }
+    }
+
+    /// A flow has ended, and only a later gap can take back what its record says.
+    pub(crate) fn note_reliance(&mut self, flow: &Flow) {
+        if !flow.path.is_seen && !flow.record.outside_unknown && !self.stays_here(flow) {
+            self.trust.rely(self.route_of(flow), flow.first);
+        }
+    }
+
+    pub(crate) fn doubts_about(&self, flow: &Flow) -> [bool; 2] {
+        let (record, path) = (&flow.record, flow.path);
+        if path.lapses > 0 || path.basis == Basis::Memory {
+            let [outside, backend] = if path.basis == Basis::Memory { path.old_doubts } else { [false; 2] };
+            return [outside || path.lapses > 0 && record.outside.is_some(), backend];
+        }
+        if path.is_seen || self.stays_here(flow) {
+            return [false; 2];
+        }
+        let route = self.route_of(flow);
+        // Kubernetes forbids NAT between pods.
+        let is_presumed = !route.scope.is_bare()
+            || record.peer.identity.networked_pod().is_some()
+            || record.direction == Direction::Forward;
+        // A load balancer works before conntrack, or at connect().
+        let has_its_backend = is_presumed || flow.claim.is_some() || path.reached.is_some();
+        // The second table's layout is only a guess until the wire has borne it out.
+        let is_presumed = [is_presumed && route.scope != Scope::Map, has_its_backend];
+        let [outside, backend] = self.trust.doubts(route, flow.first, is_presumed);
+        let is_served_by_nobody = record.peer.identity.kind == Kind::Service
+            && record.backend.is_none()
+            && record.outcome == Outcome::Established;
+        [outside, backend || is_served_by_nobody]
+    }
+
+    fn stays_here(&self, flow: &Flow) -> bool {
+        let (peer, ip) = (&flow.record.peer, flow.record.true_remote().ip);
+        peer.watched
+            || peer.node.as_ref() == Some(&flow.record.node)
+            || self.is_node_address(ip)
+            || is_on_link(ip)
+    }
+
+    fn route_of(&self, flow: &Flow) -> Route {
+        let record = &flow.record;
+        let (local, remote) = (record.local.ip, record.true_remote().ip);
+        let scope = match flow.path.basis {
+            Basis::Map => Scope::Map,
+            Basis::Conntrack if record.outside.is_some() => Scope::Conntrack,
+            _ if self.is_node_address(local) => Scope::Node,
+            _ => Scope::Pair(local, remote),
+        };
+        Route {
+            scope,
+            proto: record.proto,
+            is_ipv4: local.is_ipv4(),
+            is_inbound: record.direction == Direction::In,
+        }
+    }
+}
+
+/// No router passes these on. IPv4's link-local addresses are not among them: clouds serve metadata there.
+fn is_on_link(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_multicast() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_multicast() || ip.is_unicast_link_local(),
+    }
+}

@@ -1,0 +1,205 @@
+//! How far the tables can be believed about connections that were not seen on the wire themselves.
+//!
+//! Connections that NAT is likely to treat alike share a *route*. A translation that conntrack shows is believed
+//! until the wire disagrees. One from the second table, or that there is none, must be seen on the wire first.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use podwire_model::{PRIVATE_RANGES, Proto, Tuple};
+
+/// A sighting speaks for the connections that begin up to this long after it.
+pub(super) const HOLD: Duration = Duration::from_secs(600);
+/// About 2 MB.
+const MAX_ROUTES: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Route {
+    pub scope: Scope,
+    pub proto: Proto,
+    pub is_ipv4: bool,
+    pub is_inbound: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Scope {
+    /// Those whose local end conntrack changes.
+    Conntrack,
+    /// Those that the second table translates.
+    Map,
+    /// Those of the node's own addresses.
+    Node,
+    /// The rest are *bare*: they would leave with a workload's address. Those from one to another,
+    Pair(IpAddr, IpAddr),
+    /// those from any to a private network,
+    Network(IpAddr),
+    /// and those from any to the internet.
+    Internet,
+}
+
+impl Scope {
+    pub(super) fn is_bare(self) -> bool {
+        matches!(self, Self::Pair(..) | Self::Network(_) | Self::Internet)
+    }
+}
+
+impl Route {
+    /// A table that is wrong once is believed in nothing.
+    const MAP: Self = Self { scope: Scope::Map, proto: Proto::TCP, is_ipv4: true, is_inbound: false };
+
+    /// The route that sightings are first credited to.
+    fn wider(self) -> Self {
+        let scope = match self.scope {
+            Scope::Map => return Self::MAP,
+            Scope::Pair(_, remote) if PRIVATE_RANGES.iter().any(|range| range.contains(&remote)) => {
+                let length = if remote.is_ipv4() { 24 } else { 64 };
+                Scope::Network(IpNet::new_assert(remote, length).network())
+            }
+            Scope::Pair(..) => Scope::Internet,
+            scope => scope,
+        };
+        Self { scope, ..self }
+    }
+}
+
+/// A packet that left otherwise than the tables say.
+#[derive(Clone, Copy, Debug)]
+pub struct Disagreement {
+    pub believed: Tuple,
+    pub seen: Tuple,
+    /// On the monotonic clock.
+    pub at: Duration,
+}
+
+/// When the wire last agreed and disagreed about one end.
+#[derive(Clone, Copy, Default)]
+struct Standing {
+    agreed: Option<Duration>,
+    disagreed: Option<Duration>,
+}
+
+impl Standing {
+    fn is_withdrawn(self, first: Duration) -> bool {
+        self.disagreed.is_some_and(|at| first <= at + HOLD || self.agreed <= Some(at))
+    }
+
+    fn is_confirmed(self, first: Duration) -> bool {
+        self.agreed.is_some_and(|at| first <= at + HOLD) && !self.is_withdrawn(first)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Evidence {
+    /// The local end and the remote one.
+    ends: [Standing; 2],
+    /// When the first and the last of the connections began that have ended on trust since it was last borne out.
+    relied: Option<(Duration, Duration)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Trust {
+    routes: HashMap<Route, Evidence>,
+    /// When a bare connection last left with another address, outbound and inbound. Such NAT may pick and choose.
+    hidden_nat: [Option<Duration>; 2],
+    latest: Option<Disagreement>,
+    /// Open flows may be judged otherwise now.
+    has_changed: bool,
+}
+
+impl Trust {
+    /// Whether each end is in doubt, for a connection that began at `first`.
+    pub(super) fn doubts(&self, route: Route, first: Duration, is_presumed: [bool; 2]) -> [bool; 2] {
+        let ends = |route| self.routes.get(&route).map(|evidence| evidence.ends).unwrap_or_default();
+        let wide = ends(route.wider());
+        let own =
+            if route.scope.is_bare() && self.latest.is_some() { ends(route) } else { Default::default() };
+        let is_choosy = [
+            route.scope.is_bare()
+                && self.hidden_nat[usize::from(route.is_inbound)].is_some_and(|at| first <= at + HOLD),
+            false,
+        ];
+        [0, 1].map(|end| {
+            let is_likely = is_presumed[end] || wide[end].is_confirmed(first) && !is_choosy[end];
+            !own[end].is_confirmed(first) && (wide[end].is_withdrawn(first) || !is_likely)
+        })
+    }
+
+    pub(super) fn rely(&mut self, route: Route, first: Duration) {
+        let relied = &mut self.evidence(route.wider()).relied;
+        *relied = Some(relied.map_or((first, first), |(since, until)| (since.min(first), until.max(first))));
+    }
+
+    /// A connection that began at `first` left as `seen`. If that is not as `believed`, returns since when
+    /// ended records may be wrong.
+    pub(super) fn weigh(
+        &mut self,
+        route: Route,
+        [believed, seen]: [Tuple; 2],
+        first: Duration,
+        at: Duration,
+    ) -> Option<Duration> {
+        let agrees = [believed.src == seen.src, believed.dst == seen.dst];
+        if believed != seen {
+            self.latest = Some(Disagreement { believed, seen, at });
+        }
+        self.credit(route.wider(), agrees, at);
+        // Pairs are many, and matter only on a node that hides something.
+        if route.scope.is_bare() && self.latest.is_some() {
+            self.credit(route, agrees, at);
+        }
+
+        let relied = &mut self.evidence(route.wider()).relied;
+        if believed == seen {
+            // NAT is decided as a connection begins, so an old one says nothing of younger ones.
+            *relied =
+                relied.filter(|(_, until)| *until > first).map(|(since, until)| (since.max(first), until));
+            return None;
+        }
+        let own = relied.take();
+        let is_news = route.scope.is_bare()
+            && !agrees[0]
+            && self.hidden_nat[usize::from(route.is_inbound)]
+                .replace(at)
+                .is_none_or(|before| at > before + HOLD);
+        self.has_changed |= is_news;
+        let bare = self
+            .routes
+            .iter_mut()
+            .take_while(|_| is_news)
+            .filter(|(other, _)| other.scope.is_bare() && other.is_inbound == route.is_inbound);
+        bare.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
+    }
+
+    pub(crate) fn take_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
+    }
+
+    pub(super) fn distrusts_the_map(&self, now: Duration) -> bool {
+        self.doubts(Route::MAP, now, [true; 2]).contains(&true)
+    }
+
+    pub(super) fn latest_disagreement(&self, now: Duration) -> Option<Disagreement> {
+        self.latest.filter(|latest| now <= latest.at + HOLD)
+    }
+
+    fn credit(&mut self, route: Route, agrees: [bool; 2], at: Duration) {
+        let ends = &mut self.evidence(route).ends;
+        let verdicts = |ends: &[Standing; 2]| ends.map(|end| (end.is_confirmed(at), end.is_withdrawn(at)));
+        let before = verdicts(ends);
+        for (end, agrees) in ends.iter_mut().zip(agrees) {
+            *if agrees { &mut end.agreed } else { &mut end.disagreed } = Some(at);
+        }
+        let has_changed = verdicts(ends) != before;
+        self.has_changed |= has_changed;
+    }
+
+    fn evidence(&mut self, route: Route) -> &mut Evidence {
+        if self.routes.len() >= MAX_ROUTES && !self.routes.contains_key(&route) {
+            // A bare route that is forgotten has to be seen again.
+            self.routes.retain(|route, _| !matches!(route.scope, Scope::Pair(..) | Scope::Network(_)));
+        }
+        self.routes.entry(route).or_default()
+    }
+}
