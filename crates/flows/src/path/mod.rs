@@ -48,7 +48,7 @@ pub(crate) struct Path {
     pub is_seen: bool,
     /// Since its translation was last known, how often it may have got a new one.
     pub lapses: u8,
-    /// What was in doubt when its translation became a memory.
+    /// What was in doubt before a restart, or when its translation became a memory. Only its own sighting ends that.
     pub old_doubts: [bool; 2],
     /// It has had no packet since before the agent started.
     pub has_slept: bool,
@@ -182,16 +182,17 @@ impl Tracker {
 
     /// A flow has ended, and only a later gap can take back what its record says.
     pub(crate) fn note_reliance(&mut self, flow: &Flow) {
-        if !flow.path.is_seen && !flow.record.outside_unknown && !self.stays_here(flow) {
+        let is_between_pods = flow.record.peer.identity.networked_pod().is_some();
+        if !(flow.path.is_seen || flow.record.outside_unknown || is_between_pods || self.stays_here(flow)) {
             self.trust.rely(self.route_of(flow), flow.first);
         }
     }
 
     pub(crate) fn doubts_about(&self, flow: &Flow) -> [bool; 2] {
         let (record, path) = (&flow.record, flow.path);
+        let [was_outside, was_backend] = path.old_doubts;
         if path.lapses > 0 || path.basis == Basis::Memory {
-            let [outside, backend] = if path.basis == Basis::Memory { path.old_doubts } else { [false; 2] };
-            return [outside || path.lapses > 0 && record.outside.is_some(), backend];
+            return [was_outside || path.lapses > 0 && record.outside.is_some(), was_backend];
         }
         if path.is_seen || self.stays_here(flow) {
             return [false; 2];
@@ -209,7 +210,7 @@ impl Tracker {
         let is_served_by_nobody = record.peer.identity.kind == Kind::Service
             && record.backend.is_none()
             && record.outcome == Outcome::Established;
-        [outside, backend || is_served_by_nobody]
+        [outside || was_outside, backend || was_backend || is_served_by_nobody]
     }
 
     fn stays_here(&self, flow: &Flow) -> bool {
@@ -224,10 +225,10 @@ impl Tracker {
         let record = &flow.record;
         let (local, remote) = (record.local.ip, record.true_remote().ip);
         let scope = match flow.path.basis {
-            Basis::Map => Scope::Map,
+            Basis::Map => return Route::MAP,
             Basis::Conntrack if record.outside.is_some() => Scope::Conntrack,
             _ if self.is_node_address(local) => Scope::Node,
-            _ => Scope::Pair(local, remote),
+            _ => Scope::bare(remote),
         };
         Route {
             scope,

@@ -31,36 +31,36 @@ pub(super) enum Scope {
     Map,
     /// Those of the node's own addresses.
     Node,
-    /// The rest are *bare*: they would leave with a workload's address. Those from one to another,
-    Pair(IpAddr, IpAddr),
-    /// those from any to a private network,
+    /// The rest are *bare*: they would leave with a workload's address. Those to one private network,
     Network(IpAddr),
-    /// and those from any to the internet.
+    /// those to the internet,
     Internet,
+    /// and both together.
+    Bare,
 }
 
 impl Scope {
+    pub(super) fn bare(remote: IpAddr) -> Self {
+        let length = if remote.is_ipv4() { 24 } else { 64 };
+        match PRIVATE_RANGES.iter().any(|range| range.contains(&remote)) {
+            true => Self::Network(IpNet::new_assert(remote, length).network()),
+            false => Self::Internet,
+        }
+    }
+
     pub(super) fn is_bare(self) -> bool {
-        matches!(self, Self::Pair(..) | Self::Network(_) | Self::Internet)
+        matches!(self, Self::Network(_) | Self::Internet)
     }
 }
 
 impl Route {
     /// A table that is wrong once is believed in nothing.
-    const MAP: Self = Self { scope: Scope::Map, proto: Proto::TCP, is_ipv4: true, is_inbound: false };
+    pub(super) const MAP: Self =
+        Self { scope: Scope::Map, proto: Proto::TCP, is_ipv4: true, is_inbound: false };
 
-    /// The route that sightings are first credited to.
-    fn wider(self) -> Self {
-        let scope = match self.scope {
-            Scope::Map => return Self::MAP,
-            Scope::Pair(_, remote) if PRIVATE_RANGES.iter().any(|range| range.contains(&remote)) => {
-                let length = if remote.is_ipv4() { 24 } else { 64 };
-                Scope::Network(IpNet::new_assert(remote, length).network())
-            }
-            Scope::Pair(..) => Scope::Internet,
-            scope => scope,
-        };
-        Self { scope, ..self }
+    /// NAT that is hidden on one bare route may pick and choose on the others, where samples then prove nothing.
+    fn with_its_like(self) -> Option<Self> {
+        self.scope.is_bare().then_some(Self { scope: Scope::Bare, ..self })
     }
 }
 
@@ -101,8 +101,6 @@ struct Evidence {
 #[derive(Default)]
 pub(crate) struct Trust {
     routes: HashMap<Route, Evidence>,
-    /// When a bare connection last left with another address, outbound and inbound. Such NAT may pick and choose.
-    hidden_nat: [Option<Duration>; 2],
     latest: Option<Disagreement>,
     /// Open flows may be judged otherwise now.
     has_changed: bool,
@@ -112,22 +110,15 @@ impl Trust {
     /// Whether each end is in doubt, for a connection that began at `first`.
     pub(super) fn doubts(&self, route: Route, first: Duration, is_presumed: [bool; 2]) -> [bool; 2] {
         let ends = |route| self.routes.get(&route).map(|evidence| evidence.ends).unwrap_or_default();
-        let wide = ends(route.wider());
-        let own =
-            if route.scope.is_bare() && self.latest.is_some() { ends(route) } else { Default::default() };
-        let is_choosy = [
-            route.scope.is_bare()
-                && self.hidden_nat[usize::from(route.is_inbound)].is_some_and(|at| first <= at + HOLD),
-            false,
-        ];
+        let (own, alike) = (ends(route), route.with_its_like().map(ends).unwrap_or_default());
         [0, 1].map(|end| {
-            let is_likely = is_presumed[end] || wide[end].is_confirmed(first) && !is_choosy[end];
-            !own[end].is_confirmed(first) && (wide[end].is_withdrawn(first) || !is_likely)
+            let is_earned = own[end].is_confirmed(first) && !alike[end].is_withdrawn(first);
+            own[end].is_withdrawn(first) || !(is_presumed[end] || is_earned)
         })
     }
 
     pub(super) fn rely(&mut self, route: Route, first: Duration) {
-        let relied = &mut self.evidence(route.wider()).relied;
+        let relied = &mut self.evidence(route).relied;
         *relied = Some(relied.map_or((first, first), |(since, until)| (since.min(first), until.max(first))));
     }
 
@@ -144,13 +135,11 @@ impl Trust {
         if believed != seen {
             self.latest = Some(Disagreement { believed, seen, at });
         }
-        self.credit(route.wider(), agrees, at);
-        // Pairs are many, and matter only on a node that hides something.
-        if route.scope.is_bare() && self.latest.is_some() {
+        for route in std::iter::once(route).chain(route.with_its_like()) {
             self.credit(route, agrees, at);
         }
 
-        let relied = &mut self.evidence(route.wider()).relied;
+        let relied = &mut self.evidence(route).relied;
         if believed == seen {
             // NAT is decided as a connection begins, so an old one says nothing of younger ones.
             *relied =
@@ -158,18 +147,12 @@ impl Trust {
             return None;
         }
         let own = relied.take();
-        let is_news = route.scope.is_bare()
-            && !agrees[0]
-            && self.hidden_nat[usize::from(route.is_inbound)]
-                .replace(at)
-                .is_none_or(|before| at > before + HOLD);
-        self.has_changed |= is_news;
-        let bare = self
-            .routes
-            .iter_mut()
-            .take_while(|_| is_news)
-            .filter(|(other, _)| other.scope.is_bare() && other.is_inbound == route.is_inbound);
-        bare.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
+        let is_alike =
+            |other: &Route| route.scope.is_bare() && other.with_its_like() == route.with_its_like();
+        // Once these are in doubt, nothing more relies on them.
+        let alike =
+            self.routes.iter_mut().take_while(|_| self.has_changed).filter(|(other, _)| is_alike(other));
+        alike.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
     }
 
     pub(crate) fn take_change(&mut self) -> bool {
@@ -198,7 +181,7 @@ impl Trust {
     fn evidence(&mut self, route: Route) -> &mut Evidence {
         if self.routes.len() >= MAX_ROUTES && !self.routes.contains_key(&route) {
             // A bare route that is forgotten has to be seen again.
-            self.routes.retain(|route, _| !matches!(route.scope, Scope::Pair(..) | Scope::Network(_)));
+            self.routes.retain(|route, _| !matches!(route.scope, Scope::Network(_)));
         }
         self.routes.entry(route).or_default()
     }

@@ -148,7 +148,7 @@ impl Tracker {
 
     fn mark_seen(&mut self, key: FlowKey) {
         if let Some(flow) = self.flows.touch(key) {
-            (flow.path.is_seen, flow.path.lapses) = (true, 0);
+            (flow.path.is_seen, flow.path.lapses, flow.path.old_doubts) = (true, 0, [false; 2]);
             if flow.path.basis == Basis::Memory {
                 flow.path.basis = Basis::Wire;
             }

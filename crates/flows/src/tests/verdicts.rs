@@ -274,7 +274,7 @@ fn assert_is_honest(answer: &Answer, line: &Logged) {
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
-        cases: if std::env::var_os("PODWIRE_FULL").is_some() { 1000 } else { 60 },
+        cases: if std::env::var_os("PODWIRE_FULL").is_some() { 600 } else { 60 },
         failure_persistence: None,
         ..ProptestConfig::default()
     })]

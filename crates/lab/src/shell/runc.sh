@@ -1,11 +1,14 @@
 #!/bin/sh
 # runc without the limits that containerd and the kubelet ask for: a node's cgroup2 has no controllers.
-# Nor can it grant CAP_SYS_RESOURCE on a machine that withholds that from root.
+# Nor does it grant CAP_SYS_RESOURCE, which some machines withhold even from root.
+capability='s/,"CAP_SYS_RESOURCE"//g'
+limits='s/"\(cpu\|memory\|unified\)":{[^}]*}/"\1":{}/g; s/"hugepageLimits":\[[^]]*]/"hugepageLimits":[]/'
 previous=
 for argument; do
-  [ "$previous" != --bundle ] || sed -i 's/"\(cpu\|memory\|unified\)":{[^}]*}/"\1":{}/g; s/"hugepageLimits":\[[^]]*]/"hugepageLimits":[]/
-    s/,"CAP_SYS_RESOURCE"//g' \
-    "$argument/config.json"
+  case $previous in
+    --bundle) sed -i "$limits; $capability" "$argument/config.json" ;;
+    --process) sed -i "$capability" "$argument" ;;
+  esac
   previous=$argument
 done
 exec runc "$@"

@@ -185,7 +185,8 @@ fn a_connection_that_outlasts_an_outage_is_named_when_it_closes() {
 fn a_connection_older_than_the_watch_is_named_by_an_answer_and_not_by_a_reset_or_its_own_packets() {
     let unanswered = |row: Row| Row { counts: Counts { rx_bytes: 0, rx_packets: 0, ..row.counts }, ..row };
     let reset = |row: Row| Row { received: Flags { rst: true, ..Flags::default() }, ..row };
-    let endings: [(fn(Row) -> Row, _); 3] = [(with_fins, Some("web")), (unanswered, None), (reset, None)];
+    type Ending = fn(Row) -> Row;
+    let endings: [(Ending, _); 3] = [(with_fins, Some("web")), (unanswered, None), (reset, None)];
     for (ending, expected) in endings {
         let (mut node, mut cluster) = (Node::with(true), Cluster::with(nobody()));
         node.rows([connecting(4000, to_web(), node.soon(1), node.soon(2))]);
