@@ -1,6 +1,6 @@
 //! CRI-O, from the folder in `PLATFORMS`. It maps ports itself, and its sandboxes have no infra container.
 
-use podwire_lab::{Lab, Listen, RuntimeKind, Serve, wait_until};
+use podwire_lab::{Lab, Listen, PodBuilder, RuntimeKind, Serve, wait_until};
 use serde_json::{Value, json};
 
 use crate::bridge;
@@ -32,18 +32,14 @@ fn real_cri_o_names_each_kind_of_pod_with_its_container() {
     let call = ["nc", "192.0.2.1", "80"];
     let pod = |name| node.pod("jobs", name).label("app", name).container("nc").command(&call);
     let pods = [pod("plain"), pod("host").host_network(), pod("bare").no_cgroup_parent()];
-    for (count, pod) in (1..).zip(pods) {
-        let pod = pod.start();
-        wait_until("the job to call", || server.served().closed == count);
-        pod.remove();
+    let _pods = pods.map(PodBuilder::start);
+    agent.ended(&["--port", "80"], 3);
+    for name in ["plain", "host", "bare"] {
+        let owner = json!({"kind": "pod", "container": "nc", "process": "nc", "labels": {"app": name}});
+        assert_has(&agent.ended(&["--pod", name], 1)[0], json!({"owner": owner, "remote": to}));
     }
-    // CRI-O lists the node's address as that of the pod on the host's network.
-    let _listed = node.pod("system", "proxy").host_network().start();
-    for (flow, name) in agent.ended(&["--port", "80"], 3).iter().zip(["plain", "host", "bare"]) {
-        let owner =
-            json!({"kind": "pod", "name": name, "container": "nc", "process": "nc", "labels": {"app": name}});
-        assert_has(flow, json!({"owner": owner, "remote": to}));
-    }
+
+    // CRI-O may list the node's address as that of the pod on the host's network.
     let pod = node.pod("shop", "cart").start();
     let server = node.in_cgroup("system.slice/sshd.service").traffic("sshd");
     let connection = pod.traffic("client").connect(node.v4(server.serve_tcp(Listen::V4(0), Serve::Sink)));

@@ -1,6 +1,6 @@
 //! Istio's ztunnel, from the folder in `PLATFORMS`, in a pod of its own on each of two nodes.
 
-use podwire_lab::{Host, Lab, Listen, Mesh, Proto, Serve, Ztunnel, route_pods};
+use podwire_lab::{Host, Lab, Listen, Mesh, Pod, Proto, RuntimeKind, Serve, Ztunnel, route_pods};
 use serde_json::json;
 
 use crate::platform::{BACKEND_PORT, MAPPED_PORT, NODE_PORT, Platform, Proxy, Workload};
@@ -80,4 +80,32 @@ fn a_visitor_is_answered_by_the_pod(lab: &Lab, mapped: &Workload) {
         .flows_when(&visits, |flows| flows.len() >= 3 && flows.iter().all(|flow| flow.get("end").is_some()));
     let total = mapped.agent.flows(&[&visits[..], &["--group-by", "node"]].concat());
     assert!(total[0]["connections"] == 1, "{total:?} of {}", json!(mapped.agent.flows(&visits)));
+}
+
+#[test]
+fn real_ztunnel_may_be_older_than_the_agent() {
+    if !Ztunnel::is_available() || !RuntimeKind::CriO.is_available() {
+        return;
+    }
+    let Some(lab) = Lab::start() else { return };
+    // Under CRI-O no infra container stands for a pod's network namespace.
+    let node = lab.node().with_runtime(RuntimeKind::CriO).start();
+    let pods = ["red", "blue"].map(|tenant| node.pod(tenant, "cart").start());
+    let mesh = Mesh { pods: &pods.each_ref(), service: &[], backends: &[], backend_port: BACKEND_PORT };
+    let ztunnel = Ztunnel::start(&lab, &node.pod("istio-system", "ztunnel").start(), &mesh);
+    pods.iter().for_each(|pod| ztunnel.enrol(pod));
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let call = |pod: &Pod| {
+        let connection = pod.traffic("client").connect(to);
+        let seen = connection.greeting().peer;
+        (connection, seen)
+    };
+
+    let older = pods.each_ref().map(call);
+    let agent = Agent::start(&node, &[]);
+    let newer = pods.each_ref().map(call);
+    for (pod, (_, seen)) in pods.iter().cycle().zip(older.iter().chain(&newer)) {
+        assert_has(&agent.who_is(seen, to), json!({"owner": {"uid": pod.uid(), "process": "ztunnel"}}));
+    }
 }
