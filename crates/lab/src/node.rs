@@ -150,11 +150,6 @@ impl Node {
     }
 
     #[track_caller]
-    pub fn containerd(&self) -> &Runtime {
-        self.runtime()
-    }
-
-    #[track_caller]
     fn shared_runtime(&self) -> &Arc<Runtime> {
         self.runtime.as_ref().expect("this node is bare: make it with `lab.node().with_containerd()`")
     }

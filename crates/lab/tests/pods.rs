@@ -66,11 +66,11 @@ fn pods_outlive_a_hang_and_a_restart_of_containerd() {
     let pod = node.pod("shop", "web").command(&["httpd", "-f", "-h", "/www"]).start();
     wait_until("httpd to listen", || pod.run("ss", &["-Hltn"]).contains(":80"));
 
-    node.containerd().freeze();
+    node.runtime().freeze();
     assert!(!node.output("timeout", &["0.5", "ctr", "version"]).status.success());
-    node.containerd().thaw();
+    node.runtime().thaw();
     node.run("ctr", &["version"]);
-    node.containerd().restart();
+    node.runtime().restart();
     assert_eq!(pod.exec(&["wget", "-qO-", "http://127.0.0.1/"]), "hello\n");
 }
 

@@ -77,14 +77,14 @@ fn known_owners_are_answered_while_the_runtime_hangs_and_new_ones_after_its_rest
     let watched = Watched::start(&node);
     assert_eq!(watched.holder(cart.ipv4(), now()).unwrap(), "cart");
 
-    node.containerd().freeze();
+    node.runtime().freeze();
     let error = watched.runtime.block_on(watched.directory.refreshed(patience())).unwrap_err();
     assert!(error.problem().contains("containerd.sock did not answer"), "{error}");
     assert_eq!(watched.holder(cart.ipv4(), now()).unwrap(), "cart");
     assert_eq!(names(watched.owner(inode(cart.cgroup_dir()))), "shop/cart/main");
     assert_eq!(watched.directory.read().holder(node.ipv4().into(), now()), Naming::Pending(None));
 
-    node.containerd().restart();
+    node.runtime().restart();
     let web = node.pod("shop", "web").start();
     assert_eq!(watched.holder(web.ipv4(), now()).unwrap(), "web");
     assert_eq!(watched.holder(cart.ipv6(), now()).unwrap(), "cart");

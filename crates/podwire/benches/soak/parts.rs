@@ -74,7 +74,7 @@ impl<'lab> Parts<'lab> {
 
     pub(crate) fn kill(&mut self, part: Part) {
         let process: &mut Process = match part {
-            Part::Containerd(number) => return self.cluster.node(number).containerd().stop(),
+            Part::Containerd(number) => return self.cluster.node(number).runtime().stop(),
             Part::ApiServer => return self.cluster.stop_api_server(),
             Part::Hub => &mut self.hub,
             Part::Agent(number) => &mut self.agents[usize::from(number) - 1].process,
@@ -88,7 +88,7 @@ impl<'lab> Parts<'lab> {
     pub(crate) fn revive(&mut self, part: Part) {
         let Self { rig, cluster, .. } = *self;
         match part {
-            Part::Containerd(number) => cluster.node(number).containerd().restart(),
+            Part::Containerd(number) => cluster.node(number).runtime().restart(),
             Part::ApiServer => cluster.restart_api_server(),
             Part::Hub => self.hub = hub(cluster),
             Part::Agent(number) => self.agents[usize::from(number) - 1] = agent(cluster, number),

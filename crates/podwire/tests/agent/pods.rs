@@ -182,7 +182,7 @@ fn a_runtime_that_hangs_or_restarts_costs_only_the_new_names_and_only_for_a_time
     // The agent gets no chance to ask about this pod before the runtime hangs.
     agent.process.freeze();
     let stranger = node.pod("shop", "stranger").start();
-    node.containerd().freeze();
+    node.runtime().freeze();
     agent.process.thaw();
     let (familiar, strange) = (known.traffic("client").connect(to), stranger.traffic("client").connect(to));
     assert_has(&agent.who_is(familiar.greeting().peer, to), json!({"owner": {"name": "known"}}));
@@ -196,11 +196,11 @@ fn a_runtime_that_hangs_or_restarts_costs_only_the_new_names_and_only_for_a_time
     assert!(answer["reason"].as_str().unwrap().contains("containerd.sock"), "{answer}");
     wait_until("the status to show the hang", || agent.source("cri")["health"] != "ok");
 
-    node.containerd().thaw();
+    node.runtime().thaw();
     assert_has(&agent.flow_at(strange.local()), json!({"owner": {"name": "stranger"}}));
     assert_has(&agent.who_is(seen, to), json!({"owner": {"name": "stranger"}}));
 
-    node.containerd().restart();
+    node.runtime().restart();
     let later = node.pod("shop", "later").start();
     let connection = later.traffic("client").connect(to);
     assert_has(&agent.flow_at(connection.local()), json!({"owner": {"name": "later"}}));

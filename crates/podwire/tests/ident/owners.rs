@@ -146,16 +146,16 @@ fn a_runtime_that_hangs_or_is_down_gives_an_error_until_it_is_back() {
     let (node, _server) = (lab.node().with_containerd().start(), greeter(&lab));
     let pod = node.pod("shop", "cart").start();
     let unit = node.in_cgroup("system.slice/backup.service").traffic("rsync");
-    node.containerd().freeze();
+    node.runtime().freeze();
     let _agent = agent(&node, &["--ident-reply", "{name}", "--cri", "/run/containerd/containerd.sock"]);
     let client = pod.traffic("client");
     let seen = connect(&lab, &client);
 
     assert_eq!(ident(&lab, seen), "ERROR:UNKNOWN-ERROR");
     assert_eq!(ident(&lab, connect(&lab, &unit)), user("backup.service"));
-    node.containerd().stop();
+    node.runtime().stop();
     assert_eq!(ident(&lab, seen), "ERROR:UNKNOWN-ERROR");
-    node.containerd().restart();
+    node.runtime().restart();
     wait_until("the name", || ident(&lab, seen) == user("cart"));
 }
 
@@ -164,11 +164,11 @@ fn a_pod_gets_no_stand_in_name_while_no_runtime_is_found() {
     let Some(lab) = Lab::start_with_containerd() else { return };
     let (node, _server) = (lab.node().with_containerd().start(), greeter(&lab));
     let pod = node.pod("shop", "cart").start();
-    node.containerd().stop();
+    node.runtime().stop();
     let (_agent, client) = (naming_agent(&node), pod.traffic("client"));
     let seen = connect(&lab, &client);
     assert_eq!(ident(&lab, seen), "ERROR:UNKNOWN-ERROR");
 
-    node.containerd().restart();
+    node.runtime().restart();
     wait_until("a new connection's name", || ident(&lab, connect(&lab, &client)) == user("cart"));
 }

@@ -16,16 +16,16 @@ fn a_runtime_that_hangs_or_dies_is_told_apart_and_recovered_from() {
     let client = node.pod("shop", "cart").start().traffic("client");
     let (ends, asker) = (connect(&client, to), Asker::over_netlink(&node));
 
-    node.containerd().freeze();
+    node.runtime().freeze();
     assert_eq!(asker.ask(Protocol::Tcp, ends, Duration::from_millis(50)), Err(DeadlinePassed));
     assert_eq!(asker.name(ends), Err(RuntimeDown));
     assert_eq!(asker.name((node.v4(9), to)), Err(NoConnection));
 
-    node.containerd().stop();
+    node.runtime().stop();
     let opened_meanwhile = Asker::over_netlink(&node);
     assert_eq!(opened_meanwhile.name(ends), Err(RuntimeDown));
 
-    node.containerd().restart();
+    node.runtime().restart();
     for asker in [asker, opened_meanwhile] {
         wait_until("the resolver to recover", || asker.name(ends).as_deref() == Ok("cart"));
     }

@@ -61,7 +61,7 @@ impl<'node> Asker<'node> {
 type Ends = (SocketAddr, SocketAddr);
 
 fn config(node: &Node) -> Config {
-    Config::new(node.containerd().socket())
+    Config::new(node.runtime().socket())
 }
 
 /// Greets on port 80, over TCP and UDP.
