@@ -233,8 +233,18 @@ fn what_the_kernel_answers_by_itself_is_no_processs_traffic() {
         let enter = format!("--net={}", node.netns().display());
         let (data, socket) = (tempfile::tempdir().unwrap().keep(), node.path("/run/podwire/agent.sock"));
         let mut command = std::process::Command::new("nsenter");
+        // Without the wire check, only the hook on the kernel's own sockets can see an ICMP error.
         command
-            .args([&enter, support::PODWIRE, "agent", "--cri=none", "--data-dir"])
+            .args([
+                &enter,
+                "setpriv",
+                "--bounding-set",
+                "-net_raw",
+                support::PODWIRE,
+                "agent",
+                "--cri=none",
+                "--data-dir",
+            ])
             .arg(data)
             .arg("--socket")
             .arg(socket);
@@ -258,6 +268,13 @@ fn what_the_kernel_answers_by_itself_is_no_processs_traffic() {
     }
     let from_node = agent.flows(&["--direction", "out", "--not", "--process", "prober", "--port", "81"]);
     assert_eq!(from_node, [] as [Value; 0]);
+
+    let guest = node.guest("client").start();
+    let (client, closed) = (guest.traffic("client"), node.v4(82));
+    client.udp(Listen::V4(0)).send(closed, 1);
+    agent.flows_when(&["--port", "82", "--direction", "out"], |flows| {
+        flows.len() == 1 && flows[0]["outcome"] == "refused"
+    });
 }
 
 #[test]

@@ -186,3 +186,24 @@ impl Trust {
         self.routes.entry(route).or_default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn a_route_too_many_has_the_private_ones_sampled_again() {
+        let (mut trust, at) = (Trust::default(), Duration::ZERO);
+        let end = "10.0.0.2:80".parse().unwrap();
+        let tuple = Tuple { src: end, dst: end, proto: Proto::TCP };
+        let route = |ip: u32| Route { scope: Scope::bare(Ipv4Addr::from(ip).into()), ..Route::MAP };
+        let (public, private) = (route(0xc633_6401), |number: u32| route(0x0a00_0000 | number << 8));
+        for route in std::iter::once(public).chain((0..16_383).map(private)) {
+            trust.weigh(route, [tuple; 2], at, at);
+        }
+        let is_doubted = |route| trust.doubts(route, at, [false; 2])[0];
+        assert_eq!([public, private(0), private(16_382)].map(is_doubted), [false, true, false]);
+    }
+}

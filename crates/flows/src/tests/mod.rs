@@ -4,6 +4,7 @@ mod clock;
 mod cluster;
 mod limits;
 mod network;
+mod paths;
 mod reuse;
 mod rules;
 mod verdicts;
