@@ -329,3 +329,17 @@ fn dns_answers_that_find_no_room_reach_their_askers_and_are_counted_as_skipped()
     let connection = unit.traffic("client").connect(to);
     assert_has(&agent.who_is(connection.local(), to), json!({"dns": "later.example"}));
 }
+
+/// Linux 5.10 charges maps to this limit, and later kernels do not.
+#[test]
+fn a_low_limit_on_locked_memory_costs_nothing_or_is_named() {
+    let Some(lab) = Lab::start().filter(|_| podwire_lab::has_programs(&["setpriv"])) else { return };
+    let node = lab.node().start();
+    let limited = r#"ulimit -l 64 && exec setpriv --bounding-set -sys_resource "$0" agent"#;
+    let ebpf = Agent::started(&node, node.spawn("bash", &["-c", limited, support::PODWIRE])).source("ebpf");
+    if node.run("uname", &["-r"]).starts_with("5.10.") {
+        assert!(ebpf["fix"].as_str().unwrap().contains("LimitMEMLOCK"), "{ebpf}");
+    } else {
+        assert_eq!(ebpf["health"], "ok", "{ebpf}");
+    }
+}
