@@ -18,14 +18,16 @@ pub(crate) struct Beyond {
 }
 
 impl Beyond {
-    pub(crate) fn consult(&mut self, tracker: &mut Tracker, now: Clock) {
+    pub(crate) fn consult(&mut self, tracker: &mut Tracker, saw_every_packet: bool, now: Clock) {
         self.cilium.refresh();
         if self.cilium.is_open() {
             tracker.consult(&mut self.cilium, now);
         }
-        // Cilium forwards past conntrack, and only the wire could show that it does not here.
-        if self.wire_problem.is_some() && (self.cilium.is_open() || self.cilium.problem().is_some()) {
-            tracker.on_passing_unseen(now);
+        // A data plane with NAT of its own can forward past conntrack too.
+        let has_own_nat =
+            self.cilium.is_open() || self.cilium.problem().is_some() || tracker.disagreement(now).is_some();
+        if has_own_nat && !saw_every_packet {
+            tracker.on_unchecked_forwarding(now);
         }
     }
 

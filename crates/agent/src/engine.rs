@@ -181,9 +181,10 @@ impl Engine {
             translator.missed(tracker);
             translator.find(tracker, &unmatched);
         }
+        let saw_every_packet = readout.saw_every_packet;
         tracker.on_readout(readout, &self.directory.read(), now);
         polled.into_iter().for_each(|(key, found)| tracker.on_polled(&key, found, polled_at));
-        beyond.consult(tracker, now);
+        beyond.consult(tracker, saw_every_packet, now);
         self.counter.poll_unhooked(tracker, now);
         if let Some(residences) = residences {
             tracker.on_residences(&residences, &self.directory.read(), now);

@@ -79,12 +79,7 @@ impl Tracker {
             });
         }
 
-        if self.trust.take_change() {
-            let is_outdated = |flow: &Flow| self.doubts_about(flow) != flow.doubts();
-            let outdated: Vec<_> =
-                self.flows.all().filter(|(_, flow)| is_outdated(flow)).map(|(key, _)| key).collect();
-            outdated.into_iter().for_each(|key| _ = self.flows.touch(key));
-        }
+        self.reweigh_doubts();
 
         let mut busy = self.flows.take_busy();
         busy.iter().for_each(|key| self.name_owner(*key, directory, now));
@@ -94,6 +89,7 @@ impl Tracker {
             self.weigh_doubts(key);
             self.report_flow(key, &mut report, now, haste);
         }
+        self.reported_at = now.monotonic;
         self.nat.expire(now);
         self.unjoined.expire(now);
         report

@@ -67,6 +67,7 @@ pub struct Tracker {
     pub(crate) gaps: Vec<Gap>,
     /// When the probe was last read.
     pub(crate) read_at: Duration,
+    pub(crate) reported_at: Duration,
     pub(crate) swept_at: Duration,
     pub(crate) next_seq: u64,
     addresses: HashSet<IpAddr>,
@@ -95,6 +96,7 @@ impl Tracker {
             losses: Losses::default(),
             gaps: Vec::new(),
             read_at: now.monotonic,
+            reported_at: now.monotonic,
             swept_at: now.monotonic,
             next_seq: 1,
             addresses: HashSet::new(),

@@ -25,6 +25,11 @@ impl Tracker {
             if !is_in_reach || !flow.record.proto.has_ports() {
                 continue;
             }
+            // Until it closes, a connection's packets say all that its socket could.
+            if flow.record.proto == Proto::TCP && flow.is_established() && !flow.closing.fin_sent {
+                self.unhooked.push_back(key);
+                continue;
+            }
             // Several sockets can serve one UDP port.
             let may_share = flow.record.proto == Proto::UDP && flow.record.direction != Direction::Out;
             let is_gone = |cookie: &u64| {

@@ -18,6 +18,10 @@ impl Gap {
     /// Some connections have no record, though those that have one are whole. It can last for as long as the agent
     /// runs, so it counts only against `whois`.
     pub const PASSING_UNSEEN: &str = "connections pass this node with no socket or conntrack entry";
+    /// The same, where the data plane could do so and no sample has shown it. Such connections are too few to cast
+    /// doubt on a match at the very port.
+    pub const MAYBE_PASSING_UNSEEN: &str =
+        "samples cannot rule out that connections pass this node with no socket or conntrack entry";
     /// The reason of [`Self::not_held`].
     pub const NOT_HELD: &str = "the address is not known to have been ours then";
 
@@ -26,7 +30,8 @@ impl Gap {
         Self { from: part.since, to: part.last(), reason: Self::NOT_HELD.to_owned() }
     }
 
-    /// Whether its reason is [`Self::PASSING_UNSEEN`], before which a hub puts the node's name.
+    /// Whether its reason is [`Self::PASSING_UNSEEN`] or [`Self::MAYBE_PASSING_UNSEEN`], before which a hub puts
+    /// the node's name.
     pub fn is_passing_unseen(&self) -> bool {
         self.reason.ends_with(Self::PASSING_UNSEEN)
     }

@@ -14,6 +14,8 @@ pub struct Readout {
     pub rewrites: Vec<Rewrite>,
     /// In the order in which they were seen. Some are later than the rows.
     pub sightings: Vec<Sighting>,
+    /// The wire check was on all the time.
+    pub saw_every_packet: bool,
     /// What found no room in any table.
     pub overflow_bytes: u64,
     pub overflow_packets: u64,

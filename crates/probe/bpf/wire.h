@@ -32,8 +32,9 @@ struct fingerprint {
 };
 
 struct offer {
-	__u64 cookie, at_ns; // no cookie if the same was sent with two tuples
+	__u64 cookie, at_ns; // no cookie once the offer is void
 	struct ends sent;
+	__u64 left_as; // the digest of its ends at the latest device that sent it
 };
 
 // An offer outlasts the search for a neighbour's address.
@@ -181,6 +182,7 @@ INLINE void offer_packet(struct __sk_buff *skb, __u64 now)
 	if (twin && now < twin->at_ns + OFFER_NS) {
 		if (twin->cookie != offer.cookie || digest(&twin->sent, 0) != digest(&offer.sent, 0))
 			twin->cookie = 0;
+		twin->left_as = 0;
 		return;
 	}
 	if (has_a_turn(&offer.sent, &print, offer.cookie, now))
@@ -220,13 +222,18 @@ SECTION("socket") int pw_wire(struct __sk_buff *skb)
 		return 0;
 	if (is_icmp(&print))
 		report_icmp_error(skb);
-	if (skb->pkt_type != PACKET_OUTGOING)
-		return 0;
 	finish_fingerprint(skb, offset, &print);
-	seen.at_ns = ktime_get_ns();
 	// An offer stands after the allowance has gone, since its packet may have another device to pass.
 	struct offer *offer = map_lookup_elem(&offers, &print);
+	if (skb->pkt_type != PACKET_OUTGOING) {
+		// Another host has changed it and sent it back, as a load balancer does.
+		if (offer && offer->left_as && offer->left_as != digest(&seen.sent, 1))
+			offer->cookie = 0;
+		return 0;
+	}
+	seen.at_ns = ktime_get_ns();
 	if (offer && seen.at_ns < offer->at_ns + OFFER_NS) {
+		offer->left_as = digest(&seen.sent, 1);
 		if (offer->cookie)
 			report(SIGHTING_OFFERED, print.proto, offer, &seen.sent);
 	} else if (is_on && has_a_turn(&seen.sent, &print, 0, seen.at_ns)) {

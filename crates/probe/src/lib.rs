@@ -62,7 +62,7 @@ impl Probe {
     /// Takes everything counted since the last call. No packet is missed or returned twice.
     pub fn read(&mut self) -> Result<Readout, Error> {
         let readout = self.tables.swap_and_drain()?;
-        Ok(Readout { sightings: self.wire.drain(), ..readout })
+        Ok(Readout { sightings: self.wire.drain(), saw_every_packet: self.wire.saw_everything(), ..readout })
     }
 
     /// Takes the DNS answers received since the last call. After [`Probe::read`], this has every answer

@@ -27,8 +27,16 @@ const MAX_SIGHTINGS: usize = 4096;
 
 pub(crate) struct Wire {
     sightings: RingBuf<MapData>,
-    problem: Arc<Mutex<Option<String>>>,
+    state: Arc<Mutex<State>>,
     _worker: Option<Worker>,
+}
+
+#[derive(Default)]
+struct State {
+    problem: Option<String>,
+    is_open: bool,
+    /// Since the agent last asked.
+    was_closed: bool,
 }
 
 impl Wire {
@@ -43,20 +51,27 @@ impl Wire {
             allowance: take(".bss").and_then(TryInto::try_into).map_err(failed)?,
             spent: take("spent").and_then(TryInto::try_into).map_err(failed)?,
             socket: None,
-            problem: Arc::default(),
+            state: Arc::default(),
         };
-        let problem = tap.problem.clone();
+        let state = tap.state.clone();
         let worker = loaded.and_then(|()| {
             tap.renew();
             Worker::spawn("podwire-wire", |waiter| tap.run(waiter))
                 .map_err(|error| Error::new("start the wire check's thread", &error))
         });
-        let worker = worker.map_err(|error| *problem.lock() = Some(error.to_string())).ok();
-        Ok(Self { sightings, problem, _worker: worker })
+        let worker = worker.map_err(|error| state.lock().problem = Some(error.to_string())).ok();
+        Ok(Self { sightings, state, _worker: worker })
     }
 
     pub(crate) fn problem(&self) -> Option<String> {
-        self.problem.lock().clone()
+        self.state.lock().problem.clone()
+    }
+
+    /// Whether it has looked at every packet since the last call.
+    pub(crate) fn saw_everything(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_closed = !state.is_open;
+        !std::mem::replace(&mut state.was_closed, is_closed) && !is_closed
     }
 
     pub(crate) fn drain(&mut self) -> Vec<Sighting> {
@@ -70,7 +85,7 @@ struct Tap {
     allowance: Array<MapData, i64>,
     spent: RingBuf<MapData>,
     socket: Option<OwnedFd>,
-    problem: Arc<Mutex<Option<String>>>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Tap {
@@ -81,6 +96,7 @@ impl Tap {
                 return;
             }
             if self.spent.next().is_some() {
+                *self.state.lock() = State { problem: None, is_open: false, was_closed: true };
                 self.socket = None;
                 while self.spent.next().is_some() {}
                 // Traffic that comes at a steady beat must not always fall between two samples.
@@ -98,7 +114,8 @@ impl Tap {
         let granted =
             self.allowance.set(0, ALLOWANCE, 0).map_err(|error| Error::new("start the wire check", &error));
         let socket = granted.and_then(|()| self.socket.take().map_or_else(|| self.open(), Ok));
-        *self.problem.lock() = socket.as_ref().err().map(ToString::to_string);
+        let mut state = self.state.lock();
+        (state.problem, state.is_open) = (socket.as_ref().err().map(ToString::to_string), socket.is_ok());
         self.socket = socket.ok();
         if self.socket.is_none() {
             let _ = self.allowance.set(0, 0, 0);

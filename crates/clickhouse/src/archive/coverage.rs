@@ -81,7 +81,7 @@ impl Archive {
         };
         let counts = match is_for_whois {
             true => "true".to_owned(),
-            false => format!("detail != {}", query.text_parameter(Gap::PASSING_UNSEEN)),
+            false => format!("NOT endsWith(detail, {})", query.text_parameter(Gap::PASSING_UNSEEN)),
         };
         let remains = Remains::select(window, only, &mut query);
         query.text = format!(

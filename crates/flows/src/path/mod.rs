@@ -13,7 +13,7 @@ use podwire_model::{Clock, Direction, Endpoint, Kind, Outcome, Tuple};
 
 pub use self::trust::Disagreement;
 pub(crate) use self::trust::Trust;
-use self::trust::{Route, Scope};
+use self::trust::{Route, Scope, Shift};
 pub(crate) use self::wire::Wire;
 use crate::Tracker;
 use crate::flow::Flow;
@@ -174,9 +174,27 @@ impl Tracker {
     pub(crate) fn weigh_doubts(&mut self, key: FlowKey) {
         self.credit_entrys_sighting(key);
         let Some(flow) = self.flows.get(key) else { return };
+        // kube-proxy masquerades for its Services whatever does so for the rest.
+        if flow.record.outside.is_some() && (flow.record.backend.is_none() || flow.path.basis == Basis::Map) {
+            self.trust.note(self.route_of(flow), self.read_at);
+        }
         let doubts = self.doubts_about(flow);
         if doubts != flow.doubts() {
             self.flows.set_doubts(key, doubts);
+        }
+    }
+
+    /// Has the next report look at the quiet flows that are judged otherwise now.
+    pub(crate) fn reweigh_doubts(&mut self) {
+        let flows: Box<dyn Iterator<Item = _>> = match self.trust.take_shift() {
+            Shift::None => return,
+            Shift::MoreTrust => Box::new(self.flows.doubted()),
+            Shift::LessTrust => Box::new(self.flows.all()),
+        };
+        let outdated: Vec<_> =
+            flows.filter(|(_, flow)| self.doubts_about(flow) != flow.doubts()).map(|(key, _)| key).collect();
+        for key in outdated {
+            self.flows.touch(key);
         }
     }
 
@@ -188,7 +206,7 @@ impl Tracker {
         }
     }
 
-    pub(crate) fn doubts_about(&self, flow: &Flow) -> [bool; 2] {
+    fn doubts_about(&self, flow: &Flow) -> [bool; 2] {
         let (record, path) = (&flow.record, flow.path);
         let [was_outside, was_backend] = path.old_doubts;
         if path.lapses > 0 || path.basis == Basis::Memory {

@@ -102,8 +102,20 @@ struct Evidence {
 pub(crate) struct Trust {
     routes: HashMap<Route, Evidence>,
     latest: Option<Disagreement>,
-    /// Open flows may be judged otherwise now.
-    has_changed: bool,
+    /// When conntrack last masqueraded a connection, or one was seen to reach the internet bare. By family.
+    understood: [Option<Duration>; 2],
+    /// When the second table last translated a connection, or a bare one was seen changed.
+    hidden_nat: Option<Duration>,
+    shift: Shift,
+}
+
+/// How open flows may be judged otherwise now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Shift {
+    #[default]
+    None,
+    MoreTrust,
+    LessTrust,
 }
 
 impl Trust {
@@ -111,10 +123,20 @@ impl Trust {
     pub(super) fn doubts(&self, route: Route, first: Duration, is_presumed: [bool; 2]) -> [bool; 2] {
         let ends = |route| self.routes.get(&route).map(|evidence| evidence.ends).unwrap_or_default();
         let (own, alike) = (ends(route), route.with_its_like().map(ends).unwrap_or_default());
+        let is_plain = route.scope.is_bare() && self.is_plain(route.is_ipv4, first);
         [0, 1].map(|end| {
-            let is_earned = own[end].is_confirmed(first) && !alike[end].is_withdrawn(first);
+            let is_earned = (is_plain || own[end].is_confirmed(first)) && !alike[end].is_withdrawn(first);
             own[end].is_withdrawn(first) || !(is_presumed[end] || is_earned)
         })
+    }
+
+    /// A connection of this route has had traffic.
+    pub(super) fn note(&mut self, route: Route, at: Duration) {
+        match route.scope {
+            Scope::Conntrack if !route.is_inbound => self.understand(route.is_ipv4, at),
+            Scope::Map => self.hidden_nat = Some(at),
+            _ => {}
+        }
     }
 
     pub(super) fn rely(&mut self, route: Route, first: Duration) {
@@ -135,8 +157,14 @@ impl Trust {
         if believed != seen {
             self.latest = Some(Disagreement { believed, seen, at });
         }
-        for route in std::iter::once(route).chain(route.with_its_like()) {
-            self.credit(route, agrees, at);
+        self.credit(route, agrees, at);
+        let mut casts_doubt =
+            route.with_its_like().is_some_and(|alike| self.credit(alike, agrees, at) == Shift::LessTrust);
+        if believed != seen && route.scope.is_bare() {
+            casts_doubt |= self.is_plain(route.is_ipv4, at);
+            self.hidden_nat = Some(at);
+        } else if route.scope == Scope::Internet && !route.is_inbound {
+            self.understand(route.is_ipv4, at);
         }
 
         let relied = &mut self.evidence(route).relied;
@@ -147,16 +175,16 @@ impl Trust {
             return None;
         }
         let own = relied.take();
-        let is_alike =
-            |other: &Route| route.scope.is_bare() && other.with_its_like() == route.with_its_like();
-        // Once these are in doubt, nothing more relies on them.
-        let alike =
-            self.routes.iter_mut().take_while(|_| self.has_changed).filter(|(other, _)| is_alike(other));
-        alike.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
+        if !casts_doubt {
+            return own.map(|(since, _)| since);
+        }
+        self.shift = Shift::LessTrust;
+        let bare = self.routes.iter_mut().filter(|(other, _)| other.scope.is_bare());
+        bare.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
     }
 
-    pub(crate) fn take_change(&mut self) -> bool {
-        std::mem::take(&mut self.has_changed)
+    pub(super) fn take_shift(&mut self) -> Shift {
+        std::mem::take(&mut self.shift)
     }
 
     pub(super) fn distrusts_the_map(&self, now: Duration) -> bool {
@@ -167,15 +195,32 @@ impl Trust {
         self.latest.filter(|latest| now <= latest.at + HOLD)
     }
 
-    fn credit(&mut self, route: Route, agrees: [bool; 2], at: Duration) {
-        let ends = &mut self.evidence(route).ends;
-        let verdicts = |ends: &[Standing; 2]| ends.map(|end| (end.is_confirmed(at), end.is_withdrawn(at)));
-        let before = verdicts(ends);
-        for (end, agrees) in ends.iter_mut().zip(agrees) {
-            *if agrees { &mut end.agreed } else { &mut end.disagreed } = Some(at);
+    /// Whether the node's way to the internet is known, and nothing points to other NAT. A bare connection then needs
+    /// no sample of its own route, which one that a firewall drops could never have.
+    fn is_plain(&self, is_ipv4: bool, first: Duration) -> bool {
+        let holds = |at: Option<Duration>| at.is_some_and(|at| first <= at + HOLD);
+        holds(self.understood[usize::from(is_ipv4)]) && !holds(self.hidden_nat)
+    }
+
+    fn understand(&mut self, is_ipv4: bool, at: Duration) {
+        if self.understood[usize::from(is_ipv4)].replace(at).is_none_or(|before| at > before + HOLD) {
+            self.shift = self.shift.max(Shift::MoreTrust);
         }
-        let has_changed = verdicts(ends) != before;
-        self.has_changed |= has_changed;
+    }
+
+    fn credit(&mut self, route: Route, agrees: [bool; 2], at: Duration) -> Shift {
+        let mut shift = Shift::None;
+        for (end, agrees) in self.evidence(route).ends.iter_mut().zip(agrees) {
+            let before = *end;
+            *if agrees { &mut end.agreed } else { &mut end.disagreed } = Some(at);
+            shift = shift.max(match () {
+                () if end.is_withdrawn(at) && !before.is_withdrawn(at) => Shift::LessTrust,
+                () if end.is_confirmed(at) && !before.is_confirmed(at) => Shift::MoreTrust,
+                () => Shift::None,
+            });
+        }
+        self.shift = self.shift.max(shift);
+        shift
     }
 
     fn evidence(&mut self, route: Route) -> &mut Evidence {
@@ -199,11 +244,13 @@ mod tests {
         let end = "10.0.0.2:80".parse().unwrap();
         let tuple = Tuple { src: end, dst: end, proto: Proto::TCP };
         let route = |ip: u32| Route { scope: Scope::bare(Ipv4Addr::from(ip).into()), ..Route::MAP };
-        let (public, private) = (route(0xc633_6401), |number: u32| route(0x0a00_0000 | number << 8));
-        for route in std::iter::once(public).chain((0..16_383).map(private)) {
+        let (public, private) = (Route { is_inbound: true, ..route(0xc633_6401) }, |number: u32| {
+            route(0x0a00_0000 | number << 8)
+        });
+        for route in std::iter::once(public).chain((0..16_382).map(private)) {
             trust.weigh(route, [tuple; 2], at, at);
         }
         let is_doubted = |route| trust.doubts(route, at, [false; 2])[0];
-        assert_eq!([public, private(0), private(16_382)].map(is_doubted), [false, true, false]);
+        assert_eq!([public, private(0), private(16_381)].map(is_doubted), [false, true, false]);
     }
 }

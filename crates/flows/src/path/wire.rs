@@ -9,11 +9,15 @@ use super::trust::HOLD;
 use super::{Basis, Disagreement};
 use crate::Tracker;
 use crate::flow::Flow;
+use crate::stand_ins::is_tunnel;
 use crate::table::FlowKey;
 
 const WRONG_BELIEF: &str = "NAT that the agent did not know of may have changed connections";
 /// How often the gap is prolonged while connections pass unseen.
 const GAP_RENEWAL: Duration = Duration::from_secs(60);
+
+/// How far ahead the gap reaches while the check may miss them, which spares a write in each round.
+const UNCHECKED_AHEAD: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct Wire {
@@ -21,6 +25,8 @@ pub(crate) struct Wire {
     sightings: Vec<Sighting>,
     /// When connections were last found to pass unseen.
     passed_unseen: Option<Duration>,
+    /// Until when a gap says that they may have.
+    unchecked_until: Duration,
 }
 
 impl Wire {
@@ -45,8 +51,17 @@ impl Tracker {
         self.wire.passed_unseen.is_some_and(|at| now.monotonic <= at + HOLD)
     }
 
+    /// Since the previous round, connections may have passed that no sample showed.
+    pub fn on_unchecked_forwarding(&mut self, now: Clock) {
+        if now.monotonic >= self.wire.unchecked_until {
+            self.wire.unchecked_until = now.monotonic + UNCHECKED_AHEAD;
+            let (from, to) = (now.timestamp_of(self.reported_at), now.timestamp() + UNCHECKED_AHEAD);
+            self.gaps.push(Gap { from, to, reason: Gap::MAYBE_PASSING_UNSEEN.to_owned() });
+        }
+    }
+
     /// Only samples show this, so the gap reaches as far either way as one speaks for.
-    pub fn on_passing_unseen(&mut self, now: Clock) {
+    fn on_passing_unseen(&mut self, now: Clock) {
         if self.wire.passed_unseen.is_none_or(|at| now.monotonic >= at + GAP_RENEWAL) {
             self.wire.passed_unseen = Some(now.monotonic);
             let (from, to) = (now.timestamp() - HOLD, now.timestamp() + HOLD);
@@ -111,6 +126,10 @@ impl Tracker {
             }
             return self.mark_seen(key);
         }
+        // Netfilter does not translate what it finds invalid, such as a FIN long after the entry has gone.
+        if seen == flow.tuple() && flow.claim.is_some() && path.basis == Basis::Conntrack {
+            return;
+        }
         let is_of_same_socket =
             |other: &Flow| other.witness.cookie() == cookie && other.translated_tuple() == seen;
         if self.flows.with_tuple(seen).any(|(_, other)| is_of_same_socket(other) && other.last >= at) {
@@ -163,7 +182,7 @@ impl Tracker {
                 end.stand_in
             });
             stand_in.map(|key| self.flows.touch(key));
-        } else if is_syn
+        } else if (is_syn || seen.proto == Proto::UDP && !is_tunnel(seen))
             && self.is_node_address(seen.src.ip)
             && self.flows.with_tuple(seen).next().is_none()
             && self.nat.ids_with(seen).is_empty()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
 use podwire_model::nat::{Key, Translation};
-use podwire_model::{Clock, Counts, Direction, Outcome, Proto};
+use podwire_model::{Clock, Counts, Direction, Outcome, Proto, Tuple};
 
 use self::place::Place;
 use crate::Tracker;
@@ -144,8 +144,9 @@ impl Tracker {
             (true, _) => used_at.min(tracked.news_at),
             (false, born) => born.unwrap_or(tracked.noticed),
         };
-        let is_tunnel =
-            self.is_node_address(tuple.src.ip) && self.settings.sees_sockets && is_tunnel(&tracked.entry);
+        let is_tunnel = self.is_node_address(tuple.src.ip)
+            && self.settings.sees_sockets
+            && is_tunnel(tracked.entry.key.original);
         let anchor = self.anchor_of_birth(tracked.entry.started);
         let last = first.max(tracked.news_at);
 
@@ -218,8 +219,7 @@ fn outcome_of(tracked: &Tracked) -> Outcome {
     }
 }
 
-fn is_tunnel(entry: &Translation) -> bool {
-    let original = entry.key.original;
+pub(crate) fn is_tunnel(original: Tuple) -> bool {
     TUNNEL_PROTOCOLS.contains(&original.proto.number())
         || original.proto == Proto::UDP && original.dst.port.is_some_and(|port| TUNNEL_PORTS.contains(&port))
 }

@@ -100,6 +100,25 @@ impl Network {
         self.readout.releases.push(Release { cookie: cookie(index), at, state: SocketState::Closed });
     }
 
+    /// A firewall drops its SYN before conntrack has made an entry.
+    pub(super) fn attempt(&mut self, tenant: u64, own: Tuple, at: Duration) {
+        let (cookie, state) = (cookie(10_000 + at.as_millis() as usize), SocketState::Connecting);
+        let syn = connecting(cookie, own, at, at);
+        self.readout.rows.push(Row { cgroup: cgroup(tenant), received: Flags::default(), ..syn });
+        self.readout.releases.push(Release { cookie, at, state });
+    }
+
+    /// Netfilter finds a packet invalid, and lets it go as it is.
+    pub(super) fn leak(&mut self, index: usize, at: Duration) {
+        let is_tracked = |it: &&Connection| {
+            it.is_open && it.plane == Plane::Netfilter && it.own.proto == Proto::TCP && it.entry.is_some()
+        };
+        if let Some(&Connection { own, .. }) = self.connections.get(index).filter(is_tracked) {
+            let kind = SightingKind::Sent { cookie: cookie(index), sent: own };
+            self.readout.sightings.push(Sighting { at, tuple: own, kind });
+        }
+    }
+
     /// NAT forgets the connections that have been quiet for long enough.
     pub(super) fn collect(&mut self, at: Duration) {
         for connection in self.connections.iter_mut().filter(|it| at > it.last + MAPPING_LIFE) {

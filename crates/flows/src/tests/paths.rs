@@ -104,7 +104,7 @@ fn a_route_is_doubted_until_it_is_seen_and_a_disagreement_takes_back_what_relied
 
     let records = node.records();
     let doubted: Vec<_> = records.iter().map(|record| record.outside_unknown).collect();
-    assert_eq!(doubted, [true, false, true, false, false, true]);
+    assert_eq!(doubted, [true, false, false, false, false, true]);
     assert_eq!(records[4].outside, Some(masqueraded.src));
-    assert_eq!(Vec::from_iter(gaps.iter().map(|gap| gap.from)), [records[3].start]);
+    assert_eq!(Vec::from_iter(gaps.iter().map(|gap| gap.from)), [records[2].start]);
 }

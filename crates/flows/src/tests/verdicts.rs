@@ -27,6 +27,12 @@ enum Step {
     Close {
         which: usize,
     },
+    Dropped {
+        tenant: u64,
+    },
+    Invalid {
+        which: usize,
+    },
     Round,
     /// Long enough for NAT to forget every connection.
     Lull,
@@ -58,6 +64,8 @@ fn step(faults: u32) -> impl Strategy<Value = Step> {
         6 => open,
         6 => (0..16_usize, is_sampled()).prop_map(|(which, is_sampled)| Step::Send { which, is_sampled }),
         3 => (0..16_usize).prop_map(|which| Step::Close { which }),
+        1 => (0..TENANTS).prop_map(|tenant| Step::Dropped { tenant }),
+        1 => (0..16_usize).prop_map(|which| Step::Invalid { which }),
         6 => Just(Step::Round),
         2 => Just(Step::Lull),
         faults => fault,
@@ -121,6 +129,12 @@ impl Run {
             }
             Step::Send { which, is_sampled } => self.network.send(which % count, at, is_sampled),
             Step::Close { which } => self.network.close(which % count, at),
+            Step::Dropped { tenant } => self.network.attempt(
+                tenant,
+                tuple(Proto::TCP, &format!("10.0.0.{}:39999", tenant + 2), "198.51.100.1:443"),
+                at,
+            ),
+            Step::Invalid { which } => self.network.leak(which % count, at),
             Step::Round => self.round(),
             Step::Lull => {
                 self.round();
@@ -291,16 +305,24 @@ proptest! {
 
     /// Doubting everything would be honest too.
     #[test]
-    fn what_can_be_seen_of_a_lone_tenant_is_exact(plane in plane(), mut steps in proptest::collection::vec(step(0), 1..25)) {
-        for step in &mut steps {
-            if let Step::Open { tenant, .. } = step {
-                *tenant = 0;
-            }
+    fn what_a_lone_tenant_was_seen_to_begin_is_exact(plane in plane(), steps in proptest::collection::vec(step(0), 1..25)) {
+        let alone = steps.into_iter().filter_map(|step| match step {
+            Step::Open { port, server, proto, is_sampled, .. } => Some(Step::Open { tenant: 0, port, server, proto, is_sampled }),
+            Step::Dropped { .. } | Step::Lull => None,
+            other => Some(other),
+        });
+        for (line, [by_both_ends, ..]) in Run::of(plane, &Vec::from_iter(alone)).answers() {
+            prop_assert!(!line.is_visible || by_both_ends.answer == Verdict::Exact, "{line:?}: {by_both_ends:?}");
         }
-        for (line, [by_both_ends, ..]) in Run::of(plane, &steps).answers() {
-            let has_lapsed = by_both_ends.matches.iter().all(|record| record.outside_unknown);
-            let is_due = plane == Plane::Netfilter || line.is_visible && !has_lapsed;
-            prop_assert!(!is_due || by_both_ends.answer == Verdict::Exact, "{line:?}: {by_both_ends:?}");
+    }
+
+    #[test]
+    fn under_netfilter_no_tenant_casts_doubt_on_another(steps in proptest::collection::vec(step(0), 1..25)) {
+        let first = Step::Open { tenant: 0, port: 39000, server: 1, proto: Proto::TCP, is_sampled: false };
+        let answers = Run::of(Plane::Netfilter, &[vec![first], steps].concat()).answers();
+        for (line, [by_both_ends, ..]) in &answers {
+            let is_shared = answers.iter().any(|(other, _)| other.wire == line.wire && other.tenant != line.tenant);
+            prop_assert!(is_shared || by_both_ends.answer == Verdict::Exact, "{line:?}: {by_both_ends:?}");
         }
     }
 }

@@ -222,7 +222,7 @@ impl Matches {
         let Question { address, peer, when, .. } = self.question;
         let has_port = address.is_some_and(|end| end.port.is_some());
         if gap.is_passing_unseen() {
-            return !has_port || peer.is_none();
+            return !has_port || peer.is_none() && !gap.reason.ends_with(Gap::MAYBE_PASSING_UNSEEN);
         }
         // The match is at the very port, and the address was ours at the very time.
         let is_in_the_margin =

@@ -43,8 +43,15 @@ fn verdicts(agent: &Agent, lab: &Lab, visits: &[Visit], to: SocketAddr, owner: &
         &agent.output(&["whois", "--file", &file, "--at", &now(), "--within", "2m", "-o", "json"]).stdout,
     );
     assert_eq!(answers.len(), visits.len().div_ceil(20));
-    answers.iter().for_each(|answer| assert!(owners(answer).contains(&owner), "{answer:#}"));
-    answers
+    for answer in &answers {
+        let is_right = if answer["answer"] == "exact" {
+            owners(answer) == [owner]
+        } else {
+            owners(answer).contains(&owner)
+        };
+        assert!(is_right, "{answer:#}");
+    }
+    answers.iter().map(|answer| answer["answer"].clone()).collect()
 }
 
 #[test]
@@ -98,7 +105,7 @@ fn on_a_busy_node_an_unknown_masquerade_is_noticed_and_every_connection_has_its_
         };
         assert!(visits.iter().any(|visit| is_it(&visit)), "{flow}");
     }
-    verdicts(&agent, &lab, &visits, to, "red.service");
+    assert!(verdicts(&agent, &lab, &visits, to, "red.service").contains(&json!("ambiguous")));
     assert_has(&agent.source("wire"), json!({"health": "degraded"}));
 }
 
@@ -126,7 +133,7 @@ fn cilium_s_maps_give_what_the_wire_check_misses_until_they_disagree_with_it() {
     for (visit, flow) in visits.iter().zip(by_port(agent.ended(&["--process", "doubted"], BURST))) {
         assert!(flow["outside"] == json!(visit.greeting.peer) || flow["outside_unknown"] == true, "{flow}");
     }
-    verdicts(&agent, &lab, &visits, to, "blue.service");
+    assert!(verdicts(&agent, &lab, &visits, to, "blue.service").contains(&json!("ambiguous")));
 }
 
 fn by_port(mut flows: Vec<Value>) -> Vec<Value> {
@@ -186,4 +193,71 @@ fn a_socket_in_a_pods_namespace_is_that_pods_and_one_that_only_takes_its_address
     let socket = forger.traffic("forger").udp(Listen::At(cart.v4(5000)));
     socket.send(lab.outside().v4(9), 1);
     assert_has(&agent.flow_at(cart.v4(5000)), json!({"owner": {"name": "forger"}}));
+}
+
+#[test]
+fn beside_cilium_a_burst_rules_out_none_but_not_exact() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let _cilium = node.cilium().masquerade().notrack().start();
+    let (agent, (_server, to), red) = (Agent::start(&node, &[]), start_server(&lab), tenant(&node, "red"));
+    assert_eq!(agent.whois(node.v4(9), &[])["answer"], "none");
+
+    let client = red.traffic("client");
+    let seen = client.connect_from(20000, to).greeting().peer;
+    wait_until("the wire check to fall behind", || {
+        client.visit(to, BURST / 2, 0..0);
+        agent.whois(node.v4(9), &[])["answer"] == "not-recorded"
+    });
+    assert_has(&agent.whois(seen, &[]), json!({"answer": "exact"}));
+}
+
+#[test]
+fn under_netfilter_an_attempt_that_a_firewall_drops_casts_no_doubt() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let (agent, (_server, to)) = (Agent::start(&node, &[]), start_server(&lab));
+    let (red, blue) = (tenant(&node, "red"), tenant(&node, "blue"));
+    node.nft(&format!(
+        "table ip wall {{ chain pods {{ type filter hook forward priority 0; ip saddr {} drop; }}; }}",
+        blue.ipv4()
+    ));
+
+    let connection = red.traffic("client").connect(to);
+    let (seen, attempts) = (connection.greeting().peer, blue.traffic("client").udp(Listen::V4(0)));
+    attempts.send(to, 1);
+    assert_has(
+        &agent.flow_at(blue.v4(attempts.port())),
+        json!({"outside_unknown": null, "backend_unknown": null}),
+    );
+    assert_has(&agent.whois(seen, &["--at", &now(), "--within", "0s"]), json!({"answer": "exact"}));
+}
+
+#[test]
+fn a_packet_that_a_load_balancer_sends_back_has_still_left_as_it_did() {
+    let Some(lab) = Lab::start() else { return };
+    let (node, balancer) = (lab.node().start(), lab.node().start());
+    let (web, red) =
+        (node.guest("web").port(30080, 80, podwire_lab::Proto::Tcp).start(), tenant(&node, "red"));
+    balancer.nft(&format!(
+        "add rule inet lab ports tcp dport 80 dnat ip to {}
+         add rule inet lab postrouting ct status dnat masquerade",
+        node.v4(30080)
+    ));
+    let (agent, server) = (Agent::start(&node, &[]), web.traffic("server"));
+    server.serve_tcp(Listen::V4(80), Serve::greet("web"));
+
+    let connection = red.traffic("client").connect_from(40000, balancer.v4(80));
+    let relayed = connection.greeting().peer;
+    assert!(balancer.run("conntrack", &["-L"]).contains(&format!(
+        "src={} dst={} sport=40000",
+        node.ipv4(),
+        balancer.ipv4()
+    )));
+    assert_has(
+        &agent.who_is(node.v4(40000), balancer.v4(80)),
+        json!({"owner": {"name": "red.service"}, "backend": null}),
+    );
+    assert_has(&agent.who_is(node.v4(30080), relayed), json!({"owner": {"process": "server"}}));
+    assert_has(&agent.source("wire"), json!({"health": "ok"}));
 }
