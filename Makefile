@@ -14,7 +14,7 @@ export PODWIRE_REQUIRE_PAGE = 1
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: release image deb test-source bench-page soak fuzz
-.PHONY: help demo test test-full test-kernel bench bench-net bench-history bench-cluster bench-tunnel bench-exports lint
+.PHONY: help demo test test-full test-kernel test-data-planes bench bench-net bench-history bench-cluster bench-tunnel bench-exports lint
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -43,7 +43,7 @@ test: ## Run every test, as root (ARGS=NAME picks some)
 	cargo test $(AS_ROOT) --workspace --no-fail-fast -- $(ARGS)
 
 test-full: export PODWIRE_FULL = 1
-test-full: test test-kernel test-source ## The same with full counts, and then test-kernel and test-source (PLATFORMS=DIR adds real platforms)
+test-full: test test-kernel test-data-planes test-source ## The same with full counts, and then the other test targets (PLATFORMS=DIR adds real platforms)
 
 test-source: ## Package every crate, install the last commit with cargo, and run what that gives
 	@scripts/setup.sh build lab
@@ -57,6 +57,13 @@ test-kernel: export RUST_TEST_THREADS = 2
 test-kernel: ## Run the kernel-facing tests under QEMU, on Debian 12's 6.1 or on KERNEL_PACKAGE
 	@scripts/setup.sh build lab vm
 	cargo test $(IN_VM) -p podwire --test counting -- $(ARGS)
+
+test-data-planes: export RUST_TEST_THREADS = 1
+test-data-planes: export KERNEL_SERIES ?= 6.12
+test-data-planes: export KERNEL_TIMEOUT ?= 3600
+test-data-planes: ## Run IPVS, Open vSwitch and a flowtable under QEMU, on Debian 12's 6.12 (ARGS=NAME picks some)
+	@scripts/setup.sh build lab vm data-planes
+	cargo test $(IN_VM) -p podwire --test platforms -- --ignored $(or $(ARGS),ipvs:: flowtable:: ovs::)
 
 bench: ## Measure the agent, as ratios in one run (ARGS=NAME picks one)
 	@scripts/setup.sh build lab kubernetes

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs what is missing for the given groups. Starts and enables no service, and leaves the network alone.
 #
-#   scripts/setup.sh [build] [lab] [kubernetes] [browser] [lint] [vm] [relay] [fuzz]        (default: the first five)
+#   scripts/setup.sh [build] [lab] [kubernetes] [browser] [lint] [vm] [data-planes] [relay] [fuzz]        (default: the first five)
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -80,6 +80,17 @@ want() {
       tool busybox-static
       have qemu-system-x86_64 || [ -e "$tools/.unpacked/qemu" ] || emulator=qemu-system-x86
       ;;
+    data-planes)
+      tool ipvsadm
+      tool openvswitch-common
+      tool openvswitch-switch
+      library libnl-genl-3.so.200 libnl-genl-3-200
+      library libpopt.so.0 libpopt0
+      library libcap-ng.so.0 libcap-ng0
+      library libnuma.so.1 libnuma1
+      library libunbound.so.8 libunbound8
+      library libxdp.so.1 libxdp1
+      ;;
     relay)
       tool haproxy
       library liblua5.3.so.0 liblua5.3-0
@@ -88,7 +99,7 @@ want() {
     fuzz)
       program g++
       ;;
-    *) die "no group is called '$1': choose from build, lab, kubernetes, browser, lint, vm, relay and fuzz" ;;
+    *) die "no group is called '$1': choose from build, lab, kubernetes, browser, lint, vm, data-planes, relay and fuzz" ;;
   esac
 }
 
@@ -142,6 +153,8 @@ fi
 if [ ${#unpacked[@]} -gt 0 ]; then
   mapfile -t unpacked < <(printf '%s\n' "${unpacked[@]}" | sort -u)
   unpack "$tools" "${unpacked[@]}"
+  # Its install script would have made this link.
+  [ ! -d "$tools/usr/lib/openvswitch-switch" ] || ln -sf ../lib/openvswitch-switch/ovs-vswitchd "$tools/usr/sbin/"
   mark_unpacked "${unpacked[@]}"
 fi
 if [ -n "$servers" ]; then

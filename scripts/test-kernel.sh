@@ -4,7 +4,8 @@
 #
 #   scripts/test-kernel.sh BINARY [ARGUMENT]...
 #
-#   KERNEL_PACKAGE   apt packages or .deb files that hold a kernel and its modules (default: Debian 12's 6.1)
+#   KERNEL_SERIES    which of Debian 12's kernels: 6.1 (the default) or 6.12
+#   KERNEL_PACKAGE   apt packages or .deb files that hold another kernel and its modules
 #   KERNEL_TIMEOUT   seconds (default: 1800)
 set -euo pipefail
 scripts=$(dirname "$(realpath "$0")")
@@ -16,18 +17,19 @@ scripts=$(dirname "$(realpath "$0")")
 [ "$(uname -m)" = x86_64 ] || die "the virtual machine runs this machine's programs, which must be x86-64"
 "$scripts/setup.sh" lab vm
 
+series=${KERNEL_SERIES:-6.1}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 default_package() {
-  apt-cache search --names-only '^linux-image-6\.1\.0-[0-9]+-amd64$' | cut -d' ' -f1 | sort -V | tail -1
+  apt-cache search --names-only "^linux-image-${series/./\\.}\.[0-9]+(-[0-9]+|\+deb12)-amd64\$" | cut -d' ' -f1 | sort -V | tail -1
 }
 
 # Sets $kernel, a folder with boot/ and lib/modules/, and $release.
 fetch_kernel() {
   local packages package
   read -ra packages <<<"${KERNEL_PACKAGE:-$(default_package)}"
-  [ ${#packages[@]} -gt 0 ] || die "apt does not offer Debian 12's kernel: set KERNEL_PACKAGE to a package or a .deb"
+  [ ${#packages[@]} -gt 0 ] || die "apt does not offer Debian 12's Linux $series: set KERNEL_PACKAGE to a package or a .deb"
   kernel=$cache/kernels/${packages[0]##*/}
   if [ ! -e "$kernel/complete" ]; then
     mkdir -p "$kernel"
@@ -46,7 +48,7 @@ fetch_kernel() {
 write_job() {
   echo "export CI=true PODWIRE_LAB_VM=1 PODWIRE_LAB_SLOWDOWN=10 PATH=/usr/sbin:/usr/bin:/sbin:/bin"
   printf 'export PODWIRE_LAB_TOOLS=%q\n' "$tools"
-  for name in $(compgen -e | grep -E '^(PODWIRE_FULL|RUST_TEST_THREADS|CARGO_MANIFEST_DIR)$'); do
+  for name in $(compgen -e | grep -E '^(PODWIRE_FULL|PODWIRE_LAB_SLOWDOWN|RUST_TEST_THREADS|CARGO_MANIFEST_DIR)$'); do
     printf 'export %s=%q\n' "$name" "${!name}"
   done
   printf 'cd %q && exec' "$PWD"

@@ -108,6 +108,7 @@ impl Agent {
         let mut sources = vec![core.counter_status.clone(), core.translator.status(read_clock())];
         sources.extend(core.beyond.statuses(&core.tracker, read_clock()));
         sources.extend(self.directory.read().sources());
+        sources.extend(core.translator.flowtables.status());
         sources.extend(self.cluster.statuses());
         sources.push(self.recorder.status());
         sources.extend(self.ident.as_ref().map(StatusHandle::get));

@@ -18,6 +18,7 @@ mod compaction;
 mod counter;
 mod engine;
 mod exports;
+mod flowtables;
 mod history;
 mod ident;
 mod live;

@@ -6,8 +6,10 @@ use std::time::Duration;
 use podwire_flows::Tracker;
 use podwire_kernel::conntrack::{self, Conntrack, PROCFS_TABLE};
 use podwire_kernel::{Error, read_clock};
-use podwire_model::nat::{Key, Source, Translation};
+use podwire_model::nat::{Event, Key, Source, Translation};
 use podwire_model::{Clock, SourceStatus, Tuple};
+
+use crate::flowtables::Flowtables;
 
 const SOURCE: &str = "conntrack";
 const ALLOW_NETLINK: &str = "load the module nf_conntrack_netlink, and give the agent CAP_NET_ADMIN";
@@ -19,6 +21,7 @@ const FAILURE_MEMORY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Translator {
     table: Option<Conntrack>,
+    pub flowtables: Flowtables,
     netlink_refusal: Option<Error>,
     accounting_refusal: Option<Error>,
     failure: Option<(Error, Duration)>,
@@ -40,6 +43,7 @@ impl Translator {
         let accounting_refusal = conntrack::switch_on_accounting(settings).err();
         Ok(Self {
             table,
+            flowtables: Flowtables::default(),
             netlink_refusal,
             accounting_refusal,
             failure: None,
@@ -117,7 +121,12 @@ impl Translator {
             self.is_behind = true;
             tracker.on_events_lost(now);
         }
-        changes.events.into_iter().for_each(|event| tracker.on_event(event, now));
+        self.flowtables.look(now);
+        for mut event in changes.events {
+            let (Event::New(entry) | Event::Appeared(entry) | Event::Destroyed(entry)) = &mut event;
+            self.flowtables.vet(entry);
+            tracker.on_event(event, now);
+        }
     }
 
     /// Lists the whole table if events were lost.
@@ -134,7 +143,8 @@ impl Translator {
     }
 
     pub(crate) fn list(&mut self, tracker: &mut Tracker) {
-        if let Some(entries) = self.attempt(tracker, Conntrack::list) {
+        if let Some(mut entries) = self.attempt(tracker, Conntrack::list) {
+            entries.iter_mut().for_each(|entry| self.flowtables.vet(entry));
             self.is_behind = false;
             tracker.on_listing(entries, read_clock());
         }
@@ -142,7 +152,9 @@ impl Translator {
 
     /// The outer `None` is a failure; the inner one says that there is no such entry.
     pub(crate) fn get(&mut self, tracker: &mut Tracker, key: &Key) -> Option<Option<Translation>> {
-        self.attempt(tracker, |table| table.get(key))
+        let mut found = self.attempt(tracker, |table| table.get(key))?;
+        found.iter_mut().for_each(|entry| self.flowtables.vet(entry));
+        Some(found)
     }
 
     /// False also if the kernel cannot say.
@@ -155,7 +167,8 @@ impl Translator {
     pub(crate) fn find(&mut self, tracker: &mut Tracker, tuples: &[Tuple]) {
         let now = read_clock();
         for tuple in tuples.iter().filter(|tuple| tuple.proto.has_ports()) {
-            if let Some(Some(entry)) = self.attempt(tracker, |table| table.find(*tuple)) {
+            if let Some(Some(mut entry)) = self.attempt(tracker, |table| table.find(*tuple)) {
+                self.flowtables.vet(&mut entry);
                 tracker.on_found(entry, now);
             }
         }

@@ -33,6 +33,7 @@ mod table;
 mod tests;
 mod tracker;
 mod unhooked;
+mod unseen_sends;
 
 pub use lookup::Candidate;
 pub use path::Disagreement;

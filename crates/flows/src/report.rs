@@ -59,6 +59,7 @@ impl Tracker {
     pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
         self.active.clear();
         self.check_the_wire(now);
+        self.count_unseen_sends();
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
             changes: self.take_ended(now),

@@ -17,6 +17,7 @@ use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::path::{Trust, Wire};
 use crate::table::{FlowKey, FlowTable};
+use crate::unseen_sends::UnseenSends;
 
 /// Leaves four million ids for each millisecond between one run's start and the next.
 const ID_BITS_PER_MILLISECOND: u32 = 22;
@@ -63,6 +64,7 @@ pub struct Tracker {
     pub(crate) active: Vec<FlowKey>,
     /// The flows of [`Settings::unhooked_cgroup`], in their turn to be asked about.
     pub(crate) unhooked: VecDeque<FlowKey>,
+    pub(crate) unseen_sends: UnseenSends,
     pub(crate) losses: Losses,
     pub(crate) gaps: Vec<Gap>,
     /// When the probe was last read.
@@ -93,6 +95,7 @@ impl Tracker {
             cluster: ClusterView::default(),
             unconfirmed: Unconfirmed::default(),
             dns: Dns::default(),
+            unseen_sends: UnseenSends::default(),
             losses: Losses::default(),
             gaps: Vec::new(),
             read_at: now.monotonic,

@@ -12,7 +12,10 @@ const GROUP_IPV6_IFADDR: u32 = 0x100;
 /// The socket's buffer holds fewer than this.
 const MAX_NOTIFICATIONS: usize = 4096;
 
-/// Follows the addresses of all interfaces in the caller's network namespace.
+/// Where kube-proxy and kube-router put every Service's address, on every node, for IPVS to see its packets.
+const SERVICE_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
+
+/// Follows the addresses of the interfaces in the caller's network namespace, except those of Services.
 pub struct Addresses {
     notifications: Netlink,
     is_stale: bool,
@@ -43,5 +46,12 @@ impl Addresses {
 }
 
 fn list() -> Result<HashSet<IpAddr>, Error> {
-    Ok(Links::open()?.addresses()?.iter().map(|address| address.net.addr()).collect())
+    let mut links = Links::open()?;
+    let mut addresses = links.addresses()?;
+    for name in SERVICE_LINKS {
+        if let Some(link) = links.get(name)? {
+            addresses.retain(|address| address.link != link.index);
+        }
+    }
+    Ok(addresses.iter().map(|address| address.net.addr()).collect())
 }

@@ -71,6 +71,8 @@ pub struct Progress {
     pub assured: bool,
     /// TCP has been closed in both directions, or reset.
     pub closed: bool,
+    /// A flowtable carries its packets. The entry then shows neither TCP's state nor the time that it has left.
+    pub offloaded: bool,
 }
 
 /// A change to the table.

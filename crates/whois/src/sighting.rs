@@ -39,7 +39,8 @@ impl Sighting {
         let by_time_left = self.from - (timeouts.quiet_for(&self.entry) + ROUNDING + TICKS);
         let elapsed = self.from.since(earlier.to);
         let was_renewed = self.entry.expires_in + elapsed >= earlier.entry.expires_in + ROUNDING + TICKS;
-        if was_renewed { by_time_left.max(earlier.from) } else { by_time_left }
+        let shows_time_left = !self.entry.progress.offloaded && !earlier.entry.progress.offloaded;
+        if was_renewed && shows_time_left { by_time_left.max(earlier.from) } else { by_time_left }
     }
 }
 
@@ -57,7 +58,7 @@ mod tests {
         let entry = Translation {
             key: original.into(),
             reply: original.reversed(),
-            progress: Progress { answered: true, assured: true, closed: false },
+            progress: Progress { answered: true, assured: true, ..Progress::default() },
             expires_in: Duration::from_secs(seconds_left),
             counts: None,
             started: None,

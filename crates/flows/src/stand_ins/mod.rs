@@ -175,7 +175,12 @@ impl Tracker {
             .is_some_and(|holder| holder.kind.is_contained() && !holder.same_workload(owner));
         let has_left =
             holder_at((now.timestamp() - RUNTIME_PATIENCE).max(flow.names.at)) == Naming::Settled(None);
-        if owner.kind.is_contained() && !flow.record.unresolved && (has_successor || has_left) {
+        // What was counted so far must not pass for the whole.
+        let has_lost_counts =
+            flow.record.counts.is_some() && tracked.is_polled && tracked.entry.counts.is_none();
+        if has_lost_counts
+            || owner.kind.is_contained() && !flow.record.unresolved && (has_successor || has_left)
+        {
             self.give_up(Some(key));
             if let Some(tracked) = self.nat.get_mut(claim.id) {
                 tracked.end_mut(claim.side).stand_in = None;

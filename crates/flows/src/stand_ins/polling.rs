@@ -15,15 +15,16 @@ const POLLS_PER_ROUND: usize = 2000;
 impl Tracker {
     /// The entries whose counters it is time to look up: all of them, for the last round.
     pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
+        let mut keys = self.sends_to_poll();
         if is_last_round {
             let wanted = self
                 .nat
                 .live_entries()
                 .map(|(_, each)| each)
                 .filter(|each| each.is_watched || each.is_undecided);
-            return wanted.map(|each| each.entry.key).collect();
+            keys.extend(wanted.map(|each| each.entry.key));
+            return keys;
         }
-        let mut keys = Vec::new();
         for queue in 0..self.nat.to_poll.len() {
             while keys.len() < POLLS_PER_ROUND
                 && let Some((_, id)) = self.nat.to_poll[queue].pop_front_if(|(due, _)| *due <= now.monotonic)

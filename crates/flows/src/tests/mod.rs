@@ -7,6 +7,7 @@ mod network;
 mod paths;
 mod reuse;
 mod rules;
+mod unseen_sends;
 mod verdicts;
 
 use std::collections::BTreeMap;

@@ -176,7 +176,7 @@ impl Network {
         };
         let new = tracked.map(|tracked| entry(own, tracked.reversed()));
         self.events.extend(new.clone().map(Event::New));
-        let progress = Progress { answered: true, assured: true, closed: false };
+        let progress = Progress { answered: true, assured: true, ..Progress::default() };
         let started = Some(BOOT + at + Duration::from_micros(10));
         self.connections[index].entry = new.map(|new| Translation { started, progress, ..new });
         *self.connections[index].wire.insert(wire)

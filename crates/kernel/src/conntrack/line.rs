@@ -80,7 +80,8 @@ pub(super) fn parse(line: &str) -> Option<Translation> {
             }
             None => match word {
                 "[UNREPLIED]" => progress.answered = false,
-                "[ASSURED]" | "[OFFLOAD]" | "[HW_OFFLOAD]" => progress.assured = true,
+                "[ASSURED]" => progress.assured = true,
+                "[OFFLOAD]" | "[HW_OFFLOAD]" => (progress.assured, progress.offloaded) = (true, true),
                 "TIME_WAIT" | "CLOSE" => progress.closed = true,
                 _ => {
                     expires_in =
@@ -128,7 +129,10 @@ mod tests {
             entry.counts,
             Some(Counts { tx_bytes: 480, rx_bytes: 9000, tx_packets: 6, rx_packets: 4 })
         );
-        assert_eq!(entry.progress, Progress { answered: true, assured: true, closed: true });
+        assert_eq!(
+            entry.progress,
+            Progress { answered: true, assured: true, closed: true, offloaded: false }
+        );
     }
 
     #[test]

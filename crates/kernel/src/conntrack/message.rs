@@ -49,6 +49,7 @@ const TIMESTAMP_START: u16 = 1;
 const TIMESTAMP_STOP: u16 = 2;
 const STATUS_SEEN_REPLY: u32 = 1 << 1;
 const STATUS_ASSURED: u32 = 1 << 2;
+const STATUS_OFFLOAD: u32 = 1 << 14;
 
 const IPPROTO_ICMPV6: u8 = 58;
 
@@ -115,6 +116,7 @@ pub(super) fn decode(payload: &[u8]) -> Option<Translation> {
                 let status = u32::from_be_bytes(field(value, 0)?);
                 progress.answered = status & STATUS_SEEN_REPLY != 0;
                 progress.assured = status & STATUS_ASSURED != 0;
+                progress.offloaded = status & STATUS_OFFLOAD != 0;
             }
             PROTOINFO => {
                 let state =

@@ -35,12 +35,9 @@ pub fn switch_on_accounting(folder: Option<&Path>) -> Result<(), Error> {
 
 /// How long entries last in the caller's namespace.
 pub fn timeouts() -> Timeouts {
-    let read = |name, default| {
-        fs::read_to_string(path_of(None, name))
-            .ok()
-            .and_then(|text| text.trim().parse().ok())
-            .unwrap_or(default)
-    };
+    let number = |path: PathBuf| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
+    let read = |name, default| number(path_of(None, name)).unwrap_or(default);
+    let in_flowtables = |proto| number(Path::new(FOLDER).join(format!("nf_flowtable_{proto}_timeout")));
     let defaults = Timeouts::default();
     Timeouts {
         tcp_established: read("tcp_timeout_established", defaults.tcp_established),
@@ -50,6 +47,7 @@ pub fn timeouts() -> Timeouts {
         udp: read("udp_timeout", defaults.udp),
         icmp: read("icmp_timeout", defaults.icmp),
         generic: read("generic_timeout", defaults.generic),
+        offloaded: in_flowtables("tcp").max(in_flowtables("udp")).unwrap_or(defaults.offloaded),
     }
 }
 

@@ -19,6 +19,7 @@ const GETCHAIN: u16 = SUBSYSTEM << 8 | 4;
 const GETRULE: u16 = SUBSYSTEM << 8 | 7;
 const GETSET: u16 = SUBSYSTEM << 8 | 10;
 const GETSETELEM: u16 = SUBSYSTEM << 8 | 13;
+const GETFLOWTABLE: u16 = SUBSYSTEM << 8 | 23;
 const NFGENMSG: usize = 4;
 
 /// The first attribute of every object.
@@ -36,6 +37,9 @@ const ELEMENT_KEY: u16 = 1;
 const ELEMENT_DATA: u16 = 2;
 const ELEMENT_USERDATA: u16 = 6;
 const DATA_VALUE: u16 = 1;
+const FLOWTABLE_NAME: u16 = 2;
+const FLOWTABLE_FLAGS: u16 = 7;
+const FLOWTABLE_COUNTER: u32 = 2;
 const FORWARD_HOOK: u32 = 2;
 /// The longest comment that `nft` reads back from its own listing.
 const MAX_COMMENT: usize = 127;
@@ -54,6 +58,13 @@ pub struct Table {
     /// `None` is the family `inet`, which sees both.
     pub ip: Option<Ip>,
     pub name: String,
+}
+
+pub struct Flowtable {
+    pub table: Table,
+    pub name: String,
+    /// It adds the packets that it carries to conntrack's counts.
+    pub has_counter: bool,
 }
 
 pub struct ListedRule {
@@ -110,15 +121,20 @@ impl Nftables {
 
     /// The tables that see IP packets. A kernel without nftables has none.
     pub fn tables(&mut self) -> Result<Vec<Table>, Error> {
+        self.list_all(GETTABLE, table_of).while_trying_to("list the tables of nftables")
+    }
+
+    pub fn flowtables(&mut self) -> Result<Vec<Flowtable>, Error> {
         let decode = |reply: &[u8]| {
-            let mut families = [None, Some(Ip::V4), Some(Ip::V6)].into_iter();
-            let ip = families.find(|ip| reply.first() == Some(&protocol_family(*ip)))?;
-            Some(Table { ip, name: text(attribute(reply.get(NFGENMSG..)?, TABLE)?) })
+            let flowtable = reply.get(NFGENMSG..)?;
+            let flags = attribute(flowtable, FLOWTABLE_FLAGS).and_then(|flags| field(flags, 0));
+            Some(Flowtable {
+                table: table_of(reply)?,
+                name: text(attribute(flowtable, FLOWTABLE_NAME)?),
+                has_counter: flags.is_some_and(|flags| u32::from_be_bytes(flags) & FLOWTABLE_COUNTER != 0),
+            })
         };
-        match self.0.dump(GETTABLE, &[0; NFGENMSG], decode) {
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Vec::new()),
-            other => other.while_trying_to("list the tables of nftables"),
-        }
+        self.list_all(GETFLOWTABLE, decode).while_trying_to("list the flowtables")
     }
 
     /// Whether there is such a chain, on the forward hook, with the policy drop.
@@ -175,6 +191,20 @@ impl Nftables {
             .map_or(Ok(()), |datagram| self.0.send_all(&datagram))
             .while_trying_to("change nftables")
     }
+
+    fn list_all<T>(&mut self, kind: u16, decode: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+        match self.0.dump(kind, &[0; NFGENMSG], decode) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Vec::new()),
+            other => other,
+        }
+    }
+}
+
+/// The table that a message is about, or that holds its object.
+fn table_of(reply: &[u8]) -> Option<Table> {
+    let mut families = [None, Some(Ip::V4), Some(Ip::V6)].into_iter();
+    let ip = families.find(|ip| reply.first() == Some(&protocol_family(*ip)))?;
+    Some(Table { ip, name: text(attribute(reply.get(NFGENMSG..)?, TABLE)?) })
 }
 
 fn protocol_family(ip: Option<Ip>) -> u8 {

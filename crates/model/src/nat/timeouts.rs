@@ -15,6 +15,8 @@ pub struct Timeouts {
     pub udp: u64,
     pub icmp: u64,
     pub generic: u64,
+    /// After this a flowtable hands a quiet connection back.
+    pub offloaded: u64,
 }
 
 impl Default for Timeouts {
@@ -28,6 +30,7 @@ impl Default for Timeouts {
             udp: 30,
             icmp: 30,
             generic: 600,
+            offloaded: 30,
         }
     }
 }
@@ -36,6 +39,10 @@ impl Timeouts {
     /// The longest that `entry` can have gone without a packet, in whole seconds rounded down, judging by the
     /// time that it has left.
     pub fn quiet_for(&self, entry: &Translation) -> Duration {
+        if entry.progress.offloaded {
+            // The flowtable is swept once a second.
+            return Duration::from_secs(self.offloaded.saturating_add(1));
+        }
         let full = match (entry.key.original.proto, entry.progress.assured) {
             (Proto::TCP, true) => self.tcp_established,
             // The second is for one that was picked up in mid-stream.

@@ -10,6 +10,9 @@ mod cilium;
 mod containerd2;
 mod crio;
 mod flannel;
+mod flowtable;
+mod ipvs;
+mod ovs;
 mod platform;
 mod suite;
 #[path = "../support/mod.rs"]

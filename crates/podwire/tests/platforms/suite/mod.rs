@@ -59,6 +59,12 @@ struct Server<'a> {
 
 impl<'a> Suite<'a> {
     fn start(platform: &'a Platform<'a>) -> Self {
+        // An emulated machine takes longer over its questions than a quiet UDP flow's entry lasts.
+        if podwire_lab::in_throwaway_vm() {
+            for name in ["udp_timeout", "udp_timeout_stream"] {
+                platform.clients[0].agent.node.sysctl(&format!("net.netfilter.nf_conntrack_{name}"), "600");
+            }
+        }
         let outside = platform.outside.traffic(SERVER);
         for address in &platform.internet {
             greet(&outside, Listen::At((*address, OUTSIDE_PORT).into()), "outside");
