@@ -6,7 +6,7 @@ use std::time::Duration;
 use podwire_lab::{Listen, Serve};
 use serde_json::json;
 
-use crate::shop::{Shop, eventually, record};
+use crate::shop::{Shop, record};
 use crate::steps::{Step, steps};
 
 pub(crate) const STEPS: &[Step] = steps![a_peer_that_ends_at_once_is_named_while_its_client_tries_again];
@@ -25,17 +25,17 @@ fn a_peer_that_ends_at_once_is_named_while_its_client_tries_again(shop: &Shop) {
         shop.cluster.kubectl(&["-n", "shop", "delete", "pod", name, "--grace-period=1", "--wait=false"]);
 
         let named = json!({"peer": {"name": name, "uid": pod.uid(), "node": node}, "peer_unresolved": null});
-        eventually(json!([named]), || {
-            for _ in 0..4 {
-                client.scan(to.ip(), &[to.port()], Duration::from_millis(100));
+        thread::scope(|scope| {
+            let waiting = scope.spawn(|| {
+                record(&shop.n1, seen, to, named.clone());
+                record(&shop.n1, refused.local, refused.remote, named.clone());
+            });
+            // No round is without a newer connection to the same address.
+            while !waiting.is_finished() {
+                client.scan(to.ip(), &[to.port()], Duration::ZERO);
+                thread::sleep(Duration::from_millis(100));
             }
-            let flows = shop.n1.flows(&["--process", name, "--port", &seen.port().to_string()]);
-            flows
-                .into_iter()
-                .filter(|flow| flow["local"] == seen.to_string() && flow["outcome"] == "established")
-                .collect()
         });
-        record(&shop.n1, refused.local, refused.remote, named);
     };
     thread::scope(|scope| {
         scope.spawn(|| leave("leaves-here", "n1"));
