@@ -79,7 +79,9 @@ impl Notes {
         let mut named = self.named.clone();
         for row in rows {
             let (record, hour) = (&row.interval.record, hour(row));
-            for other in [&record.owner.node, &record.peer.node].into_iter().flatten() {
+            // An empty name stands for any other node.
+            let any = record.reached_an_unknown_pod().then(Arc::default);
+            for other in [&record.owner.node, &record.peer.node, &any].into_iter().flatten() {
                 if *other != record.node && named.insert((hour, other.clone())) {
                     news.push(note("named", hour, hour, other.to_string(), String::new()));
                 }

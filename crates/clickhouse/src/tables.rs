@@ -64,7 +64,7 @@ pub(crate) struct Note {
     pub(crate) kind: &'static str,
     pub(crate) since: Timestamp,
     pub(crate) until: Timestamp,
-    /// A gap's reason, the address, or the node that is named.
+    /// A gap's reason, the address, or the node that is named, which is empty for any other.
     pub(crate) detail: String,
     /// The node's own address behind a public one.
     pub(crate) inside: String,

@@ -1,7 +1,5 @@
 //! Traffic between workloads, counted so that the sum over all nodes has each byte once.
 
-use std::sync::Arc;
-
 use podwire_model::{Direction, Kind, Locality, Party, Reach};
 use podwire_store::Sealed;
 
@@ -39,17 +37,14 @@ pub struct Charge {
     pub locality: Option<Locality>,
 }
 
-/// Both directions of a row. Takes every node that it names to have an agent.
+/// Both directions of a row. Takes every node to have an agent.
 pub(crate) fn traffic_by_pair(row: &Sealed) -> impl Iterator<Item = (Pair, Traffic)> {
     charged_traffic(row).map(|(pair, _, traffic)| (pair, traffic))
 }
 
 /// The same, with who pays for each.
 pub fn charged_traffic(row: &Sealed) -> impl Iterator<Item = (Pair, Charge, Traffic)> {
-    let record = &row.interval.record;
-    let reach: Reach =
-        [&record.owner.node, &record.peer.node].into_iter().flatten().map(Arc::clone).collect();
-    let (record, share) = reach.share(record, |_| true);
+    let (record, share) = Reach::every_node().share(&row.interval.record, |_| true);
     let connections = if row.is_first { share.connections } else { 0 };
     let (begun, accepted) =
         if record.direction == Direction::In { (0, connections) } else { (connections, 0) };

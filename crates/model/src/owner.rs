@@ -77,6 +77,9 @@ pub struct Identity {
     /// A pod that shares its node's network.
     #[serde(default, skip_serializing_if = "is_false")]
     pub host_network: bool,
+    /// A Service, dialled at its cluster IP, whose endpoints are all pods.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub served_by_pods: bool,
 }
 
 /// A container's port that has a name.
@@ -107,6 +110,7 @@ impl Identity {
             namespace_labels: Labels::NONE,
             ports: Vec::new(),
             host_network: false,
+            served_by_pods: false,
         }
     }
 

@@ -7,13 +7,21 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::{Counts, Direction, Identity, Kind, Party, Record, Sum};
+use crate::{Counts, Direction, Endpoint, Identity, Kind, Outcome, Party, Record, Sum};
 
 /// The nodes whose records go into one total.
 #[derive(Clone, Debug, Default)]
-pub struct Reach(HashSet<Arc<str>>);
+pub struct Reach {
+    nodes: HashSet<Arc<str>>,
+    has_all: bool,
+}
 
 impl Reach {
+    /// For a node's part of a sum that others will make over the whole cluster.
+    pub fn every_node() -> Self {
+        Self { has_all: true, ..Self::default() }
+    }
+
     /// What `record` adds to a total of the records that are `included`, and the record in whose group
     /// that belongs.
     pub fn share<'a>(
@@ -37,6 +45,9 @@ impl Reach {
                 peer: Party { watched: false, ..record.peer.clone() },
                 ..record.clone()
             });
+        }
+        if record.reached_an_unknown_pod() {
+            return self.share_at_service(&record.node, record.outcome, own_share(record));
         }
         // A server that sees only a masquerading node takes itself for the one end that is included.
         let is_masqueraded = record.direction == Direction::Out && record.outside.is_some();
@@ -90,15 +101,38 @@ impl Reach {
         part(own, true, false, speaks_for_both)
     }
 
+    /// The same for what the clients on `node` had with Services that are served by pods, and no known backend.
+    ///
+    /// A pod that answered counts what it sent. It may be on any other node, so any other within reach will do.
+    pub fn share_at_service(&self, node: &str, outcome: Outcome, own: Sum) -> Sum {
+        part(own, true, outcome != Outcome::Established || !self.watches_any_but(node), true)
+    }
+
+    pub fn watches_any_but(&self, node: &str) -> bool {
+        self.has_all || self.nodes.iter().any(|other| **other != *node)
+    }
+
     /// Whether `other` is a node within reach, and not `node` itself.
     pub fn watches(&self, other: Option<&str>, node: &str) -> bool {
-        other.is_some_and(|other| other != node && self.0.contains(other))
+        other.is_some_and(|other| other != node && (self.has_all || self.nodes.contains(other)))
     }
 }
 
 impl FromIterator<Arc<str>> for Reach {
     fn from_iter<I: IntoIterator<Item = Arc<str>>>(nodes: I) -> Self {
-        Self(nodes.into_iter().collect())
+        Self { nodes: nodes.into_iter().collect(), has_all: false }
+    }
+}
+
+impl Record {
+    /// Whether a pod behind a Service answered this client, and the translation was not seen.
+    pub fn reached_an_unknown_pod(&self) -> bool {
+        let Party { identity, node, watched, .. } = &self.peer;
+        (self.direction, self.outcome) == (Direction::Out, Outcome::Established)
+            && identity.kind == Kind::Service
+            && identity.served_by_pods
+            && node.is_none()
+            && !watched
     }
 }
 
@@ -127,6 +161,11 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
         };
         Party { identity, pid: None, process: None, ..party }
     };
+    let (owner, local) = if record.reached_an_unknown_pod() {
+        pod_behind_the_service(record)
+    } else {
+        (record.peer.clone(), record.true_remote())
+    };
     Record {
         node: record.peer.node.clone().unwrap_or_else(|| record.node.clone()),
         direction: match record.direction {
@@ -134,9 +173,9 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
             Direction::In => Direction::Out,
             Direction::Unknown => Direction::Unknown,
         },
-        owner: record.peer.clone(),
+        owner,
         peer: from_afar(Party { node: Some(record.node.clone()), ..ours }),
-        local: record.true_remote(),
+        local,
         remote: record.seen_as(),
         outside: Some(record.remote).filter(|_| knows_nat),
         backend: Some(record.local).filter(|_| knows_nat),
@@ -144,6 +183,14 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
         dns: None,
         ..record.clone()
     }
+}
+
+/// It is in the Service's namespace, and most likely named after it. It never saw the address that was
+/// dialled, and its own is of the same network as its client's.
+fn pod_behind_the_service(client: &Record) -> (Party, Endpoint) {
+    let service = &*client.peer.identity;
+    let pod = Identity { kind: Kind::Pod, workload: service.name.clone(), ..service.clone() };
+    (Party { identity: pod.into(), ..client.peer.clone() }, Endpoint::new(client.seen_as().ip, None))
 }
 
 fn part(whole: Sum, sent: bool, received: bool, connections: bool) -> Sum {
@@ -225,6 +272,65 @@ mod tests {
             for record in call(is_masqueraded).iter().filter(|record| included(record)) {
                 sum += reach.share(record, included).1;
             }
+            assert_eq!((sum.bytes, sum.connections), (5100, 1), "{condition}, case {case}");
+        }
+    }
+
+    /// The same call, translated unseen, to a Service in `namespace`.
+    fn call_through_tc(namespace: &str) -> [Record; 2] {
+        let [mut client, mut server] = call(false);
+        let behind = |who: Identity| Identity {
+            namespace: Some(namespace.into()),
+            service: Some("web".into()),
+            service_namespace: Some(namespace.into()),
+            ..who
+        };
+        let service = Identity { served_by_pods: true, ..Identity::named(Kind::Service, "web") };
+        (client.backend, client.peer) = (None, Party::new(behind(service).into()));
+        server.owner.identity = behind((*server.owner.identity).clone()).into();
+        [client, server]
+    }
+
+    #[test]
+    fn replies_through_a_service_with_no_known_backend_count_once() {
+        let ends = call_through_tc("shop");
+        for reach in [&["a"][..], &["b"], &["a", "b"], &["a", "b", "c"]] {
+            assert_eq!(total(&ends, reach), (5100, 1), "{reach:?}");
+        }
+        let parts = ends.each_ref().map(|end| Reach::every_node().share(end, |_| true).1.bytes);
+        assert_eq!(parts, [100, 5000]);
+    }
+
+    #[test]
+    fn a_client_counts_the_replies_of_a_service_that_no_pod_is_known_to_have_sent() {
+        let [client, _] = call_through_tc("shop");
+        let outside = Party::new(Identity::named(Kind::Service, "web").into());
+        for record in [
+            Record { peer: outside, ..client.clone() },
+            Record { outcome: Outcome::Refused, ..client.clone() },
+            Record { outcome: Outcome::NoReply, ..client },
+        ] {
+            assert_eq!(total(std::slice::from_ref(&record), &["a", "b"]), (5100, 1), "{record:?}");
+        }
+    }
+
+    #[test]
+    fn a_client_counts_the_replies_of_a_service_whose_pods_are_not_included() {
+        let reach: Reach = ["a", "b"].into_iter().map(Arc::from).collect();
+        let conditions = "fqdn=web.* ip=10.96.0.80 ip=10.244.1.2 port=80 pod=cart service=web namespace=shop \
+                          process=node container=worker direction=out node=a kind=pod kind=service proto=tcp \
+                          not-pod=web not-port=53 not-ip=::/0";
+        for (condition, case) in
+            conditions.split_whitespace().flat_map(|it| (0..4).map(move |case| (it, case)))
+        {
+            let [is_in_bank, owns_shop_alone] = [1, 2].map(|bit| case & bit != 0);
+            let (filter, mut sum) = (crate::Filter::from(vec![condition.parse().unwrap()]), Sum::default());
+            let included = |record: &Record| {
+                let is_owned = record.owner.identity.namespace.as_deref() == Some("shop");
+                filter.matches(record) && (is_owned || !owns_shop_alone)
+            };
+            let ends = call_through_tc(if is_in_bank { "bank" } else { "shop" });
+            ends.iter().filter(|end| included(end)).for_each(|end| sum += reach.share(end, included).1);
             assert_eq!((sum.bytes, sum.connections), (5100, 1), "{condition}, case {case}");
         }
     }

@@ -39,7 +39,8 @@ impl Archive {
         // An agent leaves to each node that it names what that node sent.
         query.text = format!(
             "SELECT (SELECT toUInt64(min(hour)) * 1000 FROM hourly), ({last_loss}),
-                    (SELECT count() FROM coverage WHERE kind = 'named' AND since >= {} AND since < {} AND detail GLOBAL NOT IN ({reach}))",
+                    (SELECT count() FROM coverage WHERE kind = 'named' AND since >= {} AND since < {}
+                     AND if(detail = '', (SELECT uniqExact(node) FROM ({reach})) < 2, detail GLOBAL NOT IN ({reach})))",
             query.time(whole.since),
             query.time(whole.until),
         );

@@ -20,12 +20,19 @@ pub(crate) fn shares(
 ) -> String {
     let stored = View::stored();
     let far_end = stored.far_end();
-    let (has_far_end, has_near_end) = (included(&far_end, query), included(&far_end.far_end(), query));
+    let has_far_end = included(&far_end.behind_the_service("reached_an_unknown_pod"), query);
+    let has_near_end = included(&far_end.far_end(), query);
+    let connections = format!(
+        "(SELECT *, direction = 'out' AND outcome = 'established' AND peer_kind = 'service' AND peer_node = ''
+                    AND NOT peer_watched AND {} AS reached_an_unknown_pod FROM {connections})",
+        stored.peer.is_served_by_pods()
+    );
     let (has_outside, has_backend) = (&stored.outside.is_there, &stored.backend.is_there);
     // In a subquery of their own, since the server would analyse an alias anew at each use.
     let facts = format!(
         "toBool({has_far_end}) AS has_far_end, toBool({has_near_end}) AS has_near_end,
-         peer_node != node AND peer_node GLOBAL IN ({reach}) AS reaches_peer,
+         if(reached_an_unknown_pod, ifNull((SELECT uniqExact(node) FROM ({reach})), 0) > (node GLOBAL IN ({reach})),
+            peer_node != node AND peer_node GLOBAL IN ({reach})) AS reaches_peer,
          owner_node != node AND owner_node GLOBAL IN ({reach}) AS from_watched"
     );
     let shares = format!(

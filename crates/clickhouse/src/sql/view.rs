@@ -97,6 +97,14 @@ impl View {
         }
     }
 
+    /// For a [`far_end`](Self::far_end): where `condition` holds, that of a pod behind its Service.
+    pub(crate) fn behind_the_service(&self, condition: &str) -> Self {
+        let pod = self.owner.clone().set("kind", "'pod'").set("workload", &self.owner["name"]);
+        let its_end = End { ip: self.remote.ip.clone(), port: "-1".into(), is_there: condition.into() };
+        let local = End { is_there: "true".into(), ..its_end.or(&self.local) };
+        Self { owner: Party::choose(condition, &pod, &self.owner), local, ..self.clone() }
+    }
+
     /// `NULL` where it is unknown.
     pub(crate) fn field(&self, field: Field) -> String {
         let (owner, peer) = (&self.owner, &self.peer);
@@ -137,6 +145,7 @@ impl View {
             Field::Locality => self.locality(),
             Field::Profile => owner.profile(),
             Field::PeerProfile => peer.profile(),
+            Field::PeerEndpoints => choose(&peer.is_served_by_pods(), "'pods'", "''"),
             Field::PeerNetwork => self.peer_network(),
         };
         format!("nullIf({text}, '')")
@@ -224,6 +233,10 @@ impl Party {
     /// `NULL` where it has none with that key.
     pub(crate) fn label(&self, key: &str) -> String {
         format!("JSONExtract({}, 'labels', {key}, 'Nullable(String)')", self["identity"])
+    }
+
+    pub(crate) fn is_served_by_pods(&self) -> String {
+        format!("JSONExtractBool({}, 'served_by_pods')", self["identity"])
     }
 
     fn is_on_host(&self) -> String {

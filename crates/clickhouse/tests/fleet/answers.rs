@@ -262,3 +262,39 @@ async fn a_bill_takes_its_whole_hours_from_the_rollup_unless_a_node_has_no_agent
     engine.sql("TRUNCATE TABLE podwire.flows");
     assert_eq!(bill().await, []);
 }
+
+#[tokio::test]
+async fn a_services_replies_are_left_to_its_pods_once_another_node_exports() {
+    let Some(engine) = Engine::start() else { return };
+    let (mut random, nodes, began) = (Rng::with_seed(7), NODES.map(Node::new), now() - seconds(HOURS * 3600));
+    let dial: Adjust = |changes| {
+        for Change { record, .. } in changes {
+            *record = made_up::at_a_service(record.clone());
+            record.owner.node = None;
+        }
+    };
+    let (archive, by) = (engine.archive(), "direction,locality".parse::<GroupBy>().unwrap());
+    for count in [1, 2] {
+        live(&nodes[count - 1], &engine, &mut random, began, 60, dial);
+        let window =
+            archive.survey(Window { since: began + seconds(600), until: now() }).await.unwrap().window;
+        let reach: Reach = NODES[..count].iter().copied().map(Arc::from).collect();
+        // With no filter, the whole hours may come from the rollup.
+        for condition in
+            [None, Some("port=80"), Some("ip=10.96.0.80"), Some("kind=service"), Some("not-workload=web")]
+        {
+            let filter = Filter::from(Vec::from_iter(condition.map(|it| it.parse().unwrap())));
+            let mut expected = Totals::new(by.clone(), Totals::MAX_GROUPS);
+            for record in stored(&nodes[..count], window).iter().filter(|record| filter.matches(record)) {
+                let (group, share) = reach.share(record, |end| filter.matches(end));
+                expected.add_sum(&group, share);
+            }
+            let summed = archive.totals(window, &filter, &by, None).await.unwrap().0;
+            assert_eq!(
+                Vec::from_iter(summed.finish()),
+                Vec::from_iter(expected.finish()),
+                "{count}: {condition:?}"
+            );
+        }
+    }
+}

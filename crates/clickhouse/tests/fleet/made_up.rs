@@ -61,7 +61,7 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         let port = pick(random, &[80, 443, 8080, 40_000, 40_001, 40_002, 40_003]);
         Endpoint::new(pick(random, &ips).parse().unwrap(), proto.has_ports().then_some(port))
     });
-    Record {
+    let record = Record {
         id: FlowId(id),
         start,
         end: None,
@@ -85,7 +85,21 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         outside_unknown: id.is_multiple_of(11),
         backend_unknown: id.is_multiple_of(13),
         tunnel: random.u8(..20) == 0,
+    };
+    if id.is_multiple_of(7) { at_a_service(record) } else { record }
+}
+
+/// Mostly a client's that a pod answered, through a translation that nobody saw.
+pub(crate) fn at_a_service(mut record: Record) -> Record {
+    let service = json!({
+        "kind": "service", "namespace": "shop", "name": "web", "service": "web", "service_namespace": "shop",
+        "served_by_pods": true,
+    });
+    record.peer = serde_json::from_value(service).unwrap();
+    if !record.id.0.is_multiple_of(3) {
+        (record.direction, record.outcome) = (Direction::Out, Outcome::Established);
     }
+    record
 }
 
 /// A connection's changes. Most are brief; some go silent for hours, get their names late, or are open at `until`.

@@ -33,6 +33,8 @@ const ADDING_TIME: Duration = Duration::from_secs(10 * 60);
 
 /// Who had an address at a time.
 type Holder<'a> = dyn Fn(IpAddr, Timestamp) -> Party + Sync + 'a;
+/// A total's values in the fields that [`Reach`] needs.
+type Hidden = [Option<String>; 4];
 
 /// Gives the totals, the largest first, and then the gaps.
 pub(super) async fn add_up(
@@ -107,6 +109,9 @@ impl Pass<'_> {
             let unknown = narrowed(Attribute::Kind, Kind::Unknown.name());
             groups.merge(self.add_records(agent, unknown, is_left_out).await?);
         }
+        if left_out.services {
+            groups.merge(self.add_services(agent, narrowed(Attribute::Kind, Kind::Service.name())).await?);
+        }
         Ok(groups)
     }
 
@@ -124,42 +129,84 @@ impl Pass<'_> {
 
     /// `None` if there are too many fields or groups.
     async fn add_rollups(&self, agent: &Agent) -> Result<Option<(Groups, LeftOut)>, Gap> {
-        let (by, keys) = (self.by, self.by.keys());
+        let [mut ends, mut hops, mut services] = [(); 3].map(|()| Groups::default());
+        let mut left_out = LeftOut::default();
         let hidden = [Field::Direction, Field::PeerNode, Field::OwnerNode, Field::PeerKind];
-        let wide = hidden.iter().fold(by.to_string(), |fields, field| format!("{fields},{field}"));
-        let Ok(wide) = wide.parse() else { return Ok(None) };
-        let (mut ends, mut hops) = (Groups::default(), Groups::default());
-        let (mut rows, mut left_out) = (0, LeftOut::default());
-        let mut events =
-            pin!(search(agent.clone(), FlowsQuery { group_by: Some(wide), ..self.query.clone() }));
-        while let Some(event) = events.next().await {
-            let Some(Event::Total(mut total)) = self.without_gap(event?) else { continue };
-            rows += 1;
-            if rows > Totals::MAX_GROUPS {
-                return Ok(None);
-            }
-            let [direction, peer_node, owner_node, peer_kind] =
-                ["direction", "peer_node", "owner_node", "peer_kind"]
-                    .map(|key| total.fields.get(key).map(ToString::to_string));
-            let is_unplaced = peer_node.is_none() && peer_kind.as_deref() == Some(Kind::Unknown.name());
-            total.fields.retain(|key, _| keys.contains(key));
-            put_down_to(agent, &mut total);
+        let add = |[direction, peer_node, owner_node, peer_kind]: Hidden, total: Total| {
+            let is_on_no_node = |kind: Kind| peer_node.is_none() && peer_kind.as_deref() == Some(kind.name());
             let direction = direction.and_then(|name| name.parse().ok()).unwrap_or(Direction::Unknown);
             if direction == Direction::Forward {
                 let is_watched = |end: &Option<String>| self.reach.watches(end.as_deref(), &agent.node);
-                left_out.hops |= is_unplaced || is_watched(&peer_node) || is_watched(&owner_node);
+                left_out.hops |=
+                    is_on_no_node(Kind::Unknown) || is_watched(&peer_node) || is_watched(&owner_node);
                 hops.add(total);
-            } else if is_unplaced {
+            } else if is_on_no_node(Kind::Unknown) {
                 left_out.unplaced_ends = true;
+            } else if direction == Direction::Out && is_on_no_node(Kind::Service) {
+                left_out.services |= total.sum.rx_bytes > 0 && self.reach.watches_any_but(&agent.node);
+                services.add(total);
             } else {
                 let sum = self.reach.share_of_ends(&agent.node, direction, peer_node.as_deref(), total.sum);
                 ends.add(Total { sum, ..total });
             }
+        };
+        if !self.read_rollups(agent, self.query.clone(), hidden, add).await? {
+            return Ok(None);
         }
         if !left_out.hops {
             ends.merge(hops);
         }
+        if !left_out.services {
+            ends.merge(services);
+        }
         Ok(Some((ends, left_out)))
+    }
+
+    /// What clients had with Services whose backend is not known. `query` is for the records of Services.
+    async fn add_services(&self, agent: &Agent, query: FlowsQuery) -> Result<Groups, Gap> {
+        let mut groups = Groups::default();
+        let hidden = [Field::Direction, Field::PeerNode, Field::Outcome, Field::PeerEndpoints];
+        let add = |[direction, peer_node, outcome, pods]: Hidden, mut total: Total| {
+            if direction.as_deref() == Some(Direction::Out.name()) && peer_node.is_none() {
+                if let Some(outcome) = pods.and(outcome).and_then(|name| name.parse().ok()) {
+                    total.sum = self.reach.share_at_service(&agent.node, outcome, total.sum);
+                }
+                groups.add(total);
+            }
+        };
+        // In the middle of an upgrade, an agent may refuse the last of those fields.
+        if self.read_rollups(agent, query.clone(), hidden, add).await == Ok(true) {
+            return Ok(groups);
+        }
+        self.add_records(agent, query, |it| it.direction == Direction::Out && it.peer.node.is_none()).await
+    }
+
+    /// Groups by the `hidden` fields too, and gives their values beside each total. False if there are too
+    /// many fields or groups.
+    async fn read_rollups(
+        &self,
+        agent: &Agent,
+        query: FlowsQuery,
+        hidden: [Field; 4],
+        mut each: impl FnMut(Hidden, Total),
+    ) -> Result<bool, Gap> {
+        let wide = hidden.iter().fold(self.by.to_string(), |fields, field| format!("{fields},{field}"));
+        let Ok(wide) = wide.parse() else { return Ok(false) };
+        let (keys, hidden) = (self.by.keys(), hidden.map(|field| field.name().replace('-', "_")));
+        let mut rows = 0;
+        let mut events = pin!(search(agent.clone(), FlowsQuery { group_by: Some(wide), ..query }));
+        while let Some(event) = events.next().await {
+            let Some(Event::Total(mut total)) = self.without_gap(event?) else { continue };
+            rows += 1;
+            if rows > Totals::MAX_GROUPS {
+                return Ok(false);
+            }
+            let values = hidden.each_ref().map(|key| total.fields.get(key).map(ToString::to_string));
+            total.fields.retain(|key, _| keys.contains(key));
+            put_down_to(agent, &mut total);
+            each(values, total);
+        }
+        Ok(true)
     }
 
     async fn add_records(
@@ -273,11 +320,12 @@ fn is_unplaced(record: &Record) -> bool {
     record.peer.node.is_none() && record.peer.identity.kind == Kind::Unknown
 }
 
-/// What rollups cannot give the share of, since no field shows NAT or an address.
+/// What the first rollups cannot give the share of. No field shows NAT or an address, and Services need others.
 #[derive(Default)]
 struct LeftOut {
     hops: bool,
     unplaced_ends: bool,
+    services: bool,
 }
 
 /// Adds up rows of totals.

@@ -123,6 +123,37 @@ async fn peers_that_no_hub_named_in_time_are_placed_when_they_are_added_up() {
 }
 
 #[tokio::test]
+async fn replies_through_a_service_with_no_known_backend_count_once() {
+    let call = |served_by_pods: bool, outcome: &str| {
+        let peer =
+            json!({"kind": "service", "namespace": "shop", "name": "web", "served_by_pods": served_by_pods});
+        let more = json!({"peer": peer, "outcome": outcome});
+        record("out", pod("bank", "teller"), "10.244.1.2:1", "10.96.0.80:80", more)
+    };
+    // Only the first has a record at its other end.
+    let calls = [call(true, "established"), call(false, "established"), call(true, "refused")];
+    let teller = json!({"peer": {"kind": "pod", "namespace": "bank", "name": "teller", "node": "n1"}});
+    let called = record("in", pod("shop", "web"), "10.244.2.2:8080", "10.244.1.2:1", teller);
+    let rig = Rig::start([Script::new(N1, &calls), Script::new(N2, &[called])]).await;
+    // The last has room for the fields of the first rollups, and not for those of Services.
+    for by in ["proto", "outcome", "peer-kind", "pod,container,unit,owner,kind,pid,owner-node,peer-kind"] {
+        let listing = list(&rig.user("admin"), &[], by).await.unwrap();
+        assert_eq!((listing.sum(), listing.gaps.len()), ((15300, 3), 0), "{by}");
+    }
+    for (user, conditions) in [
+        ("admin", &["namespace=shop"][..]),
+        ("admin", &["pod=teller"]),
+        ("admin", &["ip=10.96.0.80"]),
+        ("bank", &[]),
+    ] {
+        let listing = list(&rig.user(user), conditions, "proto").await.unwrap();
+        assert_eq!(listing.sum(), (15300, 3), "{user} {conditions:?}");
+    }
+    let _frozen = rig.agents[1].actor.freeze();
+    assert_eq!(list(&rig.user("admin"), &[], "proto").await.unwrap().sum(), (15300, 3));
+}
+
+#[tokio::test]
 async fn what_a_silent_or_failing_node_sent_counts_at_its_receiver() {
     let rig = Rig::start(traffic()).await;
     let _frozen = rig.agents[1].actor.freeze();

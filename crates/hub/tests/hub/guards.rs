@@ -49,10 +49,12 @@ pub(crate) async fn status(hub: &Hub, credentials: &Credentials, path: &str) -> 
     let token = credentials.token_file.as_ref().map(|file| std::fs::read_to_string(file).unwrap());
     let token = token.map(|token| format!("authorization: Bearer {token}\r\n")).unwrap_or_default();
     let upgrade = if path == LINK { "connection: upgrade\r\nupgrade: podwire-link/1\r\n" } else { "" };
-    stream.write_all(format!("GET {path} HTTP/1.1\r\n{token}{upgrade}\r\n").as_bytes()).await.unwrap();
-    stream.flush().await.unwrap();
+    let head = format!("GET {path} HTTP/1.1\r\n{token}{upgrade}\r\n");
+    // The hub may answer and close before it has read all of a head that is too long.
+    let sent = stream.write_all(head.as_bytes()).await.and(stream.flush().await);
     let mut line = String::new();
-    stream.read_line(&mut line).await.unwrap();
+    let read = stream.read_line(&mut line).await;
+    assert!(line.ends_with('\n'), "no status line: {sent:?}, {read:?}");
     line[9..12].parse().unwrap()
 }
 

@@ -15,6 +15,8 @@ pub(crate) enum Key<'a> {
     Name(&'a str),
     Address(IpAddr),
     Entrance(Entrance),
+    /// The endpoints of this Service.
+    Behind(&'a Service),
     Network(IpNet),
     /// The start of a node's pod range, which its bridge or tunnel usually has.
     Gateway(IpAddr),
@@ -222,6 +224,7 @@ impl Backend {
 impl Indexed for Backend {
     fn keys<'a>(&'a self, _: Uid, mut each: impl FnMut(Key<'a>)) {
         each(Key::Address(self.ip));
+        each(Key::Behind(&self.service));
     }
 }
 

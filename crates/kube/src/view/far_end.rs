@@ -63,6 +63,7 @@ impl View {
             (Dialled::Service(service, node), None) => {
                 let identity = Identity {
                     namespace: Some(service.namespace.to_string()),
+                    served_by_pods: self.is_served_by_pods(service, address.ip),
                     ..Identity::named(Kind::Service, &service.name)
                 };
                 return (through(identity, Some(service)), node.map(|node| node.name.clone()));
@@ -97,6 +98,15 @@ impl View {
             })
         });
         found.unwrap_or(Dialled::Nothing)
+    }
+
+    /// Endpoints that have ended count too, so that the answer holds for all the time that is remembered.
+    /// Only a cluster IP leads straight to them: a load balancer may be a proxy, with connections of its own.
+    fn is_served_by_pods(&self, service: &Service, dialled: IpAddr) -> bool {
+        let endpoints = self.backends.find(Key::Behind(service));
+        !self.services.find(Key::Entrance(Entrance::ClusterIp(dialled))).is_empty()
+            && !endpoints.is_empty()
+            && endpoints.iter().all(|endpoint| endpoint.value.pod.is_some())
     }
 
     /// Who listens at an address and port, and the only Service that has it as an endpoint.

@@ -72,12 +72,15 @@ named_enum! {
         Profile = "profile",
         PeerProfile = "peer-profile",
         PeerNetwork = "peer-network",
+        /// `pods` for a peer that is a Service with no other endpoints.
+        PeerEndpoints = "peer-endpoints",
     }
 }
 
 impl Field {
-    /// What policies and the page ask for. Their values may change in any release.
-    pub const INTERNAL: [Self; 3] = [Self::Profile, Self::PeerProfile, Self::PeerNetwork];
+    /// What policies, the page and the hub ask for. Their values may change in any release.
+    pub const INTERNAL: [Self; 4] =
+        [Self::Profile, Self::PeerProfile, Self::PeerNetwork, Self::PeerEndpoints];
 }
 
 impl GroupBy {
@@ -168,6 +171,7 @@ impl Field {
             Self::PeerNode => peer.node.as_deref()?,
             Self::PeerZone => peer.identity.zone.as_deref()?,
             Self::PeerRegion => peer.identity.region.as_deref()?,
+            Self::PeerEndpoints => peer.identity.served_by_pods.then_some("pods")?,
             Self::OwnerNode => owner.node.as_deref()?,
             Self::Locality => record.locality()?.name(),
         }))

@@ -2,19 +2,21 @@
 
 use std::net::SocketAddr;
 
-use podwire_lab::{Connection, Listen, Serve, Signal, wait_until};
+use podwire_lab::{Connection, Listen, Serve, Signal, SnatMaps, wait_until};
 use serde_json::{Value, json};
 
 use crate::labels;
-use crate::shop::{LATE, Shop, agent_kubeconfig, eventually, record, start_agent};
+use crate::services::sum;
+use crate::shop::{LATE, Shop, UNSEEN, agent_kubeconfig, eventually, record, start_agent};
 use crate::steps::{Outage, steps};
-use crate::support::{Agent, tally};
+use crate::support::{Agent, Counters, PODWIRE, tally};
 
 /// The last three leave the cluster with fewer agents.
 pub(crate) const STEPS: &[Outage] = steps![
     counting_goes_on_while_the_hub_hangs,
     peers_are_named_after_a_restart_of_the_agent,
     watches_survive_a_restart_of_the_api_server,
+    a_service_in_tc_counts_once_with_no_sight_of_the_wire,
     a_node_that_does_not_answer_is_a_gap,
     an_agent_with_no_hub_counts_while_the_api_server_hangs,
     an_agent_with_no_hub_follows_labels,
@@ -84,6 +86,47 @@ fn watches_survive_a_restart_of_the_api_server(shop: &mut Shop) {
         shop.n1.flows(&["--process", "no-api", "--port", "9000"]).into()
     });
     record(&shop.n2, to, after.local(), json!({"owner": expected}));
+}
+
+fn a_service_in_tc_counts_once_with_no_sight_of_the_wire(shop: &mut Shop) {
+    let node = shop.cluster.node(1);
+    shop.n1.process.terminate();
+    let mut cilium = node.cilium().notrack().maps(SnatMaps::Hidden).start();
+    cilium.balance_packets(&shop.cart);
+    cilium.add_service(UNSEEN.v4(), &[shop.backend(UNSEEN, UNSEEN.v4())]);
+    let (kubeconfig, url) = (agent_kubeconfig(shop.cluster, node), shop.hub.url());
+    let command =
+        ["--bounding-set", "-net_raw", PODWIRE, "agent", "--kubeconfig", &kubeconfig, "--hub", &url];
+    shop.n1 = Agent::started(node, node.spawn("setpriv", &command));
+    eventually(json!({"health": "ok"}), || shop.n1.source("hub"));
+
+    let truth = Counters::of_port(&shop.web, UNSEEN.target());
+    let client = shop.cart.traffic("unseen");
+    let connection = client.connect(UNSEEN.v4());
+    let local = connection.greeting().peer;
+    connection.round_trips(200, 1000);
+    connection.finish();
+    let peer = json!({"kind": "service", "node": null, "served_by_pods": true});
+    record(&shop.n1, local, UNSEEN.v4(), json!({"peer": peer, "backend": null, "backend_unknown": true}));
+    for agent in [&shop.n1, &shop.n2] {
+        agent.ended(&["--service", UNSEEN.name], 1);
+    }
+    let total = json!([truth.read("rx").0 + truth.read("tx").0, 1]);
+    let of_the_service = |mut rows: Vec<Value>| {
+        rows.retain(|row| row["service"] == "shop/unseen");
+        json!([sum(&rows, "bytes"), sum(&rows, "connections")])
+    };
+    for filter in [&[][..], &["--service", UNSEEN.name], &["--process", "unseen"], &["--port", "80"]] {
+        let flags = [filter, &["--group-by", "service"]].concat();
+        eventually(total.clone(), || of_the_service(shop.hub.flows(&flags)));
+    }
+    assert_eq!(of_the_service(shop.n1.flows(&["--group-by", "service"])), total);
+
+    shop.n1.process.terminate();
+    drop(cilium);
+    node.nft("flush chain inet lab untrack");
+    shop.n1 = start_agent(shop.cluster, 1, &shop.hub, &[]);
+    shop.hub.wait_for_agents();
 }
 
 fn a_node_that_does_not_answer_is_a_gap(shop: &mut Shop) {

@@ -240,6 +240,6 @@ fn an_address_rewritten_at_connect_still_has_its_service(shop: &Shop) {
     record(&shop.n1, visit.local, DIRECT.v4(), json!({"backend": backend, "peer": shop.web_behind(DIRECT)}));
 }
 
-fn sum(rows: &[Value], field: &str) -> u64 {
+pub(crate) fn sum(rows: &[Value], field: &str) -> u64 {
     rows.iter().filter_map(|row| row[field].as_u64()).sum()
 }

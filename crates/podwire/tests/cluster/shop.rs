@@ -27,7 +27,8 @@ pub(crate) const STREAM: Service = Service { name: "stream", number: 86 };
 pub(crate) const SEARCH: Service = Service { name: "search", number: 87 };
 pub(crate) const CACHED: Service = Service { name: "cached", number: 88 };
 pub(crate) const LATE: Service = Service { name: "late", number: 89 };
-const SERVICES: [Service; 10] = [WEB, BULK, DOOR, PUBLIC, PAY, DIRECT, STREAM, SEARCH, CACHED, LATE];
+pub(crate) const UNSEEN: Service = Service { name: "unseen", number: 90 };
+const SERVICES: [Service; 11] = [WEB, BULK, DOOR, PUBLIC, PAY, DIRECT, STREAM, SEARCH, CACHED, LATE, UNSEEN];
 
 /// `door` is a NodePort, and `public` a LoadBalancer that has an external IP too.
 pub(crate) const NODE_PORT: u16 = 30080;

@@ -142,7 +142,9 @@ impl Needs {
             Field::Workload | Field::Zone | Field::Region | Field::Profile => Some(Detail::Owners),
             // An owner that is a bare process goes by the process's name.
             Field::Owner | Field::Process => Some(Detail::Parties),
-            Field::PeerKind | Field::PeerNamespace | Field::PeerPod => Some(Detail::Parties),
+            Field::PeerKind | Field::PeerNamespace | Field::PeerPod | Field::PeerEndpoints => {
+                Some(Detail::Parties)
+            }
             Field::PeerWorkload | Field::PeerNode | Field::PeerZone | Field::PeerRegion => {
                 Some(Detail::Parties)
             }

@@ -161,6 +161,24 @@ fn the_view_of_one_node_is_final_only_about_its_own_pods() {
 }
 
 #[test]
+fn a_service_is_served_by_pods_at_its_cluster_ip_if_it_has_no_other_endpoint() {
+    let (pod, outside) = (("10.244.1.5", Some("web-1")), ("10.20.0.9", None));
+    for (endpoints, expected) in
+        [(&[pod][..], true), (&[], false), (&[outside], false), (&[pod, outside], false)]
+    {
+        let (mut view, mut web) = (View::small(), named("web"));
+        web["spec"] =
+            json!({"clusterIPs": ["10.96.0.80"], "externalIPs": ["198.51.100.1"], "ports": [{"port": 80}]});
+        view.put::<api::Service>(1, web);
+        view.put::<api::EndpointSlice>(1, slice("web", 8080, endpoints));
+        view.put::<api::EndpointSlice>(1, slice("other", 8080, &[pod]));
+        let marks = ["10.96.0.80:80", "198.51.100.1:80"]
+            .map(|end| view.ask(end, 10, 100).peer.identity.served_by_pods);
+        assert_eq!(marks, [expected, false], "{endpoints:?}");
+    }
+}
+
+#[test]
 fn addresses_and_ports_past_the_limit_do_not_name_their_service() {
     let (mut view, mut wide) = (View::small(), named("wide"));
     let addresses: Vec<_> = (1..=128).map(|host| format!("198.51.100.{host}")).collect();

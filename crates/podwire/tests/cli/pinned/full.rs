@@ -32,7 +32,7 @@ fn pod(name: &str, region: &str) -> Value {
         "kind": "pod", "namespace": "shop", "name": name, "uid": name, "container": "main", "runtime": "docker",
         "labels": {"KEY": "a"}, "namespace_labels": {"KEY": "b"}, "workload": name, "workload_kind": "Deployment",
         "service": name, "service_namespace": "shop", "zone": "a", "region": region, "host_network": true,
-        "ports": [{"name": "http", "port": 8080, "proto": "tcp"}],
+        "ports": [{"name": "http", "port": 8080, "proto": "tcp"}], "served_by_pods": true,
         "pid": 4121, "process": "node", "node": "n1", "watched": true,
     })
 }
