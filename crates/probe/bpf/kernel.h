@@ -44,6 +44,10 @@ static __u64 (*const jiffies64)(void) = (void *)BPF_FUNC_jiffies64;
 static long (*const spin_lock)(struct bpf_spin_lock *lock) = (void *)BPF_FUNC_spin_lock;
 static long (*const spin_unlock)(struct bpf_spin_lock *lock) = (void *)BPF_FUNC_spin_unlock;
 
+// Keeps the code of the usual packet together.
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
 // Keeps the compiler from merging or moving accesses in ways that the verifier refuses.
 #define barrier() asm volatile("" ::: "memory")
 #define opaque(value) asm volatile("" : "+r"(value))

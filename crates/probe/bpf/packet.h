@@ -80,14 +80,10 @@ INLINE __u32 read_transport_header(struct __sk_buff *skb, __u32 offset, struct p
 	return (tcp[12] >> 4) * 4;
 }
 
-INLINE void read_packet(struct __sk_buff *skb, struct packet *packet)
+// An offloaded buffer stands for many packets, each of which repeats the headers. One that came from a
+// virtual machine has a segment size but no count yet.
+INLINE void measure(struct __sk_buff *skb, __u32 headers, struct packet *packet)
 {
-	__u32 headers = read_network_header(skb, packet);
-	if (headers)
-		headers += read_transport_header(skb, headers, packet);
-
-	// An offloaded buffer stands for many packets, each of which repeats the headers. One that came
-	// from a virtual machine has a segment size but no count yet.
 	__u32 length = skb->len, segments = skb->gso_segs, segment_size = skb->gso_size;
 	if (!segment_size || length <= headers)
 		segments = 1;
@@ -96,6 +92,14 @@ INLINE void read_packet(struct __sk_buff *skb, struct packet *packet)
 	packet->payload_offset = headers;
 	packet->packets = segments;
 	packet->bytes = length + (__u64)(segments - 1) * headers;
+}
+
+INLINE void read_packet(struct __sk_buff *skb, struct packet *packet)
+{
+	__u32 headers = read_network_header(skb, packet);
+	if (headers)
+		headers += read_transport_header(skb, headers, packet);
+	measure(skb, headers, packet);
 }
 
 INLINE void map_ipv4(__u32 *address, __u32 ipv4)

@@ -51,23 +51,36 @@ INLINE void add(struct row *row, const struct packet *packet, int outbound)
 		traffic->rst = 1;
 }
 
-// Reading the clock costs as much as all the rest, so a busy stream does it once in a tick of the
-// kernel's. Packets that open or close a connection are always timed, as are DNS answers.
-INLINE int add_untimed(struct stamp *stamp, const struct packet *packet, int outbound, __u32 epoch)
+// The usual packet: one of a busy stream, with a plain IP header. Reading the clock costs as much as
+// all the rest, so such a stream does it once in a tick of the kernel's. Packets that open or close a
+// connection are always timed, as are DNS answers.
+INLINE int add_untimed(struct __sk_buff *skb, struct stamp *stamp, int outbound, __u32 epoch)
 {
 	__u64 slot = stamp->slot;
 	__u32 index = slot, tick = jiffies64();
-	if (stamp->timed_tick != tick) {
+	if (unlikely(stamp->timed_tick != tick)) {
 		stamp->timed_tick = tick;
 		return 0;
 	}
-	if (slot >> 32 != epoch || packet->src_port == DNS_PORT || stamp->asked_dns ||
-	    packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST))
+	__u8 *ip = (void *)(long)skb->data, *end = (void *)(long)skb->data_end;
+	if (unlikely(slot >> 32 != epoch || stamp->asked_dns || ip + 40 > end))
 		return 0;
+	__u8 *tcp = ip + 20;
+	__u32 headers = 20;
+	if (ip[0] != 0x45) {
+		if (ip[0] >> 4 != 6 || ip[6] != IPPROTO_TCP || ip + 60 > end)
+			return 0;
+		tcp = ip + 40;
+		headers = 40;
+	}
+	if (unlikely(tcp[13] & (TCP_SYN | TCP_FIN | TCP_RST) || *(__u16 *)tcp == swap16(DNS_PORT)))
+		return 0;
+	struct packet packet = {};
+	measure(skb, headers + (tcp[12] >> 4) * 4, &packet);
 	struct row *row = map_lookup_elem(&page, &index);
-	if (!row || row->tx.fin || row->rx.fin)
+	if (unlikely(!row || row->tx.fin || row->rx.fin))
 		return 0;
-	add(row, packet, outbound);
+	add(row, &packet, outbound);
 	return 1;
 }
 
@@ -183,26 +196,19 @@ INLINE void note_sent(struct bpf_sock *socket, struct stamp *stamp, const struct
 		stamp->dialled_port = 0;
 }
 
-INLINE int count(struct __sk_buff *skb, int outbound)
+// A function of its own, so that its many variables cost the usual packet nothing.
+static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct bpf_sock *socket,
+						  struct stamp *stamp, __u32 epoch, int outbound)
 {
-	struct bpf_sock *socket = skb->sk;
-	if (!socket || !(socket = sk_fullsock(socket)))
-		return ALLOW;
-	__u32 epoch = current_epoch();
-	if (!epoch)
-		return ALLOW;
 	enum kind kind = kind_of(socket);
-
 	// The kernel sends resets, echo replies and neighbour discovery from raw sockets of its own,
 	// whose cgroup says nothing about the traffic. Those never receive, and so never get a stamp.
-	int maybe_the_kernel = kind == KIND_RAW && outbound;
-	struct stamp *stamp =
-		sk_storage_get(&stamps, socket, 0, maybe_the_kernel ? 0 : BPF_SK_STORAGE_GET_F_CREATE);
-	if (!stamp && maybe_the_kernel) {
+	if (!stamp && kind == KIND_RAW && outbound) {
 		report_icmp_error(skb);
-		return ALLOW;
+		return;
 	}
-	int is_checking = outbound && spend();
+	if (!stamp)
+		stamp = stamp_of(socket);
 	if (stamp && kind == KIND_HANDSHAKE && stamp->role != MARK_ACCEPTED) {
 		stamp->role = MARK_ACCEPTED;
 		stamp->slot = 0;
@@ -211,10 +217,8 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 
 	struct packet packet = {};
 	read_packet(skb, &packet);
-	if (stamp && kind == KIND_STREAM && add_untimed(stamp, &packet, outbound, epoch))
-		return ALLOW;
 	__u64 now = ktime_get_ns();
-	if (is_checking)
+	if (outbound && allowance > 0)
 		offer_packet(skb, now);
 	if (outbound && stamp && kind == KIND_STREAM && (packet.tcp_flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
 		note_opening(stamp, &packet, now);
@@ -233,6 +237,21 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 	}
 	if (!outbound && (kind == KIND_STREAM || kind == KIND_DATAGRAM))
 		capture_dns(skb, socket, stamp, &packet, epoch, now);
+}
+
+INLINE int count(struct __sk_buff *skb, int outbound)
+{
+	struct bpf_sock *socket = skb->sk;
+	if (unlikely(!socket || !(socket = sk_fullsock(socket))))
+		return ALLOW;
+	__u32 epoch = current_epoch();
+	if (unlikely(!epoch))
+		return ALLOW;
+	if (outbound)
+		spend();
+	struct stamp *stamp = sk_storage_get(&stamps, socket, 0, 0);
+	if (unlikely(!stamp || kind_of(socket) != KIND_STREAM || !add_untimed(skb, stamp, outbound, epoch)))
+		count_timed(skb, socket, stamp, epoch, outbound);
 	return ALLOW;
 }
 

@@ -96,22 +96,29 @@ struct {
 	TYPE(value, struct stamp);
 } stamps SECTION(".maps");
 
-struct epoch_map {
+// The epoch of each half, and which half is in use. The agent changes only one of them at a time,
+// and so never the one that is being read.
+volatile struct {
+	__u32 epochs[2];
+	__u32 half;
+} current SECTION(".data");
+
+struct empty_map {
 	NUMBER(type, BPF_MAP_TYPE_ARRAY);
 	NUMBER(max_entries, 1);
 	NUMBER(key_size, sizeof(__u32));
 	NUMBER(value_size, sizeof(__u32));
 };
 
-// The epoch sits in a map of maps because an update of one returns only when every running program
-// has finished. From then on the old half is the agent's alone.
+// No program reads this. An update of a map of maps returns only when every running program has
+// finished, and from then on the old half is the agent's alone.
 struct {
 	NUMBER(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
 	NUMBER(max_entries, 1);
 	NUMBER(key_size, sizeof(__u32));
 	NUMBER(value_size, sizeof(__u32));
-	struct epoch_map *values[];
-} current SECTION(".maps");
+	struct empty_map *values[];
+} fence SECTION(".maps");
 
 struct {
 	NUMBER(type, BPF_MAP_TYPE_ARRAY);
@@ -140,10 +147,7 @@ struct shared_map {
 // Zero before the agent has begun the first epoch.
 INLINE __u32 current_epoch(void)
 {
-	__u32 zero = 0;
-	void *holder = map_lookup_elem(&current, &zero);
-	__u32 *epoch = holder ? map_lookup_elem(holder, &zero) : 0;
-	return epoch ? *epoch : 0;
+	return current.epochs[current.half & 1];
 }
 
 INLINE struct ledger *ledger_of(__u32 epoch)

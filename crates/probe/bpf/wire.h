@@ -73,7 +73,7 @@ struct {
 // Returns whether the check is on.
 INLINE int spend(void)
 {
-	if (allowance <= 0)
+	if (likely(allowance <= 0))
 		return 0;
 	__sync_fetch_and_add(&allowance, -1);
 	void *bell = allowance <= 0 ? ringbuf_reserve(&spent, 1, 0) : 0;

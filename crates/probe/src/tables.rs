@@ -11,13 +11,14 @@ use crate::Error;
 use crate::batch::BatchMap;
 use crate::layout::{Key, Ledger, RawRow};
 
-type EpochMap = Array<MapData, u32>;
+type EmptyMap = Array<MapData, u32>;
 
 pub(crate) struct Tables {
     epoch: u32,
     rows_per_half: u32,
-    current: ArrayOfMaps<MapData, EpochMap>,
-    epochs: [EpochMap; 2],
+    /// Each half's epoch, and the half in use.
+    current: Array<MapData, [u32; 3]>,
+    fence: (ArrayOfMaps<MapData, EmptyMap>, EmptyMap),
     ledgers: BatchMap<u32, Ledger>,
     page: BatchMap<u32, RawRow>,
     shared: [BatchMap<Key, RawRow>; 2],
@@ -27,12 +28,14 @@ impl Tables {
     /// Takes the maps, and begins the first epoch.
     pub(crate) fn start(programs: &mut Ebpf, rows_per_half: u32) -> Result<Self, Error> {
         let failed = |error: MapError| Error::new("set up the eBPF epoch", &error);
-        let current = programs.take_map("current").ok_or(MapError::KeyNotFound).and_then(TryInto::try_into);
+        let mut take_map = |name| programs.take_map(name).ok_or(MapError::KeyNotFound);
+        let current = take_map(".data").and_then(TryInto::try_into).map_err(failed)?;
+        let fence = take_map("fence").and_then(TryInto::try_into).map_err(failed)?;
         let mut tables = Self {
             epoch: 0,
             rows_per_half,
-            current: current.map_err(failed)?,
-            epochs: [EpochMap::create(1, 0).map_err(failed)?, EpochMap::create(1, 0).map_err(failed)?],
+            current,
+            fence: (fence, EmptyMap::create(1, 0).map_err(failed)?),
             ledgers: take(programs, "ledgers")?,
             page: take(programs, "page")?,
             shared: [take(programs, "shared_even")?, take(programs, "shared_odd")?],
@@ -51,10 +54,13 @@ impl Tables {
     fn begin_epoch(&mut self) -> Result<(), MapError> {
         // Zero means "not begun", and the halves must go on alternating.
         let epoch = self.epoch.checked_add(1).unwrap_or(2);
-        let holder = &mut self.epochs[(epoch & 1) as usize];
-        holder.set(0, epoch, 0)?;
-        self.current.set(0, holder, 0)?;
+        let (old, new) = (self.epoch & 1, epoch & 1);
+        let [even, odd] = if new == 0 { [epoch, self.epoch] } else { [self.epoch, epoch] };
+        for half in [old, new] {
+            self.current.set(0, [even, odd, half], 0)?;
+        }
         self.epoch = epoch;
+        self.fence.0.set(0, &self.fence.1, 0)?;
         Ok(())
     }
 

@@ -22,6 +22,9 @@ const PROGRAM: &str = "pw_wire";
 const PERIOD: Duration = Duration::from_secs(1);
 /// For each period. A packet spends one as it leaves its socket, and one at each device that it passes.
 const ALLOWANCE: i64 = 2000;
+/// A node with this many times the traffic that the allowance covers can only be sampled, and so gets less.
+const FAR_TOO_BUSY: u32 = 8;
+const SAMPLE: i64 = 500;
 /// More than the ring holds, so that one call ends however quickly it fills.
 const MAX_SIGHTINGS: usize = 4096;
 
@@ -55,7 +58,7 @@ impl Wire {
         };
         let state = tap.state.clone();
         let worker = loaded.and_then(|()| {
-            tap.renew();
+            tap.renew(ALLOWANCE);
             Worker::spawn("podwire-wire", |waiter| tap.run(waiter))
                 .map_err(|error| Error::new("start the wire check's thread", &error))
         });
@@ -90,11 +93,14 @@ struct Tap {
 
 impl Tap {
     fn run(mut self, waiter: &Waiter) {
+        let mut granted = ALLOWANCE;
         loop {
             let began = Instant::now();
             if !waiter.wait(Some(self.spent.as_fd()), PERIOD) {
                 return;
             }
+            let whole_would_last = began.elapsed().mul_f64(ALLOWANCE as f64 / granted as f64);
+            granted = if whole_would_last * FAR_TOO_BUSY < PERIOD { SAMPLE } else { ALLOWANCE };
             if self.spent.next().is_some() {
                 *self.state.lock() = State { problem: None, is_open: false, was_closed: true };
                 self.socket = None;
@@ -105,14 +111,14 @@ impl Tap {
                     return;
                 }
             }
-            self.renew();
+            self.renew(granted);
         }
     }
 
     /// The allowance comes first, so that every socket's packet that the filter sees has been offered.
-    fn renew(&mut self) {
+    fn renew(&mut self, allowance: i64) {
         let granted =
-            self.allowance.set(0, ALLOWANCE, 0).map_err(|error| Error::new("start the wire check", &error));
+            self.allowance.set(0, allowance, 0).map_err(|error| Error::new("start the wire check", &error));
         let socket = granted.and_then(|()| self.socket.take().map_or_else(|| self.open(), Ok));
         let mut state = self.state.lock();
         (state.problem, state.is_open) = (socket.as_ref().err().map(ToString::to_string), socket.is_ok());
