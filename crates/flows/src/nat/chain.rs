@@ -1,5 +1,7 @@
 //! Open vSwitch passes a connection through several zones, and each takes it as the one before has left it.
 
+use std::time::Duration;
+
 use podwire_model::Tuple;
 
 use super::{Claim, NatTable, Side, Tracked};
@@ -37,12 +39,14 @@ impl NatTable {
         })
     }
 
-    /// The end of the latest entry whose packets leave conntrack as `tuple`.
-    pub(crate) fn leading_to(&self, tuple: Tuple) -> Option<Claim> {
+    /// The end of the latest entry whose packets left conntrack as `tuple` at that time.
+    pub(crate) fn leading_to(&self, tuple: Tuple, at: Duration) -> Option<Claim> {
         let ends =
             self.latest_with(tuple.reversed()).flat_map(|(id, each)| Side::BOTH.map(|side| (id, each, side)));
         let (id, _, side) = ends
-            .filter(|(_, each, side)| each.view(*side).translated == tuple)
+            .filter(|(_, each, side)| {
+                each.view(*side).translated == tuple && each.died.is_none_or(|died| died >= at)
+            })
             .min_by_key(|(_, each, _)| !each.entry.is_translated())?;
         Some(Claim { id, side })
     }

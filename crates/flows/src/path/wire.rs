@@ -80,7 +80,7 @@ impl Tracker {
             match kind {
                 SightingKind::Refused | SightingKind::Unreachable => self.on_icmp_error(tuple, at, kind),
                 _ if tuple.dst.ip.is_loopback() => {}
-                SightingKind::Other { is_syn } => self.on_other_packet(tuple, is_syn, now),
+                SightingKind::Other { is_syn } => self.on_other_packet(tuple, is_syn, at, now),
                 SightingKind::Sent { cookie, sent } => {
                     if let Some(key) = self.sender_of(cookie, sent, at) {
                         self.on_sockets_packet(key, tuple, at, now);
@@ -135,7 +135,7 @@ impl Tracker {
         if self.flows.with_tuple(seen).any(|(_, other)| is_of_same_socket(other) && other.last >= at) {
             return;
         }
-        match self.nat.leading_to(seen) {
+        match self.nat.leading_to(seen, at) {
             Some(_) if self.has_outlived_its_entry(flow) => return,
             // NAT inside its pod, or before conntrack, hid which entry is its own.
             Some(claim) if flow.claim.is_none() && path.basis == Basis::Conntrack => {
@@ -174,8 +174,8 @@ impl Tracker {
         }
     }
 
-    fn on_other_packet(&mut self, seen: Tuple, is_syn: bool, now: Clock) {
-        if let Some(claim) = self.nat.leading_to(seen) {
+    fn on_other_packet(&mut self, seen: Tuple, is_syn: bool, at: Duration, now: Clock) {
+        if let Some(claim) = self.nat.leading_to(seen, at) {
             let end = self.nat.get_mut(claim.id).map(|tracked| tracked.end_mut(claim.side));
             let stand_in = end.and_then(|end| {
                 end.is_seen = true;
@@ -186,6 +186,7 @@ impl Tracker {
             && self.is_node_address(seen.src.ip)
             && self.flows.with_tuple(seen).next().is_none()
             && self.nat.ids_with(seen).is_empty()
+            && self.nat.ids_with(seen.reversed()).is_empty()
         {
             self.on_passing_unseen(now);
         }
