@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::Tracker;
 use crate::flow::Flow;
 use crate::nat::{Claim, Side, Span};
-use crate::path::Basis;
+use crate::path::{Basis, NEWS_DELAY};
 use crate::table::FlowKey;
 
 impl Tracker {
@@ -82,7 +82,10 @@ impl Tracker {
             None => Some(if after == flow.tuple() { after } else { flow.translated_tuple() }),
         };
         if before != Some(after) {
-            key = self.succeed(key, flow.last, now);
+            let noticed =
+                self.nat.get(claim.id).map_or(flow.last, |entry| entry.born.unwrap_or(entry.noticed));
+            let has_row = noticed < flow.last + NEWS_DELAY;
+            key = self.succeed(key, if has_row { flow.last } else { noticed }, now);
         }
         self.claim(key, claim, now);
     }

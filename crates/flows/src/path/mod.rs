@@ -24,7 +24,7 @@ const SHORTEST_MAPPING: Duration = Duration::from_secs(10);
 /// A pause that long is taken for the moment at which a translation changed.
 const PAUSE: Duration = Duration::from_secs(1);
 /// How long after a packet we learn of the translation that it made.
-const NEWS_DELAY: Duration = Duration::from_secs(5);
+pub(crate) const NEWS_DELAY: Duration = Duration::from_secs(5);
 
 /// Where a record's translation comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -70,9 +70,10 @@ impl Tracker {
                 return false;
             }
             let held = flow.claim.and_then(|held| self.nat.get(held.id));
+            // While the socket is open the tuple is its own, even if the row of that packet was lost.
             let is_heir = |held: &Tracked| {
                 held.entry.key.zone == tracked.entry.key.zone
-                    && held.died.is_some_and(|died| flow.last + POLL_INTERVAL >= died)
+                    && (!flow.is_closed() || held.died.is_some_and(|died| flow.last + POLL_INTERVAL >= died))
             };
             if tracked.noticed >= flow.opened_at && held.is_none_or(is_heir) {
                 self.pick_up(key, claim, now);
