@@ -54,6 +54,8 @@ pub(crate) struct Path {
     pub has_slept: bool,
     /// It has had traffic after a pause in which NAT may have forgotten it.
     has_rested: bool,
+    /// It carries on with the connection of an earlier flow.
+    is_successor: bool,
     /// The first packet after its latest pause.
     woke_at: Duration,
 }
@@ -158,6 +160,7 @@ impl Tracker {
         let successor = self.open(witness, tuple, record.direction, first, now);
         if let Some(new) = self.flows.touch(successor) {
             (new.netns, new.last, new.path.reached) = (netns, last.max(first), path.reached);
+            new.path.is_successor = true;
             new.closing = crate::flow::Closing { cut: new.closing.cut, ..closing };
             (new.record.owner.pid, new.record.owner.process) = (record.owner.pid, record.owner.process);
             (new.record.remote, new.record.outcome, new.record.dns) =

@@ -162,7 +162,8 @@ impl Tracker {
     /// Returns since when ended records may be wrong.
     fn weigh_sighting(&mut self, key: FlowKey, seen: Tuple, at: Duration) -> Option<Duration> {
         let flow = self.flows.get(key)?;
-        self.trust.weigh(self.route_of(flow), [flow.translated_tuple(), seen], flow.first, at)
+        let began = if flow.path.is_successor { Duration::ZERO } else { flow.first };
+        self.trust.weigh(self.route_of(flow), [flow.translated_tuple(), seen], began, at)
     }
 
     fn mark_seen(&mut self, key: FlowKey) {
