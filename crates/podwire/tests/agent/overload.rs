@@ -168,7 +168,7 @@ fn only_so_many_addresses_of_a_receiver_or_a_hub_are_dialled() {
     let node = lab.node().start();
     let crowd = Crowd::on(&lab, &node);
     let agent = Agent::started(&node, crowd.podwire(&["agent", &format!("--export=otlp+http://{NAME}:81")]));
-    node.traffic("client").ping(lab.outside().ipv4(), 1, 56);
+    node.in_cgroup("system.slice/ping.service").traffic("client").ping(lab.outside().ipv4(), 1, 56);
     wait_until("an attempt to fail", || agent.status()["exports"][0]["problem"].is_string());
     assert_eq!(crowd.dialled(81), 16);
 
