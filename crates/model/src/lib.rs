@@ -6,6 +6,7 @@
 
 mod clock;
 mod cluster;
+mod column;
 mod filter;
 mod gap;
 mod group;
@@ -28,6 +29,7 @@ mod whois;
 
 pub use clock::Clock;
 pub use cluster::{FarEnd, Finding, Findings, Lookups, Relabelled};
+pub use column::{Cardinality, Column, Merge, Type, Value};
 pub use filter::{Attribute, Condition, Filter, Side, Test};
 pub use gap::Gap;
 pub use group::{Field, FieldValue, GroupBy, Grouping, Step, Sum, Total, Totals};

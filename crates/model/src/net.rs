@@ -1,5 +1,6 @@
 //! Protocols, addresses and tuples.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
@@ -43,6 +44,12 @@ impl Proto {
 
     pub const fn number(self) -> u8 {
         self.0
+    }
+
+    /// IANA's keyword, or else its number.
+    pub fn name(self) -> Cow<'static, str> {
+        let known = PROTO_NAMES.iter().find(|(number, _)| *number == self.0);
+        known.map_or_else(|| self.0.to_string().into(), |(_, name)| (*name).into())
     }
 
     /// Whether records of this protocol carry ports.
@@ -93,10 +100,7 @@ impl Tuple {
 
 impl fmt::Display for Proto {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match PROTO_NAMES.iter().find(|(number, _)| *number == self.0) {
-            Some((_, name)) => f.pad(name),
-            None => self.0.fmt(f),
-        }
+        f.pad(&self.name())
     }
 }
 

@@ -1,0 +1,196 @@
+//! The record's columns. Whatever stores or exports records goes by this table.
+
+mod value;
+
+use std::net::Ipv4Addr;
+
+use self::value::{Slot, count, ip, port};
+pub use self::value::{Type, Value};
+use crate::{Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp};
+
+/// What a column holds once two rows of one connection have become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Merge {
+    Latest,
+    Sum,
+}
+
+/// Whether connections share a column's values. The history sorts rows by the columns that they share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cardinality {
+    Low,
+    High,
+}
+
+macro_rules! columns {
+    ($($variant:ident $name:literal $type:ident $merge:ident $cardinality:ident $lens:ident($($path:ident).+);)+) => {
+        /// One value of a record. Stored files know a column by its name, so a name never changes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum Column { $($variant,)+ }
+
+        impl Column {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+
+            pub const fn value_type(self) -> Type {
+                match self { $(Self::$variant => Type::$type,)+ }
+            }
+
+            pub const fn merge(self) -> Merge {
+                match self { $(Self::$variant => Merge::$merge,)+ }
+            }
+
+            pub const fn cardinality(self) -> Cardinality {
+                match self { $(Self::$variant => Cardinality::$cardinality,)+ }
+            }
+
+            #[inline]
+            pub fn get(self, record: &Record) -> Value<'_> {
+                match self { $(Self::$variant => get!($lens, record, $($path).+),)+ }
+            }
+
+            /// `None` if the column cannot hold `value`. An address is set before its port.
+            #[inline]
+            pub fn set(self, record: &mut Record, value: &Value<'_>) -> Option<()> {
+                match self { $(Self::$variant => set!($lens, record, $($path).+, value),)+ }
+            }
+        }
+    };
+}
+
+macro_rules! get {
+    (field, $record:ident, $($path:ident).+) => { $record.$($path).+.get() };
+    (count, $record:ident, $name:ident) => { $record.counts.map_or(Value::Null, |counts| Value::Number(counts.$name)) };
+    ($part:ident, $record:ident, $end:ident) => { $part::get($record.$end) };
+}
+
+macro_rules! set {
+    (field, $record:ident, $($path:ident).+, $value:ident) => { $record.$($path).+.set($value) };
+    (count, $record:ident, $name:ident, $value:ident) => { count(&mut $record.counts, |counts| &mut counts.$name, $value) };
+    ($part:ident, $record:ident, $end:ident, $value:ident) => { $part::set(&mut $record.$end, $value) };
+}
+
+columns! {
+    Id             "id"              Id      Latest High field(id);
+    Start          "start"           Time    Latest High field(start);
+    End            "end"             Time    Latest High field(end);
+    Cluster        "cluster"         Text    Latest Low  field(cluster);
+    Node           "node"            Text    Latest Low  field(node);
+    Owner          "owner"           Party   Latest Low  field(owner);
+    OwnerPid       "owner_pid"       Number  Latest High field(owner.pid);
+    Direction      "direction"       Word    Latest Low  field(direction);
+    Peer           "peer"            Party   Latest Low  field(peer);
+    PeerPid        "peer_pid"        Number  Latest High field(peer.pid);
+    Proto          "proto"           Word    Latest Low  field(proto);
+    Outcome        "outcome"         Word    Latest Low  field(outcome);
+    LocalIp        "local_ip"        Address Latest High ip(local);
+    LocalPort      "local_port"      Number  Latest High port(local);
+    RemoteIp       "remote_ip"       Address Latest High ip(remote);
+    RemotePort     "remote_port"     Number  Latest High port(remote);
+    OutsideIp      "outside_ip"      Address Latest High ip(outside);
+    OutsidePort    "outside_port"    Number  Latest High port(outside);
+    BackendIp      "backend_ip"      Address Latest High ip(backend);
+    BackendPort    "backend_port"    Number  Latest High port(backend);
+    OriginIp       "origin_ip"       Address Latest High ip(origin);
+    OriginPort     "origin_port"     Number  Latest High port(origin);
+    Dns            "dns"             Text    Latest High field(dns);
+    TxBytes        "tx_bytes"        Number  Sum    High count(tx_bytes);
+    RxBytes        "rx_bytes"        Number  Sum    High count(rx_bytes);
+    TxPackets      "tx_packets"      Number  Sum    High count(tx_packets);
+    RxPackets      "rx_packets"      Number  Sum    High count(rx_packets);
+    Unresolved     "unresolved"      Flag    Latest Low  field(unresolved);
+    PeerUnresolved "peer_unresolved" Flag    Latest Low  field(peer_unresolved);
+    OutsideUnknown "outside_unknown" Flag    Latest Low  field(outside_unknown);
+    BackendUnknown "backend_unknown" Flag    Latest Low  field(backend_unknown);
+    Tunnel         "tunnel"          Flag    Latest Low  field(tunnel);
+}
+
+impl Record {
+    /// Holds nothing, until its columns are set.
+    pub fn blank() -> Self {
+        let nobody = Party::new(Identity::of_kind(Kind::Unknown).into());
+        let nowhere = Endpoint { ip: Ipv4Addr::UNSPECIFIED.into(), port: None };
+        Self {
+            id: FlowId(0),
+            start: Timestamp::MIN,
+            end: None,
+            cluster: None,
+            node: "".into(),
+            proto: Proto::TCP,
+            direction: Direction::Unknown,
+            outcome: Outcome::Established,
+            owner: nobody.clone(),
+            local: nowhere,
+            remote: nowhere,
+            outside: None,
+            backend: None,
+            origin: None,
+            peer: nobody,
+            dns: None,
+            counts: None,
+            unresolved: false,
+            peer_unresolved: false,
+            outside_unknown: false,
+            backend_unknown: false,
+            tunnel: false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::tests::example;
+
+    #[test]
+    fn the_columns_hold_every_field() {
+        let end = |text: &str| text.parse().ok();
+        let Record { id, start, node, direction, owner, local, remote, outside, peer, counts, .. } =
+            example();
+        // Without `..`, so that a new field must be given a value here, which only its column carries over.
+        let full = Record {
+            id,
+            start,
+            end: Some(start),
+            cluster: Some("east".into()),
+            node,
+            proto: Proto::from_number(200),
+            direction,
+            outcome: Outcome::NoReply,
+            owner,
+            local,
+            remote,
+            outside,
+            backend: end("[fd00::2]:8080"),
+            origin: end("198.51.100.7"),
+            peer: Party { pid: Some(7), watched: true, ..peer },
+            dns: Some("api.example".into()),
+            counts,
+            unresolved: true,
+            peer_unresolved: true,
+            outside_unknown: true,
+            backend_unknown: true,
+            tunnel: true,
+        };
+        let mut copy = Record::blank();
+        for source in [full, Record { counts: None, outside: None, ..example() }] {
+            Column::ALL.iter().for_each(|column| column.set(&mut copy, &column.get(&source)).unwrap());
+            assert_eq!(copy, source);
+        }
+    }
+
+    #[test]
+    fn a_value_that_does_not_fit_is_refused() {
+        for (column, value) in [
+            (Column::LocalIp, Value::Null),
+            (Column::LocalPort, Value::Number(65_536)),
+            (Column::Direction, Value::Word("sideways".into())),
+            (Column::Start, Value::Flag(true)),
+        ] {
+            assert_eq!(column.set(&mut example(), &value), None, "{column:?}");
+        }
+    }
+}
