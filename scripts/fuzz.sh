@@ -8,7 +8,7 @@ set -euo pipefail
 if [ -n "${FUZZ_IS_BUILDING:-}" ]; then
   flags=(--cfg fuzzing --cap-lints allow)
   case ${CARGO_CRATE_NAME:-} in
-    podwire | podwire_cni | podwire_ident | podwire_insight | podwire_kernel | podwire_model | podwire_tunnel)
+    podwire | podwire_cni | podwire_ident | podwire_insight | podwire_kernel | podwire_model | podwire_report | podwire_tunnel)
       flags+=(-Copt-level=1 -Cdebug-assertions -Cpasses=sancov-module "-Cllvm-args=-sanitizer-coverage-level=4")
       for option in inline-8bit-counters pc-table trace-compares; do
         flags+=("-Cllvm-args=-sanitizer-coverage-$option")

@@ -3,22 +3,17 @@
 #![cfg_attr(fuzzing, no_main)]
 #![cfg_attr(not(fuzzing), forbid(unsafe_code))]
 
-mod address;
 mod args;
 mod commands;
 mod config;
-mod encoding;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod output;
-mod pattern;
-mod questions;
-mod time;
-mod units;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
+use podwire_report::{address, encoding, questions, time, units};
 
 use crate::args::{Cli, Command};
 use crate::commands::{Source, suggest_folder};

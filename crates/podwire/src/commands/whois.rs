@@ -16,6 +16,7 @@ use super::Source;
 use crate::args::WhoisArgs;
 use crate::output::{self, Format, Style, progress};
 use crate::questions::Asked;
+use crate::time::Moment;
 use crate::{address, time};
 
 const NEEDS_TIME: &str =
@@ -23,7 +24,8 @@ const NEEDS_TIME: &str =
 
 pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
     let (clock, words) = (args.reading.clock(), args.address.join(" "));
-    let moment = args.at.as_deref().map(|at| clock.read_and_warn(at)).transpose().context("--at")?;
+    let moment = args.at.as_deref().map(|at| clock.read(at)).transpose().context("--at")?;
+    moment.iter().filter_map(Moment::recurrence_warning).for_each(|warning| output::note(&warning));
     let mut asked = Asked { address: None, peer: args.peer, proto: args.proto, moment };
     let within = args.within.unwrap_or(When::DEFAULT_WITHIN);
     if let Some(token) = &args.token {

@@ -9,7 +9,7 @@ use podwire_model::When;
 use regex_lite::{Captures, Regex};
 
 use super::zone;
-use crate::pattern;
+use crate::pattern::pattern;
 
 const MONTHS: &str = "january february march april may june july august september october november december";
 const WEEKDAYS: &str = "monday tuesday wednesday thursday friday saturday sunday";

@@ -6,9 +6,10 @@ use anyhow::bail;
 use regex_lite::Regex;
 
 use super::{Columns, is_blank, lacks_date};
+use crate::address;
+use crate::pattern::pattern;
 use crate::questions::header::{self, Role};
 use crate::time::Shape;
-use crate::{address, pattern};
 
 /// How many of a column's values tell what it holds.
 const SAMPLE: usize = 50;

@@ -4,7 +4,7 @@ use super::clock::{MAX_BYTES, tidy, unix};
 use super::written::{Day, Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shape {
+pub enum Shape {
     Date,
     TimeOfDay,
     Instant,
@@ -12,7 +12,7 @@ pub(crate) enum Shape {
 
 impl Shape {
     /// What is as likely something else has none: `5m`, `sun`, the version `1.2.26`, most long numbers.
-    pub(crate) fn of(typed: &str) -> Option<Self> {
+    pub fn of(typed: &str) -> Option<Self> {
         if typed.len() > MAX_BYTES || !typed.contains(|c: char| c.is_ascii_digit()) {
             return None;
         }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use jiff::{Span, SpanRelativeTo};
 
 /// `30s`, `1h30m`, `14d` or `2 weeks`. A day is 24 hours.
-pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+pub fn parse_duration(text: &str) -> Option<Duration> {
     // `10:30:00` could be a time of day.
     let text = Some(text.trim()).filter(|text| !text.contains(':') && !text.starts_with('+'))?;
     text.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }
 
 /// `8GiB`, `1.5 GB`, or Kubernetes' `8Gi` and `8G`. Without the `i`, units are powers of 1000.
-pub(crate) fn parse_size(text: &str) -> Option<u64> {
+pub fn parse_size(text: &str) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
@@ -25,7 +25,7 @@ pub(crate) fn parse_size(text: &str) -> Option<u64> {
 }
 
 /// One word, so that `awk` can split a table.
-pub(crate) fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     let (mut value, mut unit) = (bytes as f64, "B");
     for larger in ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] {
         if value >= 999.5 {
@@ -36,7 +36,7 @@ pub(crate) fn size(bytes: u64) -> String {
 }
 
 /// The two largest units.
-pub(crate) fn duration(duration: Duration) -> String {
+pub fn duration(duration: Duration) -> String {
     let seconds = duration.as_secs();
     match seconds {
         0 => format!("{}ms", duration.as_millis()),
@@ -48,7 +48,7 @@ pub(crate) fn duration(duration: Duration) -> String {
 }
 
 /// `1 pod`, `2 pods`.
-pub(crate) fn count(number: u64, noun: &str) -> String {
+pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 

@@ -11,7 +11,8 @@ use regex_lite::Regex;
 
 use super::written::{Day, Written};
 use super::{STARTED, Zone};
-use crate::{output, pattern, units};
+use crate::pattern::pattern;
+use crate::units;
 
 const FORMS: &str =
     "is not a time such as 2026-01-06T09:14:03Z, 'Jan 6 09:14:03', 'yesterday 14:00' or '2h ago'";
@@ -25,49 +26,49 @@ const MAIL_ZONES: [&str; 10] = ["ut", "gmt", "est", "edt", "cst", "cdt", "mst", 
 
 /// What a time needs beside its text.
 #[derive(Clone, Debug)]
-pub(crate) struct Clock {
-    pub(crate) now: Timestamp,
+pub struct Clock {
+    pub now: Timestamp,
     /// For a time that names none.
-    pub(crate) zone: Zone,
-    pub(crate) date_order: Option<DateOrder>,
+    pub zone: Zone,
+    pub date_order: Option<DateOrder>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum DateOrder {
+pub enum DateOrder {
     Dmy,
     Mdy,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Moment {
-    pub(crate) at: Timestamp,
+pub struct Moment {
+    pub at: Timestamp,
     /// All that the text can mean, which is the whole of its last unit.
     named: Window,
     /// The text's own, or else the clock's.
-    pub(crate) zone: Zone,
+    pub zone: Zone,
     /// In another zone, the text would be another moment.
-    pub(crate) zone_is_assumed: bool,
+    pub zone_is_assumed: bool,
     /// How soon the text comes round again, where a wrong zone could be why it has not yet.
     recurs_in: Option<Duration>,
 }
 
 impl Moment {
-    pub(crate) fn when(&self, within: Duration) -> When {
+    pub fn when(&self, within: Duration) -> When {
         When { at: self.named.since, length: self.named.until.since(self.named.since), within }
     }
 
     /// The name of the zone, where the text had none of its own.
-    pub(crate) fn assumed_zone(&self) -> Option<String> {
+    pub fn assumed_zone(&self) -> Option<String> {
         self.zone_is_assumed.then(|| self.zone.name(self.at))
     }
 
     /// With its day of the week and its zone, for someone to check against what they typed.
-    pub(crate) fn written_out(&self) -> String {
+    pub fn written_out(&self) -> String {
         format!("{} {}", self.zone.at(self.at).strftime("%A %-d %B %Y, %T"), self.zone.name(self.at))
     }
 
     /// What to tell someone who gave this time, if it is after `now`.
-    pub(crate) fn future_warning(&self, now: Timestamp) -> Option<String> {
+    pub fn future_warning(&self, now: Timestamp) -> Option<String> {
         let cure = match self.assumed_zone() {
             Some(zone) => format!("it was read in {zone}, so name the zone that it was written in with --tz"),
             None => "check its zone, and this machine's clock".to_owned(),
@@ -77,7 +78,7 @@ impl Moment {
     }
 
     /// What to tell someone whose time, lacking its year or its date, only just missed being the next one.
-    pub(crate) fn recurrence_warning(&self) -> Option<String> {
+    pub fn recurrence_warning(&self) -> Option<String> {
         let ahead = units::duration(self.recurs_in?);
         Some(format!(
             "a time was taken for {} in {}, as its next occurrence is {ahead} in the future; if it was written \
@@ -89,22 +90,15 @@ impl Moment {
 }
 
 impl Clock {
-    pub(crate) fn new(zone: Option<Zone>, date_order: Option<DateOrder>) -> Self {
+    pub fn new(zone: Option<Zone>, date_order: Option<DateOrder>) -> Self {
         Self { now: *STARTED, zone: zone.unwrap_or_else(Zone::local), date_order }
     }
 
     /// A date alone is the start of its day.
-    pub(crate) fn read(&self, typed: &str) -> anyhow::Result<Moment> {
+    pub fn read(&self, typed: &str) -> anyhow::Result<Moment> {
         let moment =
             if typed.len() > MAX_BYTES { Err(FORMS.to_owned()) } else { self.any_form(&tidy(typed)) };
         moment.map_err(|why| anyhow::anyhow!("{} {why}", quoted(typed)))
-    }
-
-    /// The same for a flag, with a warning on standard error if its day or year is in doubt.
-    pub(crate) fn read_and_warn(&self, typed: &str) -> anyhow::Result<Moment> {
-        let moment = self.read(typed)?;
-        moment.recurrence_warning().iter().for_each(|warning| output::note(warning));
-        Ok(moment)
     }
 
     fn any_form(&self, text: &str) -> Result<Moment, String> {

@@ -7,7 +7,7 @@ use anyhow::{anyhow, ensure};
 use encoding_rs::WINDOWS_1252;
 
 /// A file of at most `mebibytes`, or standard input for `-`.
-pub(crate) fn read(path: &Path, mebibytes: u64) -> anyhow::Result<String> {
+pub fn read(path: &Path, mebibytes: u64) -> anyhow::Result<String> {
     let (name, most, mut bytes) = (path.display(), mebibytes << 20, Vec::new());
     let read = if path == "-" {
         std::io::stdin().take(most + 1).read_to_end(&mut bytes)
@@ -20,7 +20,7 @@ pub(crate) fn read(path: &Path, mebibytes: u64) -> anyhow::Result<String> {
 }
 
 /// UTF-8 or UTF-16, with any line ending. The error is the number of the first line that is neither.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, usize> {
+pub fn decode(bytes: &[u8]) -> Result<String, usize> {
     let text = match utf16_order(bytes) {
         Some(unit) => {
             let (pairs, rest) = bytes.as_chunks();
@@ -33,7 +33,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<String, usize> {
 }
 
 /// Also takes Windows-1252, which nothing marks. None for a file that is not text.
-pub(crate) fn decode_any(bytes: &[u8]) -> Option<String> {
+pub fn decode_any(bytes: &[u8]) -> Option<String> {
     let legacy =
         || utf16_order(bytes).is_none().then(|| unify(&WINDOWS_1252.decode_without_bom_handling(bytes).0));
     // A log may have a stray NUL. Archives and workbooks have many.
@@ -47,7 +47,7 @@ pub(crate) fn decode_any(bytes: &[u8]) -> Option<String> {
 }
 
 /// The number of the line that follows these bytes.
-pub(crate) fn line_after(bytes: &[u8]) -> usize {
+pub fn line_after(bytes: &[u8]) -> usize {
     1 + bytes.iter().filter(|byte| **byte == b'\n').count()
 }
 

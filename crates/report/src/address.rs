@@ -6,18 +6,18 @@ use std::sync::LazyLock;
 use podwire_model::{Endpoint, ParseError};
 use regex_lite::Regex;
 
-use crate::pattern;
+use crate::pattern::pattern;
 
 /// OpenSSH's `port 22`, BIND's `#22`, tcpdump's `.22`, PostgreSQL's `(22)`, and a colon after bare IPv6.
 static WITH_PORT: LazyLock<Regex> =
     pattern!(r"^(.+?)(?:,?\s*\(?port[\s:=]*|\s*[#:(]\s*|\.|\s+)(\d{1,5})\)?$");
 
-pub(crate) fn parse(typed: &str) -> Result<Endpoint, ParseError> {
+pub fn parse(typed: &str) -> Result<Endpoint, ParseError> {
     typed.parse().or_else(|error| as_reported(typed).ok_or(error))
 }
 
 /// A spreadsheet may have made a decimal of it, or grouped its thousands. Reports write 0 for no port.
-pub(crate) fn parse_port(typed: &str) -> Result<Option<u16>, ParseError> {
+pub fn parse_port(typed: &str) -> Result<Option<u16>, ParseError> {
     static NUMBER: LazyLock<Regex> =
         pattern!(r"^(?:(\d+)(?:[.,]00?)?|([1-9]\d?)[.,' ’](\d{3})(?:[.,]00?)?)$");
     let digits = |found: regex_lite::Captures| -> String {

@@ -28,14 +28,14 @@ const AMBIGUOUS: [(&str, &str); 7] = [
 ];
 
 #[derive(Clone, Debug)]
-pub(crate) struct Zone {
+pub struct Zone {
     pub(super) rules: TimeZone,
     /// Nobody chose it: it is this machine's.
-    pub(crate) is_local: bool,
+    pub is_local: bool,
 }
 
 impl Zone {
-    pub(crate) fn local() -> Self {
+    pub fn local() -> Self {
         let from_variable = || named(std::env::var("TZ").ok()?.trim_start_matches(':'));
         Self {
             rules: TimeZone::try_system().ok().or_else(from_variable).unwrap_or(TimeZone::UTC),
@@ -43,7 +43,7 @@ impl Zone {
         }
     }
 
-    pub(crate) fn unchosen(self) -> Self {
+    pub fn unchosen(self) -> Self {
         Self { is_local: true, ..self }
     }
 
@@ -52,7 +52,7 @@ impl Zone {
     }
 
     /// Its IANA name, or else its offset at that time, as `--tz` takes them.
-    pub(crate) fn name(&self, time: Timestamp) -> String {
+    pub fn name(&self, time: Timestamp) -> String {
         match (self.rules.iana_name(), self.at(time)) {
             (Some(name), _) => name.to_owned(),
             (None, time) if time.offset() == Offset::UTC => "UTC".to_owned(),

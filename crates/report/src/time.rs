@@ -13,51 +13,51 @@ use std::time::SystemTime;
 use jiff::ZonedDateTime;
 use podwire_model::Timestamp;
 
-pub(crate) use self::clock::{Clock, DateOrder, Moment};
-pub(crate) use self::shape::Shape;
-pub(crate) use self::zone::Zone;
+pub use self::clock::{Clock, DateOrder, Moment};
+pub use self::shape::Shape;
+pub use self::zone::Zone;
 
 static SHOWN_IN: OnceLock<Zone> = OnceLock::new();
 /// One reading, so that `--since 2h --until 1h` is an hour exactly.
 static STARTED: LazyLock<Timestamp> = LazyLock::new(now);
 
-pub(crate) fn now() -> Timestamp {
+pub fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
 /// Chooses the zone of every time printed for people, in place of the local one. The first choice stands.
-pub(crate) fn show_in(zone: &Zone) {
+pub fn show_in(zone: &Zone) {
     SHOWN_IN.get_or_init(|| zone.clone());
 }
 
 /// The date and time, with the zone.
-pub(crate) fn in_full(time: Timestamp) -> String {
+pub fn in_full(time: Timestamp) -> String {
     shown(time).strftime("%F %T %Z").to_string()
 }
 
 /// Both ends, without saying the date or the zone twice.
-pub(crate) fn span(from: Timestamp, to: Timestamp) -> String {
+pub fn span(from: Timestamp, to: Timestamp) -> String {
     let (from, to) = (shown(from), shown(to));
     let first = if from.offset() == to.offset() { "%F %T" } else { "%F %T %Z" };
     let second = if from.date() == to.date() { "%T %Z" } else { "%F %T %Z" };
     format!("{} to {}", from.strftime(first), to.strftime(second))
 }
 
-pub(crate) fn is_today(time: Timestamp) -> bool {
+pub fn is_today(time: Timestamp) -> bool {
     shown(time).date() == shown(*STARTED).date()
 }
 
 /// One word for a table: the time, with its date unless that is today.
-pub(crate) fn in_brief(time: Timestamp) -> String {
+pub fn in_brief(time: Timestamp) -> String {
     if is_today(time) { shown(time).strftime("%T").to_string() } else { dated(time) }
 }
 
 /// One word for a table, with the date.
-pub(crate) fn dated(time: Timestamp) -> String {
+pub fn dated(time: Timestamp) -> String {
     shown(time).strftime("%FT%T").to_string()
 }
 
-pub(crate) fn shown_zone(time: Timestamp) -> String {
+pub fn shown_zone(time: Timestamp) -> String {
     SHOWN_IN.get_or_init(Zone::local).name(time)
 }
 

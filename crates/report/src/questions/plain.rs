@@ -10,8 +10,9 @@ use regex_lite::Regex;
 use super::columns::{Columns, mentions_time};
 use super::header::{self, Role, Side};
 use super::{Asked, Row, rows};
+use crate::address;
+use crate::pattern::pattern;
 use crate::time::{self, Clock};
-use crate::{address, pattern};
 
 static PAIR: LazyLock<Regex> = pattern!(r#"([A-Za-z][\w.-]*)=(?:"([^"]*)"|(\S*))"#);
 /// A comma before a second's fraction is part of its word.

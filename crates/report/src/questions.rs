@@ -15,8 +15,9 @@ use regex_lite::Regex;
 
 use self::columns::Columns;
 use self::rows::Layout;
+use crate::encoding;
+use crate::pattern::pattern;
 use crate::time::{Clock, Moment};
-use crate::{encoding, pattern};
 
 const MAX_BYTES: usize = 32 << 20;
 const MAX_LINES: usize = 100_000;
@@ -27,15 +28,15 @@ const HEADER_LINES: usize = 50;
 
 /// What was said of one connection.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Asked {
-    pub(crate) address: Option<Endpoint>,
-    pub(crate) peer: Option<Endpoint>,
-    pub(crate) proto: Option<Proto>,
-    pub(crate) moment: Option<Moment>,
+pub struct Asked {
+    pub address: Option<Endpoint>,
+    pub peer: Option<Endpoint>,
+    pub proto: Option<Proto>,
+    pub moment: Option<Moment>,
 }
 
 impl Asked {
-    pub(crate) fn question(&self, within: Duration) -> Question {
+    pub fn question(&self, within: Duration) -> Question {
         // Reports put ICMP's type and code where the ports would be.
         let has_ports = self.proto.is_none_or(Proto::has_ports);
         let end = |end: Endpoint| Endpoint { port: end.port.filter(|_| has_ports), ..end };
@@ -55,15 +56,15 @@ impl Asked {
 
 /// The questions of a text, in its order.
 #[derive(Debug, Default)]
-pub(crate) struct Questions {
+pub struct Questions {
     /// With the number of the line on which each begins.
-    pub(crate) lines: Vec<(usize, anyhow::Result<Asked>)>,
+    pub lines: Vec<(usize, anyhow::Result<Asked>)>,
     /// How the text was understood, for the user to check.
-    pub(crate) notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 impl Questions {
-    pub(crate) fn read(input: impl Read, clock: &Clock, defaults: &Asked) -> anyhow::Result<Self> {
+    pub fn read(input: impl Read, clock: &Clock, defaults: &Asked) -> anyhow::Result<Self> {
         let mut bytes = Vec::new();
         input.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() <= MAX_BYTES, "it is larger than 32MiB; split it");

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use regex_lite::Regex;
 use unicode_width::UnicodeWidthChar;
 
-use crate::pattern;
+use crate::pattern::pattern;
 
 /// The most lines that one quoted cell may span. A quote that is never closed must not swallow the rest.
 const MAX_CELL_LINES: usize = 100;

@@ -3,12 +3,12 @@
 use regex_lite::Regex;
 
 /// The value of a `static NAME: LazyLock<Regex>`.
-#[macro_export]
 macro_rules! pattern {
     ($source:literal) => {
         std::sync::LazyLock::new(|| $crate::pattern::compile($source))
     };
 }
+pub(crate) use pattern;
 
 #[expect(clippy::expect_used, reason = "the patterns are literals, and the tests use every one")]
 pub(crate) fn compile(source: &'static str) -> Regex {

@@ -11,8 +11,9 @@ use regex_lite::Regex;
 pub(super) use self::unused::mentions_time;
 use super::Asked;
 use super::header::{self, Role, Side};
+use crate::address;
+use crate::pattern::pattern;
 use crate::time::{Clock, Moment, Shape, Zone};
-use crate::{address, pattern};
 
 /// Indexes into a row.
 #[derive(Debug, Default)]
