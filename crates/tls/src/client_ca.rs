@@ -6,12 +6,9 @@ use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use yasna::{ASN1Result, BERReader, Tag};
+use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
 use crate::{Error, Pem, provider};
-
-const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
-const ORGANIZATION: &[u64] = &[2, 5, 4, 10];
 
 /// The authorities that vouch for clients.
 #[derive(Debug)]
@@ -42,40 +39,22 @@ impl ClientCa {
             ) => "is not from a trusted authority".to_owned(),
             other => format!("is not valid: {other}"),
         })?;
-        let subject = subject(own).ok().filter(|subject| !subject.common_name.is_empty());
+        let (_, own) = X509Certificate::from_der(own).map_err(|cause| format!("is not valid: {cause}"))?;
+        let subject = Some(Subject::of(&own)).filter(|subject| !subject.common_name.is_empty());
         subject.ok_or_else(|| "has no common name".to_owned())
     }
 }
 
-/// RFC 5280, section 4.1.
-pub(crate) fn subject(certificate: &[u8]) -> ASN1Result<Subject> {
-    let to_be_signed = yasna::parse_der(certificate, elements)?.into_iter().next().unwrap_or_default();
-    let fields = yasna::parse_der(&to_be_signed, elements)?;
-    let has_version =
-        fields.first().is_some_and(|first| is_tagged(first, Tag::context(0)).unwrap_or_default());
-    let name = fields.get(4 + usize::from(has_version)).map_or(&[][..], Vec::as_slice);
-    let mut subject = Subject::default();
-    let mut attribute = |reader: BERReader| {
-        reader.read_sequence(|pair| {
-            let (kind, value) = (pair.next().read_oid()?, pair.next().read_tagged_der()?);
-            let text = String::from_utf8(value.value().to_vec()).ok().filter(|text| !text.contains('\0'));
-            match (kind.components().as_slice(), text) {
-                (COMMON_NAME, text) => subject.common_name = text.unwrap_or_default(),
-                (ORGANIZATION, text) => subject.organizations.extend(text),
-                _ => {}
-            }
-            Ok(())
-        })
-    };
-    // As BER, since some issuers do not sort a set.
-    yasna::parse_ber(name, |name| name.read_sequence_of(|set| set.read_set_of(&mut attribute)))?;
-    Ok(subject)
-}
-
-pub(crate) fn elements(sequence: BERReader) -> ASN1Result<Vec<Vec<u8>>> {
-    sequence.collect_sequence_of(|element| element.read_der())
-}
-
-pub(crate) fn is_tagged(element: &[u8], tag: Tag) -> ASN1Result<bool> {
-    Ok(yasna::parse_der(element, |reader| reader.read_tagged_der())?.tag() == tag)
+impl Subject {
+    /// Of several common names the last counts, as it does for Kubernetes.
+    pub(crate) fn of(certificate: &X509Certificate) -> Self {
+        let text = |attribute: &AttributeTypeAndValue| {
+            str::from_utf8(attribute.as_slice()).ok().filter(|text| !text.contains('\0')).map(str::to_owned)
+        };
+        let name = certificate.subject();
+        Self {
+            common_name: name.iter_common_name().last().and_then(text).unwrap_or_default(),
+            organizations: name.iter_organization().filter_map(text).collect(),
+        }
+    }
 }
