@@ -257,36 +257,13 @@ fn persist(
 
 #[cfg(test)]
 mod tests {
-    use podwire_model::{Direction, Identity, Kind, Outcome, Party, Proto, Record};
+    use podwire_model::Record;
 
     use super::*;
 
     fn round(changes: usize) -> Round {
-        let (party, at) = (Party::new(Identity::of_kind(Kind::Unknown).into()), read_clock());
-        let record = Record {
-            id: FlowId(1),
-            start: at.timestamp(),
-            end: None,
-            cluster: None,
-            node: "n1".into(),
-            proto: Proto::TCP,
-            direction: Direction::Out,
-            outcome: Outcome::Established,
-            owner: party.clone(),
-            local: "10.244.1.2:47244".parse().unwrap(),
-            remote: "192.0.2.1:80".parse().unwrap(),
-            outside: None,
-            backend: None,
-            origin: None,
-            peer: party,
-            dns: None,
-            counts: None,
-            unresolved: false,
-            peer_unresolved: false,
-            outside_unknown: false,
-            backend_unknown: false,
-            tunnel: false,
-        };
+        let at = read_clock();
+        let record = Record { start: at.timestamp(), ..Record::blank() };
         let changes = vec![Change { record, last_seen: at.timestamp(), anchor: None }; changes];
         Round { changes, gaps: Vec::new(), still_open: None, addresses: None, at, is_awaited: false }
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod connections;
 mod coverage;
+mod decoder;
 mod remains;
 mod replica;
 mod rollup;
@@ -14,8 +15,9 @@ use std::time::Duration;
 use podwire_export::Failure;
 use podwire_model::{Filter, Record, Scope, SourceStatus, Window};
 
-use self::connections::{Connections, Decoder};
+use self::connections::Connections;
 pub use self::coverage::{NodeCoverage, Survey};
+use self::decoder::Decoder;
 pub use self::whois::Answers;
 use crate::Settings;
 use crate::server::{Rows, Server};

@@ -31,7 +31,7 @@ use crate::server::Server;
 use crate::sql::Query;
 use crate::storage::{Setting, read_settings};
 use crate::tables::{
-    COVERAGE, CoverageRow, FLOWS, FlowRow, HOUR_MILLIS, HOURLY, HourRow, Note, Origin, needs_marks,
+    COVERAGE, CoverageRow, FLOWS, FlowRow, HOUR_MILLIS, HOURLY, HourRow, MARKS, Note, Origin, needs,
 };
 use crate::{Settings, native};
 
@@ -101,8 +101,9 @@ impl Inserter {
     async fn attempt(&mut self, delivery: &Delivery) -> Result<(), Failure> {
         self.is_in_doubt.get_or_insert(delivery.is_repeat || delivery.after == 0);
         // The columns may have been added since.
-        let wants_marks = self.layout.lacks_marks.is_some() && all_rows(delivery).any(needs_marks);
-        let was_prepared = std::mem::take(&mut self.is_prepared) && !wants_marks;
+        let wants_columns = self.layout.lacking.is_some()
+            && all_rows(delivery).any(|row| needs(row, |column| self.layout.lacks(column)));
+        let was_prepared = std::mem::take(&mut self.is_prepared) && !wants_columns;
         let is_quiet = || {
             let has_rows = delivery.idle.is_some() || !delivery.portion.rows.is_empty();
             !has_rows && self.known.resend.is_none() && self.notes.after(delivery, &[], now()).0.is_empty()
@@ -217,8 +218,9 @@ impl Inserter {
         }
         // A new cursor reads again what ClickHouse has, and must not make it seem to have less.
         news.retain(|note| note.kind != "covered" || through >= self.known.seq);
-        if self.layout.lacks_marks.is_some() {
-            news.extend(unmarked(all_rows(delivery).filter(|row| needs_marks(row))));
+        if self.layout.lacking.is_some() {
+            let is_lacking = |column: &str| MARKS.contains(&column) && self.layout.lacks(column);
+            news.extend(unmarked(all_rows(delivery).filter(|row| needs(row, is_lacking))));
         }
         let mut news: Vec<_> = news.into_iter().map(|note| (note, through)).collect();
         if !rows.is_empty() || self.known.resend.is_some() {
@@ -320,8 +322,7 @@ impl Inserter {
     }
 
     async fn insert_flows(&self, rows: &[FlowRow], token: Option<u64>) -> Result<(), Failure> {
-        let columns = if self.layout.lacks_marks.is_some() { FLOWS.without_marks() } else { &FLOWS.columns };
-        self.insert(FLOWS.name, columns, rows, token).await
+        self.insert(FLOWS.name, &FLOWS.columns, rows, token).await
     }
 
     /// Rows with no `token` do no harm if they land twice.
@@ -344,8 +345,10 @@ impl Inserter {
         let mut settings: Vec<(&str, &str)> = storage.insert_settings(version);
         settings.extend(id.as_deref().map(|id| ("query_id", id)));
         settings.extend(storage.takes_tokens(version).then_some(("insert_deduplication_token", &*token)));
+        let columns =
+            Vec::from_iter(columns.iter().filter(|it| table != FLOWS.name || !self.layout.lacks(&it.name)));
         let names: Vec<_> = columns.iter().map(|column| format!("`{}`", column.name)).collect();
-        self.server.insert(table, &names.join(","), &native::block(columns, rows), &settings).await
+        self.server.insert(table, &names.join(","), &native::block(&columns, rows), &settings).await
     }
 
     /// An insert runs on after its connection is lost, and the server refuses any query of its id until it ends.
@@ -396,7 +399,7 @@ impl Sink for Inserter {
     }
 
     fn warning(&self) -> Option<Failure> {
-        self.layout.lacks_marks.clone().or_else(|| self.rights_warning())
+        self.layout.lacking.clone().map(|(_, failure)| failure).or_else(|| self.rights_warning())
     }
 
     /// With these, an open connection always has a row in the last hour, and a query need look no further back.

@@ -89,7 +89,7 @@ impl Type {
 }
 
 /// `rows` is not empty.
-pub(crate) fn block<Row>(columns: &[Column<Row>], rows: &[Row]) -> Vec<u8> {
+pub(crate) fn block<Row>(columns: &[&Column<Row>], rows: &[Row]) -> Vec<u8> {
     let mut out = Vec::new();
     put_length(&mut out, columns.len());
     put_length(&mut out, rows.len());

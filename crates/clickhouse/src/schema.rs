@@ -9,7 +9,7 @@ use crate::native::Type;
 use crate::server::{ACCESS_DENIED, Row, Server, code};
 use crate::sql::Query;
 use crate::storage::Storage;
-use crate::tables::{ADDRESSES, COVERAGE, FLOWS, HOURLY, MARKS, Table};
+use crate::tables::{ADDRESSES, COVERAGE, FLOWS, HOURLY, Table, is_added};
 
 /// Earlier ones lack deduplication tokens, or the SQL of the queries.
 const OLDEST_VERSION: (u32, u32) = (24, 3);
@@ -40,8 +40,8 @@ pub(crate) struct Layout {
     pub(crate) tables: Vec<(String, Storage)>,
     /// The TTL of each table that has one in days, or none at all.
     pub(crate) days: HashMap<String, u32>,
-    /// Why `flows` is without the [`MARKS`].
-    pub(crate) lacks_marks: Option<Failure>,
+    /// The columns that `flows` is without, and why.
+    pub(crate) lacking: Option<(Vec<&'static str>, Failure)>,
 }
 
 struct Found {
@@ -53,13 +53,17 @@ struct Found {
 }
 
 impl Layout {
+    pub(crate) fn lacks(&self, column: &str) -> bool {
+        self.lacking.as_ref().is_some_and(|(names, _)| names.contains(&column))
+    }
+
     pub(crate) fn storage(&self, table: &str) -> Storage {
         self.tables.iter().find(|(name, _)| name == table).map_or(Storage::Front, |(_, storage)| *storage)
     }
 }
 
-/// Changes nothing, and needs no right to, where the tables have every column. It does without the marks if they
-/// cannot be added.
+/// Changes nothing, and needs no right to, where the tables have every column. It does without the later
+/// columns of `flows` if they cannot be added.
 pub(crate) async fn prepare(server: &Server, ttl: Duration) -> Result<Layout, Failure> {
     let version = check_version(server).await?;
     let (tables, mut found) = (definitions(server.database(), ttl), find(server).await?);
@@ -80,8 +84,8 @@ pub(crate) async fn prepare(server: &Server, ttl: Duration) -> Result<Layout, Fa
         let missing: Vec<_> =
             columns.filter(|(name, _)| !found.columns.iter().any(|it| it == name)).collect();
         match add_columns(server, &found, &missing).await {
-            Err(failure) if missing.iter().all(|(name, _)| MARKS.contains(name)) => {
-                layout.lacks_marks = Some(failure);
+            Err(failure) if found.name == FLOWS.name && missing.iter().all(|(name, _)| is_added(name)) => {
+                layout.lacking = Some((missing.iter().map(|(name, _)| *name).collect(), failure));
             }
             added => added?,
         }
@@ -238,4 +242,20 @@ fn define<Row>(
         lines.join(",\n    ")
     );
     Definition { name: table.name, columns, create }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_released_tables_only_gain_columns() {
+        let now = schema("podwire", Duration::from_secs(30 * 86_400));
+        let is_added = |line: &&str| line.split('`').nth(1).is_some_and(is_added);
+        let released = include_str!("../tests/fleet/format-1.sql");
+        assert_eq!(
+            Vec::from_iter(now.lines().filter(|line| !is_added(line))),
+            Vec::from_iter(released.lines())
+        );
+    }
 }

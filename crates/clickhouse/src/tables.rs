@@ -5,7 +5,8 @@
 use std::sync::{Arc, LazyLock};
 
 use podwire_export::{Charge, Pair, Traffic};
-use podwire_model::{Counts, Endpoint, Identity, Party, Record, Timestamp};
+use podwire_model::export::{self, Export, Field, PartyField, Role};
+use podwire_model::{self as model, Record, Timestamp, Value};
 use podwire_store::Sealed;
 
 use crate::native::{Cell, Column, Type};
@@ -13,8 +14,7 @@ use crate::native::{Cell, Column, Type};
 /// Every address of a row. A query finds its index only by this very expression.
 pub(crate) const ADDRESSES: &str = "[local_ip, remote_ip, outside_ip, backend_ip, origin_ip]";
 
-/// The last columns of `flows`, which the first release's tables lack. Few nodes ever set them, so readers and
-/// inserts can do without.
+/// A row that is stored without these would pass for sure.
 pub(crate) const MARKS: [&str; 2] = ["outside_unknown", "backend_unknown"];
 
 /// What a row of `hourly` spans.
@@ -76,94 +76,77 @@ impl Note {
     }
 }
 
-type IdentityText = fn(&Identity) -> &Option<String>;
-
-/// The names of an owner and of a peer that have columns of their own.
-pub(crate) const IDENTITY_TEXTS: [(&str, IdentityText); 10] = [
-    ("namespace", |who| &who.namespace),
-    ("name", |who| &who.name),
-    ("uid", |who| &who.uid),
-    ("container", |who| &who.container),
-    ("workload", |who| &who.workload),
-    ("workload_kind", |who| &who.workload_kind),
-    ("service", |who| &who.service),
-    ("service_namespace", |who| &who.service_namespace),
-    ("zone", |who| &who.zone),
-    ("region", |who| &who.region),
-];
-
+/// The record's fields, with the columns that only a row has in their released places among them.
 pub(crate) static FLOWS: LazyLock<Table<FlowRow>> = LazyLock::new(|| {
-    let number =
-        |name, kind, value: fn(&FlowRow) -> u64| Column::new(name, kind, move |row| Cell::Number(value(row)));
+    let rising = |name, value: fn(&FlowRow) -> u64| {
+        Column::new(name, Type::UInt64, move |row| Cell::Number(value(row))).rising()
+    };
     let flag = |name, value: fn(&FlowRow) -> bool| {
         Column::new(name, Type::Bool, move |row| Cell::Number(value(row).into()))
     };
     let time = |name, value: fn(&FlowRow) -> Timestamp| {
         Column::new(name, Type::Time, move |row| Cell::Time(value(row)))
     };
-    let mut columns = vec![
-        text("node", |row: &FlowRow| &row.origin.node),
-        number("history", Type::UInt64, |row| row.origin.history).rising(),
-        number("seq", Type::UInt64, |row| row.sealed.interval.seq).rising(),
-        number("id", Type::UInt64, |row| row.record().id.0).rising(),
-        flag("first", |row| row.sealed.is_first),
-        flag("final", |row| row.sealed.interval.is_final),
-        flag("heartbeat", |row| row.is_heartbeat),
-        time("start", |row| row.record().start),
-        time("end", |row| row.record().end.unwrap_or_default()),
-        time("last_seen", |row| row.sealed.last_seen),
-        time("earliest", |row| row.sealed.earliest),
-        time("latest", |row| row.sealed.latest),
-        text("cluster", |row: &FlowRow| row.record().cluster.as_deref().unwrap_or_default()),
-        Column::new("proto", Type::Text, |row: &FlowRow| Cell::Text(row.record().proto.to_string().into())),
-        text("direction", |row: &FlowRow| row.record().direction.name()),
-        text("outcome", |row: &FlowRow| row.record().outcome.name()),
-        text("dns", |row: &FlowRow| row.record().dns.as_deref().unwrap_or_default()),
-        flag("unresolved", |row| row.record().unresolved),
-        flag("peer_unresolved", |row| row.record().peer_unresolved),
-        flag("tunnel", |row| row.record().tunnel),
-        flag("counted", |row| row.record().counts.is_some()),
-        number("tx_bytes", Type::UInt64, |row| row.counts().tx_bytes),
-        number("rx_bytes", Type::UInt64, |row| row.counts().rx_bytes),
-        number("tx_packets", Type::UInt64, |row| row.counts().tx_packets),
-        number("rx_packets", Type::UInt64, |row| row.counts().rx_packets),
-    ];
-    for (place, name) in ENDS.into_iter().enumerate() {
-        let end = move |row: &FlowRow| ends(row.record())[place];
-        let port = move |row: &FlowRow| end(row).and_then(|end| end.port).unwrap_or(0).into();
-        columns.push(Column::new(format!("{name}_ip"), Type::Address, move |row| {
-            Cell::Address(end(row).map(|end| end.ip))
-        }));
-        columns.push(Column::new(format!("{name}_port"), Type::UInt16, move |row| Cell::Number(port(row))));
+    let mut columns = Vec::new();
+    for (name, field) in Export::ClickHouse.fields() {
+        columns.push(record_column(name, *field));
+        columns.extend(match name.as_str() {
+            "node" => {
+                vec![
+                    rising("history", |row| row.origin.history),
+                    rising("seq", |row| row.sealed.interval.seq),
+                ]
+            }
+            "id" => vec![
+                flag("first", |row| row.sealed.is_first),
+                flag("final", |row| row.sealed.interval.is_final),
+                flag("heartbeat", |row| row.is_heartbeat),
+            ],
+            "end" => vec![
+                time("last_seen", |row| row.sealed.last_seen),
+                time("earliest", |row| row.sealed.earliest),
+                time("latest", |row| row.sealed.latest),
+            ],
+            "tunnel" => vec![flag("counted", |row| row.record().counts.is_some())],
+            _ => Vec::new(),
+        });
     }
-    for (side, prefix) in ["owner", "peer"].into_iter().enumerate() {
-        let name = |name: &str| format!("{prefix}_{name}");
-        columns.push(text(name("kind"), move |row: &FlowRow| row.party(side).identity.kind.name()));
-        columns.extend(IDENTITY_TEXTS.map(|(field, value)| {
-            text(name(field), move |row: &FlowRow| {
-                value(&row.party(side).identity).as_deref().unwrap_or_default()
-            })
-        }));
-        columns.extend([
-            text(name("identity"), move |row: &FlowRow| &row.identities[side]),
-            text(name("process"), move |row: &FlowRow| {
-                row.party(side).process.as_deref().unwrap_or_default()
-            }),
-            text(name("node"), move |row: &FlowRow| row.party(side).node.as_deref().unwrap_or_default()),
-            Column::new(name("pid"), Type::UInt32, move |row: &FlowRow| {
-                Cell::Number(row.party(side).pid.unwrap_or(0).into())
-            }),
-            Column::new(name("watched"), Type::Bool, move |row: &FlowRow| {
-                Cell::Number(row.party(side).watched.into())
-            }),
-        ]);
-    }
-    columns.extend([
-        flag(MARKS[0], |row| row.record().outside_unknown),
-        flag(MARKS[1], |row| row.record().backend_unknown),
-    ]);
     Table { name: "flows", columns }
 });
+
+fn record_column(name: &str, field: Field) -> Column<FlowRow> {
+    let kind = column_type(field);
+    let column = match field {
+        Field::Column(model::Column::Node) => text(name, |row: &FlowRow| &row.origin.node),
+        Field::Party(role) => text(name, move |row: &FlowRow| &row.identities[role as usize]),
+        _ => Column::new(name, kind, move |row: &FlowRow| match (field.get(row.record()), kind) {
+            (export::Cell::Flag(flag), _) => Cell::Number(flag.into()),
+            (export::Cell::Number(number) | export::Cell::Id(model::FlowId(number)), _) => {
+                Cell::Number(number)
+            }
+            (export::Cell::Time(time), _) => Cell::Time(time),
+            (export::Cell::Address(ip), _) => Cell::Address(Some(ip)),
+            (export::Cell::Text(text), _) => Cell::Text(text),
+            (_, Type::Text) => Cell::Text("".into()),
+            (_, Type::Address) => Cell::Address(None),
+            _ => Cell::Number(0),
+        }),
+    };
+    if field.value_type() == model::Type::Id { column.rising() } else { column }
+}
+
+fn column_type(field: Field) -> Type {
+    let holds = |number: u64| field.set(&mut Record::blank(), &Value::Number(number)).is_some();
+    match field.value_type() {
+        model::Type::Flag => Type::Bool,
+        model::Type::Number | model::Type::Id if holds(1 << 32) => Type::UInt64,
+        model::Type::Number | model::Type::Id if holds(1 << 16) => Type::UInt32,
+        model::Type::Number | model::Type::Id => Type::UInt16,
+        model::Type::Time => Type::Time,
+        model::Type::Address => Type::Address,
+        model::Type::Word | model::Type::Text | model::Type::Party => Type::Text,
+    }
+}
 
 pub(crate) static HOURLY: LazyLock<Table<HourRow>> = LazyLock::new(|| {
     let number =
@@ -213,12 +196,7 @@ pub(crate) static COVERAGE: LazyLock<Table<CoverageRow>> = LazyLock::new(|| {
     Table { name: "coverage", columns }
 });
 
-/// In the order of [`ends`].
 pub(crate) const ENDS: [&str; 5] = ["local", "remote", "outside", "backend", "origin"];
-
-fn ends(record: &Record) -> [Option<Endpoint>; 5] {
-    [Some(record.local), Some(record.remote), record.outside, record.backend, record.origin]
-}
 
 fn text<Row>(name: impl Into<String>, value: impl Fn(&Row) -> &str + Send + Sync + 'static) -> Column<Row> {
     Column::new(name, Type::Text, move |row| Cell::Text(value(row).into()))
@@ -228,30 +206,51 @@ impl FlowRow {
     fn record(&self) -> &Record {
         &self.sealed.interval.record
     }
+}
 
-    fn counts(&self) -> Counts {
-        self.record().counts.unwrap_or_default()
-    }
+/// The last columns of `flows`, from the [`MARKS`] on. A table may lack them, since an agent's user may not be allowed
+/// to add them, and a hub may be upgraded first. Readers and inserts then do without.
+pub(crate) fn added_fields() -> impl Iterator<Item = &'static (String, Field)> {
+    Export::ClickHouse.fields().iter().skip_while(|(name, _)| name != MARKS[0])
+}
 
-    fn party(&self, side: usize) -> &Party {
-        [&self.record().owner, &self.record().peer][side]
+pub(crate) fn is_added(column: &str) -> bool {
+    added_fields().any(|(name, _)| name == column)
+}
+
+/// Reads each of the [`added_fields`] as `added_NAME`. In a table that lacks one, `COLUMNS` gives nothing.
+pub(crate) fn read_added() -> String {
+    let read = |(name, field): &(String, Field)| {
+        format!("tupleElement(tuple(COLUMNS('^{name}$'), {}), 1) AS added_{name}", empty(*field))
+    };
+    Vec::from_iter(added_fields().map(read)).join(", ")
+}
+
+/// What a column holds where its value is unknown, in SQL.
+pub(crate) fn empty(field: Field) -> &'static str {
+    match column_type(field) {
+        Type::Text => "''",
+        Type::Bool => "false",
+        Type::Time => "toDateTime64(0, 3, 'UTC')",
+        Type::Address => "toIPv6('::')",
+        _ => "0",
     }
 }
 
-/// What reads one of the [`MARKS`]. It is false in a table that lacks the column, where `COLUMNS` gives nothing.
-pub(crate) fn mark(name: &str) -> String {
-    format!("toBool(or(0, 0, COLUMNS('^{name}$')))")
+/// The fields of a party that have columns, such as `peer_name`.
+pub(crate) fn party_fields() -> impl Iterator<Item = PartyField> {
+    Export::ClickHouse.fields().iter().filter_map(|(_, field)| match field {
+        Field::OfParty(Role::Peer, field) => Some(*field),
+        _ => None,
+    })
 }
 
-pub(crate) fn needs_marks(sealed: &Sealed) -> bool {
-    sealed.interval.record.outside_unknown || sealed.interval.record.backend_unknown
+/// Whether a row has a value in an added column for which `is_lacking`.
+pub(crate) fn needs(sealed: &Sealed, is_lacking: impl Fn(&str) -> bool) -> bool {
+    added_fields().any(|(name, field)| is_lacking(name) && field.get(&sealed.interval.record).applies())
 }
 
 impl<Row> Table<Row> {
-    pub(crate) fn without_marks(&self) -> &[Column<Row>] {
-        &self.columns[..self.names().take_while(|name| !MARKS.contains(name)).count()]
-    }
-
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.columns.iter().map(|column| column.name.as_str())
     }

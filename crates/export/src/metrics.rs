@@ -1,9 +1,9 @@
 //! Prometheus metrics: traffic by pair of workloads, and the agent's own health.
 
+mod page;
 mod saved;
 mod series;
 mod server;
-mod text;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use podwire_model::Status;
 use podwire_store::Start;
 use tokio::time::Instant;
 
+use self::page::Page;
 use self::saved::Saved;
 use self::series::Series;
 pub use self::series::SeriesLimits;
@@ -55,7 +56,7 @@ impl Metrics {
 
     /// In the text format, version 0.0.4.
     pub fn render(&self, status: &Status) -> String {
-        let mut page = text::Page::default();
+        let mut page = Page::new();
         page.traffic(&mut self.series.lock());
         page.health(status);
         page.access(true);
@@ -67,7 +68,7 @@ impl Metrics {
         for (number, export) in (1..).zip(&mut status.exports) {
             export.name = format!("{}-{number}", export.name.split([':', '+']).next().unwrap_or_default());
         }
-        let mut page = text::Page::default();
+        let mut page = Page::new();
         page.health(&status);
         page.access(false);
         page.finish()

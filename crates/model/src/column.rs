@@ -1,9 +1,16 @@
 //! The record's columns. Whatever stores or exports records goes by this table.
 
+mod export;
+mod field;
+mod party;
 mod value;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
+pub use self::export::Export;
+pub use self::field::{Cell, Field};
+pub use self::party::{PartyField, Role};
 use self::value::{Slot, count, ip, port};
 pub use self::value::{Type, Value};
 use crate::{Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp};
@@ -112,23 +119,28 @@ impl Record {
     /// Holds nothing, until its columns are set.
     pub fn blank() -> Self {
         let nobody = Party::new(Identity::of_kind(Kind::Unknown).into());
+        Self::between("".into(), nobody.clone(), nobody)
+    }
+
+    /// The same with a node and its two parties, and so without allocating.
+    pub fn between(node: Arc<str>, owner: Party, peer: Party) -> Self {
         let nowhere = Endpoint { ip: Ipv4Addr::UNSPECIFIED.into(), port: None };
         Self {
             id: FlowId(0),
             start: Timestamp::MIN,
             end: None,
             cluster: None,
-            node: "".into(),
+            node,
             proto: Proto::TCP,
             direction: Direction::Unknown,
             outcome: Outcome::Established,
-            owner: nobody.clone(),
+            owner,
             local: nowhere,
             remote: nowhere,
             outside: None,
             backend: None,
             origin: None,
-            peer: nobody,
+            peer,
             dns: None,
             counts: None,
             unresolved: false,
@@ -141,17 +153,16 @@ impl Record {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
+    use super::party::tests::full_party;
     use super::*;
     use crate::record::tests::example;
 
-    #[test]
-    fn the_columns_hold_every_field() {
+    /// Without `..`, so that a new field must be given a value here, which only its column carries over.
+    pub(crate) fn full_record() -> Record {
         let end = |text: &str| text.parse().ok();
-        let Record { id, start, node, direction, owner, local, remote, outside, peer, counts, .. } =
-            example();
-        // Without `..`, so that a new field must be given a value here, which only its column carries over.
-        let full = Record {
+        let Record { id, start, node, direction, owner, local, remote, outside, counts, .. } = example();
+        Record {
             id,
             start,
             end: Some(start),
@@ -166,7 +177,7 @@ mod tests {
             outside,
             backend: end("[fd00::2]:8080"),
             origin: end("198.51.100.7"),
-            peer: Party { pid: Some(7), watched: true, ..peer },
+            peer: full_party(),
             dns: Some("api.example".into()),
             counts,
             unresolved: true,
@@ -174,9 +185,13 @@ mod tests {
             outside_unknown: true,
             backend_unknown: true,
             tunnel: true,
-        };
+        }
+    }
+
+    #[test]
+    fn the_columns_hold_every_field() {
         let mut copy = Record::blank();
-        for source in [full, Record { counts: None, outside: None, ..example() }] {
+        for source in [full_record(), Record { counts: None, outside: None, ..example() }] {
             Column::ALL.iter().for_each(|column| column.set(&mut copy, &column.get(&source)).unwrap());
             assert_eq!(copy, source);
         }

@@ -19,11 +19,13 @@ mod profile;
 mod range;
 mod reach;
 mod record;
+mod render;
 mod scope;
 mod selector;
 pub mod sockets;
 mod status;
 pub mod survey;
+pub mod text;
 mod time;
 mod whois;
 
@@ -41,6 +43,7 @@ pub use profile::{PASSING_LABELS, PeerNetwork, Profile};
 pub use range::{NamedRange, Ranges};
 pub use reach::Reach;
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
+pub use render::{Renderer, Syntax};
 pub use scope::Scope;
 pub use selector::{LabelTest, Selector, is_label_key, is_label_value};
 pub use status::{ClusterStatus, ExportStatus, Health, Losses, SourceStatus, Status};
@@ -49,6 +52,11 @@ pub use whois::{
     Answer, Doubt, Fit, Holder, Inquiry, Match, Matches, OwnerKey, PublicAddress, Question, Reading, Tenure,
     Verdict, When,
 };
+
+/// The record's columns as each export shows them.
+pub mod export {
+    pub use crate::column::{Cell, Export, Field, PartyField, Role};
+}
 
 /// Text that is not in the form that its place needs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -11,6 +11,8 @@ pub(crate) mod text;
 use std::collections::BTreeSet;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write};
 
+use podwire_model::text::{escape_json, is_plain, push_csv_cell};
+use podwire_model::{Record, Renderer};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub(crate) use self::layout::{Column, Need};
@@ -80,13 +82,29 @@ impl Stdout {
     }
 
     pub(crate) fn json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
-        writeln!(self, "{}", text::json(&serde_json::to_string(value)?))
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        self.lines(&line)
     }
 
     pub(crate) fn csv(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<()> {
-        let mut row = csv::WriterBuilder::new().buffer_capacity(512).from_writer(Vec::new());
-        row.write_record(cells.into_iter().map(|cell| text::csv(cell.as_ref())))?;
-        self.write_all(&row.into_inner().map_err(csv::IntoInnerError::into_error)?)
+        self.row(CsvRow::default().cells(cells))
+    }
+
+    pub(crate) fn row(&mut self, CsvRow(mut line): CsvRow) -> io::Result<()> {
+        line.pop();
+        line.push(b'\n');
+        self.write_all(&line)
+    }
+
+    /// Whole lines of JSON, or of CSV whose cells have been escaped.
+    pub(crate) fn lines(&mut self, lines: &[u8]) -> io::Result<()> {
+        if is_plain(lines) {
+            return self.write_all(lines);
+        }
+        String::from_utf8_lossy(lines)
+            .split_terminator('\n')
+            .try_for_each(|line| writeln!(self, "{}", escape_json(line)))
     }
 
     /// Notices a closed pipe while there is nothing to write, as in `flows -f | head -1`.
@@ -95,6 +113,26 @@ impl Stdout {
         let ready = rustix::event::poll(&mut polled, Some(&Timespec::default())).is_ok();
         let closed = ready && polled[0].revents().intersects(PollFlags::ERR | PollFlags::HUP);
         if closed { Err(ErrorKind::BrokenPipe.into()) } else { Ok(()) }
+    }
+}
+
+/// Cells of CSV, each with a comma after it.
+#[derive(Clone, Default)]
+pub(crate) struct CsvRow(Vec<u8>);
+
+impl CsvRow {
+    pub(crate) fn cells(mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        for cell in cells {
+            push_csv_cell(&mut self.0, cell.as_ref());
+            self.0.push(b',');
+        }
+        self
+    }
+
+    pub(crate) fn record(mut self, renderer: &mut Renderer, record: &Record) -> Self {
+        renderer.write(record, &mut self.0);
+        self.0.push(b',');
+        self
     }
 }
 

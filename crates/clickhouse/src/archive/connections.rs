@@ -1,19 +1,14 @@
-//! Joins rows into connections in SQL, and reads them back as records.
+//! Joins rows into connections in SQL.
 
-use std::collections::HashMap;
-use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_model::{
-    Counts, Endpoint, Filter, FlowId, Identity, Party, Proto, Record, Scope, Timestamp, Window,
-};
+use podwire_model::{Column, Counts, Filter, Merge, Scope, Window};
 
 use super::included;
 use crate::server::Row;
 use crate::sql::view::View;
 use crate::sql::{Query, scope};
-use crate::tables::{ENDS, FLOWS, MARKS, mark};
+use crate::tables::{FLOWS, is_added, read_added};
 
 /// An open connection has a row in every span this long: twice `notes::REFRESH`, and some slack.
 pub(super) const LOOK_BACK: Duration = Duration::from_secs(3600);
@@ -23,7 +18,6 @@ const PIECES: &str = "arrayPushBack(
     groupArrayIf((r.last_seen, r.tx_bytes, r.rx_bytes, r.tx_packets, r.rx_packets, false), r.is_counted),
     (min(r.start), 0, 0, 0, 0, true)) AS pieces";
 const ONE_ROWS_PIECES: &str = "[(r.last_seen, tx_bytes, rx_bytes, tx_packets, rx_packets, false), (r.start, 0, 0, 0, 0, true)] AS pieces";
-const MAX_IDENTITIES: usize = 10_000;
 
 pub(super) struct Connections;
 
@@ -115,112 +109,42 @@ impl Connections {
                     .to_owned()
             }
             "counted" => "max(r.counted) AS counted".to_owned(),
-            _ if MARKS.contains(&name) => format!("argMax(r.is_{name}, r.seq * 2 + r.heartbeat) AS {name}"),
-            _ if COUNTS.contains(&name) => format!("sumIf(r.{name}, r.is_counted) AS {name}"),
+            _ if is_summed(name) => format!("sumIf({}, r.is_counted) AS {name}", stored(name)),
             // With a tuple in the place of this number, the server takes six times as long.
-            _ => format!("argMax(r.`{name}`, r.seq * 2 + r.heartbeat) AS `{name}`"),
+            _ => format!("argMax({}, r.seq * 2 + r.heartbeat) AS `{name}`", stored(name)),
         };
         let columns: Vec<_> = FLOWS.names().map(column).chain(more.map(str::to_owned)).collect();
         format!(
             "(SELECT {}, maxIf(r.last_seen, r.first) AS first_seen
               FROM (SELECT *, {}, {counted} AS is_counted FROM flows WHERE {rows}) AS r GROUP BY node, id)",
             columns.join(", "),
-            marks()
+            read_added()
         )
     }
 
     /// The same for connections of one row each.
     fn single(rows: &str, counted: &str, more: Option<&str>) -> String {
-        let column = |name: &str| match COUNTS.contains(&name) {
-            true => format!("if({counted}, r.{name}, 0) AS {name}"),
-            false if MARKS.contains(&name) => format!("r.is_{name} AS {name}"),
+        let column = |name: &str| match is_summed(name) {
+            true => format!("if({counted}, {}, 0) AS {name}", stored(name)),
+            false if is_added(name) => format!("{} AS `{name}`", stored(name)),
             false => format!("`{name}`"),
         };
         let columns: Vec<_> = FLOWS.names().map(column).chain(more.map(str::to_owned)).collect();
         format!(
             "(SELECT {}, last_seen AS first_seen FROM (SELECT *, {} FROM flows WHERE {rows}) AS r)",
             columns.join(", "),
-            marks()
+            read_added()
         )
     }
 }
 
-/// Gives each of the [`MARKS`] a name that begins `is_`.
-pub(super) fn marks() -> String {
-    MARKS.map(|name| format!("{} AS is_{name}", mark(name))).join(", ")
+/// A column of the rows `r`, which have been given [`read_added`].
+fn stored(name: &str) -> String {
+    if is_added(name) { format!("r.added_{name}") } else { format!("r.`{name}`") }
 }
 
-#[derive(Default)]
-pub(super) struct Decoder {
-    identities: HashMap<String, Arc<Identity>>,
-}
-
-impl Decoder {
-    /// What [`record`](Self::record) reads.
-    pub(super) fn columns() -> String {
-        let ends = ENDS.map(|end| format!("{end}_ip, {end}_port")).join(", ");
-        let parties = ["owner", "peer"]
-            .map(|it| format!("{it}_identity, {it}_pid, {it}_process, {it}_node, {it}_watched"));
-        format!(
-            "proto, id, toUnixTimestamp64Milli(start), final, toUnixTimestamp64Milli(end), {ends}, counted, {},
-             cluster, node, direction, outcome, {}, dns, unresolved, peer_unresolved,
-             outside_unknown, backend_unknown, tunnel",
-            COUNTS.join(", "),
-            parties.join(", ")
-        )
-    }
-
-    pub(super) fn record(&mut self, row: &mut Row) -> Option<Record> {
-        let (proto, id, start): (Proto, _, Timestamp) = (row.parsed()?, FlowId(row.number()?), row.time()?);
-        let end = (row.flag()?, row.time()?);
-        let [local, remote, outside, backend, origin] = ENDS.map(|_| {
-            let (ip, port): (IpAddr, _) = (row.parsed()?, u16::try_from(row.number()?).ok()?);
-            Some(Endpoint::new(ip, proto.has_ports().then_some(port)))
-        });
-        let [outside, backend, origin] = [outside?, backend?, origin?]
-            .map(|end| Some(end).filter(|end| end.ip != std::net::Ipv6Addr::UNSPECIFIED));
-        let counts = (row.flag()?, counts(row)?);
-        Some(Record {
-            id,
-            start,
-            end: end.0.then_some(end.1),
-            cluster: known(row)?,
-            node: row.text()?.into(),
-            proto,
-            direction: row.parsed()?,
-            outcome: row.parsed()?,
-            owner: self.party(row)?,
-            peer: self.party(row)?,
-            local: local?,
-            remote: remote?,
-            outside,
-            backend,
-            origin,
-            dns: known(row)?,
-            counts: counts.0.then_some(counts.1),
-            unresolved: row.flag()?,
-            peer_unresolved: row.flag()?,
-            outside_unknown: row.flag()?,
-            backend_unknown: row.flag()?,
-            tunnel: row.flag()?,
-        })
-    }
-
-    fn party(&mut self, row: &mut Row) -> Option<Party> {
-        let json = row.text()?;
-        if self.identities.len() >= MAX_IDENTITIES {
-            self.identities.clear();
-        }
-        let identity = match self.identities.get(&json) {
-            Some(known) => known.clone(),
-            None => {
-                let identity: Arc<Identity> = serde_json::from_str(&json).ok()?;
-                self.identities.entry(json).or_insert(identity).clone()
-            }
-        };
-        let pid = u32::try_from(row.number()?).ok().filter(|pid| *pid != 0);
-        Some(Party { identity, pid, process: known(row)?, node: known(row)?, watched: row.flag()? })
-    }
+fn is_summed(name: &str) -> bool {
+    Column::ALL.iter().any(|column| column.merge() == Merge::Sum && column.name() == name)
 }
 
 /// In the order of [`COUNTS`].
@@ -231,8 +155,4 @@ pub(crate) fn counts(row: &mut Row) -> Option<Counts> {
         tx_packets: row.number()?,
         rx_packets: row.number()?,
     })
-}
-
-fn known(row: &mut Row) -> Option<Option<Arc<str>>> {
-    row.text().map(|text| (!text.is_empty()).then(|| text.into()))
 }

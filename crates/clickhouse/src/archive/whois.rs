@@ -9,11 +9,12 @@ use podwire_model::{
 };
 
 use super::Archive;
-use super::connections::{self, COUNTS, Connections, Decoder, LOOK_BACK};
+use super::connections::{self, COUNTS, Connections, LOOK_BACK};
 use super::coverage::NodeCoverage;
+use super::decoder::Decoder;
 use crate::sql::view::{End, View};
 use crate::sql::{Query, all, any, scope};
-use crate::tables::ADDRESSES;
+use crate::tables::{ADDRESSES, read_added};
 
 /// Owners take turns, each with its nearest in time, so that a flood of one hides no other.
 const MAX_CANDIDATES: usize = 5000;
@@ -172,7 +173,7 @@ impl Archive {
         let found = conditions(question, claims, &mut query).into_iter().map(|condition| {
             format!(
                 "SELECT node, id FROM (SELECT *, {} FROM flows) WHERE {range} AND {condition} AND {concerns}",
-                connections::marks()
+                read_added()
             )
         });
         let rows =
@@ -287,11 +288,11 @@ fn conditions(question: &Question, claims: &[Claim], query: &mut Query) -> Vec<S
         question.peer.map(|peer| is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, query));
     let mut conditions = vec![all(ours.iter().chain(&theirs).cloned())];
     if theirs.is_some() {
-        conditions.push(all(ours.into_iter().chain(["is_backend_unknown".to_owned()])));
+        conditions.push(all(ours.into_iter().chain(["added_backend_unknown".to_owned()])));
     }
     if !claims.is_empty() {
-        let theirs = theirs.map(|theirs| any([theirs, "is_backend_unknown".to_owned()]));
-        conditions.push(all(theirs.into_iter().chain(["is_outside_unknown".to_owned()])));
+        let theirs = theirs.map(|theirs| any([theirs, "added_backend_unknown".to_owned()]));
+        conditions.push(all(theirs.into_iter().chain(["added_outside_unknown".to_owned()])));
     }
     if let Some(ip) = question.address.map(|address| query.address(address.ip)) {
         conditions

@@ -1,9 +1,11 @@
 //! What a caller may see: `podwire_model::Scope` in SQL.
 
 use podwire_model::Scope;
+use podwire_model::export::{Field, Role};
 
 use super::Query;
 use super::view::View;
+use crate::tables::{empty, party_fields};
 
 pub(crate) fn shows(scope: &Scope, namespace: &str, query: &mut Query) -> String {
     let Some(beginnings) = scope.beginnings() else { return "true".into() };
@@ -59,13 +61,13 @@ pub(crate) fn redacted(connections: String, scope: &Scope, query: &mut Query) ->
     let others = [
         ("identity", identity),
         ("node", "c.shown_node".to_owned()),
-        ("pid", "0".to_owned()),
-        ("watched", "false".to_owned()),
         ("unresolved", "toBool(c.peer_unresolved AND c.took_part)".to_owned()),
     ];
-    let emptied =
-        ["uid", "container", "workload", "workload_kind", "process"].map(|field| (field, "''".to_owned()));
-    let columns = names.into_iter().chain(others).chain(emptied);
+    let shown: Vec<_> = names.into_iter().chain(others).collect();
+    // Whatever is not named above is hidden, and so is a field of a later release.
+    let hidden = party_fields().filter(|field| shown.iter().all(|(name, _)| *name != field.name()));
+    let hidden = hidden.map(|field| (field.name(), empty(Field::OfParty(Role::Peer, field)).to_owned()));
+    let columns = shown.iter().cloned().chain(hidden);
     let columns =
         columns.map(|(field, shown)| format!("if(c.is_stranger, {shown}, c.peer_{field}) AS peer_{field}"));
     format!(

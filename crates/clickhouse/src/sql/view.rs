@@ -5,7 +5,7 @@ use std::ops::Index;
 
 use podwire_model::{Field, Kind, Locality, PASSING_LABELS, PRIVATE_RANGES};
 
-use crate::tables::{ENDS, IDENTITY_TEXTS};
+use crate::tables::{ENDS, is_added, party_fields};
 
 const NO_ADDRESS: &str = "toIPv6('::')";
 const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
@@ -196,15 +196,10 @@ fn first_known(one: &str, other: &str) -> String {
 
 impl Party {
     fn with(expression: impl Fn(&str) -> String) -> Self {
-        let others = ["kind", "identity", "process", "node", "pid", "watched"];
-        Self(
-            IDENTITY_TEXTS
-                .iter()
-                .map(|(name, _)| *name)
-                .chain(others)
-                .map(|field| (field, expression(field)))
-                .collect(),
-        )
+        // Filters also run on rows as they are stored, which may lack the added columns.
+        let fields =
+            party_fields().map(|field| field.name()).filter(|name| !is_added(&format!("peer_{name}")));
+        Self(fields.chain(["identity"]).map(|field| (field, expression(field))).collect())
     }
 
     pub(crate) fn of_kind(kind: Kind) -> Self {

@@ -64,7 +64,6 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
     let record = Record {
         id: FlowId(id),
         start,
-        end: None,
         cluster: random.bool().then(|| "prod".into()),
         node: node.into(),
         proto,
@@ -85,6 +84,7 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         outside_unknown: id.is_multiple_of(11),
         backend_unknown: id.is_multiple_of(13),
         tunnel: random.u8(..20) == 0,
+        ..Record::blank()
     };
     if id.is_multiple_of(7) { at_a_service(record) } else { record }
 }

@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use podwire_model::{Direction, Endpoint, Interval, Kind, Party, Proto, Record, Timestamp};
+use podwire_model::export::{Export, Field, Role};
+use podwire_model::{Column, Direction, Interval, Kind, Proto, Record, Timestamp};
 use podwire_store::Sealed;
 
 use super::wire::{Attributes, Fields};
@@ -89,16 +90,20 @@ fn nanos(time: Timestamp) -> u64 {
     time.millis().cast_unsigned().saturating_mul(1_000_000)
 }
 
+/// What a request groups its records by.
+fn is_of_resource(field: Field) -> bool {
+    match field {
+        Field::OfParty(role, field) => role == Role::Owner && field.is_of_identity(),
+        _ => matches!(field, Field::Column(Column::Node | Column::Cluster)),
+    }
+}
+
 fn describe_owner(attributes: &mut Attributes, record: &Record) {
     let who = &*record.owner.identity;
     attributes.text("service.name", Some("podwire"));
-    attributes.text("host.name", Some(&record.node));
-    attributes.text("k8s.cluster.name", record.cluster.as_ref());
-    attributes.text("cloud.availability_zone", who.zone.as_ref());
-    attributes.text("cloud.region", who.region.as_ref());
-    attributes.text("podwire.owner.kind", Some(who.kind));
-    attributes.text("podwire.owner.name", who.name.as_ref());
-    attributes.text("podwire.owner.workload", who.workload.as_ref());
+    for (name, field) in Export::Otlp.fields().iter().filter(|(_, field)| is_of_resource(*field)) {
+        attributes.cell(name, &field.get(record));
+    }
     if who.kind == Kind::Pod {
         attributes.text("k8s.node.name", Some(record.owner.node.as_ref().unwrap_or(&record.node)));
         attributes.text("k8s.namespace.name", who.namespace.as_ref());
@@ -140,54 +145,22 @@ fn log_record(log: &mut Fields, interval: &Interval, stamp: Stamp) {
         Some(record.proto).filter(|proto| [Proto::TCP, Proto::UDP].contains(proto)),
     );
     attributes.text("network.type", Some(if record.local.ip.is_ipv4() { "ipv4" } else { "ipv6" }));
-    for (address, port, end) in [
-        ("source.address", "source.port", Some(source)),
-        ("destination.address", "destination.port", Some(destination)),
-        ("podwire.outside.address", "podwire.outside.port", record.outside),
-        ("podwire.backend.address", "podwire.backend.port", record.backend),
-        ("podwire.origin.address", "podwire.origin.port", record.origin),
-    ] {
-        attributes.text(address, end.map(|Endpoint { ip, .. }| ip));
-        attributes.int(port, end.and_then(|end| end.port));
+    attributes.text("source.address", Some(source.ip));
+    attributes.int("source.port", source.port);
+    attributes.text("destination.address", Some(destination.ip));
+    attributes.int("destination.port", destination.port);
+    for (name, field) in Export::Otlp.fields().iter().filter(|(_, field)| !is_of_resource(*field)) {
+        attributes.cell(name, &field.get(record));
+        if *field == Field::Column(Column::Start) {
+            attributes.text("podwire.from", Some(interval.from));
+            attributes.text("podwire.to", Some(interval.to).filter(|_| is_renewed));
+        } else if *field == Field::Column(Column::End) {
+            attributes.flag("podwire.final", interval.is_final);
+        }
     }
-    attributes.int("process.pid", record.owner.pid);
-    attributes.text("process.executable.name", record.owner.process.as_ref());
-    attributes.text("dns.question.name", record.dns.as_ref());
-    attributes.text("podwire.id", Some(record.id));
-    attributes.text("podwire.proto", Some(record.proto));
-    attributes.text("podwire.direction", Some(record.direction));
-    attributes.text("podwire.outcome", Some(record.outcome));
-    attributes.text("podwire.start", Some(record.start));
-    attributes.text("podwire.from", Some(interval.from));
-    attributes.text("podwire.to", Some(interval.to).filter(|_| is_renewed));
-    attributes.text("podwire.end", record.end);
-    attributes.flag("podwire.final", Some(interval.is_final));
-    attributes.flag("podwire.unresolved", record.unresolved.then_some(true));
-    attributes.flag("podwire.peer_unresolved", record.peer_unresolved.then_some(true));
-    attributes.flag("podwire.outside_unknown", record.outside_unknown.then_some(true));
-    attributes.flag("podwire.backend_unknown", record.backend_unknown.then_some(true));
-    attributes.flag("podwire.tunnel", record.tunnel.then_some(true));
-    attributes.int("podwire.tx_bytes", record.counts.map(|counts| counts.tx_bytes));
-    attributes.int("podwire.rx_bytes", record.counts.map(|counts| counts.rx_bytes));
-    attributes.int("podwire.tx_packets", record.counts.map(|counts| counts.tx_packets));
-    attributes.int("podwire.rx_packets", record.counts.map(|counts| counts.rx_packets));
-    describe_peer(attributes, &record.peer);
 
     log.fixed64(11, nanos(stamp.observed));
     log.text(12, "podwire.flow");
-}
-
-fn describe_peer(attributes: &mut Attributes, peer: &Party) {
-    let who = &*peer.identity;
-    attributes.text("podwire.peer.kind", Some(who.kind));
-    attributes.text("podwire.peer.namespace", who.namespace.as_ref());
-    attributes.text("podwire.peer.name", who.name.as_ref());
-    attributes.text("podwire.peer.workload", who.workload.as_ref());
-    attributes.text("podwire.peer.service", who.service.as_ref());
-    attributes.text("podwire.peer.service_namespace", who.service_namespace.as_ref());
-    attributes.text("podwire.peer.node", peer.node.as_ref());
-    attributes.text("podwire.peer.zone", who.zone.as_ref());
-    attributes.flag("podwire.peer.watched", peer.watched.then_some(true));
 }
 
 #[cfg(test)]

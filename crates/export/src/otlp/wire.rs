@@ -5,6 +5,7 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use podwire_model::export::Cell;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 /// `ExportLogsServiceResponse`.
@@ -77,12 +78,21 @@ pub(super) struct Attributes<'a> {
 }
 
 impl Attributes<'_> {
+    pub(super) fn cell(&mut self, key: &str, cell: &Cell<'_>) {
+        match cell {
+            _ if !cell.applies() => {}
+            Cell::Flag(flag) => self.flag(key, *flag),
+            Cell::Number(number) => self.int(key, Some(*number)),
+            text => self.text(key, Some(text)),
+        }
+    }
+
     pub(super) fn text(&mut self, key: &str, value: Option<impl Display>) {
         value.into_iter().for_each(|value| self.add(key, |any| any.text(1, value)));
     }
 
-    pub(super) fn flag(&mut self, key: &str, value: Option<bool>) {
-        value.into_iter().for_each(|value| self.add(key, |any| any.varint(2, value.into())));
+    pub(super) fn flag(&mut self, key: &str, value: bool) {
+        self.add(key, |any| any.varint(2, value.into()));
     }
 
     pub(super) fn int(&mut self, key: &str, value: Option<impl Into<u64>>) {

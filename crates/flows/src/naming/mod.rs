@@ -156,29 +156,18 @@ impl Names {
         direction: Direction,
         start: Timestamp,
     ) -> Record {
+        let unknown = || Party::new(self.unknown.clone());
         Record {
             id,
             start,
-            end: None,
-            node: self.node.clone(),
+            cluster: self.cluster.clone(),
             proto: tuple.proto,
             direction,
             outcome: Outcome::NoReply,
-            owner: Party::new(self.unknown.clone()),
             local: tuple.src,
             remote: tuple.dst,
-            outside: None,
-            backend: None,
-            origin: None,
-            peer: Party::new(self.unknown.clone()),
             counts: Some(Counts::default()),
-            unresolved: false,
-            peer_unresolved: false,
-            outside_unknown: false,
-            backend_unknown: false,
-            tunnel: false,
-            cluster: self.cluster.clone(),
-            dns: None,
+            ..Record::between(self.node.clone(), unknown(), unknown())
         }
     }
 

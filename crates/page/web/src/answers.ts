@@ -1,5 +1,9 @@
 // What the server sends. Times are RFC 3339.
 
+import type { Flow } from "./record";
+
+export type { Flow, Party } from "./record";
+
 export interface Session {
   source: "agent" | "hub" | "clickhouse" | "folder";
   live: boolean;
@@ -47,39 +51,6 @@ export interface Total {
 export interface Totals {
   totals: Total[];
   gaps: Gap[];
-}
-
-export interface Party {
-  kind: string;
-  namespace?: string;
-  name?: string;
-  uid?: string;
-  container?: string;
-  workload?: string;
-  workload_kind?: string;
-  process?: string;
-  pid?: number;
-}
-
-export interface Flow {
-  id: string;
-  start: string;
-  end?: string;
-  node: string;
-  proto: string;
-  direction: string;
-  outcome: string;
-  owner: Party;
-  peer: Party;
-  local: string;
-  remote: string;
-  outside?: string;
-  dns?: string;
-  tx_bytes?: number;
-  rx_bytes?: number;
-  unresolved?: true;
-  outside_unknown?: true;
-  backend_unknown?: true;
 }
 
 export interface Connections {

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use podwire_api::{Event, Events, FlowsQuery, Missed};
-use podwire_model::{Attribute, Condition, Gap, GroupBy, Interval, Record, Total, Totals};
+use podwire_model::{Attribute, Condition, Gap, GroupBy, Interval, Record, Renderer, Syntax, Total, Totals};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Source, past};
 use crate::args::FlowsArgs;
-use crate::output::records::{self, INTERVAL_CSV, RECORD_CSV, Rows, TOTAL_CSV};
-use crate::output::{self, Column, Format, Stdout, Table, progress};
+use crate::output::records::{self, INTERVAL_CSV, Rows, TOTAL_CSV};
+use crate::output::{self, Column, CsvRow, Format, Stdout, Table, progress};
 use crate::{time, units};
 
 /// How long a row may wait for others to share its page.
@@ -37,7 +37,7 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         "-f needs a running agent: leave out --data-dir or --clickhouse, or use --since in place of -f"
     );
     let events = source.client()?.follow(&args.filters.0).await?;
-    let header = records::titles(INTERVAL_CSV).chain(records::titles(RECORD_CSV));
+    let header = records::titles(INTERVAL_CSV).chain(records::record_titles());
     let mut printer = Printer::new(format, records::record_columns(Rows::Followed), header, Vec::new())?;
     output::note("following connections; Ctrl-C stops");
     printer.print_all(events).await?;
@@ -55,7 +55,7 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     let events = progress::while_searching(source.client()?.flows(&query)).await?;
     let rows = if time::is_today(window.since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.as_ref().map(|by| by.keys()) {
-        None => Printer::new(format, records::record_columns(rows), records::titles(RECORD_CSV), Vec::new()),
+        None => Printer::new(format, records::record_columns(rows), records::record_titles(), Vec::new()),
         Some(keys) => {
             let header = keys.clone().into_iter().chain(records::titles(TOTAL_CSV));
             Printer::new(format, records::total_columns(&keys), header, keys)
@@ -79,6 +79,7 @@ struct Printer {
     format: Format,
     out: Stdout,
     table: Table,
+    csv: Renderer,
     /// The fields of a total.
     keys: Vec<String>,
     rows: u64,
@@ -102,6 +103,7 @@ impl Printer {
             format,
             out,
             table: Table::new(columns),
+            csv: Renderer::new(Syntax::Csv),
             keys,
             rows: 0,
             shows_dates: false,
@@ -163,7 +165,7 @@ impl Printer {
                 self.table.push(records::record_cells(record, start), &mut self.out)
             }
             Format::Json => self.out.json(record),
-            Format::Csv => self.out.csv(records::values(RECORD_CSV, record)),
+            Format::Csv => self.out.row(CsvRow::default().record(&mut self.csv, record)),
         }
     }
 
@@ -174,9 +176,10 @@ impl Printer {
                 self.table.push(records::record_cells(record, time::in_brief(interval.to)), &mut self.out)
             }
             Format::Json => self.out.json(interval),
-            Format::Csv => self
-                .out
-                .csv(records::values(INTERVAL_CSV, interval).chain(records::values(RECORD_CSV, record))),
+            Format::Csv => {
+                let own = CsvRow::default().cells(records::values(INTERVAL_CSV, interval));
+                self.out.row(own.record(&mut self.csv, record))
+            }
         }
     }
 

@@ -14,7 +14,7 @@ use podwire_model::{Answer, Direction, PublicAddress, Question, Record, Verdict,
 
 use super::Source;
 use crate::args::WhoisArgs;
-use crate::output::{self, Format, Style, progress};
+use crate::output::{self, CsvRow, Format, Style, progress};
 use crate::questions::Asked;
 use crate::time::Moment;
 use crate::{address, time};
@@ -78,8 +78,8 @@ fn print(asked: &Asked, question: Option<Question>, answer: &Answer, format: For
         Format::Table => reply::write(out, asked, question, answer),
         Format::Json => out.json(&data::Json::new(asked, answer)),
         Format::Csv => {
-            out.csv(data::csv_titles())?;
-            data::csv_rows(asked, answer).try_for_each(|row| out.csv(row))
+            out.csv(data::Csv::titles())?;
+            data::Csv::new().write(out, CsvRow::default(), asked, answer)
         }
     })?;
     if format == Format::Csv {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use podwire_model::export::Export;
 use podwire_model::{Counts, Direction, FieldValue, Interval, Outcome, Party, Record, Total};
 
 use super::Need::{Always, Extra, Wanted};
@@ -10,56 +11,6 @@ use crate::units;
 
 /// A CSV column. Programs may count on their order, so a new one goes last.
 type CsvColumn<T> = (&'static str, fn(&T) -> String);
-
-pub(crate) const RECORD_CSV: &[CsvColumn<Record>] = &[
-    ("id", |record| record.id.to_string()),
-    ("start", |record| record.start.to_string()),
-    ("end", |record| or_empty(record.end)),
-    ("cluster", |record| or_empty(record.cluster.as_ref())),
-    ("node", |record| record.node.to_string()),
-    ("proto", |record| record.proto.to_string()),
-    ("direction", |record| record.direction.to_string()),
-    ("outcome", |record| record.outcome.to_string()),
-    ("owner_kind", |record| record.owner.identity.kind.to_string()),
-    ("owner_namespace", |record| or_empty(record.owner.identity.namespace.as_ref())),
-    ("owner_name", |record| or_empty(record.owner.identity.name.as_ref())),
-    ("owner_uid", |record| or_empty(record.owner.identity.uid.as_ref())),
-    ("owner_container", |record| or_empty(record.owner.identity.container.as_ref())),
-    ("owner_pid", |record| or_empty(record.owner.pid)),
-    ("owner_process", |record| or_empty(record.owner.process.as_ref())),
-    ("owner_workload", |record| or_empty(record.owner.identity.workload.as_ref())),
-    ("owner_workload_kind", |record| or_empty(record.owner.identity.workload_kind.as_ref())),
-    ("owner_node", |record| or_empty(record.owner.node.as_ref())),
-    ("owner_zone", |record| or_empty(record.owner.identity.zone.as_ref())),
-    ("owner_region", |record| or_empty(record.owner.identity.region.as_ref())),
-    ("local", |record| record.local.to_string()),
-    ("remote", |record| record.remote.to_string()),
-    ("outside", |record| or_empty(record.outside)),
-    ("backend", |record| or_empty(record.backend)),
-    ("origin", |record| or_empty(record.origin)),
-    ("peer_kind", |record| record.peer.identity.kind.to_string()),
-    ("peer_namespace", |record| or_empty(record.peer.identity.namespace.as_ref())),
-    ("peer_name", |record| or_empty(record.peer.identity.name.as_ref())),
-    ("peer_uid", |record| or_empty(record.peer.identity.uid.as_ref())),
-    ("peer_workload", |record| or_empty(record.peer.identity.workload.as_ref())),
-    ("peer_workload_kind", |record| or_empty(record.peer.identity.workload_kind.as_ref())),
-    ("peer_service", |record| or_empty(record.peer.identity.service.as_ref())),
-    ("peer_service_namespace", |record| or_empty(record.peer.identity.service_namespace.as_ref())),
-    ("peer_node", |record| or_empty(record.peer.node.as_ref())),
-    ("peer_zone", |record| or_empty(record.peer.identity.zone.as_ref())),
-    ("peer_region", |record| or_empty(record.peer.identity.region.as_ref())),
-    ("peer_watched", |record| record.peer.watched.to_string()),
-    ("dns", |record| or_empty(record.dns.as_ref())),
-    ("tx_bytes", |record| or_empty(record.counts.map(|counts| counts.tx_bytes))),
-    ("rx_bytes", |record| or_empty(record.counts.map(|counts| counts.rx_bytes))),
-    ("tx_packets", |record| or_empty(record.counts.map(|counts| counts.tx_packets))),
-    ("rx_packets", |record| or_empty(record.counts.map(|counts| counts.rx_packets))),
-    ("unresolved", |record| record.unresolved.to_string()),
-    ("peer_unresolved", |record| record.peer_unresolved.to_string()),
-    ("tunnel", |record| record.tunnel.to_string()),
-    ("outside_unknown", |record| record.outside_unknown.to_string()),
-    ("backend_unknown", |record| record.backend_unknown.to_string()),
-];
 
 /// These come before a record's.
 pub(crate) const INTERVAL_CSV: &[CsvColumn<Interval>] = &[
@@ -80,6 +31,10 @@ pub(crate) const TOTAL_CSV: &[CsvColumn<Total>] = &[
     ("connections", |total| total.sum.connections.to_string()),
     ("overflow", |total| total.overflow.to_string()),
 ];
+
+pub(crate) fn record_titles() -> impl Iterator<Item = String> {
+    Export::Csv.fields().iter().map(|(title, _)| title.clone())
+}
 
 pub(crate) fn titles<T>(columns: &'static [CsvColumn<T>]) -> impl Iterator<Item = String> {
     columns.iter().map(|(title, _)| (*title).to_owned())

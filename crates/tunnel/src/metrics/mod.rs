@@ -1,7 +1,7 @@
 //! Konnectivity's metrics. The event loop writes them and a scrape reads them, each on its own thread.
 
+mod page;
 mod process;
-mod text;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::{family, histogram};
 
 use crate::relay::Side;
 use crate::server::Strategy;
@@ -38,17 +40,19 @@ pub(crate) enum Segment {
 /// A family's name without its prefix, and its help.
 pub(crate) type Family = (&'static str, &'static str);
 
-pub(crate) const DIAL_FAILURES: Family = ("dial_failure_count", "Dials that failed.");
+type Labels = Vec<(&'static str, String)>;
+type ByLabels<M> = family::Family<Labels, M>;
+type Counters = ByLabels<Counter>;
+
+pub(crate) const DIAL_FAILURES: Family = ("dial_failure_count", "Dials that failed");
 pub(crate) const DIALS_MOVED: Family =
-    ("dials_moved_total", "Dials given to another agent, since one had not taken them.");
-pub(crate) const ENDPOINT_FAILURES: Family = ("endpoint_dial_failure_total", "Dials that failed.");
-pub(crate) const ABORTS: Family = ("aborted_connections_total", "Tunnels that ended in an error.");
-pub(crate) const LOG_DROPS: Family =
-    ("access_log_dropped_total", "Lines that the access log could not take.");
-pub(crate) const CULLED_LEASES: Family = ("culled_leases_count", "Expired Leases that this server deleted.");
-pub(crate) const LINK_FAILURES: Family =
-    ("server_connection_failure_count", "Links that failed. Deprecated.");
-const STREAM_ERRORS: Family = ("stream_errors_total", "gRPC streams that ended in an error.");
+    ("dials_moved_total", "Dials given to another agent, since one had not taken them");
+pub(crate) const ENDPOINT_FAILURES: Family = ("endpoint_dial_failure_total", "Dials that failed");
+pub(crate) const ABORTS: Family = ("aborted_connections_total", "Tunnels that ended in an error");
+pub(crate) const LOG_DROPS: Family = ("access_log_dropped_total", "Lines that the access log could not take");
+pub(crate) const CULLED_LEASES: Family = ("culled_leases_count", "Expired Leases that this server deleted");
+pub(crate) const LINK_FAILURES: Family = ("server_connection_failure_count", "Links that failed. Deprecated");
+const STREAM_ERRORS: Family = ("stream_errors_total", "gRPC streams that ended in an error");
 
 pub(crate) struct Metrics {
     side: Side,
@@ -69,19 +73,14 @@ pub(crate) struct Metrics {
     pub(crate) connection_duration: Histogram,
     packets: [[AtomicU64; PACKET_TYPES.len()]; SEGMENTS.len()],
     /// Series that appear at their first use, by their labels. No label's value comes from a peer.
-    counters: Mutex<BTreeMap<Family, BTreeMap<String, u64>>>,
-    latencies: Mutex<BTreeMap<Family, BTreeMap<String, Histogram>>>,
+    counters: Mutex<BTreeMap<Family, Counters>>,
+    latencies: Mutex<BTreeMap<Family, ByLabels<histogram::Histogram>>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Gauge(AtomicUsize);
 
-pub(crate) struct Histogram {
-    bounds: &'static [f64],
-    /// One for each bound, and one for what is above them.
-    counts: Vec<AtomicU64>,
-    micros: AtomicU64,
-}
+pub(crate) struct Histogram(histogram::Histogram);
 
 impl Metrics {
     pub(crate) fn new(side: Side, strategies: &[Strategy]) -> Self {
@@ -89,7 +88,11 @@ impl Metrics {
             Side::Server => (SERVER_BUCKETS, &[ABORTS, LOG_DROPS, DIALS_MOVED, CULLED_LEASES][..]),
             Side::Agent => (AGENT_BUCKETS, &[ABORTS, LOG_DROPS][..]),
         };
-        let counters = from_the_start.iter().map(|family| (*family, [(String::new(), 0)].into()));
+        let counters = from_the_start.iter().map(|family| {
+            let series = Counters::default();
+            series.get_or_create_owned(&Labels::new());
+            (*family, series)
+        });
         Self {
             side,
             strategies: Strategy::ALL.into_iter().filter(|it| strategies.contains(it)).collect(),
@@ -117,15 +120,18 @@ impl Metrics {
         self.strategies.iter().any(|strategy| self.backends[*strategy as usize].get() > 0)
     }
 
-    pub(crate) fn count(&self, family: Family, labels: &[(&str, &str)]) {
-        *self.counters.lock().entry(family).or_default().entry(text::labels(labels)).or_default() += 1;
+    pub(crate) fn count(&self, family: Family, pairs: &[(&'static str, &str)]) {
+        self.counters.lock().entry(family).or_default().get_or_create(&labels(pairs)).inc();
     }
 
-    pub(crate) fn time(&self, family: Family, labels: &[(&str, &str)], duration: Duration) {
-        let bounds = if self.side == Side::Server { PROMETHEUS_BUCKETS } else { AGENT_BUCKETS };
+    pub(crate) fn time(&self, family: Family, pairs: &[(&'static str, &str)], duration: Duration) {
+        let make: fn() -> _ = match self.side {
+            Side::Server => || Histogram::new(PROMETHEUS_BUCKETS).0,
+            Side::Agent => || Histogram::new(AGENT_BUCKETS).0,
+        };
         let mut latencies = self.latencies.lock();
-        let series = latencies.entry(family).or_default().entry(text::labels(labels));
-        series.or_insert_with(|| Histogram::new(bounds)).observe(duration);
+        let series = latencies.entry(family).or_insert_with(|| ByLabels::new_with_constructor(make));
+        series.get_or_create(&labels(pairs)).observe(duration.as_secs_f64());
     }
 
     pub(crate) fn count_packet(&self, segment: Segment, kind: PacketType) {
@@ -163,17 +169,15 @@ impl Gauge {
 }
 
 impl Histogram {
-    fn new(bounds: &'static [f64]) -> Self {
-        Self {
-            bounds,
-            counts: (0..=bounds.len()).map(|_| AtomicU64::new(0)).collect(),
-            micros: AtomicU64::new(0),
-        }
+    fn new(bounds: &[f64]) -> Self {
+        Self(histogram::Histogram::new(bounds.iter().copied()))
     }
 
     pub(crate) fn observe(&self, duration: Duration) {
-        let seconds = duration.as_secs_f64();
-        self.counts[self.bounds.partition_point(|bound| *bound < seconds)].fetch_add(1, Relaxed);
-        self.micros.fetch_add(duration.as_micros() as u64, Relaxed);
+        self.0.observe(duration.as_secs_f64());
     }
+}
+
+fn labels(pairs: &[(&'static str, &str)]) -> Labels {
+    pairs.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()
 }

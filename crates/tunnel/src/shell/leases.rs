@@ -10,8 +10,8 @@ use tokio::task::JoinHandle;
 use crate::metrics::{CULLED_LEASES, Metrics};
 use crate::relay::Side;
 
-const COUNT_HELP: &str = "Requests for Leases.";
-const LATENCY_HELP: &str = "How long requests for Leases took.";
+const COUNT_HELP: &str = "Requests for Leases";
+const LATENCY_HELP: &str = "How long requests for Leases took";
 
 /// Where a server keeps its Lease.
 #[derive(Clone, Debug)]

@@ -1,11 +1,16 @@
 //! An answer for programs: JSON and CSV.
 
-use podwire_model::{Answer, Endpoint, Proto, Timestamp};
+use std::io;
+
+use podwire_model::export::Export;
+use podwire_model::{Answer, Endpoint, Proto, Renderer, Timestamp};
 use serde::Serialize;
 
-use crate::output::or_empty;
-use crate::output::records::{self, RECORD_CSV};
+use crate::output::{CsvRow, Stdout, or_empty, records};
 use crate::questions::Asked;
+
+/// A record's further columns follow `candidate`, so that it keeps its place.
+const COLUMNS_BEFORE_CANDIDATE: usize = 47;
 
 #[derive(Serialize)]
 pub(super) struct Json<'a> {
@@ -44,18 +49,43 @@ impl<'a> Json<'a> {
     }
 }
 
-pub(super) fn csv_titles() -> impl Iterator<Item = String> {
-    let own = ["answer", "reason", "at", "tz"].map(str::to_owned);
-    own.into_iter().chain(records::titles(RECORD_CSV)).chain(["candidate".to_owned()])
-}
+pub(super) struct Csv(Renderer);
 
-/// A row for each match, or one row for an answer that has none.
-pub(super) fn csv_rows(asked: &Asked, answer: &Answer) -> impl Iterator<Item = Vec<String>> {
-    let Json { at, tz, .. } = Json::new(asked, answer);
-    let own = [answer.answer.to_string(), or_empty(answer.reason.as_ref()), or_empty(at), or_empty(tz)];
-    let matches = answer.matches.iter().enumerate().map(|(place, record)| {
-        records::values(RECORD_CSV, record).chain([answer.is_candidate(place).to_string()]).collect()
-    });
-    let no_match = answer.matches.is_empty().then(|| vec![String::new(); RECORD_CSV.len() + 1]);
-    matches.chain(no_match).map(move |cells: Vec<String>| [&own[..], &cells].concat())
+impl Csv {
+    pub(super) fn new() -> Self {
+        Self(Renderer::csv_of(&Export::Csv.fields()[..COLUMNS_BEFORE_CANDIDATE]))
+    }
+
+    pub(super) fn titles() -> impl Iterator<Item = String> {
+        let mut titles = Vec::from_iter(records::record_titles());
+        titles.insert(COLUMNS_BEFORE_CANDIDATE, "candidate".to_owned());
+        ["answer", "reason", "at", "tz"].map(str::to_owned).into_iter().chain(titles)
+    }
+
+    /// A row for each match, or one row for an answer that has none. Each begins with `first`.
+    pub(super) fn write(
+        &mut self,
+        out: &mut Stdout,
+        first: CsvRow,
+        asked: &Asked,
+        answer: &Answer,
+    ) -> io::Result<()> {
+        let Json { at, tz, .. } = Json::new(asked, answer);
+        let own = first.cells([
+            answer.answer.to_string(),
+            or_empty(answer.reason.as_ref()),
+            or_empty(at),
+            or_empty(tz),
+        ]);
+        let fields = Export::Csv.fields();
+        if answer.matches.is_empty() {
+            return out.row(own.cells(std::iter::repeat_n("", fields.len() + 1)));
+        }
+        answer.matches.iter().enumerate().try_for_each(|(place, record)| {
+            let further =
+                fields[COLUMNS_BEFORE_CANDIDATE..].iter().map(|(_, field)| field.get(record).to_string());
+            let row = own.clone().record(&mut self.0, record);
+            out.row(row.cells([answer.is_candidate(place).to_string()]).cells(further))
+        })
+    }
 }

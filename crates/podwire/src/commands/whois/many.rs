@@ -15,7 +15,7 @@ use super::{NEEDS_TIME, data};
 use crate::args::WhoisArgs;
 use crate::commands::Source;
 use crate::output::Need::{Always, Extra, Wanted};
-use crate::output::{self, Cell, Column, Format, Stdout, Table, or_empty, progress, records};
+use crate::output::{self, Cell, Column, CsvRow, Format, Stdout, Table, or_empty, progress, records};
 use crate::questions::{Asked, Questions};
 use crate::time::{self, Clock};
 use crate::{EXIT_ERROR, units};
@@ -87,6 +87,7 @@ struct Printer {
     within: Duration,
     out: Stdout,
     table: Table,
+    csv: data::Csv,
     next_flush: Instant,
     total: usize,
     bad_lines: u64,
@@ -100,7 +101,7 @@ impl Printer {
         let mut out = Stdout::new();
         if format == Format::Csv {
             let own = ["line", "question_address", "question_peer", "question_proto"].map(str::to_owned);
-            out.csv(own.into_iter().chain(data::csv_titles()))?;
+            out.csv(own.into_iter().chain(data::Csv::titles()))?;
         }
         let table = Table::new(vec![
             Column::new("LINE", Always).numbers(),
@@ -113,7 +114,18 @@ impl Printer {
             Column::new("PROCESS", Wanted(1)),
         ]);
         let (next_flush, verdicts, remarks) = (Instant::now() + LINGER, BTreeMap::new(), BTreeSet::new());
-        Ok(Self { format, within, out, table, next_flush, total, bad_lines: 0, verdicts, remarks })
+        Ok(Self {
+            format,
+            within,
+            out,
+            table,
+            csv: data::Csv::new(),
+            next_flush,
+            total,
+            bad_lines: 0,
+            verdicts,
+            remarks,
+        })
     }
 
     /// Meanwhile shows the answers so far, and the progress.
@@ -146,9 +158,7 @@ impl Printer {
             [line.to_string(), or_empty(asked.address), or_empty(asked.peer), or_empty(asked.proto)];
         match self.format {
             Format::Json => self.out.json(&data::Json::of_line(line, asked, answer)),
-            Format::Csv => {
-                data::csv_rows(asked, answer).try_for_each(|row| self.out.csv(question.iter().chain(&row)))
-            }
+            Format::Csv => self.csv.write(&mut self.out, CsvRow::default().cells(question), asked, answer),
             Format::Table => {
                 let cells = question.into_iter().map(Cell::whole).chain(answer_cells(asked, answer));
                 self.table.push(cells.collect(), &mut self.out)
