@@ -30,7 +30,6 @@ pub use wire::{Coverage, Event, Missed};
 /// The parts from which a hub builds its own server.
 pub mod serving {
     pub use crate::link::accept::{Ask, Asks, LINK_PATH, accept_link, claimed_node, switch_to_link};
-    pub use crate::link::keep::jittered;
     pub use crate::server::body::{Lines, Writer, channel};
     pub use crate::server::exchange::{Refused, Response, Route, Site, Turns, json, stream};
     pub use crate::wire::RESUME_HEADER;

@@ -6,21 +6,15 @@ mod routes;
 mod socket;
 mod streams;
 
-use std::convert::Infallible;
 use std::io;
 use std::os::unix::net::UnixListener as StdListener;
 use std::path::Path;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, AsyncWrite};
+use podwire_http::{Connections, Http1, Stream};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
 pub(crate) use self::routes::Routes;
 use self::socket::SocketFile;
@@ -35,8 +29,6 @@ const MAX_REQUEST_BYTES: usize = 64 * 1024;
 const HEADER_TIME: Duration = Duration::from_secs(5);
 /// How long clients have, at shutdown, to read what is left.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
-/// An accept fails when descriptors or memory run out, and trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 /// A listening socket. Dropping it removes the socket's file.
 #[derive(Debug)]
@@ -60,30 +52,17 @@ impl Server {
         };
         let routes = Arc::new(Routes::new(backend));
         let (stop, stopping) = watch::channel(());
-        let mut connections = JoinSet::new();
-        let mut shutdown = pin!(shutdown);
-        loop {
-            let accepted = tokio::select! {
-                _ = &mut shutdown => break,
-                Some(_) = connections.join_next() => continue,
-                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
-            };
-            match accepted {
-                Ok((stream, _)) => {
-                    let trusted = is_trusted(&stream);
-                    connections.spawn(converse(stream, trusted, routes.clone(), stopping.clone()));
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a client of the API");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            }
+        let serve = |(stream, _)| {
+            let trusted = is_trusted(&stream);
+            converse(stream, trusted, routes.clone(), stopping.clone())
+        };
+        let mut connections = Connections::new(MAX_CONNECTIONS);
+        tokio::select! {
+            _ = shutdown => {}
+            _ = connections.accept(|| listener.accept(), serve) => {}
         }
         drop((self.file, listener, stop));
-        let drain = async { while connections.join_next().await.is_some() {} };
-        if tokio::time::timeout(DRAIN_TIME, drain).await.is_err() {
-            connections.shutdown().await;
-        }
+        connections.close(DRAIN_TIME).await;
     }
 }
 
@@ -104,31 +83,15 @@ fn is_trusted(stream: &UnixStream) -> bool {
 }
 
 pub(crate) async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl Stream,
     trusted: bool,
     routes: Arc<Routes<impl Backend>>,
     mut stopping: watch::Receiver<()>,
 ) {
-    let service = service_fn(|request: hyper::Request<_>| {
+    let respond = move |request: http::Request<_>| {
         let (routes, (head, _)) = (routes.clone(), request.into_parts());
-        async move { Ok::<_, Infallible>(routes.respond(&head, trusted).await) }
-    });
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIME)
-            .max_buf_size(MAX_REQUEST_BYTES)
-            .keep_alive(trusted)
-            .serve_connection(TokioIo::new(stream), service)
-    );
-    let result = tokio::select! {
-        result = connection.as_mut() => result,
-        _ = stopping.changed() => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
-        }
+        async move { routes.respond(&head, trusted).await }
     };
-    if let Err(error) = result {
-        tracing::debug!(%error, "a connection to the API ended early");
-    }
+    let http = Http1 { keep_alive: trusted, ..Http1::new(HEADER_TIME, MAX_REQUEST_BYTES) };
+    http.serve_until(stopping.changed(), stream, respond).await;
 }

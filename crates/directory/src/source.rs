@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use podwire_http::Backoff;
 use podwire_model::SourceStatus;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -58,15 +59,14 @@ impl Source for NoRuntime {
 /// Lists periodically, on request, and whenever a pod's cgroup comes or goes.
 pub(crate) async fn run(mut source: impl Source, shared: Arc<Shared>) {
     let mut interval = PERIOD;
-    let mut backoff = MIN_PAUSE;
+    // Jitter takes off at most half, which leaves the least pause.
+    let mut backoff = Backoff::new(MIN_PAUSE * 2, MAX_BACKOFF);
     loop {
         if attempt(&mut source, &shared).await.is_err() {
-            // Jitter keeps the nodes that share a source from returning to it in step.
-            sleep(backoff.mul_f64(1.0 + fastrand::f64()).min(MAX_BACKOFF)).await;
-            backoff = (backoff * 2).min(MAX_BACKOFF / 2);
+            sleep(backoff.pause()).await;
             continue;
         }
-        backoff = MIN_PAUSE;
+        backoff.reset();
         let due = Instant::now() + interval;
         sleep(MIN_PAUSE).await;
         interval = tokio::select! {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use podwire_http::Backoff;
 use podwire_model::{ExportStatus, Health, Timestamp};
 use podwire_store::Tail;
 use tokio::sync::watch;
@@ -61,15 +62,15 @@ impl<S: Sink> Driver<S> {
     /// Once the agent stops, goes on until it has caught up or its receiver is down.
     pub(crate) async fn run(mut self) {
         // A receiver that needs long batches must not get more requests for failing.
-        let first_backoff = FIRST_BACKOFF.max(self.batch_time / 2);
-        let longest_backoff = LONGEST_BACKOFF.max(self.batch_time * 2);
-        let (mut in_hand, mut backoff, mut has_its_turn) = (None, first_backoff, false);
+        let mut backoff =
+            Backoff::new(FIRST_BACKOFF.max(self.batch_time / 2), LONGEST_BACKOFF.max(self.batch_time * 2));
+        let (mut in_hand, mut has_its_turn) = (None, false);
         loop {
             let is_last = self.stopping.has_changed().is_err();
             let pause = match self.step(&mut in_hand, is_last).await {
                 Ok(Step::Rewound) => continue,
                 Ok(step) => {
-                    backoff = first_backoff;
+                    backoff.reset();
                     if step == Step::HasMore {
                         continue;
                     }
@@ -84,9 +85,7 @@ impl<S: Sink> Driver<S> {
                     continue;
                 }
                 Err(failure) => {
-                    // A fleet that failed together must not come back together.
-                    let pause = backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-                    backoff = (backoff * 2).min(longest_backoff);
+                    let pause = backoff.pause();
                     has_its_turn = false;
                     let pause = failure.retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER).max(pause);
                     self.progress.lock().failed(failure);

@@ -9,18 +9,15 @@ use http::header::{HOST, USER_AGENT};
 use http::{HeaderMap, Request};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
+use hyper::client::conn::http1::SendRequest;
 use parking_lot::Mutex;
+use podwire_http::ConnectError;
 use podwire_tls::{ClientConfig, Pem};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
+use crate::target::resolve;
 use crate::{Failure, HttpUrl};
 
-const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// For a request and the head of its response, and for each part of the body.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Of a reply that is only a receipt or an error.
@@ -105,42 +102,18 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Sender, Failure> {
-        let (tls, host) = (self.tls()?, &self.url.host);
-        let unreached = |cause: &dyn std::fmt::Display| {
-            Failure::new(format!("cannot reach {host}: {cause}"), "check that it runs, and the way to it")
-        };
-        let mut failure = unreached(&"it has no address");
-        for address in host.resolve().await? {
-            let attempt = async {
-                let stream = TcpStream::connect(address).await.map_err(|cause| unreached(&cause))?;
-                stream.set_nodelay(true).map_err(|cause| unreached(&cause))?;
-                let Some(tls) = tls.clone() else { return self.handshake(stream).await };
-                let stream =
-                    TlsConnector::from(tls).connect(host.name.clone(), stream).await.map_err(|cause| {
-                        let fix =
-                            format!("its certificate must name this host, and come from {}", self.ca_flag);
-                        Failure::new(format!("TLS with {host} failed: {cause}"), fix)
-                    })?;
-                self.handshake(stream).await
-            };
-            failure = match timeout(CONNECT_TIME, attempt).await {
-                Ok(Ok(sender)) => return Ok(sender),
-                Ok(Err(failure)) => failure,
-                Err(_) => unreached(&format!("no answer in {CONNECT_TIME:?}")),
-            };
-        }
-        Err(failure)
-    }
-
-    async fn handshake(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    ) -> Result<Sender, Failure> {
-        let (sender, connection) =
-            http1::handshake(TokioIo::new(stream)).await.map_err(|cause| self.broken(&cause))?;
-        // It ends when its sender and its last response have been dropped.
-        tokio::spawn(connection);
-        Ok(sender)
+        let host = &self.url.host;
+        let tls = self.tls()?;
+        let stream = host.connect(&resolve(host).await?, tls).await.map_err(|error| match error {
+            ConnectError::Tls(cause) => Failure::new(
+                format!("TLS with {host} failed: {cause}"),
+                format!("its certificate must name this host, and come from {}", self.ca_flag),
+            ),
+            _ => {
+                Failure::new(format!("cannot reach {host}: {error}"), "check that it runs, and the way to it")
+            }
+        })?;
+        podwire_http::handshake(stream, ()).await.map_err(|cause| self.broken(&cause))
     }
 
     /// Read for each connection, so that the authority can rotate.

@@ -60,7 +60,7 @@ impl Ipfix {
             Some(session) if session.resolved.elapsed() < RESOLVE_INTERVAL => return Ok(session),
             stale => stale,
         };
-        let addresses = self.host.resolve().await?;
+        let addresses = crate::target::resolve(&self.host).await?;
         if let Some(session) = known.filter(|session| addresses.contains(&session.peer)) {
             return Ok(Session { resolved: Instant::now(), ..session });
         }

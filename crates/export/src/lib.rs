@@ -30,7 +30,8 @@ pub use crate::metrics::{Metrics, MetricsServer, SeriesLimits};
 pub use crate::otlp::Otlp;
 pub use crate::pairs::{Charge, Pair, Traffic, Workload, charged_traffic};
 pub use crate::secret::Secret;
-pub use crate::target::{Host, HttpUrl, Target};
+pub use crate::target::{HttpUrl, Target};
+pub use podwire_http::Host;
 
 /// A receiver of records. It has a thread to itself, so it may block.
 pub trait Sink: Send + 'static {

@@ -4,18 +4,13 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use podwire_tls::ServerName;
-use tokio::net::lookup_host;
-use tokio::time::timeout;
+use podwire_http::Host;
 
 use crate::Failure;
 
 const FORMS: &str = "use file:PATH, ipfix://HOST:PORT, otlp+http(s)://HOST:PORT or clickhouse+http(s)://USER@HOST:PORT/DATABASE";
-const RESOLVE_TIME: Duration = Duration::from_secs(5);
-const MAX_ADDRESSES: usize = 16;
 
 /// Where records go. No URL holds a secret, so its text may be logged.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,13 +21,6 @@ pub enum Target {
     Otlp(HttpUrl),
     /// Its path is the database.
     ClickHouse(HttpUrl),
-}
-
-/// A name or an address, and a port.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Host {
-    pub(crate) name: ServerName<'static>,
-    port: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +49,7 @@ impl FromStr for Target {
                 path => Ok(Self::File(path.into())),
             },
             ("ipfix" | "ipfix+udp", Some(host)) => {
-                Host::read(host.trim_end_matches('/'), 4739).map(Self::Ipfix)
+                read_host(host.trim_end_matches('/'), 4739).map(Self::Ipfix)
             }
             ("otlp+http" | "otlp+https", Some(rest)) => {
                 let is_tls = scheme.ends_with('s');
@@ -124,52 +112,31 @@ impl HttpUrl {
         {
             return Err("it holds a space or a control character: write that as %20, or leave it out".into());
         }
-        Ok(Self {
-            is_tls,
-            user,
-            host: Host::read(host, usual_port)?,
-            path: path.trim_matches('/').to_owned(),
-        })
+        Ok(Self { is_tls, user, host: read_host(host, usual_port)?, path: path.trim_matches('/').to_owned() })
     }
 }
 
-impl Host {
-    fn read(text: &str, usual_port: u16) -> Result<Self, String> {
-        let read = || {
-            let (name, port) = match text.strip_prefix('[') {
-                Some(rest) => rest.split_once(']').filter(|(ip, _)| ip.parse::<Ipv6Addr>().is_ok())?,
-                None => text.split_at(text.find(':').unwrap_or(text.len())),
-            };
-            let port = if port.is_empty() { usual_port } else { port.strip_prefix(':')?.parse().ok()? };
-            Some(Self { name: name.to_ascii_lowercase().try_into().ok()?, port }).filter(|_| port != 0)
+fn read_host(text: &str, usual_port: u16) -> Result<Host, String> {
+    let read = || {
+        let (name, port) = match text.strip_prefix('[') {
+            Some(rest) => rest.split_once(']').filter(|(ip, _)| ip.parse::<Ipv6Addr>().is_ok())?,
+            None => text.split_at(text.find(':').unwrap_or(text.len())),
         };
-        read().ok_or(
-            "its host is not a name or an address with a port, such as collector:4739 or [fd00::1]:4318"
-                .into(),
-        )
-    }
+        let port = if port.is_empty() { usual_port } else { port.strip_prefix(':')?.parse().ok()? };
+        Some(Host { name: name.to_ascii_lowercase().try_into().ok()?, port }).filter(|_| port != 0)
+    };
+    read().ok_or(
+        "its host is not a name or an address with a port, such as collector:4739 or [fd00::1]:4318".into(),
+    )
+}
 
-    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>, Failure> {
-        let name = self.name.to_str();
-        let cause = match timeout(RESOLVE_TIME, lookup_host((&*name, self.port))).await {
-            Ok(Ok(found)) => return Ok(found.take(MAX_ADDRESSES).collect()),
-            Ok(Err(cause)) => cause.to_string(),
-            Err(_) => "the resolver does not answer".to_owned(),
-        };
-        Err(Failure::new(
-            format!("cannot resolve {name}: {cause}"),
+pub(crate) async fn resolve(host: &Host) -> Result<Vec<SocketAddr>, Failure> {
+    host.resolve().await.map_err(|cause| {
+        Failure::new(
+            format!("cannot resolve {}: {cause}", host.name.to_str()),
             "check the name, and this host's resolver",
-        ))
-    }
-}
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.name.to_str() {
-            name if name.contains(':') => write!(f, "[{name}]:{}", self.port),
-            name => write!(f, "{name}:{}", self.port),
-        }
-    }
+        )
+    })
 }
 
 /// Without its user, who may change while the receiver stays the same.

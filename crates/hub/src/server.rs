@@ -4,24 +4,19 @@ mod link;
 mod routes;
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use podwire_api::serving::Site;
 use podwire_clickhouse::Archive;
+use podwire_http::{Connections, Http1};
 use podwire_tls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use self::routes::{Caller, Routes};
@@ -33,14 +28,12 @@ const MAX_CONNECTIONS: usize = 2048;
 /// So that one stranger cannot hold them all.
 const MAX_FROM_ONE_ADDRESS: usize = 128;
 const MAX_HANDSHAKES: usize = 512;
-const BACKLOG: u32 = 4096;
+const BACKLOG: i32 = 4096;
 /// For the handshake, and again for the request's line and headers.
 const OPENING_TIME: Duration = Duration::from_secs(5);
-const MAX_REQUEST_BYTES: usize = 64 << 10;
+const HTTP: Http1 = Http1::new(OPENING_TIME, 64 << 10);
 /// Ends a connection whose client has vanished or reads nothing, a little after its query gave up.
 const DEAD_TIME: Duration = Duration::from_secs(6 * 60);
-/// An accept fails when descriptors or memory run out, and trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
@@ -62,10 +55,7 @@ pub struct Server {
 impl Server {
     /// Needs a runtime.
     pub fn bind(address: SocketAddr, tls: Arc<ServerConfig>) -> io::Result<Self> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        Ok(Self { listener: socket.listen(BACKLOG)?, tls, archive: None, site: None })
+        Ok(Self { listener: podwire_http::listen(address, BACKLOG)?, tls, archive: None, site: None })
     }
 
     /// Has the past answered from ClickHouse.
@@ -97,38 +87,27 @@ impl Server {
         let (routes, acceptor) =
             (Arc::new(Routes::new(hub, self.site, stopping)), TlsAcceptor::from(self.tls));
         let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
-        let (mut connections, mut sources) = (JoinSet::new(), HashMap::new());
-        let mut shutdown = pin!(shutdown);
-        loop {
-            let accepted = tokio::select! {
-                _ = &mut shutdown => break,
-                Some(ended) = connections.join_next_with_id() => {
-                    sources.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
-                    continue;
-                }
-                accepted = self.listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
-            };
-            let (stream, source) = match accepted {
-                Ok((stream, from)) => (stream, from.ip().to_canonical()),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a client");
-                    sleep(ACCEPT_PAUSE).await;
-                    continue;
-                }
-            };
-            if sources.values().filter(|other| **other == source).count() >= MAX_FROM_ONE_ADDRESS {
-                tracing::debug!(%source, "too many connections from one address");
-                continue;
-            }
+        let mut places = HashMap::<IpAddr, Arc<Semaphore>>::new();
+        let serve = |(stream, from): (TcpStream, SocketAddr)| {
+            let source = from.ip().to_canonical();
+            places.retain(|_, free| free.available_permits() < MAX_FROM_ONE_ADDRESS);
+            let free = places.entry(source).or_insert_with(|| Semaphore::new(MAX_FROM_ONE_ADDRESS).into());
+            let place = free.clone().try_acquire_owned();
             let served = converse(stream, source, acceptor.clone(), handshakes.clone(), routes.clone());
-            let task = connections.spawn(async move {
-                if let Err(error) = served.await {
+            async move {
+                if place.is_err() {
+                    tracing::debug!(%source, "too many connections from one address");
+                } else if let Err(error) = served.await {
                     tracing::debug!(%source, %error, "a connection ended early");
                 }
-            });
-            sources.insert(task.id(), source);
+            }
+        };
+        let mut connections = Connections::new(MAX_CONNECTIONS);
+        tokio::select! {
+            _ = shutdown => {}
+            _ = connections.accept(|| self.listener.accept(), serve) => {}
         }
-        connections.shutdown().await;
+        connections.close(Duration::ZERO).await;
     }
 }
 
@@ -148,14 +127,10 @@ async fn converse(
     };
     let stream = timeout(OPENING_TIME, handshake).await??;
     let caller = Caller { source, chain: stream.get_ref().1.peer_certificates().map(<[_]>::to_vec) };
-    let service = service_fn(move |request| {
+    let respond = move |request| {
         let (routes, caller) = (routes.clone(), caller.clone());
-        async move { Ok::<_, Infallible>(routes.respond(request, caller).await) }
-    });
-    let connection = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(OPENING_TIME)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(TokioIo::new(stream), service);
-    connection.with_upgrades().await.map_err(io::Error::other)
+        async move { routes.respond(request, caller).await }
+    };
+    HTTP.serve(stream, respond).await;
+    Ok(())
 }

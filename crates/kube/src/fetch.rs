@@ -4,11 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use podwire_http::Backoff;
+
 use crate::api::{Api, Call, Error};
 use crate::cluster::{Shared, now};
 use crate::objects::{Job, Namespace, Object, ReplicaSet};
 use crate::view::{Between, Wanted};
-use crate::watch::Backoff;
+use crate::watch::BACKOFF;
 
 /// Labels and owners seldom change, and 5,000 nodes must not keep the API server busy asking.
 const REFRESH_SECONDS: std::ops::Range<u64> = 300..600;
@@ -27,26 +29,24 @@ pub(crate) async fn keep_fetching(api: Api, shared: Arc<Shared>) {
             shared.view.write().release(&unwanted, now());
         }
         for each in wanted {
-            schedules
-                .entry(each)
-                .or_insert_with(|| Schedule { due: Instant::now(), backoff: Backoff::default() });
+            schedules.entry(each).or_insert_with(|| Schedule { due: Instant::now(), backoff: BACKOFF });
         }
         let mut failing = HashSet::new();
         for (wanted, schedule) in &mut schedules {
             if schedule.due <= Instant::now() {
                 let wait = match get(&api, &shared, wanted).await {
                     Ok(()) => {
-                        schedule.backoff = Backoff::default();
+                        schedule.backoff.reset();
                         Duration::from_secs(fastrand::u64(REFRESH_SECONDS))
                     }
                     Err(error) => {
                         shared.failed(resource(wanted), error);
-                        schedule.backoff.next()
+                        schedule.backoff.pause()
                     }
                 };
                 schedule.due = Instant::now() + wait;
             }
-            if schedule.backoff.is_waiting() {
+            if schedule.backoff.is_failing() {
                 failing.insert(resource(wanted));
             }
         }

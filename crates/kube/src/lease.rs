@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::api::{Api, Call, Error, JSON, Refusal, within};
-use crate::watch::{Backoff, STEADY};
+use crate::watch::{BACKOFF, STEADY};
 
 const DURATION_SECONDS: u64 = 30;
 const RENEW_EVERY: Duration = Duration::from_secs(DURATION_SECONDS / 2);
@@ -59,14 +59,14 @@ impl Leases {
 
     /// Keeps a Lease valid, and deletes the others once they have expired. Never returns.
     pub async fn hold(&self, name: &str, holder: &str, labels: &BTreeMap<String, String>) {
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         loop {
             if let Err(error) = self.renew(name, holder, labels).await {
                 tracing::warn!("{error}; {}", error.fix());
-                tokio::time::sleep(backoff.next().min(DEADLINE)).await;
+                tokio::time::sleep(backoff.pause().min(DEADLINE)).await;
                 continue;
             }
-            backoff = Backoff::default();
+            backoff.reset();
             let next = tokio::time::Instant::now() + RENEW_EVERY;
             if let Ok(Err(error)) = tokio::time::timeout_at(next, self.cull()).await {
                 tracing::warn!("{error}; {}", error.fix());
@@ -86,7 +86,7 @@ impl Leases {
     ///
     /// While the API server is away the last number stands, since nobody's renewals can be seen.
     pub async fn count(&self, mut report: impl FnMut(usize)) {
-        let (mut backoff, mut last) = (Backoff::default(), None);
+        let (mut backoff, mut last) = (BACKOFF, None);
         let mut report_change = |count| {
             if last.replace(count) != Some(count) {
                 report(count);
@@ -98,9 +98,9 @@ impl Leases {
                 tracing::warn!("{error}; {}", error.fix());
             }
             if opened.is_some_and(|opened| opened.elapsed() >= STEADY) {
-                backoff = Backoff::default();
+                backoff.reset();
             }
-            tokio::time::sleep(backoff.next()).await;
+            tokio::time::sleep(backoff.pause()).await;
         }
     }
 

@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use crate::ObjectName;
 use crate::api::{Api, Error};
 use crate::objects::{List, Meta};
-use crate::watch::{self, Backoff, Part, Store};
+use crate::watch::{self, BACKOFF, Part, Store};
 
 const RESOURCES: [&str; 4] = [
     "clusterroles.rbac.authorization.k8s.io",
@@ -95,7 +95,7 @@ pub async fn keep_viewers(api: Api, bindings: Vec<ObjectName>) {
 }
 
 async fn keep_written(api: &Api, rbac: &Rbac, bindings: &[ObjectName]) {
-    let mut backoff = Backoff::default();
+    let mut backoff = BACKOFF;
     loop {
         rbac.changed.notified().await;
         let mut pause = PAUSE;
@@ -107,13 +107,13 @@ async fn keep_written(api: &Api, rbac: &Rbac, bindings: &[ObjectName]) {
                         "{left_out} viewers do not fit in {binding}; bind groups in the place of users"
                     );
                 }
-                Ok(_) => backoff = Backoff::default(),
+                Ok(_) => backoff.reset(),
                 Err(error) => {
                     // A conflict is another replica's write of the same.
                     if error.code() != Some(409) {
                         tracing::warn!("{error}; {}", error.fix());
                     }
-                    pause += backoff.next();
+                    pause += backoff.pause();
                     rbac.changed.notify_one();
                 }
             }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
+use podwire_http::Backoff;
 use podwire_model::Timestamp;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -21,6 +22,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(90);
 const MAX_EVENT_BYTES: usize = 16 << 20;
 /// A watch that lasted this long was not part of a loop of failures.
 pub(crate) const STEADY: Duration = Duration::from_secs(10);
+pub(crate) const BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(20));
 /// How often to see whether an upgrade has brought a resource that was absent.
 const ABSENT_RETRY: Duration = Duration::from_secs(600);
 /// Listing a namespace that does not exist gives the current version, and reads no pod.
@@ -31,22 +33,6 @@ pub(crate) enum Part {
     All,
     PodsOf(String),
     Named(String),
-}
-
-/// Waits that double, spread so that a fleet does not return all at once.
-#[derive(Default)]
-pub(crate) struct Backoff(u32);
-
-impl Backoff {
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.0 > 0
-    }
-
-    pub(crate) fn next(&mut self) -> Duration {
-        let longest = Duration::from_millis(200 << self.0.min(7)).min(Duration::from_secs(20));
-        self.0 = self.0.saturating_add(1);
-        longest.mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
 }
 
 /// Where the objects of one resource go.
@@ -75,12 +61,12 @@ pub(crate) trait Store: Send + Sync {
 
 pub(crate) async fn follow<S: Store>(api: Api, store: S, part: Part) {
     let mut watch = Watch { api, store, part, version: None, page_size: PAGE_SIZE, opened: None };
-    let mut backoff = Backoff::default();
+    let mut backoff = BACKOFF;
     loop {
         let ended = watch.list_and_watch().await;
         watch.interrupted();
         if watch.opened.take().is_some_and(|opened| opened.elapsed() >= STEADY) {
-            backoff = Backoff::default();
+            backoff.reset();
         }
         match ended {
             Ok(()) => {}
@@ -105,7 +91,7 @@ pub(crate) async fn follow<S: Store>(api: Api, store: S, part: Part) {
                 watch.store.failed(error);
             }
         }
-        tokio::time::sleep(backoff.next()).await;
+        tokio::time::sleep(backoff.pause()).await;
     }
 }
 

@@ -10,21 +10,16 @@ use http::StatusCode;
 use http::header::{AUTHORIZATION, HOST};
 use http::request::Parts;
 use http::uri::Authority;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use podwire_api::Client;
 use podwire_api::serving::{Refused, Response, Site};
+use podwire_http::{Connections, Http1};
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 
 /// Further clients wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// Also ends a connection that idles between requests.
 const HEADER_TIME: Duration = Duration::from_secs(10);
-/// An accept fails when descriptors or memory run out, and trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct Loopback {
@@ -45,25 +40,14 @@ impl Loopback {
     }
 
     pub async fn serve(self, site: Arc<dyn Site>, client: Client) -> Infallible {
-        let mut connections = JoinSet::new();
-        loop {
-            let accepted = tokio::select! {
-                Some(_) = connections.join_next() => continue,
-                accepted = self.listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
-            };
-            let Ok((stream, _)) = accepted else {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
+        let serve = |(stream, _)| {
             let shared = (site.clone(), client.clone(), self.token.clone());
-            let service = service_fn(move |request: http::Request<_>| {
+            Http1::new(HEADER_TIME, MAX_REQUEST_BYTES).serve(stream, move |request| {
                 let ((site, client, token), (head, _)) = (shared.clone(), request.into_parts());
-                async move { Ok::<_, Infallible>(respond(&head, &token, &*site, client).await) }
-            });
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(MAX_REQUEST_BYTES);
-            connections.spawn(builder.serve_connection(TokioIo::new(stream), service));
-        }
+                async move { respond(&head, &token, &*site, client).await }
+            })
+        };
+        Connections::new(MAX_CONNECTIONS).accept(|| self.listener.accept(), serve).await
     }
 }
 

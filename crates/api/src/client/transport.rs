@@ -9,9 +9,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use http_body_util::Empty;
 use hyper::body::Incoming;
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use podwire_http::Stream;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
@@ -83,23 +81,11 @@ impl Transport {
 
     async fn exchange_on(
         &self,
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        stream: impl Stream,
         request: Request<Empty<Bytes>>,
         held: impl Send + 'static,
     ) -> Sent {
-        Self::exchange(stream, request, held).await.map_err(|fault| self.fault(fault))
-    }
-
-    /// One request on a connection of its own, which the response may upgrade. `held` lasts as long.
-    pub(crate) async fn exchange(
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        request: Request<Empty<Bytes>>,
-        held: impl Send + 'static,
-    ) -> Result<Response<Incoming>, Fault> {
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        // It ends once the response has been read or dropped.
-        tokio::spawn(async move { (connection.with_upgrades().await, drop(held)) });
-        Ok(sender.send_request(request).await?)
+        podwire_http::send(stream, request, held).await.map_err(|error| self.fault(error.into()))
     }
 
     pub(super) fn refusal(&self, reason: String) -> ClientError {

@@ -20,7 +20,6 @@ use super::accept::{Ask, LINK_PATH};
 use super::hubs::Slot;
 use super::streams::{Connection, Stream};
 use super::{HEARTBEAT, PROTOCOL, Reply};
-use crate::client::Transport;
 use crate::credentials::Access;
 use crate::reader::{Fault, Reader};
 use crate::server::{Routes, body, converse};
@@ -72,11 +71,11 @@ impl<B: Backend> Dialler<B> {
         let mut request = Request::get(format!("{LINK_PATH}?node={node}"))
             .header(CONNECTION, "upgrade")
             .header(UPGRADE, PROTOCOL)
-            .body(Empty::new())
+            .body(Empty::<Bytes>::new())
             .map_err(|error| error.to_string())?;
         request.headers_mut().extend(url.headers(access));
-        let response = Transport::exchange(url.connect(to, access).await?, request, ()).await;
-        let response = response.map_err(|fault| fault.to_string())?;
+        let response = podwire_http::send(url.connect(&[to], access).await?, request, ()).await;
+        let response = response.map_err(|error| Fault::from(error).to_string())?;
         let status = response.status();
         if status == StatusCode::SWITCHING_PROTOCOLS {
             return hyper::upgrade::on(response).await.map_err(|error| error.to_string());

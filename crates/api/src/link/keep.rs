@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use podwire_http::{Backoff, jittered};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
@@ -44,7 +45,7 @@ impl Links {
 
 async fn keep_name(dialler: Arc<Dialler<impl Backend>>, hubs: Hubs, url: HubUrl) {
     let mut kept = HashMap::<SocketAddr, (Arc<Slot>, AbortHandle)>::new();
-    let (mut tasks, mut pause) = (JoinSet::new(), Pause::default());
+    let (mut tasks, mut backoff) = (JoinSet::new(), Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
     loop {
         match url.resolve().await {
             Ok(addresses) => {
@@ -64,36 +65,21 @@ async fn keep_name(dialler: Arc<Dialler<impl Backend>>, hubs: Hubs, url: HubUrl)
             Err(cause) => tracing::debug!(hub = %url, %cause, "cannot resolve; its known addresses stay"),
         }
         while tasks.try_join_next().is_some() {}
-        sleep(if kept.is_empty() { pause.next() } else { jittered(RESOLVE_INTERVAL) }).await;
+        sleep(if kept.is_empty() { backoff.pause() } else { jittered(RESOLVE_INTERVAL) }).await;
     }
 }
 
 async fn keep_address(dialler: Arc<Dialler<impl Backend>>, url: HubUrl, slot: Arc<Slot>) {
-    let mut pause = Pause::default();
+    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     loop {
         let began = Instant::now();
         let Err(cause) = dialler.run(&url, slot.address, &slot).await;
         if slot.was_up() && began.elapsed() > LONGEST_PAUSE {
-            pause = Pause::default();
+            backoff.reset();
         }
         if slot.set_down(&cause) {
             tracing::warn!(hub = %url, address = %slot.address, "no link: {cause}");
         }
-        sleep(pause.next()).await;
+        sleep(backoff.pause()).await;
     }
-}
-
-#[derive(Default)]
-struct Pause(Duration);
-
-impl Pause {
-    fn next(&mut self) -> Duration {
-        self.0 = (self.0 * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        jittered(self.0)
-    }
-}
-
-/// What began together, as every link does after a restart, must not go on together.
-pub fn jittered(longest: Duration) -> Duration {
-    longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

@@ -109,7 +109,6 @@ mod tests {
     use http_body_util::Empty;
 
     use super::*;
-    use crate::client::Transport;
 
     #[tokio::test(start_paused = true)]
     async fn a_request_too_many_waits_until_another_ends() {
@@ -118,7 +117,7 @@ mod tests {
             assert!(theirs.read(&mut [0; 1024]).await.unwrap() > 0);
             theirs.write_all(b"HTTP/1.1 101 Switching Protocols\r\n\r\n").await.unwrap();
         };
-        let asked = Transport::exchange(ours, http::Request::new(Empty::new()), ());
+        let asked = podwire_http::send(ours, http::Request::new(Empty::<bytes::Bytes>::new()), ());
         let (response, ()) = tokio::join!(asked, upgrade);
         let link = hyper::upgrade::on(response.unwrap()).await.unwrap();
         let (opener, work) = Connection::new(link, Mode::Server).into_opener();

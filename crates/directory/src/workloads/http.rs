@@ -7,9 +7,8 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Bytes;
 use hyper::header::HOST;
 use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
+use podwire_http::Stream;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 const MAX_BODY: usize = 64 << 20;
@@ -26,32 +25,26 @@ pub(super) enum Failure {
     Unreadable(Box<dyn std::error::Error + Send + Sync>),
 }
 
-pub(super) async fn get<T: DeserializeOwned, S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+pub(super) async fn get<T: DeserializeOwned, S: Stream>(
     connect: impl Future<Output = io::Result<S>>,
     path: &str,
     header: Option<(&str, &str)>,
 ) -> Result<T, Failure> {
     let exchange = async {
-        let stream = TokioIo::new(connect.await.map_err(Failure::Connect)?);
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(stream).await.map_err(unreadable)?;
+        let stream = connect.await.map_err(Failure::Connect)?;
         let request = header
             .into_iter()
             .fold(Request::get(path).header(HOST, "localhost"), |request, (name, value)| {
                 request.header(name, value)
             });
         let request = request.body(Empty::<Bytes>::new()).map_err(unreadable)?;
-        let read = async move {
-            let response = sender.send_request(request).await.map_err(unreadable)?;
-            if !response.status().is_success() {
-                return Err(Failure::Status(response.status()));
-            }
-            let body =
-                Limited::new(response.into_body(), MAX_BODY).collect().await.map_err(Failure::Unreadable)?;
-            serde_json::from_slice(&body.to_bytes()).map_err(unreadable)
-        };
-        // The connection ends once the sender has been dropped.
-        tokio::join!(read, connection).0
+        let response = podwire_http::send(stream, request, ()).await.map_err(unreadable)?;
+        if !response.status().is_success() {
+            return Err(Failure::Status(response.status()));
+        }
+        let body =
+            Limited::new(response.into_body(), MAX_BODY).collect().await.map_err(Failure::Unreadable)?;
+        serde_json::from_slice(&body.to_bytes()).map_err(unreadable)
     };
     tokio::time::timeout(DEADLINE, exchange).await.unwrap_or(Err(Failure::Late))
 }

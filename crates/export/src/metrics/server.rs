@@ -1,8 +1,6 @@
 //! Serves `/metrics` and `/healthz`.
 
-use std::convert::Infallible;
-use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,28 +9,24 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
 use http_body_util::Full;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use podwire_http::{Connections, Http1};
 use podwire_model::Status;
-use socket2::{Domain, Socket, Type};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Metrics;
 use crate::{Failure, Secret};
 
 /// Further clients wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 32;
+const BACKLOG: i32 = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MIN_TOKEN_BYTES: usize = 16;
 const HEADER_TIME: Duration = Duration::from_secs(5);
 /// Each connection has one request.
 const CONNECTION_TIME: Duration = Duration::from_secs(20);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct MetricsServer {
     listener: TcpListener,
@@ -42,9 +36,7 @@ pub struct MetricsServer {
 impl MetricsServer {
     /// `[::]` takes IPv4 too, and only that on a node with no IPv6. Needs a runtime.
     pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
-        let has_ipv6 = || Socket::new(Domain::IPV6, Type::STREAM, None).is_ok();
-        let everywhere = (Ipv4Addr::UNSPECIFIED, address.port()).into();
-        let bound = listen(if address.ip().is_unspecified() && !has_ipv6() { everywhere } else { address });
+        let bound = podwire_http::listen(address, BACKLOG);
         bound.map(|listener| Self { listener, token: Secret::None }).map_err(|cause| {
             Failure::new(
                 format!("cannot serve metrics at {address}: {cause}"),
@@ -68,44 +60,18 @@ impl MetricsServer {
 
     /// Serves until it is dropped. `status` may block.
     pub async fn serve(self, metrics: Metrics, status: impl Fn() -> Status + Send + Sync + 'static) {
-        let (pages, mut connections) =
-            (Arc::new(Pages { metrics, status, token: self.token, turn: Semaphore::new(1) }), JoinSet::new());
-        loop {
-            let accepted = tokio::select! {
-                Some(_) = connections.join_next() => continue,
-                accepted = self.listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
-            };
-            let Ok((stream, scraper)) =
-                accepted.inspect_err(|error| tracing::debug!(%error, "cannot accept a scraper"))
-            else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
+        let pages = Arc::new(Pages { metrics, status, token: self.token, turn: Semaphore::new(1) });
+        let http = Http1 { keep_alive: false, ..Http1::new(HEADER_TIME, MAX_REQUEST_BYTES) };
+        let serve = |(stream, scraper)| {
             let pages = pages.clone();
-            let service = service_fn(move |request: hyper::Request<_>| {
+            let served = http.serve(stream, move |request| {
                 let (pages, (head, _)) = (pages.clone(), request.into_parts());
-                async move { Ok::<_, Infallible>(pages.respond(&head, scraper).await) }
+                async move { pages.respond(&head, scraper).await }
             });
-            let connection = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEADER_TIME)
-                .max_buf_size(MAX_REQUEST_BYTES)
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            connections.spawn(timeout(CONNECTION_TIME, connection));
-        }
+            async { _ = timeout(CONNECTION_TIME, served).await }
+        };
+        Connections::new(MAX_CONNECTIONS).accept(|| self.listener.accept(), serve).await;
     }
-}
-
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(128)?;
-    TcpListener::from_std(socket.into())
 }
 
 struct Pages<F> {

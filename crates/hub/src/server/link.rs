@@ -7,7 +7,8 @@ use http::StatusCode;
 use hyper::upgrade::OnUpgrade;
 use parking_lot::Mutex;
 use podwire_api::Hubs;
-use podwire_api::serving::{Ask, Asks, accept_link, jittered};
+use podwire_api::serving::{Ask, Asks, accept_link};
+use podwire_http::jittered;
 use tokio::time::sleep;
 
 use crate::agents::Agent;

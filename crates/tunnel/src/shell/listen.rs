@@ -1,23 +1,18 @@
 //! Listening sockets.
 
-use std::collections::VecDeque;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt};
+use podwire_http::Connections;
 use rustix::fs::Mode;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::task::{JoinHandle, unconstrained};
-use tokio::time::timeout_at;
 
 use super::Error;
-use crate::throttle::{Throttle, throttled};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -40,30 +35,14 @@ impl Listen {
     pub(super) fn bind(&self) -> Result<TcpListener, Error> {
         let Self { host, port, flag } = self;
         let bind = || match host.trim_matches(['[', ']']) {
-            "" | "0.0.0.0" | "::" => match bind_tcp((Ipv6Addr::UNSPECIFIED, *port).into()) {
-                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-                    bind_tcp((Ipv4Addr::UNSPECIFIED, *port).into())
-                }
-                outcome => outcome,
-            },
+            "" | "0.0.0.0" | "::" => podwire_http::listen((Ipv6Addr::UNSPECIFIED, *port).into(), BACKLOG),
             host => {
                 let address = (host, *port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
-                bind_tcp(address.ok_or(io::ErrorKind::AddrNotAvailable)?)
+                podwire_http::listen(address.ok_or(io::ErrorKind::AddrNotAvailable)?, BACKLOG)
             }
         };
         bind().map_err(|cause| Error::Listen { place: format!("{host}:{port}"), flag, cause })
     }
-}
-
-fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
 }
 
 /// Runs `serve` for each connection, at most `limit` at once. The oldest makes way for one more, so that silent
@@ -75,37 +54,8 @@ pub(super) async fn accept_each<F>(
 ) where
     F: Future<Output = ()> + Send + 'static,
 {
-    let (places, mut throttle) = (Arc::new(Semaphore::new(limit)), Throttle::default());
-    let mut served = VecDeque::<(Instant, JoinHandle<()>)>::new();
-    loop {
-        match listener.accept().await {
-            Ok((stream, peer)) => {
-                while served.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
-                if served.len() > 2 * limit {
-                    served.retain(|(_, task)| !task.is_finished());
-                }
-                if let Some((began, _)) = served.front()
-                    && timeout_at((*began + LEAST_TIME).into(), unconstrained(places.acquire()))
-                        .await
-                        .is_err()
-                    && let Some((_, oldest)) = served.pop_front()
-                {
-                    oldest.abort();
-                }
-                let Ok(place) = places.clone().acquire_owned().await else { return };
-                let serving = serve(stream, peer);
-                let task = tokio::spawn(async move {
-                    serving.await;
-                    drop(place);
-                });
-                served.push_back((Instant::now(), task));
-            }
-            Err(error) => {
-                throttled!(throttle, Instant::now(), warn, %error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
+    let mut connections = Connections::new(limit).evicting_after(LEAST_TIME);
+    connections.accept(|| listener.accept(), move |(stream, peer)| serve(stream, peer)).await;
 }
 
 /// A listening Unix socket, whose file goes with it.

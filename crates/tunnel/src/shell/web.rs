@@ -1,6 +1,5 @@
 //! The health and admin ports.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,9 +8,8 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, LOCATION};
 use hyper::http::uri::Authority;
-use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use podwire_http::Http1;
 
 use super::listen::accept_each;
 use super::{Common, Error};
@@ -42,15 +40,8 @@ pub(super) fn serve(side: Side, common: &Common, metrics: &Arc<Metrics>) -> Resu
         let site = Arc::new(Site { side, is_admin, has_profiling, health_port, metrics: metrics.clone() });
         tokio::spawn(accept_each(listen.bind()?, MAX_CONNECTIONS, move |stream, _| {
             let site = site.clone();
-            let service = hyper::service::service_fn(move |it| {
-                std::future::ready(Ok::<_, Infallible>(site.answer(&it)))
-            });
-            let mut http = http1::Builder::new();
-            http.timer(TokioTimer::new())
-                .header_read_timeout(HEAD_TIMEOUT)
-                .max_buf_size(MAX_HEAD)
-                .half_close(true);
-            let connection = http.serve_connection(TokioIo::new(stream), service);
+            let http = Http1 { half_close: true, ..Http1::new(HEAD_TIMEOUT, MAX_HEAD) };
+            let connection = http.serve(stream, move |request| std::future::ready(site.answer(&request)));
             async move { _ = tokio::time::timeout(MAX_LIFETIME, connection).await }
         }));
     }

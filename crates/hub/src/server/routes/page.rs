@@ -1,21 +1,18 @@
 //! The web page. It gets its answers from the hub's own API, with the credential of whoever has it open.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{Request, StatusCode};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use podwire_api::Client;
 use podwire_api::serving::{Refused, Response};
 use tokio::net::UnixStream;
 
 use super::{Caller, Routes, credential};
 use crate::Cluster;
+use crate::server::HTTP;
 
 impl<C: Cluster> Routes<C> {
     pub(super) async fn page(
@@ -36,16 +33,12 @@ impl<C: Cluster> Routes<C> {
         let asker = (self.clone(), caller.clone(), request.headers.get(AUTHORIZATION).cloned());
         Client::through("the hub", move || {
             let ((ours, theirs), asker) = (UnixStream::pair()?, asker.clone());
-            let service = service_fn(move |request: Request<Incoming>| {
+            let respond = move |request: Request<Incoming>| {
                 let ((routes, caller, token), (mut head, _)) = (asker.clone(), request.into_parts());
                 head.headers.extend(token.map(|token| (AUTHORIZATION, token)));
-                async move {
-                    Ok::<_, Infallible>(
-                        routes.query(&head, &caller).await.unwrap_or_else(Refused::into_response),
-                    )
-                }
-            });
-            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(ours), service));
+                async move { routes.query(&head, &caller).await.unwrap_or_else(Refused::into_response) }
+            };
+            tokio::spawn(HTTP.serve(ours, respond));
             Ok(theirs)
         })
     }
