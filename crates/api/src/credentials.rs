@@ -2,8 +2,6 @@
 
 mod kubeconfig;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -123,23 +121,9 @@ fn checked_token(text: &str, from: &Path) -> Result<String, Error> {
     Ok(token.to_owned())
 }
 
-/// UTF-8, or the UTF-16 that PowerShell's `>` writes.
 fn read_text(path: &Path) -> Result<String, Error> {
-    let unread = |cause: &dyn std::fmt::Display| problem(format!("cannot read {}: {cause}", path.display()));
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| unread(&cause))? as u64 > MAX_FILE_BYTES {
-        return Err(unread(&"it is larger than 4MiB"));
-    }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(&bytes).ok().map(str::to_owned),
-    };
-    Ok(text.ok_or_else(|| unread(&"it is not UTF-8 text"))?.trim_start_matches('\u{feff}').to_owned())
+    podwire_text::read(path, MAX_FILE_BYTES)
+        .map_err(|cause| problem(format!("cannot read {}: {cause}", path.display())))
 }
 
 fn problem(text: impl Into<String>) -> Error {

@@ -10,7 +10,7 @@ use crate::spec::{call, json};
 
 /// Returns whether it was any of them. What is read must be fit to pass on to a plugin.
 pub fn cni(bytes: &[u8]) -> bool {
-    let Ok(text) = json::decode(bytes) else { return false };
+    let Ok(text) = podwire_text::decode(bytes) else { return false };
     let networks = [true, false].into_iter().filter_map(|is_list| Definition::parse(&text, is_list).ok());
     let networks = networks.inspect(|(network, _)| {
         for plugin in &network.plugins {

@@ -1,8 +1,6 @@
 //! Passwords and tokens.
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 
 use crate::Failure;
@@ -31,29 +29,20 @@ impl Secret {
 
     /// Without what an editor or `echo` puts around it. Only a variable can have spaces at its ends.
     pub fn read(&self) -> Result<String, Failure> {
-        let text = match self {
-            Self::None => String::new(),
-            Self::Variable(_, value) => value.clone(),
+        match self {
+            Self::None => Ok(String::new()),
+            Self::Variable(_, value) => {
+                Ok(podwire_text::decode_lossy(value.as_bytes()).0.trim_matches('\n').to_owned())
+            }
             Self::File(path) => {
-                let unread = |cause: &dyn fmt::Display| {
+                podwire_text::read(path, MAX_BYTES).map(|text| text.trim().to_owned()).map_err(|cause| {
                     Failure::new(
                         format!("cannot read {self}: {cause}"),
-                        "give a short UTF-8 file that holds the secret",
+                        "give a short file that holds the secret",
                     )
-                };
-                let mut text = String::new();
-                let length =
-                    File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text));
-                if length.map_err(|cause| unread(&cause))? as u64 > MAX_BYTES {
-                    return Err(unread(&"it is larger than 64KiB"));
-                }
-                if text.contains('\0') {
-                    return Err(unread(&"it is not UTF-8 text"));
-                }
-                text.trim_start_matches('\u{feff}').trim().to_owned()
+                })
             }
-        };
-        Ok(text.trim_matches(['\u{feff}', '\r', '\n']).to_owned())
+        }
     }
 }
 

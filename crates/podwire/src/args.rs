@@ -9,13 +9,14 @@ mod insight;
 mod mistakes;
 mod net;
 mod see;
-mod tunnel;
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
+pub(crate) use podwire_tunnel::flags::Tunnel;
 
 pub(crate) use self::agent::{AgentArgs, DEFAULT_DATA_DIR};
 use self::clickhouse::Fleet;
@@ -26,7 +27,6 @@ pub(crate) use self::insight::{CheckArgs, CostArgs, GenerateArgs, Past, Policy};
 pub(crate) use self::mistakes::{explain, nearest, reason};
 pub(crate) use self::net::{NetArgs, NetCommand};
 pub(crate) use self::see::{TopArgs, TopBy, TopSort, UiArgs};
-pub(crate) use self::tunnel::{Tunnel, command_line};
 use crate::output::Format;
 use crate::time::{Clock, DateOrder, Zone};
 use crate::{address, units};
@@ -82,6 +82,17 @@ impl Cli {
         let chosen = self.socket.clone().or_else(|| from_environment().map(PathBuf::from));
         chosen.unwrap_or_else(|| podwire_api::DEFAULT_SOCKET.into())
     }
+}
+
+/// The command line, where a program called `proxy-server` or `proxy-agent` is that half of `podwire tunnel`.
+pub(crate) fn command_line() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let name = words.first().and_then(|program| Path::new(program).file_name()?.to_str());
+    if let Some(half @ ("server" | "agent")) = name.and_then(|name| name.strip_prefix("proxy-")) {
+        let command = ["podwire", "tunnel", half].map(OsString::from);
+        words.splice(..1, command);
+    }
+    words
 }
 
 // Only the command that was typed has its arguments built, which would otherwise be much of an attach's time.

@@ -36,7 +36,8 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<u8> {
-    let matches = match Cli::command().try_get_matches_from(args::command_line()) {
+    let words = args::command_line();
+    let matches = match Cli::command().try_get_matches_from(&words) {
         Ok(matches) => matches,
         Err(error) if error.use_stderr() => anyhow::bail!(args::explain(&error)),
         Err(help) => return Ok(help.print().map(|()| 0)?),
@@ -47,9 +48,9 @@ fn run() -> anyhow::Result<u8> {
     let source = |hub, data_dir| Source::choose(&cli, hub, data_dir);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match &cli.command {
-        Command::Agent(_) => commands::agent::run(config::resolve(&matches, environment)?),
-        Command::Hub(_) => commands::hub::run(config::resolve_hub(&matches, environment)?),
-        Command::Tunnel(_) => commands::tunnel::run(&config::resolve_tunnel(&matches, environment)?),
+        Command::Agent(_) => commands::agent::run(config::resolve(&words, environment)?),
+        Command::Hub(_) => commands::hub::run(config::resolve_hub(&words, environment)?),
+        Command::Tunnel(_) => commands::tunnel::run(&config::resolve_tunnel(&words, environment)?),
         Command::Completions { shell } => commands::manual::print_completions(*shell),
         Command::ManPages { folder } => commands::manual::write_pages(folder),
         Command::ClickhouseSchema(args) => commands::clickhouse::print_schema(args),

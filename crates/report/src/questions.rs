@@ -5,21 +5,20 @@ mod header;
 mod plain;
 mod rows;
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use podwire_model::{Endpoint, Proto, Question};
 use regex_lite::Regex;
 
 use self::columns::Columns;
 use self::rows::Layout;
-use crate::encoding;
 use crate::pattern::pattern;
 use crate::time::{Clock, Moment};
 
-const MAX_BYTES: usize = 32 << 20;
+const MAX_BYTES: u64 = 32 << 20;
 const MAX_LINES: usize = 100_000;
 /// Room for `SELECT * FROM pg_stat_activity`, which pads every row to its longest query.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -65,11 +64,17 @@ pub struct Questions {
 
 impl Questions {
     pub fn read(input: impl Read, clock: &Clock, defaults: &Asked) -> anyhow::Result<Self> {
-        let mut bytes = Vec::new();
-        input.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() <= MAX_BYTES, "it is larger than 32MiB; split it");
-        let text = encoding::decode_any(&bytes)
-            .context("it is not text; if it is a workbook such as .xlsx or .ods, save it as CSV")?;
+        let bytes = podwire_text::read_bytes(input, MAX_BYTES).map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => anyhow!("{error}; split it"),
+            _ => error.into(),
+        })?;
+        // Addresses and times are ASCII, so a report in a legacy encoding loses only words that are not read.
+        let (text, _) = podwire_text::decode_lossy(&bytes);
+        // A log may have a stray NUL. Archives and workbooks have many.
+        ensure!(
+            text.matches('\0').count() < 3 && !["%PDF-", "PK\x03"].iter().any(|mark| text.starts_with(mark)),
+            "it is not text in UTF-8; if it is a workbook such as .xlsx or .ods, save it as CSV"
+        );
         let text = tidy(&text);
         let lines: Vec<_> = text.lines().take(MAX_LINES + 1).collect();
         ensure!(lines.len() <= MAX_LINES, "it has more than {MAX_LINES} lines; split it");
@@ -88,7 +93,9 @@ impl Questions {
         questions.notes.extend(recurrence_warning(&rows));
         let count = rows.len();
         let kept = rows.into_iter().filter_map(|(line, asked)| Some((line, asked.transpose()?)));
-        questions.lines = kept.map(|(line, asked)| (line, asked.map(|asked| asked.or(defaults)))).collect();
+        questions.lines = kept
+            .map(|(line, asked)| (line, asked.map(|asked| asked.or(defaults)).map_err(blame_encoding)))
+            .collect();
         if let skipped @ 1.. = count - questions.lines.len() {
             questions.notes.push(format!("rows left out, as they have no client on the network: {skipped}"));
         }
@@ -120,6 +127,16 @@ impl Questions {
         }
         let read = |cells: Vec<String>| columns.read(&cells, clock, needs_time);
         Ok(rows.into_iter().map(|(line, cells)| (line, cells.and_then(read))).collect())
+    }
+}
+
+/// An error that quotes bytes which were not UTF-8 gets their cure.
+fn blame_encoding(error: anyhow::Error) -> anyhow::Error {
+    match format!("{error:#}") {
+        message if message.contains(char::REPLACEMENT_CHARACTER) => {
+            anyhow!("{message}; save the file as UTF-8")
+        }
+        _ => error,
     }
 }
 

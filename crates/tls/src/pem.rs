@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use rustls::RootCertStore;
@@ -24,18 +23,17 @@ pub struct Pem {
 
 impl Pem {
     pub fn new(name: impl Display, text: &[u8]) -> Self {
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let (text, _) = podwire_text::decode_lossy(text);
         // Text that was pasted from YAML keeps its indentation.
-        let lines: Vec<_> = text.split(|byte| b"\r\n".contains(byte)).map(<[u8]>::trim_ascii).collect();
-        Self { name: name.to_string(), text: lines.join(&b'\n') }
+        let lines: Vec<_> = text.lines().map(str::trim).collect();
+        Self { name: name.to_string(), text: lines.join("\n").into() }
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let (name, mut text) = (path.display().to_string(), Vec::new());
-        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut text)) {
-            Ok(length) if length as u64 <= MAX_BYTES => Ok(Self::new(name, &text)),
-            Ok(_) => Err(Error { name, problem: "it is larger than 1MiB; give a PEM file".to_owned() }),
-            Err(cause) => Err(Error { name, problem: cause.to_string() }),
+        let name = path.display().to_string();
+        match File::open(path).and_then(|file| podwire_text::read_bytes(file, MAX_BYTES)) {
+            Ok(bytes) => Ok(Self::new(name, &bytes)),
+            Err(cause) => Err(Error { name, problem: format!("{cause}; give a PEM file") }),
         }
     }
 

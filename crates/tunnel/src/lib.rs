@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+pub mod flags;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod metrics;
@@ -23,7 +24,6 @@ mod throttle;
 mod wire;
 
 pub use agent::{AgentRules, Allowed, CountSource, Search};
-pub use ipnet::IpNet;
 pub use podwire_tls::{KeyPair, Policy};
 pub use server::{IdentityCheck, Mode, ServerRules, Strategy};
 pub use shell::{

@@ -1,13 +1,13 @@
 //! The driver as a program of its own, for other runtimes.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
 
 use crate::spec::call::Variables;
+use crate::spec::code;
 use crate::spec::version::Version;
-use crate::spec::{code, json};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_REQUEST: u64 = 16 << 20;
@@ -47,13 +47,11 @@ pub fn plugin_main() -> ExitCode {
 }
 
 fn read_request() -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = io::stdin().take(MAX_REQUEST + 1).read_to_end(&mut bytes);
-    read.map_err(|cause| Error::invalid(format!("cannot read the request: {cause}")).with_code(code::IO))?;
-    let text = if bytes.len() as u64 > MAX_REQUEST {
-        Err("it is larger than 16 MiB".into())
-    } else {
-        json::decode(&bytes)
-    };
-    text.map_err(|problem| Error::invalid(format!("the request: {problem}")).with_code(code::UNDECODABLE))
+    let text =
+        podwire_text::read_bytes(io::stdin(), MAX_REQUEST).and_then(|bytes| podwire_text::decode(&bytes));
+    text.map_err(|cause| {
+        let is_content = matches!(cause.kind(), io::ErrorKind::FileTooLarge | io::ErrorKind::InvalidData);
+        let code = if is_content { code::UNDECODABLE } else { code::IO };
+        Error::invalid(format!("cannot read the request: {cause}")).with_code(code)
+    })
 }

@@ -3,24 +3,6 @@
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Value};
 
-/// UTF-8 or UTF-16, without a BOM, and with lines that end in `\n`. The error has the place.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, String> {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units)
-            .map_err(|_| "line 1, column 1: it is not text; save it as UTF-8".to_owned())
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => wide(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => wide(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let before = String::from_utf8_lossy(&bytes[..error.utf8_error().valid_up_to()]);
-            format!("{}: it is not UTF-8; save it as that", place(&before, before.len()))
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
 /// The error has the place, and a cure for what people type that JSON lacks.
 pub(crate) fn parse(text: &str) -> Result<Value, String> {
     serde_json::from_str(text).map_err(|error| {
@@ -42,10 +24,7 @@ pub(crate) fn parse(text: &str) -> Result<Value, String> {
 
 /// Where `part`, a slice of `text`, begins.
 pub(crate) fn place_of(text: &str, part: &str) -> String {
-    place(text, part.as_ptr().addr().saturating_sub(text.as_ptr().addr()))
-}
-
-fn place(text: &str, offset: usize) -> String {
+    let offset = part.as_ptr().addr().saturating_sub(text.as_ptr().addr());
     let before = text.get(..offset).unwrap_or_default();
     let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
     format!("line {}, column {column}", before.matches('\n').count() + 1)

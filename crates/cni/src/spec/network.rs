@@ -196,7 +196,8 @@ fn versions(network: &Value) -> Result<Vec<Version>, (&'static str, String)> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    json::decode(&files::read(path, MAX_FILE).cannot("read", path)?).map_err(|problem| broken(path, &problem))
+    let bytes = files::read(path, MAX_FILE).cannot("read", path)?;
+    podwire_text::decode(&bytes).map_err(|problem| broken(path, &problem.to_string()))
 }
 
 fn broken(path: &Path, problem: &str) -> Error {

@@ -61,7 +61,7 @@ fn a_broken_file_is_named_with_line_column_and_cause() {
         assert!(error.contains(expected), "{error}");
     }
     assert!(read("a.conf", LIST).unwrap_err().contains("needs a file that ends in .conflist"));
-    assert!(read("a.conflist", b"{\n \"\xe9\"").unwrap_err().contains("line 2, column 3: it is not UTF-8"));
+    assert!(read("a.conflist", b"{\n \"\xe9\"").unwrap_err().contains("line 2 is not UTF-8"));
     assert!(read("a.conflist", " ".repeat(2 << 20)).unwrap_err().contains("larger than 1024 KiB"));
 }
 

@@ -18,6 +18,7 @@ use crate::shared::{Shared, now};
 use crate::state::is_uuid;
 use crate::{Error, Workload};
 
+const MAX_TOKEN_BYTES: u64 = 64 << 10;
 /// Nomad names an allocation's network namespace for it.
 const NAMESPACES: &str = "/run/netns";
 /// CRI-O names a pod's by a UUID too, but first pins its UTS namespace here, under the same name.
@@ -129,10 +130,10 @@ impl Api for Nomad {
             let problem = |cause| {
                 Error::new(format!("cannot read {}: {cause}", path.display()), "check --nomad-token-file")
             };
-            std::fs::read_to_string(path).map_err(problem)
+            podwire_text::read(path, MAX_TOKEN_BYTES).map_err(problem)
         };
         let token = self.api.token_file.as_ref().map(read).transpose()?;
-        let token = token.as_deref().map(|token| token.trim_start_matches('\u{feff}').trim());
+        let token = token.as_deref().map(str::trim);
         known.retain(|each| wanted.contains(&each.id));
         self.answered.retain(|id, _| wanted.contains(id));
 

@@ -111,8 +111,8 @@ fn read(path: &Path) -> io::Result<(HashMap<Key, Translation>, usize)> {
             _ if number == MAX_LINES => return Err(invalid(format!("it has {MAX_LINES} lines or more"))),
             _ => {}
         }
-        let text = String::from_utf8_lossy(&bytes);
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&bytes);
+        let text = text.trim();
         if let Some(entry) = line::parse(text) {
             entries.insert(entry.key, entry);
         } else if !(text.is_empty() || text.starts_with('#') || text.starts_with("conntrack v")) {

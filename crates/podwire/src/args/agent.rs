@@ -15,7 +15,6 @@ use crate::units;
 
 pub(crate) const DEFAULT_DATA_DIR: &str = "/var/lib/podwire";
 
-// The value names `N`, `SIZE` and `BOOL` tell `config` which TOML types a key takes beside text.
 #[derive(Debug, Args)]
 pub(crate) struct AgentArgs {
     /// A TOML file with these flags as its keys

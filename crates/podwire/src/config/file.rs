@@ -1,14 +1,13 @@
 //! Reads the TOML file of `--config`.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use clap::Arg;
+use clap::{Arg, ArgAction};
 use podwire_ident::Rule;
-use podwire_model::NamedRange;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
@@ -16,9 +15,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::{check, key};
 use crate::args::nearest;
-use crate::encoding::{decode, line_after};
 
-const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 
 const RANGE: &str = "range";
 const IDENT_RULE: &str = "ident-rule";
@@ -31,15 +29,10 @@ pub(super) struct Contents {
 }
 
 pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+    let name = path.display();
+    let text = podwire_text::read(path, MAX_BYTES)
         .map_err(|cause| anyhow!("cannot read {name}: {cause}; --config takes a TOML file"))?;
-    ensure!(bytes.len() <= MAX_BYTES, "{name} is larger than 1MiB; --config takes a short TOML file");
-    let text =
-        decode(&bytes).map_err(|line| anyhow!("{name}:{line}: this is not UTF-8 text; save it as UTF-8"))?;
-    let text = quote_networks(&text);
-    let line_at = |offset: usize| line_after(text.as_bytes().get(..offset).unwrap_or_default());
+    let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
 
     let table = DeTable::parse(&text).map_err(|error| {
         let line = line_at(error.span().unwrap_or_default().start);
@@ -47,8 +40,14 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
         let pasted =
             typed.chars().find(|c| "“”‘’\u{200b}".contains(*c) || (c.is_whitespace() && !c.is_ascii()));
         let pasted = pasted.map(|c| format!(" (the line holds U+{:04X}: retype it)", u32::from(c)));
-        let typed = typed.split(|c: char| c.is_whitespace() || "=:".contains(c)).next().unwrap_or_default();
-        let form = find(settings, typed).map_or_else(|_| "key = \"value\"".to_owned(), form);
+        let word = typed.split(|c: char| c.is_whitespace() || "=:".contains(c)).next().unwrap_or_default();
+        let form = match find(settings, word) {
+            Ok(setting) => form(setting),
+            Err(_) if typed.split('=').next().is_some_and(|key| key.contains(['/', '.'])) => {
+                r#""10.20.0.0/16" = "orders-db", with quotes around the range"#.to_owned()
+            }
+            Err(_) => r#"key = "value""#.to_owned(),
+        };
         anyhow!("{name}:{line}: {}{}; the form is {form}", error.message(), pasted.unwrap_or_default())
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
@@ -82,12 +81,14 @@ pub(super) fn read(path: &Path, settings: &[Arg]) -> anyhow::Result<Contents> {
                 "the file has no sections such as [{typed}]; write each key at the top"
             );
             let setting = find(settings, typed)?;
+            // An empty list unsets a repeatable flag. For any other, its parser decides.
             if setting.get_value_delimiter().is_some()
+                && matches!(setting.get_action(), ArgAction::Append)
                 && value.as_array().is_some_and(|items| items.is_empty())
             {
                 return Ok(());
             }
-            let value = as_flag_value(setting, value)?;
+            let value = as_text(setting, value)?;
             check(setting, value.as_ref()).context(typed.to_owned())?;
             ensure!(values.insert(key(setting).to_owned(), value).is_none(), "{} is set twice", key(setting));
             Ok(())
@@ -108,19 +109,6 @@ fn read_rules(value: &Spanned<DeValue>) -> Result<Vec<Rule>, (usize, String)> {
             .map_err(|error| (error.span().unwrap_or(rule.span()).start, error.message().to_owned()))
     };
     rules.iter().map(read).collect()
-}
-
-/// TOML wants quotes around a key such as `10.20.0.0/16`. People leave them out, and nothing else can be meant.
-fn quote_networks(text: &str) -> String {
-    let quote = |line: &str| match line.split_once('=') {
-        Some((key, value))
-            if format!("{}=x", key.trim()).parse::<NamedRange>().is_ok() && !key.contains(['"', '\'']) =>
-        {
-            format!("\"{}\" ={value}", key.trim())
-        }
-        _ => line.to_owned(),
-    };
-    text.split_inclusive('\n').map(quote).collect()
 }
 
 /// Each entry as the flag would have it. The error has its offset in the file.
@@ -157,37 +145,38 @@ fn find<'a>(settings: &'a [Arg], typed: &str) -> anyhow::Result<&'a Arg> {
     })
 }
 
-fn as_flag_value(setting: &Arg, value: &DeValue) -> anyhow::Result<String> {
-    match (value, value_name(setting)) {
-        (DeValue::String(text), _) => Ok(text.to_string()),
-        (DeValue::Array(items), name) if setting.get_value_delimiter().is_some() || name == "LIST" => {
-            Ok(items
-                .iter()
-                .map(|item| as_flag_value(setting, item.get_ref()))
-                .collect::<Result<Vec<_>, _>>()?
-                .join(","))
+/// The text that the setting's parser is given. A name or a path must be quoted, since TOML would change `1_0`.
+fn as_text(setting: &Arg, value: &DeValue) -> anyhow::Result<String> {
+    let parsed = setting.get_value_parser().type_id();
+    let is_list =
+        setting.get_value_delimiter().is_some() || matches!(setting.get_action(), ArgAction::Append);
+    let is_text = [TypeId::of::<String>(), TypeId::of::<OsString>(), TypeId::of::<PathBuf>()]
+        .iter()
+        .any(|id| parsed == *id);
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Array(items) if is_list => {
+            let items: anyhow::Result<Vec<_>> =
+                items.iter().map(|item| as_text(setting, item.get_ref())).collect();
+            items?.join(",")
         }
-        (DeValue::Boolean(on), "BOOL") => Ok(on.to_string()),
-        (DeValue::Float(number), "N") => Ok(number.as_str().to_owned()),
-        (DeValue::Integer(number), "N" | "SIZE" | "PORT" | "LEVEL" | "LIST") => {
-            Ok(i128::from_str_radix(number.as_str(), number.radix())
-                .map_or_else(|_| number.as_str().to_owned(), |number| number.to_string()))
+        DeValue::Boolean(on) if parsed == TypeId::of::<bool>() => on.to_string(),
+        DeValue::Float(number) if !is_text => number.as_str().to_owned(),
+        DeValue::Integer(number) if !is_text || is_list => {
+            i128::from_str_radix(number.as_str(), number.radix())
+                .map_or_else(|_| number.as_str().to_owned(), |number| number.to_string())
         }
         _ => {
             bail!("{} cannot be a TOML {}; write it as in {}", key(setting), value.type_str(), form(setting))
         }
-    }
-}
-
-fn value_name(setting: &Arg) -> &str {
-    setting.get_value_names().and_then(<[_]>::first).map_or("VALUE", |name| name.as_str())
+    })
 }
 
 /// A line that shows how a key is written.
 fn form(setting: &Arg) -> String {
-    let example = setting.get_default_values().first().and_then(|value| value.to_str());
-    match (example, value_name(setting)) {
-        (Some(bare), "N" | "BOOL" | "PORT" | "LEVEL") => format!("{} = {bare}", key(setting)),
-        (example, name) => format!("{} = \"{}\"", key(setting), example.unwrap_or(name)),
+    match setting.get_default_values().first().and_then(|value| value.to_str()).unwrap_or_default() {
+        "" => format!("{} = \"value\"", key(setting)),
+        bare if DeValue::parse(bare).is_ok() => format!("{} = {bare}", key(setting)),
+        text => format!("{} = \"{text}\"", key(setting)),
     }
 }

@@ -56,19 +56,18 @@ fn every_key_and_variable_is_pinned() {
         if !command.get_arguments().any(|arg| key(arg) == "config") {
             continue;
         }
-        // A value's name decides which of TOML's types its key takes.
         let line = |arg: &Arg| {
             let value = arg.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
             format!("{} = {value}", key(arg))
         };
-        let own = settings(words.trim_start_matches("podwire "));
+        let own = settings(&command, words == "podwire agent");
         let mut keys: Vec<_> = own.iter().filter(|arg| key(arg) != "config").map(line).collect();
         keys.sort();
         pinned.add(&format!("{words}: keys"), &keys.join("\n"));
 
-        let (matches, asked) =
-            (Cli::command().try_get_matches_from(words.split(' ')).unwrap(), RefCell::new(Vec::new()));
-        let merged = merge(&matches, |name| {
+        let typed: Vec<_> = words.split(' ').map(Into::into).collect();
+        let asked = RefCell::new(Vec::new());
+        let merged = merge(&typed, |name| {
             asked.borrow_mut().push(name.to_owned());
             None
         });

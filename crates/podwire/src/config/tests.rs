@@ -1,19 +1,17 @@
 use std::time::Duration;
 
-use clap::CommandFactory;
-
 use super::*;
 
 fn settle(flags: &[&str], variables: &[(&str, &str)], file: &[u8]) -> Result<Settings, String> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("podwire.toml");
     std::fs::write(&path, file).unwrap();
-    let matches = Cli::command().try_get_matches_from(["podwire"].iter().chain(flags)).unwrap();
+    let words: Vec<_> = ["podwire"].iter().chain(flags).map(OsString::from).collect();
     let environment = |name: &str| match name {
         "PODWIRE_CONFIG" => Some(path.clone().into()),
         _ => variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.into()),
     };
-    resolve(&matches, environment)
+    resolve(&words, environment)
         .map_err(|error| crate::one_line(&error).replace(&format!("{}/", folder.path().display()), ""))
 }
 
@@ -49,7 +47,7 @@ fn files_read_the_same_however_they_were_saved() {
     let text = "\u{feff}# nœud\r\nnode-name = \"nœud\"\r\nsocket = '/file'\r\n";
     let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
-    for file in [text.as_bytes(), text.replace('\n', "").as_bytes(), &little, &little[2..], &big] {
+    for file in [text.as_bytes(), text.replace('\n', "").as_bytes(), &little, &big] {
         let Settings { socket, agent, .. } = settle(&["agent"], &[], file).unwrap();
         assert_eq!((agent.node_name.as_deref(), socket.to_str()), (Some("nœud"), Some("/file")));
     }
@@ -59,7 +57,11 @@ fn files_read_the_same_however_they_were_saved() {
 fn a_bad_file_gets_its_line_and_the_right_form() {
     for (file, start, cure) in [
         (&b"\nretension = '1d'"[..], ":2: unknown key \"retension\"", "did you mean retention?"),
-        (b"retention = 14", ":1: retention cannot be a TOML integer", "retention = \"14d\""),
+        (b"retention = 14", ":1: retention: \"14\" is not a duration", "14d"),
+        (b"retention = true", ":1: retention cannot be a TOML boolean", "retention = \"14d\""),
+        (b"node-name = 1_0", ":1: node-name cannot be a TOML integer", "node-name = \"value\""),
+        (b"[ranges]\n10.20.0.0/16 = 'db'", ":2: ", "with quotes around the range"),
+        (b"[ranges]\nfd00:20::/32 = 'db'", ":2: ", "with quotes around the range"),
         (b"retention = 'long'", ":1: retention: \"long\" is not a duration", "14d"),
         (b"#\n\nmax-disk = 8GiB", ":3: ", "max-disk = \"8GiB\""),
         (b"max-disk\xc2\xa0= '8GiB'", ":1: ", "U+00A0"),
@@ -69,11 +71,21 @@ fn a_bad_file_gets_its_line_and_the_right_form() {
         (b"data-dir = ''", ":1: data-dir: ", "empty"),
         (b"data-dir = '/a'\ndata_dir = '/b'", ":2: data-dir", "twice"),
         (b"[agent]\nretention = '1d'", ":1: ", "at the top"),
-        (b"\n# caf\xe9", ":2: ", "save it as UTF-8"),
-        (&[b'#'; 2 << 20], " is larger than 1MiB", "TOML"),
     ] {
         let message = settle(&["agent"], &[], file).err().unwrap();
         assert!(message.starts_with(&format!("podwire.toml{start}")) && message.contains(cure), "{message}");
+    }
+}
+
+#[test]
+fn a_file_that_is_not_a_short_text_is_named() {
+    for (file, cause) in [
+        (&b"\n# caf\xe9"[..], "line 2 is not UTF-8 text; save it as UTF-8"),
+        (b"#\0\n\0", "line 1 is not UTF-8 text"),
+        (&[b'#'; 2 << 20], "it is larger than 1MiB"),
+    ] {
+        let message = settle(&["agent"], &[], file).err().unwrap();
+        assert!(message.starts_with(&format!("cannot read podwire.toml: {cause}")), "{message}");
     }
 }
 
@@ -123,14 +135,31 @@ fn a_bad_ident_rule_is_named_with_its_line() {
 }
 
 #[test]
-fn a_table_names_outside_ranges_with_or_without_quotes() {
-    let file = b"[ranges]\n10.20.0.0/16 = 'orders-db'\n'fd00:20::/32' = { name = 'cache', zone = 'a' }\n";
+fn a_table_names_outside_ranges() {
+    let file = b"[ranges]\n'10.20.0.0/16' = 'orders-db'\n'fd00:20::/32' = { name = 'cache', zone = 'a' }\n";
     let mut ranges: Vec<_> =
         settle(&["agent"], &[], file).unwrap().agent.range.iter().map(ToString::to_string).collect();
     ranges.sort();
     assert_eq!(ranges, ["10.20.0.0/16=orders-db", "fd00:20::/32=cache@a"]);
-    for bad in ["'10.20.0.0/33' = 'a'", "10.20.0.0/16 = { nmae = 'a' }", "10.20.0.0/16 = 7"] {
+    for bad in ["'10.20.0.0/33' = 'a'", "'10.20.0.0/16' = { nmae = 'a' }", "'10.20.0.0/16' = 7"] {
         let error = settle(&["agent"], &[], format!("[ranges]\n{bad}").as_bytes()).err().unwrap();
         assert!(error.starts_with("podwire.toml:2: ") && error.contains("orders-db"), "{error}");
     }
+}
+
+#[test]
+fn a_tunnels_lists_take_arrays_and_an_empty_one_lifts_no_limit() {
+    let config = |file: &str| {
+        let mut saved = tempfile::NamedTempFile::new().unwrap();
+        std::io::Write::write_all(&mut saved, format!("ca-cert = 'ca'\n{file}").as_bytes()).unwrap();
+        let words =
+            ["podwire", "tunnel", "agent", "--config", saved.path().to_str().unwrap()].map(OsString::from);
+        let Tunnel::Agent(agent) = resolve_tunnel(&words, |_| None).unwrap() else { panic!() };
+        agent.config().map_err(|error| error.to_string())
+    };
+    let rules = config("proxy-server-host = ['a', 'b:1']\nallowed-ports = [10250, '80-81']").unwrap().rules;
+    assert_eq!(rules.servers, ["a:8091", "b:1"]);
+    assert_eq!(rules.allowed.ports, [10250..=10250, 80..=81]);
+    assert!(config("allowed-ports = []").err().unwrap().contains("--allowed-ports is empty"));
+    assert!(config("proxy-server-host = []").err().unwrap().contains("give 1 to 64 hosts"));
 }

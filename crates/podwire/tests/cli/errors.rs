@@ -97,8 +97,8 @@ fn input_past_a_limit_is_refused_with_the_limit() {
         (&*format!("flows --group-by {}", labels.join(",")), "at most 12 fields"),
         (&format!("flows --since {}1h", "0".repeat(200)), "is not a time such as"),
         ("hub --node-timeout 9s", "is not a duration from 100ms to 8s"),
-        ("cost --prices /dev/zero", "/dev/zero is larger than 1MiB"),
-        ("policy check /dev/zero", "/dev/zero is larger than 16MiB"),
+        ("cost --prices /dev/zero", "/dev/zero: it is larger than 1MiB"),
+        ("policy check /dev/zero", "/dev/zero: it is larger than 16MiB"),
     ] {
         assert_one_line(&agent.run(line), words);
     }
@@ -108,5 +108,5 @@ fn input_past_a_limit_is_refused_with_the_limit() {
 fn the_plugin_refuses_a_request_past_the_limit() {
     let endless = File::open("/dev/zero").unwrap();
     let ran = run(Command::new(PODWIRE).env_clear().env("CNI_COMMAND", "ADD").stdin(endless));
-    assert!(ran.code == 1 && ran.out.contains("the request: it is larger than 16 MiB"), "{ran:?}");
+    assert!(ran.code == 1 && ran.out.contains("the request: it is larger than 16MiB"), "{ran:?}");
 }

@@ -39,7 +39,7 @@ fn a_setting_past_its_limit_is_refused() {
         for (flag, limit) in [
             (format!("--proxy-server-host={}", hosts.join(",")), "1 to 64 hosts"),
             (format!("--agent-id={}", "x".repeat(1025)), "up to 1024"),
-            (format!("--service-account-token-path={}", rig.file("token")), "at most 32 KiB"),
+            (format!("--service-account-token-path={}", rig.file("token")), "larger than 32KiB"),
         ] {
             let mut agent =
                 rig.lab.outside().spawn(PODWIRE, &["tunnel", "agent", "--ca-cert", &rig.ca, &flag]);

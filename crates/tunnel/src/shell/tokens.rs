@@ -1,7 +1,5 @@
 //! Agents' service-account tokens: reading one, and having one reviewed.
 
-use std::fs::File;
-use std::io::Read;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -50,17 +48,11 @@ impl Tokens {
 }
 
 pub(super) fn read(path: &Path) -> Result<String, String> {
-    let (mut bytes, problem) =
-        (Vec::new(), |cause: &str| format!("cannot use the token {}: {cause}", path.display()));
-    let file = File::open(path).and_then(|file| file.take(MAX_TOKEN + 1).read_to_end(&mut bytes));
-    let length = file.map_err(|error| problem(&error.to_string()))?;
-    let text = String::from_utf8_lossy(&bytes);
-    let token = text.trim_start_matches('\u{feff}').trim();
-    let is_token =
-        length as u64 <= MAX_TOKEN && !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic());
-    if is_token {
-        Ok(token.to_owned())
-    } else {
-        Err(problem("the file must hold one word of ASCII, of at most 32 KiB, and not be UTF-16"))
+    let problem = |cause: &str| format!("cannot use the token {}: {cause}", path.display());
+    let text = podwire_text::read(path, MAX_TOKEN).map_err(|error| problem(&error.to_string()))?;
+    let token = text.trim();
+    if token.is_empty() || !token.bytes().all(|it| it.is_ascii_graphic()) {
+        return Err(problem("the file must hold one word of ASCII"));
     }
+    Ok(token.to_owned())
 }

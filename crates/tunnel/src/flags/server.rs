@@ -4,13 +4,12 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use clap::Args;
-use podwire_tunnel::{
-    Account, Front, IdentityCheck, LeaseRules, Listen, Mode, Policy, Rate, ServerConfig, ServerRules,
-    Strategy,
-};
+use clap::{ArgAction, Args};
+use podwire_tls::Policy;
 
 use super::{Shared, key_pair, path, values};
+use crate::server::{IdentityCheck, Mode, ServerRules, Strategy};
+use crate::shell::{Account, Front, LeaseRules, Listen, Rate, ServerConfig};
 
 /// What Go counts as secure. Those with CBC are accepted, and never agreed on.
 const CIPHER_SUITES: &str = "TLS_AES_128_GCM_SHA256 TLS_AES_256_GCM_SHA384 TLS_CHACHA20_POLY1305_SHA256 \
@@ -22,7 +21,7 @@ const CIPHER_SUITES: &str = "TLS_AES_128_GCM_SHA256 TLS_AES_256_GCM_SHA384 TLS_C
 
 #[derive(Debug, Args)]
 #[command(mut_args = super::as_in_go)]
-pub(crate) struct TunnelServerArgs {
+pub struct TunnelServerArgs {
     /// What clients speak
     #[arg(long, default_value = "grpc", value_parser = ["grpc", "http-connect"])]
     mode: String,
@@ -107,8 +106,8 @@ pub(crate) struct TunnelServerArgs {
     #[arg(long, value_name = "N", default_value = "1")]
     server_count: usize,
     /// How to choose an agent: default, destHost and defaultRoute, in order
-    #[arg(long, value_name = "LIST", default_value = "default")]
-    proxy_strategies: String,
+    #[arg(long, value_name = "LIST", default_value = "default", value_delimiter = ',', action = ArgAction::Set)]
+    proxy_strategies: Vec<String>,
     /// The cipher suites of TLS 1.2, by IANA's names
     #[arg(long, value_name = "LIST")]
     cipher_suites: Vec<String>,
@@ -128,11 +127,11 @@ pub(crate) struct TunnelServerArgs {
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::duration)]
     backend_dial_timeout: Duration,
     #[command(flatten)]
-    pub(crate) shared: Shared,
+    pub shared: Shared,
 }
 
 impl TunnelServerArgs {
-    pub(crate) fn config(&self) -> anyhow::Result<ServerConfig> {
+    pub fn config(&self) -> anyhow::Result<ServerConfig> {
         let agent_ca = path(&self.cluster_ca_cert);
         let account = self.account()?;
         ensure!(
@@ -224,14 +223,14 @@ impl TunnelServerArgs {
     }
 
     fn strategies(&self) -> anyhow::Result<Vec<Strategy>> {
-        let names: Vec<_> = values::items(std::slice::from_ref(&self.proxy_strategies)).collect();
+        let names: Vec<_> = values::items(&self.proxy_strategies).collect();
         let find = |name: &str| Strategy::ALL.into_iter().find(|strategy| strategy.name() == name);
         let strategies =
             names.into_iter().map(find).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty());
         strategies.with_context(|| {
             format!(
                 "--proxy-strategies: {:?} is not a list of default, destHost and defaultRoute",
-                self.proxy_strategies
+                self.proxy_strategies.join(",")
             )
         })
     }

@@ -1,19 +1,20 @@
-//! `podwire tunnel`, with Konnectivity's own flags.
+//! Konnectivity's flags, and the configuration that they give.
 
 mod agent;
 mod server;
 mod values;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
 use clap::{Arg, ArgAction, Args, Subcommand};
-use podwire_tunnel::{Common, KeyPair, Listen};
+use podwire_tls::KeyPair;
 use tracing::level_filters::LevelFilter;
 
-pub(crate) use self::agent::TunnelAgentArgs;
-pub(crate) use self::server::TunnelServerArgs;
+pub use self::agent::TunnelAgentArgs;
+pub use self::server::TunnelServerArgs;
+use crate::shell::{Common, Listen};
 
 const GO_ONLY: &str = "Accepted for Konnectivity's manifests, and without effect";
 
@@ -35,24 +36,13 @@ And in kube-apiserver's --egress-selector-config-file:
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
-pub(crate) enum Tunnel {
+pub enum Tunnel {
     /// Take the API server's connections, and pass them to agents [alias: proxy-server]
     #[command(args_override_self = true, after_help = HELP)]
     Server(Box<TunnelServerArgs>),
     /// Dial the servers, and make connections for them [alias: proxy-agent]
     #[command(args_override_self = true, after_help = HELP)]
     Agent(Box<TunnelAgentArgs>),
-}
-
-/// The command line, where a program called `proxy-server` or `proxy-agent` is that half of `podwire tunnel`.
-pub(crate) fn command_line() -> Vec<OsString> {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    let name = words.first().and_then(|program| Path::new(program).file_name()?.to_str());
-    if let Some(half @ ("server" | "agent")) = name.and_then(|name| name.strip_prefix("proxy-")) {
-        let command = ["podwire", "tunnel", half].map(OsString::from);
-        words.splice(..1, command);
-    }
-    words
 }
 
 /// A boolean may stand alone or take `=VALUE`, and a value may begin with a dash.
@@ -66,7 +56,7 @@ fn as_in_go(flag: Arg) -> Arg {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Shared {
+pub struct Shared {
     /// A TOML file with any of these flags as keys. A flag, or else its PODWIRE_ variable, wins over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -106,8 +96,8 @@ struct GoOnly {
     kube_api_content_type: Option<String>,
     #[arg(long)]
     enable_contention_profiling: bool,
-    #[arg(long, value_name = "LIST")]
-    vmodule: Option<String>,
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = ArgAction::Set)]
+    vmodule: Vec<String>,
     #[arg(long, default_value = "true")]
     logtostderr: bool,
     #[arg(long)]
@@ -137,7 +127,7 @@ struct GoOnly {
 }
 
 impl Shared {
-    pub(crate) fn log_level(&self) -> LevelFilter {
+    pub fn log_level(&self) -> LevelFilter {
         if self.v >= 5 { LevelFilter::DEBUG } else { LevelFilter::INFO }
     }
 

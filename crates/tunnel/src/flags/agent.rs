@@ -5,19 +5,21 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::Args;
-use podwire_tunnel::{AgentConfig, AgentRules, Allowed, CountSource, Listen, Search, split_address};
+use clap::{ArgAction, Args};
 
 use super::{GO_ONLY, Shared, key_pair, path, values};
+use crate::agent::{AgentRules, Allowed, CountSource, Search};
+use crate::shell::{AgentConfig, Listen};
+use crate::wire::split_address;
 
 const MAX_SERVERS: usize = 64;
 
 #[derive(Debug, Args)]
 #[command(mut_args = super::as_in_go)]
-pub(crate) struct TunnelAgentArgs {
+pub struct TunnelAgentArgs {
     /// Where the servers are: one HOST[:PORT], or a comma list of them
-    #[arg(long, value_name = "LIST", default_value = "127.0.0.1")]
-    proxy_server_host: String,
+    #[arg(long, value_name = "LIST", default_value = "127.0.0.1", value_delimiter = ',', action = ArgAction::Set)]
+    proxy_server_host: Vec<String>,
     /// The port of each host that names none
     #[arg(long, value_name = "PORT", default_value = "8091", value_parser = clap::value_parser!(u16).range(1..))]
     proxy_server_port: u16,
@@ -87,11 +89,11 @@ pub(crate) struct TunnelAgentArgs {
     #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = GO_ONLY)]
     probe_interval: Option<Duration>,
     #[command(flatten)]
-    pub(crate) shared: Shared,
+    pub shared: Shared,
 }
 
 impl TunnelAgentArgs {
-    pub(crate) fn config(&self) -> anyhow::Result<AgentConfig> {
+    pub fn config(&self) -> anyhow::Result<AgentConfig> {
         ensure!(
             self.sync_interval <= self.sync_interval_cap,
             "--sync-interval is longer than --sync-interval-cap"
@@ -163,7 +165,7 @@ impl TunnelAgentArgs {
             );
             Ok(address)
         };
-        let hosts = values::items(std::slice::from_ref(&self.proxy_server_host));
+        let hosts = values::items(&self.proxy_server_host);
         let servers = hosts.map(with_port).collect::<anyhow::Result<Vec<_>>>()?;
         ensure!(
             (1..=MAX_SERVERS).contains(&servers.len()),

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use podwire_model::ParseError;
-use podwire_tunnel::IpNet;
 
 /// Longer ones mean the same, and would overflow when added to a time.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
