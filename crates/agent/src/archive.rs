@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Client, Failure};
-use podwire_model::{Answer, Filter, Gap, GroupBy, Question, Record, Scope, Status, Totals, Window};
+use podwire_model::{Answer, Gap, Query, Question, Record, Scope, Status, Totals, Window};
 use podwire_store::KeepGoing;
 use tokio::sync::broadcast;
 
@@ -43,18 +43,16 @@ impl Backend for Archive {
         self.0.coverage(window)
     }
 
-    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        self.0.flows(window, each)
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        self.0.flows(query, each)
     }
 
-    fn totals(
-        &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
-        keep_going: KeepGoing,
-    ) -> Result<Totals, Failure> {
-        self.0.totals(window, filter, by, keep_going)
+    fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Failure> {
+        self.0.totals(query, keep_going)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

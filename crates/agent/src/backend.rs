@@ -9,8 +9,7 @@ use podwire_directory::SharedDirectory;
 use podwire_ident::StatusHandle;
 use podwire_kernel::read_clock;
 use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Losses, Question, Record, Scope, SourceStatus, Status, Timestamp, Totals,
-    Window,
+    Answer, Gap, Losses, Query, Question, Record, Scope, SourceStatus, Status, Timestamp, Totals, Window,
 };
 use podwire_store::KeepGoing;
 use tokio::runtime::Handle;
@@ -44,8 +43,7 @@ impl Agent {
     }
 
     async fn answer_now(&self, question: &Question, scope: &Scope) -> Result<Answer, Failure> {
-        let busy = || Failure::new("it is stopping, or too busy to read the kernel in time; ask again");
-        self.answer(question, scope).await.ok_or_else(busy)
+        self.answer(question, scope).await.ok_or(Failure::Busy)
     }
 
     /// Has what fits `question` written to the history, if that may be too recent to be there. Returns a
@@ -156,20 +154,18 @@ impl Backend for Agent {
         Ok((used, gaps))
     }
 
-    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        self.write_up_window(window);
-        self.history.flows(window, each)
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        self.write_up_window(query.window);
+        self.history.flows(query, each)
     }
 
-    fn totals(
-        &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
-        keep_going: KeepGoing,
-    ) -> Result<Totals, Failure> {
-        self.write_up_window(window);
-        self.history.totals(window, filter, by, keep_going)
+    fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Failure> {
+        self.write_up_window(query.window);
+        self.history.totals(query, keep_going)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

@@ -8,8 +8,7 @@ use podwire_api::Failure;
 use podwire_ident::Tokens;
 use podwire_kernel::read_clock;
 use podwire_model::{
-    Answer, Attribute, Condition, Direction, Filter, Gap, GroupBy, Holder, Kind, PublicAddress, Question,
-    Reach, Record, Scope, Totals, Verdict, Window,
+    Answer, Gap, Holder, Kind, PublicAddress, Query, Question, Record, Scope, Totals, Verdict, Window,
 };
 use podwire_store::{KeepGoing, Reader, Summary};
 use tokio::sync::{Semaphore, oneshot};
@@ -77,36 +76,14 @@ impl History {
 
     pub(crate) fn flows(
         &self,
-        window: Window,
-        each: &mut dyn FnMut(Record) -> ControlFlow<()>,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
     ) -> Result<(), Failure> {
-        self.reader.flows(window, each).map_err(Failure::new)
+        self.reader.flows(query, each).map_err(Failure::new)
     }
 
-    pub(crate) fn totals(
-        &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
-        keep_going: KeepGoing,
-    ) -> Result<Totals, Failure> {
-        let sees_one_end = |condition: &Condition| match condition.subject().0 {
-            Attribute::Direction => condition.value() != Direction::Forward.name(),
-            other => other == Attribute::Fqdn,
-        };
-        if !filter.conditions().any(sees_one_end) {
-            return self.reader.totals(window, filter, by, keep_going).map_err(Failure::new);
-        }
-        // Rollups have left what a client received to its server's record, which this filter may leave out.
-        let (mut totals, this_node) = (Totals::new(by, Totals::MAX_GROUPS), Reach::default());
-        self.flows(window, &mut |record| {
-            if filter.matches(&record) {
-                let (group, share) = this_node.share(&record, |other| filter.matches(other));
-                totals.add_sum(&group, share);
-            }
-            keep_going()
-        })?;
-        Ok(totals)
+    pub(crate) fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Failure> {
+        self.reader.totals(query, keep_going).map_err(Failure::new)
     }
 
     /// Runs `work` on a thread of its own, for as long as this future is not dropped.

@@ -1,11 +1,11 @@
 //! What the server needs from an agent.
 
-use std::fmt::Display;
+use std::error::Error;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Interval, Question, Record, Scope, Status, Totals, Window,
+    Answer, Gap, Interval, Query, QueryError, Question, Record, Scope, Status, Totals, Window,
 };
 use tokio::sync::broadcast;
 
@@ -23,37 +23,21 @@ pub trait Backend: Send + Sync + 'static {
     /// The window that a query for `window` really uses, and the gaps in it. May block.
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure>;
 
-    /// Gives `each` one record for each end of each connection, until it breaks. `window` is the one
-    /// that [`Self::coverage`] returned. May block, and so may `each` while the client is slow.
-    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure>;
-
-    /// The same for the records that pass `filter`. For each that does not, `each` may get `None`.
-    fn matching_flows(
+    /// Gives `each` the records that the query [selects](Query::select) until it breaks, and now and then `None`. It
+    /// need not apply the order or the limit. The window is the one that [`Self::coverage`] returned. May block, and
+    /// so may `each` while the client is slow.
+    fn flows(
         &self,
-        window: Window,
-        filter: &Filter,
-        each: &mut dyn FnMut(Option<Record>) -> ControlFlow<()>,
-    ) -> Result<(), Failure> {
-        self.flows(window, &mut |record| each(Some(record).filter(|record| filter.matches(record))))
-    }
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure>;
 
-    /// The totals of the records that pass `filter`. `keep_going` must be asked often. May block.
+    /// `keep_going` must be asked often. May block.
     fn totals(
         &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
+        query: &Query,
         keep_going: &mut dyn FnMut() -> ControlFlow<()>,
-    ) -> Result<Totals, Failure> {
-        let mut totals = Totals::new(by, Totals::MAX_GROUPS);
-        self.flows(window, &mut |record| {
-            if filter.matches(&record) {
-                totals.add(&record);
-            }
-            keep_going()
-        })?;
-        Ok(totals)
-    }
+    ) -> Result<Totals, Failure>;
 
     /// Intervals and gaps as they are emitted. The channel closes at shutdown.
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>>;
@@ -67,12 +51,21 @@ pub struct Batch {
 }
 
 /// Why a backend has no answer. The client is shown the text.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Failure(String);
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// Asking this again will not help.
+    #[error(transparent)]
+    Query(#[from] QueryError),
+    /// Asking again may help.
+    #[error("it is stopping, or too busy to answer in time; ask again")]
+    Busy,
+    /// The history, the kernel or ClickHouse has failed, or this source cannot know the answer.
+    #[error(transparent)]
+    Source(Box<dyn Error + Send + Sync>),
+}
 
 impl Failure {
-    pub fn new(cause: impl Display) -> Self {
-        Self(cause.to_string())
+    pub fn new(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::Source(cause.into())
     }
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use http::header::HOST;
+use http::header::{CONTENT_TYPE, HOST};
 use http::{Request, StatusCode};
-use http_body_util::Empty;
-use podwire_model::{Answer, ClusterStatus, Filter, Question, Scope, Status, Window};
+use http_body_util::Full;
+use podwire_model::{Answer, ClusterStatus, Filter, Query, Question, Scope, Status, Window};
 use serde::de::DeserializeOwned;
 
 pub use self::events::Events;
@@ -20,7 +20,7 @@ use self::hub::Hub;
 pub(crate) use self::transport::Transport;
 use crate::reader::{Fault, Reader};
 use crate::wire::{RESUME_HEADER, Refusal, SCOPE_HEADER, write_scope};
-use crate::{Backend, Coverage, Credentials, Error, FlowsQuery, HubUrl, Kubectl, query, server};
+use crate::{Backend, Coverage, Credentials, Error, HubUrl, Kubectl, query, server};
 
 /// Several heartbeats long.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -28,6 +28,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const HUB_PATIENCE: Duration = Duration::from_secs(30);
 /// Far above the longest line, a `whois` answer with all its matches.
 const MAX_LINE_BYTES: usize = 32 << 20;
+/// What a proxy in front of a hub is sure to pass. Longer parameters go as a form.
+const MAX_TARGET_BYTES: usize = 8000;
+const FORM: &str = "application/x-www-form-urlencoded";
 
 /// Makes one connection for each request, or one stream of a link.
 #[derive(Clone)]
@@ -137,13 +140,14 @@ impl Client {
 
     /// What [`Self::flows`] would cover.
     pub async fn coverage(&self, window: Window) -> Result<Coverage, ClientError> {
-        let query = FlowsQuery { window, filter: Filter::default(), group_by: None, per_node: false };
-        self.read(&format!("/v1/coverage?{}", query.write())).await
+        self.read(&format!("/v1/coverage?{}", query::write_query(&Query::new(window)))).await
     }
 
     /// Gives the coverage, then records or totals.
-    pub async fn flows(&self, query: &FlowsQuery) -> Result<Events, ClientError> {
-        self.stream(&format!("/v1/flows?{}", query.write())).await
+    pub async fn flows(&self, query: &Query) -> Result<Events, ClientError> {
+        let client =
+            self.clone().within(if query.scope.is_everything() { &self.scope } else { &query.scope });
+        client.stream(&format!("/v1/flows?{}", query::write_query(query))).await
     }
 
     /// Gives intervals and gaps from the time that it returns until the agent stops, or a hub stays away.
@@ -171,14 +175,18 @@ impl Client {
     ) -> Result<Opened, (Option<StatusCode>, ClientError)> {
         let transport = &*self.transport;
         let too_long = || transport.refusal("the request is too long; use fewer filters".to_owned());
-        let mut request = Request::get(target).header(HOST, "podwire");
+        let (request, form) = match target.split_once('?').filter(|_| target.len() > MAX_TARGET_BYTES) {
+            Some((path, form)) => (Request::post(path).header(CONTENT_TYPE, FORM), form),
+            None => (Request::get(target), ""),
+        };
+        let mut request = request.header(HOST, "podwire");
         if let Some(scope) = write_scope(&self.scope) {
             request = request.header(SCOPE_HEADER, scope);
         }
         if let Some(key) = paused {
             request = request.header(RESUME_HEADER, key);
         }
-        let request = request.body(Empty::new()).map_err(|_| (None, too_long()))?;
+        let request = request.body(Full::from(form.to_owned())).map_err(|_| (None, too_long()))?;
         let response = transport.send(request, self.patience).await.map_err(|error| (None, error))?;
         let (head, body) = response.into_parts();
         let mut reader = Reader::new(body, MAX_LINE_BYTES);

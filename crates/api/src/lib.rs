@@ -23,7 +23,6 @@ pub use error::Error;
 pub use hub_url::HubUrl;
 pub use kubectl::Kubectl;
 pub use link::{Hubs, Links};
-pub use query::FlowsQuery;
 pub use server::Server;
 pub use wire::{Coverage, Event, Missed};
 

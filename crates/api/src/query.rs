@@ -4,51 +4,63 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use form_urlencoded::Serializer;
-use podwire_model::{Condition, Filter, GroupBy, ParseError, Question, Timestamp, When, Window};
+use podwire_model::{Condition, Filter, ParseError, Query, Question, Timestamp, When, Window};
 
-/// A question about the history.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FlowsQuery {
-    pub window: Window,
-    pub filter: Filter,
-    /// Asks for totals in the place of records.
-    pub group_by: Option<GroupBy>,
-    /// Lets a hub add up its agents' own totals, in which traffic between two nodes counts at both.
-    pub per_node: bool,
+/// The scope is not among the parameters: a hub sends it in a header, as with every question.
+pub(crate) fn write_query(query: &Query) -> String {
+    let mut pairs = filter_pairs(&query.filter);
+    pairs.append_pair("since", &query.window.since.to_string());
+    pairs.append_pair("until", &query.window.until.to_string());
+    pairs.extend_pairs(query.group_by.iter().map(|by| ("group-by", by.to_string())));
+    pairs.extend_pairs(query.distinct.iter().map(|which| ("distinct", which.name())));
+    pairs.extend_pairs(query.order.iter().map(|order| ("sort", order.to_string())));
+    pairs.extend_pairs(query.limit.map(|limit| ("limit", limit.to_string())));
+    pairs.extend_pairs(query.per_node.then_some(("per-node", "true")));
+    if query.is_partial {
+        pairs.append_pair("reach", &query.reach.to_string());
+        pairs.append_pair("holders", &serde_json::to_string(&query.holders).unwrap_or_default());
+    }
+    pairs.finish()
 }
 
-impl FlowsQuery {
-    /// The length of a window whose start is not given.
-    pub const DEFAULT_SPAN: Duration = Duration::from_secs(5 * 60);
-
-    pub(crate) fn write(&self) -> String {
-        let mut query = filter_pairs(&self.filter);
-        query.append_pair("since", &self.window.since.to_string());
-        query.append_pair("until", &self.window.until.to_string());
-        query.extend_pairs(self.group_by.iter().map(|by| ("group-by", by.to_string())));
-        query.extend_pairs(self.per_node.then_some(("per-node", "true")));
-        query.finish()
-    }
-
-    pub(crate) fn read(query: &str, now: Timestamp) -> Result<Self, String> {
-        let (mut since, mut until, mut group_by, mut filter) = (None, None, None, Filter::default());
-        let mut per_node = false;
-        each_pair(query, |key, value| match key {
-            "per-node" => {
-                value.parse().map(|on| per_node = on).map_err(|_| ParseError::new(value, "true or false"))
+pub(crate) fn read_query(text: &str, now: Timestamp) -> Result<Query, String> {
+    let (mut query, mut since, mut until) = (Query::default(), None, None);
+    each_pair(text, |key, value| {
+        let not = |expected| ParseError::new(value, expected);
+        match key {
+            "since" => set_once(&mut since, value)?,
+            "until" => set_once(&mut until, value)?,
+            "group-by" => set_once(&mut query.group_by, value)?,
+            "distinct" => value.split(',').try_for_each(|it| it.parse().map(|it| query.distinct.push(it)))?,
+            "sort" => set_once(&mut query.order, value)?,
+            "limit" => query.limit = Some(value.parse().map_err(|_| not("a number of rows"))?),
+            "per-node" => query.per_node = value.parse().map_err(|_| not("true or false"))?,
+            "reach" => (query.reach, query.is_partial) = (value.parse()?, true),
+            "holders" => {
+                query.holders = serde_json::from_str(value).map_err(|_| not("a hub's list of peers"))?
             }
-            "since" => set_once(&mut since, value),
-            "until" => set_once(&mut until, value),
-            "group-by" => set_once(&mut group_by, value),
-            _ => Condition::from_pair(key, value).map(|condition| filter.add(condition)),
-        })?;
-        let until = until.unwrap_or(now);
-        let since = since.unwrap_or(until - Self::DEFAULT_SPAN);
-        if since >= until {
-            return Err(format!("since ({since}) must be earlier than until ({until})"));
+            _ => add_condition(&mut query.filter, key, value)?,
         }
-        Ok(Self { window: Window { since, until }, filter, group_by, per_node })
+        Ok(())
+    })?;
+    let until = until.unwrap_or(now);
+    let since = since.unwrap_or(until - Query::DEFAULT_SPAN);
+    if since >= until {
+        return Err(format!("since ({since}) must be earlier than until ({until})"));
     }
+    query.window = Window { since, until };
+    query.distinct.sort_unstable();
+    query.distinct.dedup();
+    query.check().map_err(|error| error.to_string())?;
+    Ok(query)
+}
+
+/// Stops one past the limit, which [`Filter::check`] then reports.
+fn add_condition(filter: &mut Filter, key: &str, value: &str) -> Result<(), ParseError> {
+    if filter.len() <= Filter::MAX_VALUES {
+        filter.add(Condition::from_pair(key, value)?);
+    }
+    Ok(())
 }
 
 pub(crate) fn write_filter(filter: &Filter) -> String {
@@ -57,7 +69,8 @@ pub(crate) fn write_filter(filter: &Filter) -> String {
 
 pub(crate) fn read_filter(query: &str) -> Result<Filter, String> {
     let mut filter = Filter::default();
-    each_pair(query, |key, value| Condition::from_pair(key, value).map(|condition| filter.add(condition)))?;
+    each_pair(query, |key, value| add_condition(&mut filter, key, value))?;
+    filter.check().map_err(|error| error.to_string())?;
     Ok(filter)
 }
 

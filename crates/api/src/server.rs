@@ -23,7 +23,7 @@ use crate::{Backend, Error};
 /// Further clients wait in the kernel's backlog. Streams have lower bounds of their own, so that they
 /// cannot crowd out `status` and `whois`.
 const MAX_CONNECTIONS: usize = 128;
-/// For a request's line and headers. No route reads a body.
+/// For a request's line and headers.
 const MAX_REQUEST_BYTES: usize = 64 * 1024;
 /// Also ends a connection that idles between requests.
 const HEADER_TIME: Duration = Duration::from_secs(5);
@@ -89,8 +89,8 @@ pub(crate) async fn converse(
     mut stopping: watch::Receiver<()>,
 ) {
     let respond = move |request: http::Request<_>| {
-        let (routes, (head, _)) = (routes.clone(), request.into_parts());
-        async move { routes.respond(&head, trusted).await }
+        let (routes, (head, body)) = (routes.clone(), request.into_parts());
+        async move { routes.respond(&head, body, trusted).await }
     };
     let http = Http1 { keep_alive: trusted, ..Http1::new(HEADER_TIME, MAX_REQUEST_BYTES) };
     http.serve_until(stopping.changed(), stream, respond).await;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use podwire_model::{Gap, Interval, Record, Scope, Timestamp, Total, Window};
+use podwire_model::{Gap, Interval, Record, Scope, Timestamp, Total, Unplaced, Window};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,8 @@ pub enum Event {
     Namespaces(BTreeSet<String>),
     Record(Record),
     Total(Total),
+    /// Comes before the totals that an agent gives a hub.
+    Unplaced(Unplaced),
     Interval(Interval),
     Gap(Gap),
     Missed(Missed),
@@ -38,11 +40,12 @@ pub enum Event {
 }
 
 impl Event {
-    const KEYS: [&str; 11] = [
+    const KEYS: [&str; 12] = [
         "coverage",
         "namespaces",
         "record",
         "total",
+        "unplaced",
         "interval",
         "gap",
         "missed",

@@ -10,11 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use podwire_api::{
-    Backend, Batch, Client, ClientError, Error, Event, Events, Failure, FlowsQuery, Missed, Server,
-};
+use podwire_api::{Backend, Batch, Client, ClientError, Error, Event, Events, Failure, Missed, Server};
 use podwire_model::{
-    Answer, Filter, FlowId, Gap, Holder, Interval, Question, Record, Scope, Status, Timestamp, Window,
+    Answer, Filter, FlowId, Gap, Holder, Interval, Query, Question, Record, Scope, Status, Timestamp, Totals,
+    Window,
 };
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -64,10 +63,28 @@ impl Backend for Fake {
         Ok((window, vec![]))
     }
 
-    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        let _ = (0..self.records).try_for_each(|_| each(record(self.given.fetch_add(1, SeqCst))));
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let _ = (0..self.records)
+            .try_for_each(|_| each(query.select(&record(self.given.fetch_add(1, SeqCst))).as_deref()));
         self.finished.fetch_add(1, SeqCst);
         if self.fails { Err(Failure::new("disk on fire")) } else { Ok(()) }
+    }
+
+    fn totals(
+        &self,
+        query: &Query,
+        keep_going: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<Totals, Failure> {
+        let mut totals = Totals::new(query);
+        self.flows(query, &mut |record| {
+            record.into_iter().for_each(|record| totals.add_record(query, record));
+            keep_going()
+        })?;
+        Ok(totals)
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
@@ -94,12 +111,11 @@ fn agent(records: u64, fails: bool) -> Agent {
     Agent { fake, client: Client::new(&socket), socket, batches, stop, serving, _folder: folder }
 }
 
-fn query(conditions: &[&str], group_by: Option<&str>) -> FlowsQuery {
-    FlowsQuery {
-        per_node: false,
-        window: Window { since: Timestamp::MIN, until: Timestamp::MAX },
+fn query(conditions: &[&str], group_by: Option<&str>) -> Query {
+    Query {
         filter: conditions.iter().map(|each| each.parse().unwrap()).collect::<Vec<_>>().into(),
         group_by: group_by.map(|by| by.parse().unwrap()),
+        ..Query::default()
     }
 }
 

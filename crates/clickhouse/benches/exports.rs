@@ -16,7 +16,7 @@ use podwire_export::{
     Exporters, HttpUrl, Ipfix, JsonLines, Metrics, Otlp, Rotation, Secret, SeriesLimits, Sink, Target, now,
 };
 use podwire_lab::{Receivers, wait_until};
-use podwire_model::{Filter, Question, Record, Scope, When, Window};
+use podwire_model::{Query, Question, Record, Scope, When, Window};
 use podwire_store::{Limits, Reader, Start, Writer};
 
 const TARGET: f64 = 50_000.0;
@@ -168,9 +168,9 @@ fn queries(archive: &Archive, reader: &Reader, example: &Record) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let when = When::new(example.start, When::DEFAULT_WITHIN);
     let question = Question { address: example.outside, peer: None, proto: None, when: Some(when) };
-    let (window, filter) =
-        (Window { since: now() - Duration::from_secs(86_400), until: now() }, Filter::default());
-    let (by, go_on) = (|| "namespace".parse().unwrap(), &mut || ControlFlow::Continue(()));
+    let window = Window { since: now() - Duration::from_secs(86_400), until: now() };
+    let query = Query { group_by: "namespace".parse().ok(), ..Query::new(window) };
+    let go_on = &mut || ControlFlow::Continue(());
     let median = |work: &mut dyn FnMut()| {
         let mut times = [(); 5].map(|()| {
             let start = Instant::now();
@@ -187,12 +187,10 @@ fn queries(archive: &Archive, reader: &Reader, example: &Record) {
         "whois: {ours:.0?}; from SQLite {:.0?}",
         median(&mut || drop(reader.whois(&question, &Scope::EVERYTHING, go_on).unwrap()))
     );
-    let ours = median(&mut || {
-        drop(runtime.block_on(archive.totals(window, &filter, &by(), &Scope::EVERYTHING)).unwrap())
-    });
+    let ours = median(&mut || drop(runtime.block_on(archive.totals(&query)).unwrap()));
     println!(
         "all of it by namespace: {ours:.0?}; from SQLite {:.0?}",
-        median(&mut || drop(reader.totals(window, &filter, by(), go_on).unwrap()))
+        median(&mut || drop(reader.totals(&query, go_on).unwrap()))
     );
 }
 

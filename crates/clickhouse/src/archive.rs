@@ -13,7 +13,7 @@ use std::fmt;
 use std::time::Duration;
 
 use podwire_export::Failure;
-use podwire_model::{Filter, Record, Scope, SourceStatus, Window};
+use podwire_model::{Record, SourceStatus};
 
 use self::connections::Connections;
 pub use self::coverage::{NodeCoverage, Survey};
@@ -21,8 +21,7 @@ use self::decoder::Decoder;
 pub use self::whois::Answers;
 use crate::Settings;
 use crate::server::{Rows, Server};
-use crate::sql::view::View;
-use crate::sql::{Query, all, filter, scope};
+use crate::sql::{Query, order};
 use crate::storage::read_settings;
 
 /// A total over weeks says nothing until it is done.
@@ -68,20 +67,12 @@ impl Archive {
         }
     }
 
-    /// One record for each end of each connection, in the order in which they ended, and then the open ones.
-    /// `window` is a [`Survey`]'s.
-    pub async fn flows(
-        &self,
-        window: Window,
-        filter: &Filter,
-        visible: &Scope,
-    ) -> Result<Listing<'_>, Failure> {
+    /// One record for each end of each connection, up to the limit. With no order, they come as they ended, and then
+    /// the open ones. The window is a [`Survey`]'s.
+    pub async fn flows(&self, asked: &podwire_model::Query) -> Result<Listing<'_>, Failure> {
         let mut query = Query::default();
-        let connections = Connections::filtered(window, filter, visible, false, &mut query);
-        query.text = format!(
-            "SELECT {} FROM {connections} ORDER BY NOT final, if(final, end, start), node, id",
-            Decoder::columns()
-        );
+        let connections = Connections::filtered(asked.window, asked, &mut query);
+        query.text = format!("SELECT {} FROM {connections} {}", Decoder::columns(), order::of_records(asked));
         Ok(Listing { rows: self.server.select(&query).await?, decoder: Decoder::default() })
     }
 }
@@ -96,9 +87,4 @@ impl Listing<'_> {
     pub async fn next(&mut self) -> Result<Option<Record>, Failure> {
         self.rows.next(|row| self.decoder.record(row)).await
     }
-}
-
-/// Whether a record passes the filter, and may be seen.
-fn included(filter: &Filter, visible: &Scope, view: &View, query: &mut Query) -> String {
-    all([scope::shows(visible, &view.owner["namespace"], query), filter::matches(filter, view, query)])
 }

@@ -3,6 +3,7 @@
 //! Each of these mirrors code in `podwire_model`, and the tests hold the two to the same answers.
 
 pub(crate) mod filter;
+pub(crate) mod order;
 pub(crate) mod scope;
 pub(crate) mod share;
 pub(crate) mod view;
@@ -11,6 +12,7 @@ use std::net::IpAddr;
 
 use podwire_model::Timestamp;
 
+use self::view::View;
 use crate::native::{LAST_MILLIS, mapped};
 
 /// A statement whose values travel beside it. Each method returns what stands for its value.
@@ -76,6 +78,14 @@ impl Query {
         }
         format!("{{p{place}:{kind}}}")
     }
+}
+
+/// Whether a record passes the filter, and may be seen.
+pub(crate) fn included(asked: &podwire_model::Query, view: &View, query: &mut Query) -> String {
+    all([
+        scope::shows(&asked.scope, &view.owner["namespace"], query),
+        filter::matches(&asked.filter, view, query),
+    ])
 }
 
 /// True of none.

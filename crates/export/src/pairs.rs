@@ -1,6 +1,8 @@
 //! Traffic between workloads, counted so that the sum over all nodes has each byte once.
 
-use podwire_model::{Direction, Kind, Locality, Party, Reach};
+use std::borrow::Cow;
+
+use podwire_model::{Direction, Kind, Locality, Party, Query, Sum};
 use podwire_store::Sealed;
 
 /// An end of some traffic. What is unknown is empty.
@@ -44,8 +46,14 @@ pub(crate) fn traffic_by_pair(row: &Sealed) -> impl Iterator<Item = (Pair, Traff
 
 /// The same, with who pays for each.
 pub fn charged_traffic(row: &Sealed) -> impl Iterator<Item = (Pair, Charge, Traffic)> {
-    let (record, share) = Reach::every_node().share(&row.interval.record, |_| true);
-    let connections = if row.is_first { share.connections } else { 0 };
+    let record = &row.interval.record;
+    let (record, share) = match Query::of_every_node().count(record) {
+        Some(counted) => {
+            (counted.like, counted.share.of(record.counts.unwrap_or_default(), row.is_first.into()))
+        }
+        None => (Cow::Borrowed(record), Sum::default()),
+    };
+    let connections = share.connections;
     let (begun, accepted) =
         if record.direction == Direction::In { (0, connections) } else { (connections, 0) };
     let (owner, peer) = (Workload::of(&record.owner), Workload::of(&record.peer));

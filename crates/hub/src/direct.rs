@@ -10,8 +10,7 @@ use podwire_api::serving::Refused;
 use podwire_api::{Backend, Batch, Client, Failure};
 use podwire_clickhouse::Archive;
 use podwire_model::{
-    Answer, Filter, Findings, Gap, GroupBy, Lookups, Question, Record, Scope, SourceStatus, Status, Totals,
-    Window,
+    Answer, Findings, Gap, Lookups, Query, Question, Record, Scope, SourceStatus, Status, Totals, Window,
 };
 use tokio::runtime::Handle;
 use tokio::sync::broadcast;
@@ -68,35 +67,25 @@ impl Backend for Direct {
         Ok((coverage.window, coverage.gaps))
     }
 
-    fn flows(&self, window: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        self.matching_flows(window, &Filter::default(), &mut |record| {
-            record.map_or(ControlFlow::Continue(()), &mut *each)
-        })
-    }
-
-    fn matching_flows(
+    fn flows(
         &self,
-        window: Window,
-        filter: &Filter,
-        each: &mut dyn FnMut(Option<Record>) -> ControlFlow<()>,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
     ) -> Result<(), Failure> {
         let runtime = Handle::current();
-        let mut listing =
-            runtime.block_on(self.archive.flows(window, filter, &Scope::EVERYTHING)).map_err(Failure::new)?;
+        let mut listing = runtime.block_on(self.archive.flows(query)).map_err(Failure::new)?;
         while let Some(record) = runtime.block_on(listing.next()).map_err(Failure::new)?
-            && each(Some(record)).is_continue()
+            && each(Some(&record)).is_continue()
         {}
         Ok(())
     }
 
     fn totals(
         &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
+        query: &Query,
         keep_going: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<Totals, Failure> {
-        let mut asked = std::pin::pin!(self.archive.totals(window, filter, &by, &Scope::EVERYTHING));
+        let mut asked = std::pin::pin!(self.archive.totals(query));
         while keep_going().is_continue() {
             if let Ok(found) =
                 Handle::current().block_on(async { tokio::time::timeout(PULSE, &mut asked).await })

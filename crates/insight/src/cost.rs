@@ -93,20 +93,21 @@ impl Bill {
         }
     }
 
-    /// The dearest first, and then the largest.
+    /// In time order, then the dearest first, and then the largest.
     pub fn finish(self) -> Vec<Line> {
         let line =
             |((fields, class), bytes)| Line { fields, class, bytes, cost: self.prices.of(class, bytes) };
         let mut lines: Vec<_> = self.bytes.into_iter().map(line).collect();
         lines.sort_by_key(|line| Reverse(line.bytes));
         lines.sort_by(|a, b| b.cost.unwrap_or(0.0).total_cmp(&a.cost.unwrap_or(0.0)));
+        lines.sort_by(|a, b| a.fields.get("time").cmp(&b.fields.get("time")));
         lines
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use podwire_model::{Record, Totals};
+    use podwire_model::{Query, Record, Totals};
     use serde_json::{Value, json};
 
     use super::*;
@@ -116,7 +117,8 @@ mod tests {
     /// Each connection of a pod in zone a sends 1 GiB and gets 2.
     fn bill(prices: &str, connections: &[(&str, &str, Value)]) -> Value {
         let (mut bill, by) = Bill::new(&"namespace".parse().unwrap(), Prices::read(prices).unwrap()).unwrap();
-        let mut totals = Totals::new(by, 100);
+        let query = Query { group_by: Some(by), ..Query::default() };
+        let mut totals = Totals::new(&query);
         for (direction, remote, peer) in connections {
             let record = json!({
                 "id": "1", "start": "2026-01-06T09:14:03Z", "node": "n1", "proto": "tcp", "direction": direction,
@@ -124,7 +126,7 @@ mod tests {
                 "owner": {"kind": "pod", "namespace": "shop", "name": "cart", "zone": "a", "region": "north"},
                 "tx_bytes": GIB, "rx_bytes": 2 * GIB, "tx_packets": 1, "rx_packets": 1
             });
-            totals.add(&serde_json::from_value::<Record>(record).unwrap());
+            totals.add_record(&query, &serde_json::from_value::<Record>(record).unwrap());
         }
         totals.finish().for_each(|total| bill.add(total));
         bill.finish().iter().map(|line| json!([line.class, line.bytes / GIB, line.cost])).collect()

@@ -1,63 +1,88 @@
 //! Which connections a query is about.
 
+mod clause;
 mod condition;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::clause::Clause;
+pub(crate) use self::clause::MAX_ALIKE;
 pub use self::condition::{Attribute, Condition, Side, Test};
-use crate::{Direction, Endpoint, Party, Record};
+use crate::{Direction, Endpoint, Party, QueryError, Record};
 
 /// Conditions on a connection. Those of one flag are alternatives, and all the flags must hold.
 /// A negated condition excludes whatever it would match alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Condition>", into = "Vec<Condition>")]
 pub struct Filter {
-    /// One list of alternatives for each flag, never empty.
-    required: Vec<Vec<Condition>>,
-    excluded: Vec<Condition>,
+    /// The negated ones come last. Shared, since a hub hands a long list to every agent.
+    clauses: Arc<Vec<Clause>>,
 }
 
 impl Filter {
+    pub const MAX_VALUES: usize = 50_000;
+    pub const MAX_BYTES: usize = 2 << 20;
+
     pub fn add(&mut self, condition: Condition) {
-        if condition.negated {
-            self.excluded.push(condition);
-        } else if let Some(flag) = self.required.iter_mut().find(|flag| flag[0].same_flag(&condition)) {
-            flag.push(condition);
-        } else {
-            self.required.push(vec![condition]);
+        let clauses = Arc::make_mut(&mut self.clauses);
+        match clauses.iter_mut().find(|clause| clause.first().same_flag(&condition)) {
+            Some(clause) => clause.push(condition),
+            None => {
+                clauses.push(Clause::new(condition));
+                clauses.sort_by_key(Clause::is_negated);
+            }
         }
     }
 
+    /// Refuses one that is too long to travel, or to be quick.
+    pub fn check(&self) -> Result<(), QueryError> {
+        let bytes: usize = self.conditions().map(|condition| condition.value().len()).sum();
+        if self.len() > Self::MAX_VALUES || bytes > Self::MAX_BYTES {
+            return Err(QueryError::TooManyValues);
+        }
+        self.clauses.iter().try_for_each(Clause::check)
+    }
+
+    /// One for each flag, and one for each negated flag.
+    pub fn clauses(&self) -> &[Clause] {
+        &self.clauses
+    }
+
     pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
-        self.required.iter().flatten().chain(&self.excluded)
+        self.clauses.iter().flat_map(Clause::conditions)
     }
 
-    /// The alternatives of each flag.
-    pub fn required(&self) -> impl Iterator<Item = &[Condition]> {
-        self.required.iter().map(Vec::as_slice)
+    pub fn len(&self) -> usize {
+        self.clauses.iter().map(|clause| clause.conditions().len()).sum()
     }
 
-    pub fn excluded(&self) -> &[Condition] {
-        &self.excluded
+    pub fn is_empty(&self) -> bool {
+        self.clauses.is_empty()
     }
 
     #[inline]
     pub fn matches(&self, record: &Record) -> bool {
-        self.required.is_empty() && self.excluded.is_empty() || self.conditions_hold(record)
+        self.is_empty() || self.clauses_hold(record)
     }
 
-    fn conditions_hold(&self, record: &Record) -> bool {
+    fn clauses_hold(&self, record: &Record) -> bool {
         let ends = End::both(record);
-        let anywhere = |condition: &Condition| ends.iter().any(|end| condition.holds(record, end));
-        let flags =
-            |naming: bool| self.required.iter().filter(move |flag| flag[0].names_workload() == naming);
+        let anywhere = |clause: &Clause| ends.iter().any(|end| clause.holds(record, end));
+        let clauses =
+            |naming: bool| self.clauses.iter().filter(move |clause| clause.names_workload() == naming);
         // `-n shop --pod cart` names one pod, not a namespace at one end and a pod at the other.
-        let is_named = |end: &End| flags(true).all(|flag| flag.iter().any(|each| each.holds(record, end)));
-        ends.iter().any(is_named)
-            && flags(false).all(|flag| flag.iter().any(anywhere))
-            && !self.excluded.iter().any(anywhere)
+        let is_named = |end: &End| clauses(true).all(|clause| clause.holds(record, end));
+        ends.iter().any(is_named) && clauses(false).all(|clause| anywhere(clause) != clause.is_negated())
+    }
+
+    /// Whether the owner, and whether the peer, is the one whom the plain flags ask about.
+    pub(crate) fn asks_about(&self, record: &Record) -> [bool; 2] {
+        let clauses = || self.clauses.iter().filter(|clause| clause.names_party());
+        End::both(record).map(|end| clauses().all(|clause| clause.holds(record, &end)))
     }
 }
 
@@ -71,7 +96,7 @@ impl From<Vec<Condition>> for Filter {
 
 impl From<Filter> for Vec<Condition> {
     fn from(filter: Filter) -> Self {
-        filter.required.into_iter().flatten().chain(filter.excluded).collect()
+        filter.conditions().cloned().collect()
     }
 }
 

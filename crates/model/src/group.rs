@@ -1,51 +1,96 @@
 //! Totals over groups of records, with each byte and each connection counted once.
 
+mod distinct;
 mod field;
 mod key;
 mod step;
+#[cfg(test)]
+mod tests;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use self::distinct::Sketches;
+pub use self::distinct::{Distinct, Sketch};
 pub use self::field::{Field, FieldValue, GroupBy, Grouping};
 use self::key::{KeyWriter, Value};
 pub use self::step::Step;
-use crate::{Counts, Record, Timestamp, is_false};
+use crate::{Counted, Counts, Order, Query, Record, Timestamp, Unplaced, is_false};
 
-/// Adds records up.
+/// Adds up records, or others' totals.
 #[derive(Debug)]
 pub struct Totals {
-    by: GroupBy,
-    keys: KeyWriter,
-    groups: Groups,
+    by: Option<GroupBy>,
+    keys: Vec<String>,
+    order: Option<Order>,
+    limit: Option<usize>,
+    is_partial: bool,
+    most: usize,
+    /// By [`GroupId`].
+    sums: Vec<Sum>,
+    ids: HashMap<Values, GroupId>,
+    /// Spares a record the writing out of its values.
+    ids_by_key: HashMap<Box<[u8]>, GroupId>,
+    key_writer: KeyWriter,
+    distinct: Vec<Distinct>,
+    sketches: Sketches,
+    unplaced: Unplaced,
 }
 
-type Values = Vec<Option<FieldValue>>;
+type Values = Arc<[Option<FieldValue>]>;
 
-#[derive(Debug)]
-struct Groups {
-    most: usize,
-    sums: HashMap<Box<[u8]>, (Values, Sum)>,
-    overflow: Sum,
+/// A group of one [`Totals`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GroupId(u32);
+
+impl GroupId {
+    /// For traffic whose group is not known, or found no room.
+    pub const OVERFLOW: Self = Self(0);
 }
 
 /// One row of totals.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Total {
     /// Stands for all the groups that were first seen after the bound was reached, and for traffic
-    /// whose group the history no longer knows.
+    /// whose group the history no longer knows. It has no distinct counts.
     #[serde(default, skip_serializing_if = "is_false")]
     pub overflow: bool,
     #[serde(flatten)]
     pub sum: Sum,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peers: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ports: Option<u64>,
+    /// One of the distinct counts is an estimate.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub estimated: bool,
+    /// What a partial result has in the place of its distinct counts.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sketches: BTreeMap<Distinct, Sketch>,
     /// By [`GroupBy::keys`], without those that are unknown. It takes the keys that are left, so it
     /// must stay last.
     #[serde(flatten)]
     pub fields: BTreeMap<String, FieldValue>,
+}
+
+impl Total {
+    pub fn distinct(&self, which: Distinct) -> Option<u64> {
+        match which {
+            Distinct::Peers => self.peers,
+            Distinct::Ports => self.ports,
+        }
+    }
+
+    pub fn set_distinct(&mut self, which: Distinct, count: u64) {
+        match which {
+            Distinct::Peers => self.peers = Some(count),
+            Distinct::Ports => self.ports = Some(count),
+        }
+    }
 }
 
 /// The traffic of a group. Records that have no counts add to `connections` alone.
@@ -88,151 +133,152 @@ impl Totals {
     /// Some 25 MB with a few fields.
     pub const MAX_GROUPS: usize = 50_000;
 
-    pub fn new(by: GroupBy, max_groups: usize) -> Self {
-        let groups = Groups { most: max_groups, sums: HashMap::default(), overflow: Sum::default() };
-        Self { by, keys: KeyWriter::default(), groups }
+    /// Without a grouping, all is one group.
+    pub fn new(query: &Query) -> Self {
+        Self {
+            by: query.group_by.clone(),
+            keys: query.group_by.as_ref().map(GroupBy::keys).unwrap_or_default(),
+            order: query.order.clone(),
+            limit: query.limit,
+            is_partial: query.is_partial,
+            most: Self::MAX_GROUPS,
+            sums: vec![Sum::default()],
+            ids: HashMap::default(),
+            ids_by_key: HashMap::default(),
+            key_writer: KeyWriter::default(),
+            distinct: query.distinct.clone(),
+            sketches: Sketches::default(),
+            unplaced: Unplaced::default(),
+        }
     }
 
-    pub fn add(&mut self, record: &Record) {
-        self.add_sum(record, Sum::new(record.counted_once(), record.counts_as_connection().into()));
+    /// A plain scan of whole records.
+    pub fn of<'a>(query: &Query, records: impl IntoIterator<Item = &'a Record>) -> Self {
+        let mut totals = Self::new(query);
+        records.into_iter().for_each(|record| totals.add_record(query, record));
+        totals
     }
 
-    /// Adds traffic that is already counted once to the group of `like`.
-    pub fn add_sum(&mut self, like: &Record, sum: Sum) {
-        self.add_in_step(like, like.start, sum);
+    /// Its bytes count at its start, since a record does not say when they moved.
+    pub fn add_record(&mut self, query: &Query, record: &Record) {
+        if let Some(counted) = query.count(record) {
+            self.add(&counted, record.counts.unwrap_or_default(), record.start, true);
+        }
     }
 
-    /// The same for traffic that moved at a known time. Its connections count at the start of `like`.
-    pub fn add_sum_at(&mut self, like: &Record, moved: Timestamp, sum: Sum) {
-        if self.by.step().is_none_or(|step| step.start(moved) == step.start(like.start)) {
-            return self.add_sum(like, sum);
+    /// Adds `counts` in the step in which they `moved`. One row of each connection `is_whole`, and adds the
+    /// connection in the step of its start.
+    pub fn add(&mut self, counted: &Counted, counts: Counts, moved: Timestamp, is_whole: bool) {
+        let (like, sum) = (&*counted.like, counted.share.of(counts, is_whole.into()));
+        if let Some(sighting) = &counted.unplaced {
+            self.unplaced.note(sighting, like.start, counts.rx_bytes > 0);
+        }
+        let step = self.by.as_ref().and_then(GroupBy::step);
+        if step.is_none_or(|step| step.start(moved) == step.start(like.start)) {
+            return self.add_in_step(like, like.start, sum);
         }
         self.add_in_step(like, moved, Sum { connections: 0, ..sum });
-        self.add_sum(like, Sum { connections: sum.connections, ..Sum::default() });
+        self.add_in_step(like, like.start, Sum { connections: sum.connections, ..Sum::default() });
     }
 
+    /// A row's peer and port count wherever it adds something.
     fn add_in_step(&mut self, like: &Record, time: Timestamp, sum: Sum) {
-        let values = || self.by.values(like, time).map(|value| value.map(Value::written_out)).collect();
-        self.groups.add(self.keys.write(self.by.values(like, time)), values, sum);
+        if sum == Sum::default() {
+            return;
+        }
+        let group = self.group_of(like, time);
+        self.add_to(group, sum);
+        for which in &self.distinct {
+            if let Some(value) = which.field().value_of(like) {
+                self.sketches.note(group, *which, value.fingerprint());
+            }
+        }
     }
 
-    /// The same for the group that has these values, in the order of [`GroupBy::keys`]. One total takes
-    /// either records or values.
-    pub fn add_to_group(&mut self, values: Vec<Option<FieldValue>>, sum: Sum) {
-        let key = self.keys.write(values.iter().map(|value| value.as_ref().map(Value::from)));
-        self.groups.add(key, || values, sum);
+    /// The group of a record's traffic at some time.
+    pub fn group_of(&mut self, like: &Record, time: Timestamp) -> GroupId {
+        let values = || self.by.iter().flat_map(|by| by.values(like, time));
+        let key = self.key_writer.write(values());
+        if let Some(known) = self.ids_by_key.get(key) {
+            return *known;
+        }
+        let (key, values) = (Box::from(key), Vec::from_iter(values().map(|it| it.map(Value::written_out))));
+        let group = self.group(&values);
+        if self.ids_by_key.len() < self.most {
+            self.ids_by_key.insert(key, group);
+        }
+        group
     }
 
-    /// Adds traffic whose group is not known.
-    pub fn add_to_overflow(&mut self, sum: Sum) {
-        self.groups.overflow += sum;
+    /// The group that has these values, in the order of [`GroupBy::keys`]. Once there is no room, the overflow.
+    pub fn group(&mut self, values: &[Option<FieldValue>]) -> GroupId {
+        if let Some(known) = self.ids.get(values) {
+            return *known;
+        }
+        if self.ids.len() >= self.most {
+            return GroupId::OVERFLOW;
+        }
+        let group = GroupId(self.sums.len() as u32);
+        self.sums.push(Sum::default());
+        self.ids.insert(values.into(), group);
+        group
     }
 
-    /// The largest first, and the overflow last.
+    #[inline]
+    pub fn add_to(&mut self, group: GroupId, sum: Sum) {
+        self.sums[group.0 as usize] += sum;
+    }
+
+    /// Takes the [fingerprint](FieldValue::fingerprint) of a value of [`Distinct::field`].
+    pub fn note_distinct(&mut self, group: GroupId, which: Distinct, fingerprint: u64) {
+        self.sketches.note(group, which, fingerprint);
+    }
+
+    /// Adds a row of another's result. Distinct counts that come without their sketches are added as they are.
+    pub fn merge(&mut self, mut total: Total) {
+        let values = Vec::from_iter(self.keys.iter().map(|key| total.fields.remove(key)));
+        let group = if total.overflow { GroupId::OVERFLOW } else { self.group(&values) };
+        self.add_to(group, total.sum);
+        for which in &self.distinct {
+            let sketch = total.sketches.remove(which).or_else(|| total.distinct(*which).map(Sketch::counted));
+            sketch.into_iter().for_each(|sketch| self.sketches.merge(group, *which, sketch));
+        }
+    }
+
+    /// The peers that were counted as if no other node had their records.
+    pub fn take_unplaced(&mut self) -> Unplaced {
+        std::mem::take(&mut self.unplaced)
+    }
+
+    /// In the query's order, up to its limit, and then the overflow. A partial result has every group.
     pub fn finish(self) -> impl Iterator<Item = Total> {
-        let keys = self.by.keys();
-        let mut groups: Vec<_> = self.groups.sums.into_values().collect();
-        let rank = |sum: &Sum| Reverse((sum.bytes, sum.connections));
-        groups.sort_unstable_by(|a, b| (rank(&a.1), &a.0).cmp(&(rank(&b.1), &b.0)));
-        let rows = groups.into_iter().map(move |(values, sum)| {
-            let known = keys.iter().zip(values).filter_map(|(key, value)| Some((key.clone(), value?)));
-            Total { overflow: false, sum, fields: known.collect() }
+        let Self { keys, sums, distinct, mut sketches, is_partial, .. } = self;
+        let sum_of = |group: GroupId| sums[group.0 as usize];
+        let overflow = Total { overflow: true, sum: sum_of(GroupId::OVERFLOW), ..Total::default() };
+        let groups = self.ids.into_iter().map(|(values, group)| (values, sum_of(group), group));
+        let mut groups = Vec::from_iter(groups.filter(|(_, sum, _)| *sum != Sum::default()));
+        if !is_partial {
+            groups.sort_by_cached_key(|(values, sum, group)| {
+                let count = |which| sketches.count(*group, which);
+                (Order::rank_of_total(self.order.as_ref(), &keys, values, sum, count), values.clone())
+            });
+            groups.truncate(self.limit.unwrap_or(usize::MAX));
+        }
+        let rows = groups.into_iter().map(move |(values, sum, group)| {
+            let known =
+                keys.iter().zip(&*values).filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
+            let mut total = Total { sum, fields: known.collect(), ..Total::default() };
+            for which in &distinct {
+                let sketch = sketches.take(group, *which);
+                if is_partial {
+                    total.sketches.insert(*which, sketch);
+                } else {
+                    total.set_distinct(*which, sketch.count());
+                    total.estimated |= sketch.is_estimate();
+                }
+            }
+            total
         });
-        let overflow = Some(self.groups.overflow).filter(|sum| *sum != Sum::default());
-        rows.chain(overflow.map(|sum| Total { overflow: true, sum, fields: BTreeMap::new() }))
-    }
-}
-
-impl Groups {
-    fn add(&mut self, key: &[u8], values: impl FnOnce() -> Values, sum: Sum) {
-        if let Some((_, known)) = self.sums.get_mut(key) {
-            *known += sum;
-        } else if self.sums.len() >= self.most {
-            self.overflow += sum;
-        } else if sum != Sum::default() {
-            self.sums.insert(key.into(), (values(), sum));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use serde_json::json;
-
-    use super::*;
-    use crate::record::tests::example;
-    use crate::{Direction, Identity};
-
-    fn totals(by: &str, max_groups: usize, records: &[Record]) -> Vec<Total> {
-        let mut totals = Totals::new(by.parse().unwrap(), max_groups);
-        records.iter().for_each(|record| totals.add(record));
-        totals.finish().collect()
-    }
-
-    fn in_namespace(namespace: &str) -> Record {
-        let mut record = example();
-        let identity = Identity { namespace: Some(namespace.into()), ..(*record.owner.identity).clone() };
-        record.owner.identity = Arc::new(identity);
-        record
-    }
-
-    #[test]
-    fn rows_are_flat_and_read_back() {
-        let rows = totals("pod,port,remote_ip,peer,peer-pod,label:a.b/c", 9, &[example(), example()]);
-        let expected = json!([{
-            "namespace": "shop", "pod": "cart", "port": 80, "remote_ip": "192.0.2.1", "peer": "192.0.2.1",
-            "bytes": 10200, "packets": 12, "tx_bytes": 200, "rx_bytes": 10000, "tx_packets": 4, "rx_packets": 8,
-            "connections": 2
-        }]);
-        assert_eq!(serde_json::to_value(&rows).unwrap(), expected);
-        assert_eq!(serde_json::from_value::<Vec<Total>>(expected).unwrap(), rows);
-    }
-
-    #[test]
-    fn both_ends_of_a_service_connection_make_one_total() {
-        let mut client = Record { backend: "10.244.2.2:8080".parse().ok(), ..example() };
-        client.peer.watched = true;
-        let server = Record {
-            direction: Direction::In,
-            local: client.true_remote(),
-            counts: client.counts.map(Counts::reversed),
-            ..client.clone()
-        };
-        let [row] = &totals("port", 9, &[client, server])[..] else { panic!("not one row") };
-        assert_eq!(
-            (&row.fields["port"], row.sum.bytes, row.sum.connections),
-            (&FieldValue::Number(8080), 5100, 1)
-        );
-    }
-
-    #[test]
-    fn namesakes_stay_apart_and_the_overflow_keeps_the_sum() {
-        let rows = totals("pod", 2, &["a", "b", "c", "b", "d", "c"].map(in_namespace));
-        let seen: Vec<_> = rows
-            .iter()
-            .map(|row| (row.fields.get("namespace").map(ToString::to_string), row.overflow, row.sum.bytes))
-            .collect();
-        assert_eq!(
-            seen,
-            [(Some("b".into()), false, 10200), (Some("a".into()), false, 5100), (None, true, 15300)]
-        );
-    }
-
-    #[test]
-    fn a_bad_field_is_told_every_good_one() {
-        let message = "pod,colour".parse::<GroupBy>().unwrap_err().to_string();
-        assert!(message.starts_with("\"colour\" is not a field"), "{message}");
-        for field in Field::ALL {
-            assert_eq!(
-                message.contains(&format!(" {field},")),
-                !Field::INTERNAL.contains(field),
-                "{message}"
-            );
-        }
-        for text in ["", "pod,", "label:", "label:a.b,label:a-b", "time:30s", "time:0m", "time:1m,time:1h"] {
-            assert!(text.parse::<GroupBy>().is_err(), "{text}");
-        }
+        rows.chain(Some(overflow).filter(|row| row.sum != Sum::default()))
     }
 }

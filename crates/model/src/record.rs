@@ -89,7 +89,7 @@ impl Record {
         self.adds_to_totals() && (speaks_for_both || !self.peer.watched)
     }
 
-    fn adds_to_totals(&self) -> bool {
+    pub(crate) fn adds_to_totals(&self) -> bool {
         let inside_a_pod = self.owner.identity.kind == Kind::Pod && self.owner.same_owner(&self.peer);
         !self.tunnel && !inside_a_pod
     }

@@ -6,9 +6,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Identity, Question, Record, Scope, Timestamp, Totals, Window,
-};
+use podwire_model::{Answer, Gap, Identity, Query, Question, Record, Scope, Timestamp, Totals, Window};
 
 use crate::catalog::Catalog;
 use crate::error::Error;
@@ -61,10 +59,14 @@ impl Reader {
     /// ended, and then the open ones, oldest first.
     ///
     /// Damage is skipped and becomes a gap, so ask for [`gaps`](Self::gaps) afterwards.
-    pub fn flows(&self, window: Window, each: impl FnMut(Record) -> ControlFlow<()>) -> Result<(), Error> {
+    pub fn flows(
+        &self,
+        query: &Query,
+        mut each: impl FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
         let mut survey = Survey::take(&self.catalog)?;
-        let search = Search::new(survey.align(window), &|| Ok(()));
-        match flows::list(&mut survey, search, each) {
+        let search = Search::new(survey.align(query.window), &|| Ok(()));
+        match flows::list(&mut survey, search, |record| each(query.select(&record).as_deref())) {
             Err(Error::Cancelled) => Ok(()),
             listed => listed,
         }
@@ -72,16 +74,10 @@ impl Reader {
 
     /// Adds up the [`flows`](Self::flows) that pass `filter`, from rollups wherever they allow it.
     /// Those also hold what has been evicted.
-    pub fn totals(
-        &self,
-        window: Window,
-        filter: &Filter,
-        by: GroupBy,
-        keep_going: KeepGoing,
-    ) -> Result<Totals, Error> {
+    pub fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Error> {
         let pulse = pulse(keep_going);
         Survey::settled(&self.catalog, |survey| {
-            totals::add_up(survey, Search::new(survey.align(window), &pulse), filter, &by)
+            totals::add_up(survey, Search::new(survey.align(query.window), &pulse), query)
         })
     }
 

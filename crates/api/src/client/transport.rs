@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use http_body_util::Empty;
+use http_body_util::Full;
 use hyper::body::Incoming;
 use podwire_http::Stream;
 use tokio::net::UnixStream;
@@ -32,7 +32,7 @@ pub(crate) enum Transport {
 
 impl Transport {
     /// `patience` is for each attempt.
-    pub(super) async fn send(&self, request: Request<Empty<Bytes>>, patience: Duration) -> Sent {
+    pub(super) async fn send(&self, request: Request<Full<Bytes>>, patience: Duration) -> Sent {
         let attempt = async {
             match self {
                 Self::Socket(path) => {
@@ -55,7 +55,7 @@ impl Transport {
     }
 
     /// Tries again with a new port-forward if the old one is dead, and with new credentials if those are refused.
-    async fn send_to_hub(&self, hub: &Hub, request: Request<Empty<Bytes>>, patience: Duration) -> Sent {
+    async fn send_to_hub(&self, hub: &Hub, request: Request<Full<Bytes>>, patience: Duration) -> Sent {
         let unreached = |cause| ClientError::Remote(format!("cannot reach the hub at {}: {cause}", hub.url));
         let attempt = |access: Arc<Access>| {
             let mut request = request.clone();
@@ -82,7 +82,7 @@ impl Transport {
     async fn exchange_on(
         &self,
         stream: impl Stream,
-        request: Request<Empty<Bytes>>,
+        request: Request<Full<Bytes>>,
         held: impl Send + 'static,
     ) -> Sent {
         podwire_http::send(stream, request, held).await.map_err(|error| self.fault(error.into()))

@@ -8,18 +8,22 @@ use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{Method, StatusCode};
-use http_body_util::{Either, Full};
-use podwire_model::{Filter, Question, Window};
+use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use podwire_model::{Filter, Query, Question, Window};
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::body::{self, Lines};
 use crate::wire::Refusal;
-use crate::{Client, FlowsQuery, query};
+use crate::{Client, query};
 
 /// How long a request waits for its turn before it is refused.
 const TURN_TIME: Duration = Duration::from_secs(3);
+/// For the longest filter, escaped, and what a hub adds.
+const MAX_FORM_BYTES: usize = 12 << 20;
+const FORM_TIME: Duration = Duration::from_secs(30);
 
 pub type Response = http::Response<Either<Full<Bytes>, Lines>>;
 
@@ -43,17 +47,26 @@ pub enum Route {
     Whois(Question),
     Token(String),
     Coverage(Window),
-    Flows(FlowsQuery),
+    Flows(Query),
     Follow(Filter),
 }
 
 impl Route {
-    pub fn read(request: &Parts) -> Result<Self, Refused> {
-        if request.method != Method::GET {
-            return Err(Refused::new(StatusCode::METHOD_NOT_ALLOWED, "every route takes GET alone"));
+    /// Parameters that are too long for a URL come as a form.
+    pub async fn read(request: &Parts, body: Incoming) -> Result<Self, Refused> {
+        let mut parameters = request.uri.query().unwrap_or_default().to_owned();
+        match request.method {
+            Method::GET => {}
+            Method::POST if ["/v1/flows", "/v1/follow"].contains(&request.uri.path()) => {
+                parameters = format!("{parameters}&{}", String::from_utf8_lossy(&read_form(body).await?));
+            }
+            _ => {
+                let reason = "every route takes GET, and only /v1/flows and /v1/follow take POST";
+                return Err(Refused::new(StatusCode::METHOD_NOT_ALLOWED, reason));
+            }
         }
-        let parameters = request.uri.query().unwrap_or_default();
-        let flows = || FlowsQuery::read(parameters, SystemTime::now().into());
+        let parameters = parameters.as_str();
+        let flows = || query::read_query(parameters, SystemTime::now().into());
         let route = match request.uri.path() {
             "/v1/status" => Ok(Self::Status),
             "/v1/whois" => query::read_question(parameters).map(Self::Whois),
@@ -67,6 +80,20 @@ impl Route {
             }
         };
         route.map_err(|error| Refused::new(StatusCode::BAD_REQUEST, error))
+    }
+}
+
+async fn read_form(body: Incoming) -> Result<Bytes, Refused> {
+    match timeout(FORM_TIME, Limited::new(body, MAX_FORM_BYTES).collect()).await {
+        Ok(Ok(form)) => Ok(form.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            let reason = format!("a form has at most {} MiB; use fewer filters", MAX_FORM_BYTES >> 20);
+            Err(Refused::new(StatusCode::PAYLOAD_TOO_LARGE, reason))
+        }
+        _ => Err(Refused::new(
+            StatusCode::BAD_REQUEST,
+            format!("the form did not arrive whole in {FORM_TIME:?}"),
+        )),
     }
 }
 

@@ -1,22 +1,24 @@
 //! From a request to an agent's response.
 
-use podwire_model::Scope;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use http::request::Parts;
+use hyper::body::Incoming;
+use podwire_model::{Query, Scope};
 use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::exchange::{Refused, Response, Route, Turns, json, stream};
+use super::streams::Capacity;
 use super::{body, streams};
 use crate::wire::{SCOPE_HEADER, read_scope};
 use crate::{Backend, Coverage, Failure};
 
-/// Each holds a thread, and may keep a core busy.
+/// Each holds a thread. [`Capacity`] bounds how many of them work at once.
 const MAX_QUERIES: usize = 8;
 const MAX_FOLLOWERS: usize = 32;
 /// Shorter than the client's patience, so that the client hears why.
@@ -24,6 +26,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(8);
 
 pub(crate) struct Routes<B> {
     backend: Arc<B>,
+    capacity: Arc<Capacity>,
     queries: Turns,
     followers: Turns,
 }
@@ -32,20 +35,20 @@ impl<B: Backend> Routes<B> {
     pub(crate) fn new(backend: Arc<B>) -> Self {
         let (queries, followers) =
             (Turns::new(MAX_QUERIES, "queries"), Turns::new(MAX_FOLLOWERS, "followers"));
-        Self { backend, queries, followers }
+        Self { backend, capacity: Arc::new(Capacity::of_this_machine()), queries, followers }
     }
 
-    pub(crate) async fn respond(&self, request: &Parts, trusted: bool) -> Response {
-        self.route(request, trusted).await.unwrap_or_else(Refused::into_response)
+    pub(crate) async fn respond(&self, request: &Parts, body: Incoming, trusted: bool) -> Response {
+        self.route(request, body, trusted).await.unwrap_or_else(Refused::into_response)
     }
 
-    async fn route(&self, request: &Parts, trusted: bool) -> Result<Response, Refused> {
+    async fn route(&self, request: &Parts, body: Incoming, trusted: bool) -> Result<Response, Refused> {
         if !trusted {
             return Err(Refused::new(StatusCode::FORBIDDEN, "only root and the agent's own user may ask"));
         }
         let scope =
             request.headers.get(SCOPE_HEADER).map_or(Scope::EVERYTHING, |it| read_scope(it.as_bytes()));
-        match Route::read(request)? {
+        match Route::read(request, body).await? {
             Route::Status => answer(self.backend.status()).await,
             Route::Whois(question) => answer(self.backend.whois(question, scope)).await,
             Route::Token(token) => answer(self.backend.token(token, scope)).await,
@@ -62,9 +65,10 @@ impl<B: Backend> Routes<B> {
                 let turn = self.queries.take().await?;
                 let (backend, runtime, (writer, lines)) =
                     (self.backend.clone(), Handle::current(), body::channel());
+                let capacity = self.capacity.clone();
                 // This and the follower's task end when `lines` is dropped with its connection.
                 spawn_blocking(move || {
-                    streams::flows(&*backend, query, &scope, writer, &runtime);
+                    streams::flows(&*backend, Query { scope, ..query }, &capacity, writer, &runtime);
                     drop(turn);
                 });
                 Ok(stream(lines))
@@ -85,6 +89,7 @@ impl<B: Backend> Routes<B> {
 async fn answer(work: impl Future<Output = Result<impl Serialize, Failure>>) -> Result<Response, Refused> {
     match timeout(ANSWER_TIME, work).await {
         Ok(Ok(value)) => Ok(json(&value)),
+        Ok(Err(busy @ Failure::Busy)) => Err(Refused::new(StatusCode::SERVICE_UNAVAILABLE, busy.to_string())),
         Ok(Err(failure)) => Err(Refused::new(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())),
         Err(_) => Err(Refused::new(
             StatusCode::SERVICE_UNAVAILABLE,

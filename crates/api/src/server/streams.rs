@@ -4,26 +4,45 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podwire_model::{Filter, Gap, Interval, Record, Scope, Window};
+use podwire_model::{Filter, Gap, Interval, Query, Ranking, Scope, Window};
 use tokio::runtime::Handle;
 use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::body::Writer;
-use crate::{Backend, Batch, Coverage, Event, Failure, FlowsQuery, Missed};
+use crate::{Backend, Batch, Coverage, Event, Failure, Missed};
 
 /// How long the few matches of a long search may wait for their chunk to fill.
 const LINGER: Duration = Duration::from_millis(200);
 
+/// Groups and sorted records are what takes memory.
+const MAX_GATHERING: usize = 2;
+
+/// What the queries of one server share.
+pub(super) struct Capacity {
+    /// All but one. A query gives its own up at each flush, so that a long one or a slow client holds up no other.
+    cores: Semaphore,
+    gathering: Semaphore,
+}
+
+impl Capacity {
+    pub(super) fn of_this_machine() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1);
+        Self { cores: Semaphore::new(cores.max(1)), gathering: Semaphore::new(MAX_GATHERING) }
+    }
+}
+
 /// Runs a query to its end, or until its client leaves. Blocks.
 pub(super) fn flows(
     backend: &impl Backend,
-    query: FlowsQuery,
-    scope: &Scope,
+    query: Query,
+    capacity: &Capacity,
     writer: Writer,
     runtime: &Handle,
 ) {
-    let mut output = Blocking { writer, runtime, flushed: Instant::now(), state: ControlFlow::Continue(()) };
-    let last = match search(backend, query, scope, &mut output) {
+    let (flushed, state) = (Instant::now(), ControlFlow::Continue(()));
+    let mut output = Blocking { writer, runtime, capacity, core: None, flushed, state };
+    let last = match search(backend, query, &mut output) {
         Ok(()) => Event::End {},
         Err(failure) => Event::Error(failure.to_string()),
     };
@@ -34,39 +53,31 @@ pub(super) fn flows(
     }
 }
 
-fn search(
-    backend: &impl Backend,
-    query: FlowsQuery,
-    scope: &Scope,
-    output: &mut Blocking,
-) -> Result<(), Failure> {
-    let (window, gaps) = coverage(backend, query.window, scope)?;
+fn search(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result<(), Failure> {
+    let (window, gaps) = coverage(backend, query.window, &query.scope)?;
     output.writer.push(&Event::Coverage(Coverage::new(window, gaps.clone())));
     output.flush();
-    let mut list = |record: Option<Record>| {
-        if let Some(record) = record {
-            output.writer.push(&Event::Record(record));
-        }
-        output.keep_up()
-    };
-    match query.group_by {
-        None if scope.is_everything() => backend.matching_flows(window, &query.filter, &mut list)?,
-        None => backend
-            .flows(window, &mut |record| list(scope.view(record).filter(|it| query.filter.matches(it))))?,
-        Some(_) if !scope.is_everything() => {
-            return Err(Failure::new("only a hub adds up the records of some namespaces"));
-        }
-        Some(by) => {
-            let totals = backend.totals(window, &query.filter, by, &mut || output.keep_up())?;
-            let _ = totals.finish().try_for_each(|total| {
-                output.writer.push(&Event::Total(total));
-                output.keep_up()
-            });
-        }
+    let query = Query { window, ..query };
+    let gathers = query.group_by.is_some() || query.order.is_some();
+    let _room =
+        gathers.then(|| output.wait_for(&output.capacity.gathering).ok_or(Failure::Busy)).transpose()?;
+    if query.group_by.is_some() {
+        let mut totals = backend.totals(&query, &mut || output.keep_up())?;
+        let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
+        output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.finish().map(Event::Total)));
+    } else {
+        let mut ranking = Ranking::new(&query);
+        backend.flows(&query, &mut |record| {
+            if let Some(record) = record.filter(|record| ranking.offer(record)) {
+                output.writer.push(&Event::Record(record.clone()));
+            }
+            if ranking.is_done() { ControlFlow::Break(()) } else { output.keep_up() }
+        })?;
+        output.push_all(ranking.finish()?.map(Event::Record));
     }
     // The search itself may have come upon damage.
     let is_new = |gap: &Gap| gaps.iter().all(|told| (told.from, &told.reason) != (gap.from, &gap.reason));
-    for gap in coverage(backend, window, scope)?.1.into_iter().filter(is_new) {
+    for gap in coverage(backend, window, &query.scope)?.1.into_iter().filter(is_new) {
         output.writer.push(&Event::Gap(gap));
     }
     Ok(())
@@ -87,19 +98,43 @@ pub(super) fn coverage(
 struct Blocking<'a> {
     writer: Writer,
     runtime: &'a Handle,
+    capacity: &'a Capacity,
+    core: Option<SemaphorePermit<'a>>,
     flushed: Instant,
     state: ControlFlow<()>,
 }
 
-impl Blocking<'_> {
+impl<'a> Blocking<'a> {
+    fn push_all(&mut self, mut events: impl Iterator<Item = Event>) {
+        let _ = events.try_for_each(|event| {
+            self.writer.push(&event);
+            self.keep_up()
+        });
+    }
+
     fn keep_up(&mut self) -> ControlFlow<()> {
         if self.writer.is_abandoned() || self.writer.is_full() || self.flushed.elapsed() >= LINGER {
             self.flush();
         }
+        if self.core.is_none() && self.state.is_continue() {
+            self.core = self.wait_for(&self.capacity.cores);
+            self.flushed = Instant::now();
+        }
         self.state
     }
 
+    /// `None` if the client has left meanwhile. It gets heartbeats.
+    fn wait_for(&self, room: &'a Semaphore) -> Option<SemaphorePermit<'a>> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                permit = room.acquire() => permit.ok(),
+                () = self.writer.abandonment() => None,
+            }
+        })
+    }
+
     fn flush(&mut self) {
+        self.core = None;
         if self.writer.is_abandoned() {
             self.state = ControlFlow::Break(());
         } else if self.state.is_continue() {
@@ -116,6 +151,7 @@ pub(super) async fn follow(
     scope: Scope,
     mut writer: Writer,
 ) -> ControlFlow<()> {
+    let query = Query { filter, scope, ..Query::default() };
     let (mut last_seq, mut lagged) = (None::<u64>, 0);
     loop {
         let received = tokio::select! {
@@ -144,12 +180,7 @@ pub(super) async fn follow(
         let losses = batch.gaps.iter().filter(|gap| !gap.is_passing_unseen());
         losses.for_each(|gap| writer.push(&Event::Gap(gap.clone())));
         let shown = |interval: &Interval| {
-            // A filter may differ on a record and on its view, so only an unnarrowed one can spare the copy.
-            let is_worth_a_copy =
-                scope.owns(&interval.record) && (!scope.is_everything() || filter.matches(&interval.record));
-            let mut interval = is_worth_a_copy.then(|| interval.clone())?;
-            scope.redact(&mut interval.record);
-            filter.matches(&interval.record).then_some(interval)
+            Some(Interval { record: query.select(&interval.record)?.into_owned(), ..*interval })
         };
         for interval in batch.intervals.iter().filter_map(shown) {
             writer.push(&Event::Interval(interval));

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use podwire_model::{Column, Counts, Filter, Merge, Scope, Window};
+use podwire_model::{Column, Counts, Merge, Window};
 
-use super::included;
 use crate::server::Row;
 use crate::sql::view::View;
-use crate::sql::{Query, scope};
+use crate::sql::{Query, included, scope};
 use crate::tables::{FLOWS, is_added, read_added};
 
 /// An open connection has a row in every span this long: twice `notes::REFRESH`, and some slack.
@@ -23,21 +22,17 @@ pub(super) struct Connections;
 
 impl Connections {
     /// A subquery: the connections that lived in `window` and are included, with their counts inside it.
-    /// `in_pieces` adds [`PIECES`].
-    pub(super) fn filtered(
-        window: Window,
-        filter: &Filter,
-        visible: &Scope,
-        in_pieces: bool,
-        query: &mut Query,
-    ) -> String {
+    /// A total over time has their [`PIECES`] too.
+    pub(super) fn filtered(window: Window, asked: &podwire_model::Query, query: &mut Query) -> String {
+        let (filter, visible) = (&asked.filter, &asked.scope);
+        let in_pieces = asked.group_by.as_ref().is_some_and(|by| by.step().is_some());
         let (since, until) = (query.time(window.since), query.time(window.until));
         // Most connections are one row, and those need no joining.
         let rows = format!(
             "{} AND NOT (first AND final AND latest < {since} AND latest < earliest + INTERVAL 1 MINUTE)",
             Self::range(window, query)
         );
-        let wanted = included(filter, visible, &View::stored(), query);
+        let wanted = included(asked, &View::stored(), query);
         // The latest names decide, but only a connection of which some row passes can pass. A filter is about what
         // the caller may see, which the rows are not yet.
         let may_pass = match visible.is_everything() {

@@ -102,7 +102,7 @@ impl Rollup {
             self.groups.iter().enumerate().map(|(place, text)| format!("nullIf({text}, '') AS g{place}"));
         let shares = format!(
             "(SELECT bytes AS tx_bytes, bytes AS rx_bytes, packets AS tx_packets, packets AS rx_packets,
-                     NOT received AS sends, received AS receives, false AS stands_in, connections AS connects, true AS is_whole,
+                     NOT received AS sends, received AS receives, false AS is_turned, connections AS connects, true AS is_whole,
                      received AND src_kind = 'unknown' AS is_unplaced, {}
               FROM hourly WHERE hour >= {} AND hour < {})",
             groups.collect::<Vec<_>>().join(", "),

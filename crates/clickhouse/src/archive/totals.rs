@@ -1,38 +1,37 @@
 //! Totals, with each byte and each connection counted once across the fleet.
 
 use podwire_export::Failure;
-use podwire_model::{FieldValue, Filter, Gap, GroupBy, Scope, Sum, Timestamp, Totals, Window};
+use podwire_model::{FieldValue, Gap, GroupBy, GroupId, Sum, Timestamp, Total, Totals, Window};
 
+use super::Archive;
 use super::connections::{self, Connections};
-use super::{Archive, included};
 use crate::server::Row;
 use crate::sql::{Query, share};
 
 const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends";
 
 impl Archive {
-    /// With a gap if they may be too high. `window` is a [`Survey`](super::Survey)'s.
-    pub async fn totals(
-        &self,
-        window: Window,
-        filter: &Filter,
-        by: &GroupBy,
-        visible: &Scope,
-    ) -> Result<(Totals, Option<Gap>), Failure> {
+    /// With a gap if they may be too high. The window is a [`Survey`](super::Survey)'s, and the reach is every node
+    /// that exported in it.
+    pub async fn totals(&self, asked: &podwire_model::Query) -> Result<(Totals, Option<Gap>), Failure> {
+        let window = asked.window;
         let of_flows = |part: Window, begun: Window| {
             let mut query = Query::default();
-            let connections = Connections::filtered(part, filter, visible, by.step().is_some(), &mut query);
+            let connections = Connections::filtered(part, asked, &mut query);
             let reach = Connections::exporting("node", window, &mut query);
             let is_new = format!(
                 "first_seen >= {} AND first_seen < {}",
                 query.time(begun.since),
                 query.time(begun.until)
             );
-            let included = |view: &_, query: &mut _| included(filter, visible, view, query);
-            (share::shares(&connections, by, &reach, &is_new, visible, &included, &mut query), query)
+            (share::shares(&connections, asked, &reach, &is_new, &mut query), query)
         };
-        let is_everything = filter.conditions().next().is_none() && visible.is_everything();
-        let rollup = if is_everything { self.rollup(window, by).await? } else { None };
+        let is_everything =
+            asked.filter.is_empty() && asked.scope.is_everything() && asked.distinct.is_empty();
+        let rollup = match &asked.group_by {
+            Some(by) if is_everything => self.rollup(window, by).await?,
+            _ => None,
+        };
         let (mut parts, mut since) = (Vec::new(), Timestamp::MIN);
         for (rollup, &hours) in rollup.iter().flat_map(|it| it.hours.iter().map(move |hours| (it, hours))) {
             // The first has the connections that were open as the hours began, even if it has no time.
@@ -47,9 +46,9 @@ impl Archive {
             Window { since: since.max(window.since), ..window },
             Window { since, until: Timestamp::MAX },
         ));
-        let (mut totals, mut has_unplaced) = (Totals::new(by.clone(), Totals::MAX_GROUPS), false);
+        let (mut totals, mut has_unplaced) = (Totals::new(asked), false);
         for (shares, query) in parts {
-            has_unplaced |= self.add_up(&shares, query, by, &mut totals).await?;
+            has_unplaced |= self.add_up(&shares, query, asked, &mut totals).await?;
         }
         Ok((
             totals,
@@ -62,23 +61,26 @@ impl Archive {
         &self,
         shares: &str,
         mut query: Query,
-        by: &GroupBy,
+        asked: &podwire_model::Query,
         totals: &mut Totals,
     ) -> Result<bool, Failure> {
-        let groups: Vec<_> = (0..by.keys().len()).map(|place| format!("g{place}")).collect();
-        let (fields, groups) = (groups.len(), groups.join(", "));
-        // A hop that stands in for its target gives what it sent on as what the target received.
+        let keys = asked.group_by.as_ref().map(GroupBy::keys).unwrap_or_default();
+        let groups = Vec::from_iter((0..keys.len()).map(|place| format!("g{place}"))).join(", ");
+        let adds = "sends AND tx_bytes + tx_packets > 0 OR receives AND rx_bytes + rx_packets > 0 OR connects AND is_whole";
+        let distinct = String::from_iter(
+            (0..asked.distinct.len()).map(|place| format!("uniqExactIf(d{place}, {adds}), ")),
+        );
         let sums = |unit| {
-            (
-                format!("sumIf(tx_{unit}, sends AND NOT stands_in) AS sent_{unit}"),
+            let sum = |not| {
                 format!(
-                    "sumIf(rx_{unit}, receives) + sumIf(tx_{unit}, sends AND stands_in) AS received_{unit}"
-                ),
-            )
+                    "sumIf(tx_{unit}, sends AND {not} is_turned) + sumIf(rx_{unit}, receives AND NOT ({not} is_turned))"
+                )
+            };
+            (format!("{} AS sent_{unit}", sum("NOT")), format!("{} AS received_{unit}", sum("")))
         };
         let [(sent_bytes, received_bytes), (sent_packets, received_packets)] = ["bytes", "packets"].map(sums);
         query.text = format!(
-            "SELECT {groups}, {sent_bytes}, {received_bytes}, {sent_packets}, {received_packets}, sumIf(connects, is_whole) AS connections,
+            "SELECT {groups}, {distinct}{sent_bytes}, {received_bytes}, {sent_packets}, {received_packets}, sumIf(connects, is_whole) AS connections,
                     sum(sent_bytes) OVER (), sum(received_bytes) OVER (), sum(sent_packets) OVER (), sum(received_packets) OVER (),
                     sum(connections) OVER (), sum(sumIf(rx_bytes, is_unplaced)) OVER ()
              FROM {shares}
@@ -88,19 +90,27 @@ impl Archive {
 
         let sum = |row: &mut Row| Some((connections::counts(row)?, row.number()?));
         let read = |row: &mut Row| {
-            let values = (0..fields).map(|_| serde_json::from_value::<Option<FieldValue>>(row.value()?).ok());
-            Some((values.collect::<Option<Vec<_>>>()?, sum(row)?, sum(row)?, row.flag()?))
+            let mut total = Total::default();
+            for key in &keys {
+                let value: Option<FieldValue> = serde_json::from_value(row.value()?).ok()?;
+                total.fields.extend(value.map(|value| (key.clone(), value)));
+            }
+            for which in &asked.distinct {
+                total.set_distinct(*which, row.number()?);
+            }
+            Some((total, sum(row)?, sum(row)?, row.flag()?))
         };
         let mut rows = self.server.select(&query).await?;
         let (mut left, mut has_unplaced) = (None, false);
-        while let Some((values, (counts, connections), of_all, is_unplaced)) = rows.next(read).await? {
-            totals.add_to_group(values, Sum::new(counts, connections));
+        while let Some((total, (counts, connections), of_all, is_unplaced)) = rows.next(read).await? {
+            totals.merge(Total { sum: Sum::new(counts, connections), ..total });
             let (counts_left, connections_left) = left.unwrap_or(of_all);
             left = Some((counts_left.since(counts), connections_left.saturating_sub(connections)));
             has_unplaced = is_unplaced;
         }
-        left.into_iter()
-            .for_each(|(counts, connections)| totals.add_to_overflow(Sum::new(counts, connections)));
+        left.into_iter().for_each(|(counts, connections)| {
+            totals.add_to(GroupId::OVERFLOW, Sum::new(counts, connections))
+        });
         Ok(has_unplaced)
     }
 }

@@ -1,8 +1,8 @@
 //! A filter as a condition on a view.
 
-use podwire_model::{Condition, Filter, Kind, LabelTest, Side, Test};
+use podwire_model::{Clause, Condition, Filter, Kind, LabelTest, Side, Test};
 
-use super::view::{End, Party, View};
+use super::view::{End, HAS_PORTS, Party, View};
 use super::{Query, all, any};
 
 /// One end of a connection.
@@ -12,34 +12,45 @@ struct Place<'a> {
     is_ours: bool,
 }
 
-pub(crate) fn matches(filter: &Filter, view: &View, query: &mut Query) -> String {
-    let places = [
-        Place { party: &view.owner, addresses: vec![&view.local, &view.outside], is_ours: true },
-        Place {
-            party: &view.peer,
-            addresses: vec![&view.remote, &view.backend, &view.origin],
-            is_ours: false,
-        },
-    ];
-    let mut one_of = |conditions: &[Condition], places: &[Place]| {
-        let pairs =
-            conditions.iter().flat_map(|condition| places.iter().map(move |place| (condition, place)));
-        any(pairs.map(|(condition, place)| holds(condition, view, place, query)))
-    };
-    let (naming, others): (Vec<_>, Vec<_>) = filter.required().partition(|flag| flag[0].names_workload());
-    let is_named = any(places.chunks(1).map(|place| all(naming.iter().map(|flag| one_of(flag, place)))));
-    let others = all(others.iter().map(|flag| one_of(flag, &places)));
-    all([is_named, others, format!("NOT {}", one_of(filter.excluded(), &places))])
+impl<'a> Place<'a> {
+    fn both(view: &'a View) -> [Self; 2] {
+        let theirs = vec![&view.remote, &view.backend, &view.origin];
+        [
+            Self { party: &view.owner, addresses: vec![&view.local, &view.outside], is_ours: true },
+            Self { party: &view.peer, addresses: theirs, is_ours: false },
+        ]
+    }
 }
 
-fn holds(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {
+pub(crate) fn matches(filter: &Filter, view: &View, query: &mut Query) -> String {
+    let places = Place::both(view);
+    let (naming, others): (Vec<_>, Vec<_>) =
+        filter.clauses().iter().partition(|clause| clause.names_workload());
+    let is_named =
+        any(places.iter().map(|place| all(naming.iter().map(|clause| holds(clause, view, place, query)))));
+    let others = others.iter().map(|clause| {
+        let anywhere = any(places.iter().map(|place| holds(clause, view, place, query)));
+        if clause.is_negated() { format!("NOT {anywhere}") } else { anywhere }
+    });
+    all(others.chain([is_named]))
+}
+
+/// Whether the owner, and whether the peer, is the one whom the plain flags ask about.
+pub(crate) fn asks_about(filter: &Filter, view: &View, query: &mut Query) -> [String; 2] {
+    let clauses = || filter.clauses().iter().filter(|clause| clause.names_party());
+    Place::both(view).map(|place| all(clauses().map(|clause| holds(clause, view, &place, query))))
+}
+
+fn holds(clause: &Clause, view: &View, place: &Place, query: &mut Query) -> String {
     let direction = &view.direction;
-    let side = match (condition.subject().1, place.is_ours) {
+    let side = match (clause.subject().1, place.is_ours) {
         (Side::Either, _) => None,
         (Side::From, true) | (Side::To, false) => Some(format!("{direction} IN ('out', 'forward')")),
         (Side::From, false) | (Side::To, true) => Some(format!("{direction} = 'in'")),
     };
-    all(side.into_iter().chain([test(condition, view, place, query)]))
+    all(side
+        .into_iter()
+        .chain([any(clause.conditions().iter().map(|condition| test(condition, view, place, query)))]))
 }
 
 fn test(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {
@@ -88,9 +99,9 @@ fn test(condition: &Condition, view: &View, place: &Place, query: &mut Query) ->
                 format!("{} BETWEEN {first} AND {last} AND {family}({})", end.ip, end.is_ipv4())
             })
         }
-        Test::Port(port) => {
-            let port = query.number(*port);
-            at_any_address(&|end| end.has_port(&port))
+        Test::Port(ports) => {
+            let (first, last) = (query.number(*ports.start()), query.number(*ports.end()));
+            at_any_address(&|end| format!("{HAS_PORTS} AND {} BETWEEN {first} AND {last}", end.port))
         }
         Test::Proto(proto) => is("proto", &proto.to_string()),
         Test::Direction(direction) => is(&view.direction, direction.name()),

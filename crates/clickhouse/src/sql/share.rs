@@ -1,28 +1,27 @@
-//! What a connection adds to a total, and to which group: `podwire_model::Reach` in SQL.
+//! What a connection adds to a total, and to which group: `podwire_model::Query::count` in SQL.
 
-use podwire_model::{GroupBy, Grouping, Kind, Scope};
+use podwire_model::{GroupBy, Grouping, Kind};
 
-use super::Query;
 use super::view::{Party, View, choose};
+use super::{Query, filter, included};
 
 /// A subquery over `connections`, with their counts: `sends`, `receives` and `connects` say which counts belong in the total,
-/// `is_unplaced` whether its far end may count them too, and `g0`, `g1` and so on give its group.
+/// `is_turned` whether they change places, and `is_unplaced` whether its far end may count them too. `g0`, `g1` and so
+/// on give its group, and `d0` and `d1` the values that are counted.
 /// Over time a connection has several rows, of which one `is_whole`.
 ///
 /// `reach` is a subquery for the nodes whose records go into the total. Only a connection that `is_new` counts as one.
 pub(crate) fn shares(
     connections: &str,
-    by: &GroupBy,
+    asked: &podwire_model::Query,
     reach: &str,
     is_new: &str,
-    scope: &Scope,
-    included: &dyn Fn(&View, &mut Query) -> String,
     query: &mut Query,
 ) -> String {
-    let stored = View::stored();
+    let (stored, by, scope) = (View::stored(), asked.group_by.as_ref(), &asked.scope);
     let far_end = stored.far_end();
-    let has_far_end = included(&far_end.behind_the_service("reached_an_unknown_pod"), query);
-    let has_near_end = included(&far_end.far_end(), query);
+    let has_far_end = included(asked, &far_end.behind_the_service("reached_an_unknown_pod"), query);
+    let has_near_end = included(asked, &far_end.far_end(), query);
     let connections = format!(
         "(SELECT *, direction = 'out' AND outcome = 'established' AND peer_kind = 'service' AND peer_node = ''
                     AND NOT peer_watched AND {} AS reached_an_unknown_pod FROM {connections})",
@@ -55,8 +54,9 @@ pub(crate) fn shares(
 
          adds AND if(is_hop, onward, NOT is_left_to_server) AS sends,
          own_received AND NOT to_watched AND NOT (is_hop AND from_watched AND NOT {has_backend}) AS receives,
-         {is_new} AND own_connection AND multiIf(is_hop, onward, NOT to_watched, true, is_left_to_server, false,
-                                    direction = 'out' OR (direction = 'unknown' AND node > peer_node)) AS connects,
+         own_connection AND multiIf(is_hop, onward, NOT to_watched, true, is_left_to_server, false,
+                                    direction = 'out' OR (direction = 'unknown' AND node > peer_node)) AS speaks_for_both,
+         {is_new} AND speaks_for_both AS connects,
          receives AND peer_node = '' AND peer_kind = 'unknown' AND {could_be_known} AS is_unplaced"
     );
     // The hop only stands in for the target, which could not see who sent this.
@@ -67,7 +67,7 @@ pub(crate) fn shares(
         remote: stored.local.clone(),
         ..far_end
     };
-    let groups = by.groupings().enumerate().map(|(place, grouping)| {
+    let groups = by.into_iter().flat_map(GroupBy::groupings).enumerate().map(|(place, grouping)| {
         let [hops, others] = [&target, &stored].map(|view| match grouping {
             Grouping::Field(field) => view.field(*field),
             Grouping::Label(key) => view.owner.label(&query.text_parameter(key)),
@@ -78,13 +78,33 @@ pub(crate) fn shares(
         });
         format!("{} AS g{place}", choose("stands_in", &hops, &others))
     });
-    let groups = groups.collect::<Vec<_>>().join(", ");
-    let (counts, pieces) = match by.step() {
+    let distinct = asked.distinct.iter().enumerate().map(|(place, which)| {
+        format!(
+            "{} AS d{place}",
+            choose("stands_in", &target.field(which.field()), &stored.field(which.field()))
+        )
+    });
+    let groups = Vec::from_iter(groups.chain(distinct)).join(", ");
+    let takes_the_peers_side = if by.is_none_or(GroupBy::names_an_end) {
+        "false".to_owned()
+    } else {
+        let [hops, others] = [&target, &stored].map(|view| filter::asks_about(&asked.filter, view, query));
+        let [owner, peer] =
+            [0, 1].map(|end| format!("toBool({})", choose("stands_in", &hops[end], &others[end])));
+        format!(
+            "multiIf({owner} != {peer}, {peer}, sends AND receives, false, direction = 'unknown', NOT speaks_for_both,
+                     direction = 'in' OR stands_in)"
+        )
+    };
+    let (counts, pieces) = match by.and_then(GroupBy::step) {
         None => ("tx_bytes, rx_bytes, tx_packets, rx_packets, true AS is_whole", ""),
         Some(_) => (
             "piece.2 AS tx_bytes, piece.3 AS rx_bytes, piece.4 AS tx_packets, piece.5 AS rx_packets, piece.6 AS is_whole",
             "ARRAY JOIN pieces AS piece",
         ),
     };
-    format!("(SELECT {counts}, {shares}, {groups} FROM (SELECT *, {facts} FROM {connections}) {pieces})")
+    format!(
+        "(SELECT {counts}, {shares}, xor(stands_in, {takes_the_peers_side}) AS is_turned, {groups}
+          FROM (SELECT *, {facts} FROM {connections}) {pieces})"
+    )
 }

@@ -8,7 +8,7 @@ use podwire_model::{Field, Kind, Locality, PASSING_LABELS, PRIVATE_RANGES};
 use crate::tables::{ENDS, is_added, party_fields};
 
 const NO_ADDRESS: &str = "toIPv6('::')";
-const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
+pub(super) const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
 
 /// Its protocol and outcome are always the columns of those names.
 #[derive(Clone)]

@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use podwire_clickhouse::Archive;
 use podwire_export::now;
 use podwire_model::{
-    Attribute, Change, Endpoint, Field, Filter, Gap, GroupBy, PublicAddress, Question, Reach, Record, Scope,
-    Timestamp, Totals, Verdict, When, Window,
+    Attribute, Change, Distinct, Endpoint, Field, Filter, Gap, GroupBy, PublicAddress, Query, Question,
+    Ranking, Reach, Record, Scope, Timestamp, Totals, Verdict, When, Window,
 };
 
 use crate::made_up::{self, NODES, ODD, address_of};
@@ -23,7 +22,9 @@ const FILTERS: &str = "|namespace=shop|namespace=shop&pod=cart|from-namespace=ba
     |label=app in (web,cart),rank!=7|label=rank>0&label=rank<0&label=rank=|from-label=!app&to-label=app|ip=10.0.0.0/8
     |from-ip=192.0.2.11&from-ip=fd00::/8|ip=::/0&not-port=80|to-port=8080|from-port=40000&proto=udp|direction=in&direction=forward
     |outcome=refused&pid=4121|process=a-long-name-cut-short|container=nginx&container=0123456789ab&container=redis
-    |unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD";
+    |port=443-8080&not-from-port=40001-40002|unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD";
+const ORDERS: &str =
+    "bytes sent:asc received packets start:desc end duration owner:desc process remote:desc state";
 
 /// Changes one connection's life.
 type Adjust = fn(&mut [Change]);
@@ -74,13 +75,21 @@ fn live(node: &Node, engine: &Engine, random: &mut Rng, began: Timestamp, count:
 fn stored(nodes: &[Node], window: Window) -> Vec<Record> {
     let mut records = Vec::new();
     for node in nodes {
-        let each = |record| {
-            records.push(record);
+        let each = |record: Option<&Record>| {
+            records.extend(record.cloned());
             ControlFlow::Continue(())
         };
-        node.reader.flows(window, each).unwrap();
+        node.reader.flows(&Query::new(window), each).unwrap();
     }
     records
+}
+
+async fn list(archive: &Archive, query: &Query) -> Vec<Record> {
+    let (mut listing, mut listed) = (archive.flows(query).await.unwrap(), Vec::new());
+    while let Some(record) = listing.next().await.unwrap() {
+        listed.push(record);
+    }
+    listed
 }
 
 /// A record does not say when its bytes moved, so each step is asked for by itself.
@@ -93,9 +102,10 @@ fn steps(window: Window, by: &GroupBy) -> Vec<Window> {
 }
 
 async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, random: &mut Rng) {
-    let reach: Reach = NODES.into_iter().map(Arc::from).collect();
+    let reach: Reach = NODES.into_iter().collect();
     let fields: Vec<_> = Field::ALL.iter().map(|field| field.name()).chain(["label:rank"]).collect();
     let (mut groupings, mut attributes) = (fields.chunks(4).cycle(), BTreeSet::new());
+    let mut orders = ORDERS.split(' ').cycle();
     for (nth, conditions) in FILTERS.split('|').chain([""; 3]).enumerate() {
         let conditions = conditions.trim().split('&').filter(|it| !it.is_empty());
         let filter =
@@ -112,15 +122,12 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
         } else {
             Scope::EVERYTHING
         };
-        let included = |record: &Record| filter.matches(record) && visible.owns(record);
-        let seen_in =
-            |window| stored(nodes, window).into_iter().filter_map(|it| visible.view(it)).filter(included);
-
-        let mut expected: Vec<_> = seen_in(window).collect();
-        let (mut listing, mut listed) = (archive.flows(window, &filter, &visible).await.unwrap(), Vec::new());
-        while let Some(record) = listing.next().await.unwrap() {
-            listed.push(record);
-        }
+        let query =
+            Query { filter: filter.clone(), scope: visible, reach: reach.clone(), ..Query::new(window) };
+        let records = stored(nodes, window);
+        let mut expected =
+            Vec::from_iter(records.iter().filter_map(|it| Some(query.select(it)?.into_owned())));
+        let mut listed = list(archive, &query).await;
         [&mut expected, &mut listed]
             .into_iter()
             .for_each(|all| all.sort_by_key(|it| (it.node.clone(), it.id)));
@@ -131,23 +138,33 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
             .for_each(|(listed, expected)| assert_eq!(listed, expected, "{filter:?} {window:?}"));
         assert_eq!(listed.len(), expected.len(), "{filter:?}");
 
+        if nth % 2 == 0 || podwire_lab::full() {
+            let sorted =
+                Query { order: orders.next().unwrap().parse().ok(), limit: Some(7), ..query.clone() };
+            let mut ranking = Ranking::new(&sorted);
+            assert!(!expected.iter().any(|record| ranking.offer(record)));
+            assert_eq!(list(archive, &sorted).await, Vec::from_iter(ranking.finish().unwrap()), "{sorted:?}");
+        }
+
         // The server takes most of a second to plan each.
-        if nth % 3 != 0 && !podwire_lab::full() {
+        let names_no_end = [2, 22].contains(&nth);
+        if nth % 3 != 0 && !names_no_end && !podwire_lab::full() {
             continue;
         }
         let step = ["time:10m,", "", "time:1h,", ""][nth / 3 % 4];
-        let by: GroupBy = format!("{step}{}", groupings.next().unwrap().join(",")).parse().unwrap();
-        let mut totals = Totals::new(by.clone(), Totals::MAX_GROUPS);
+        let fields =
+            if names_no_end { "service,port".to_owned() } else { groupings.next().unwrap().join(",") };
+        let by: GroupBy = format!("{step}{fields}").parse().unwrap();
+        let query = Query { group_by: Some(by.clone()), distinct: Distinct::ALL.into(), ..query };
+        let mut totals = Totals::new(&query);
         for part in steps(window, &by) {
-            for record in seen_in(part) {
-                let (group, mut share) = reach.share(&record, included);
-                if part.since > window.since && record.start < part.since {
-                    share.connections = 0;
-                }
-                totals.add_sum_at(&group, part.since, share);
+            for record in stored(nodes, part) {
+                let Some(counted) = query.count(&record) else { continue };
+                let is_first = part.since == window.since || record.start >= part.since;
+                totals.add(&counted, record.counts.unwrap_or_default(), part.since, is_first);
             }
         }
-        let summed = archive.totals(window, &filter, &by, &visible).await.unwrap().0;
+        let summed = archive.totals(&query).await.unwrap().0;
         assert_eq!(Vec::from_iter(summed.finish()), Vec::from_iter(totals.finish()), "{filter:?} by {by}");
     }
     assert_eq!(Vec::from_iter(attributes), Attribute::ALL);
@@ -236,22 +253,14 @@ async fn a_bill_takes_its_whole_hours_from_the_rollup_unless_a_node_has_no_agent
     let Some(engine) = Engine::start() else { return };
     let (mut random, nodes, began) = (Rng::with_seed(7), NODES.map(Node::new), now() - seconds(HOURS * 3600));
     nodes.iter().for_each(|node| live(node, &engine, &mut random, began, 200, settle));
-    let (archive, reach) = (engine.archive(), NODES.into_iter().map(Arc::from).collect::<Reach>());
+    let (archive, reach) = (engine.archive(), NODES.into_iter().collect::<Reach>());
     let window = archive.survey(Window { since: began + seconds(600), until: now() }).await.unwrap().window;
     let by: GroupBy = "kind,namespace,workload,zone,region,peer-kind,peer-namespace,peer-zone,peer-region,locality,direction"
         .parse()
         .unwrap();
-    let mut expected = Totals::new(by.clone(), Totals::MAX_GROUPS);
-    for record in stored(&nodes, window) {
-        let (group, share) = reach.share(&record, |_| true);
-        expected.add_sum(&group, share);
-    }
-    let expected = Vec::from_iter(expected.finish());
-    let bill = async || {
-        Vec::from_iter(
-            archive.totals(window, &Filter::default(), &by, &Scope::EVERYTHING).await.unwrap().0.finish(),
-        )
-    };
+    let query = Query { group_by: Some(by), reach, ..Query::new(window) };
+    let expected = Vec::from_iter(Totals::of(&query, &stored(&nodes, window)).finish());
+    let bill = async || Vec::from_iter(archive.totals(&query).await.unwrap().0.finish());
 
     // Whatever the minute, this hour is a whole one.
     let hour = (began + seconds(2 * 3600)).millis() / 3_600_000 * 3600;
@@ -281,18 +290,16 @@ async fn a_services_replies_are_left_to_its_pods_once_another_node_exports() {
         live(&nodes[count - 1], &engine, &mut random, began, 60, dial);
         let window =
             archive.survey(Window { since: began + seconds(600), until: now() }).await.unwrap().window;
-        let reach: Reach = NODES[..count].iter().copied().map(Arc::from).collect();
+        let reach: Reach = NODES[..count].iter().copied().collect();
         // With no filter, the whole hours may come from the rollup.
         for condition in
             [None, Some("port=80"), Some("ip=10.96.0.80"), Some("kind=service"), Some("not-workload=web")]
         {
             let filter = Filter::from(Vec::from_iter(condition.map(|it| it.parse().unwrap())));
-            let mut expected = Totals::new(by.clone(), Totals::MAX_GROUPS);
-            for record in stored(&nodes[..count], window).iter().filter(|record| filter.matches(record)) {
-                let (group, share) = reach.share(record, |end| filter.matches(end));
-                expected.add_sum(&group, share);
-            }
-            let summed = archive.totals(window, &filter, &by, &Scope::EVERYTHING).await.unwrap().0;
+            let query =
+                Query { filter, group_by: Some(by.clone()), reach: reach.clone(), ..Query::new(window) };
+            let expected = Totals::of(&query, &stored(&nodes[..count], window));
+            let summed = archive.totals(&query).await.unwrap().0;
             assert_eq!(
                 Vec::from_iter(summed.finish()),
                 Vec::from_iter(expected.finish()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podwire_export::now;
 use podwire_model::{
-    Answer, Change, Filter, Gap, Identity, Kind, Question, Scope, Timestamp, Verdict, When, Window,
+    Answer, Change, Gap, Identity, Kind, Query, Question, Scope, Timestamp, Verdict, When, Window,
 };
 use podwire_store::Writer;
 
@@ -69,7 +69,7 @@ async fn the_first_tables_are_read_as_they_are_and_an_agent_adds_the_marks() {
     let before = ask(&engine, "192.0.2.11:40000", "", earlier).await;
     assert_eq!(before.answer, Verdict::Exact);
     let (archive, window) = (engine.archive(), Window { since: ago(30), until: now() });
-    let mut listing = archive.flows(window, &Filter::default(), &Scope::EVERYTHING).await.unwrap();
+    let mut listing = archive.flows(&Query::new(window)).await.unwrap();
     assert_eq!(listing.next().await.unwrap().as_ref(), before.matches.first());
 
     writer.write(&[hidden(2, later)], &[], ago(5)).unwrap();

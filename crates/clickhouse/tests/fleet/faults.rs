@@ -8,7 +8,7 @@ use fastrand::Rng;
 use podwire_clickhouse::{Archive, Settings};
 use podwire_export::{Delivery, HttpUrl, Secret, Sink, now};
 use podwire_model::{
-    Change, Counts, Direction, Filter, Gap, Health, Party, Question, Record, Scope, Timestamp, Verdict, When,
+    Change, Counts, Direction, Gap, Health, Party, Query, Question, Record, Scope, Timestamp, Verdict, When,
     Window,
 };
 use podwire_store::{Start, Writer};
@@ -292,10 +292,7 @@ async fn an_error_in_the_middle_of_a_result_is_no_short_result() {
             stream
         });
         let archive = Archive::new(Settings { url, password: Secret::None, ca: None }).unwrap();
-        let mut listing = archive
-            .flows(Window { since: now(), until: now() }, &Filter::default(), &Scope::EVERYTHING)
-            .await
-            .unwrap();
+        let mut listing = archive.flows(&Query::new(Window { since: now(), until: now() })).await.unwrap();
         assert!(listing.next().await.unwrap_err().to_string().contains("Memory limit"));
         server.join().unwrap();
     }

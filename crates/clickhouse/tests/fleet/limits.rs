@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use podwire_clickhouse::{Archive, Inserter, Settings};
 use podwire_export::{Delivery, HttpUrl, Secret, Sink, now};
-use podwire_model::{Filter, Question, Scope, When, Window};
+use podwire_model::{Filter, Query, Question, Scope, When, Window};
 use podwire_store::Writer;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -47,7 +47,8 @@ async fn a_silent_server_fails_a_delivery_after_a_minute() {
 async fn a_silent_server_fails_a_query_after_ten_minutes() {
     let (listener, settings) = server().await;
     let (archive, filter) = (Archive::new(settings).unwrap(), Filter::default());
-    let asked = archive.flows(Window { since: now(), until: now() }, &filter, &Scope::EVERYTHING);
+    let query = Query { filter, ..Query::new(Window { since: now(), until: now() }) };
+    let asked = archive.flows(&query);
     let (listing, _stream) = tokio::join!(asked, keep_silent(&listener, 601));
     let problem = listing.err().unwrap().problem;
     assert!(problem.contains("was silent for 600s"), "{problem}");
@@ -65,7 +66,7 @@ async fn a_line_past_the_limit_is_an_error_that_names_it() {
     });
     let (archive, filter) = (Archive::new(settings).unwrap(), Filter::default());
     let mut listing =
-        archive.flows(Window { since: now(), until: now() }, &filter, &Scope::EVERYTHING).await.unwrap();
+        archive.flows(&Query { filter, ..Query::new(Window { since: now(), until: now() }) }).await.unwrap();
     let problem = listing.next().await.unwrap_err().problem;
     assert!(problem.ends_with("a line longer than 4 MiB"), "{problem}");
 }

@@ -1,7 +1,7 @@
 //! A ClickHouse that loses rows which the node still has.
 
 use podwire_export::{Delivery, Sink, now};
-use podwire_model::{Filter, Health, Scope, Verdict, Window};
+use podwire_model::{Health, Query, Verdict, Window};
 use podwire_store::Start;
 
 use crate::faults::{TOTALS, brief};
@@ -229,6 +229,6 @@ async fn a_bill_is_right_after_flows_lost_more_of_a_compacted_slice_than_hourly(
     restore(&engine, &["flows"]);
     catch_up(&mut inserter, &mut writer.tail(Start::Now).unwrap()).await;
     let (window, by) = (Window { since: began - minutes(200), until: now() }, "locality".parse().unwrap());
-    let bill = engine.archive().totals(window, &Filter::default(), &by, &Scope::EVERYTHING).await.unwrap().0;
+    let bill = engine.archive().totals(&Query { group_by: Some(by), ..Query::new(window) }).await.unwrap().0;
     assert_eq!(bill.finish().map(|total| total.sum.bytes).sum::<u64>(), 300 + 200);
 }

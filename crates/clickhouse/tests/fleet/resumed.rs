@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podwire_clickhouse::Inserter;
 use podwire_export::{Delivery, Sink, now};
-use podwire_model::{Counts, Filter, Question, Scope, Timestamp, Verdict, When, Window};
+use podwire_model::{Counts, Query, Question, Scope, Timestamp, Verdict, When, Window};
 use podwire_store::{Start, Tail, Writer};
 
 use crate::faults::{TOTALS, brief};
@@ -166,7 +166,7 @@ async fn a_node_that_is_behind_does_not_hide_what_hourly_has_lost() {
     engine.sql("TRUNCATE TABLE podwire.hourly");
     export("n2", 1).await;
     let (window, by) = (Window { since: began + minutes(120), until: now() }, "locality".parse().unwrap());
-    let bill = engine.archive().totals(window, &Filter::default(), &by, &Scope::EVERYTHING).await.unwrap().0;
+    let bill = engine.archive().totals(&Query { group_by: Some(by), ..Query::new(window) }).await.unwrap().0;
     assert_eq!(bill.finish().map(|total| total.sum.bytes).sum::<u64>(), 100);
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use podwire_clickhouse::{Archive, Inserter};
 use podwire_export::{Delivery, Sink, now};
 use podwire_lab::wait_until;
-use podwire_model::{Filter, Health, Scope, Verdict, Window};
+use podwire_model::{Filter, Health, Query, Verdict, Window};
 
 use crate::faults::{TOTALS, brief};
 use crate::resumed::{catch_up, minutes, started, verdict};
@@ -20,8 +20,9 @@ async fn the_agents_user_can_read_no_record_and_one_that_can_is_noticed() {
     let status = status_when(&node.exporters(&engine, "url", &writer), |status| status.records == 1);
     assert_eq!((status.health, status.failures), (Health::Ok, 0));
     let (archive, filter) = (Archive::new(engine.settings_of("agent")).unwrap(), Filter::default());
-    let listing =
-        archive.flows(Window { since: now() - minutes(1), until: now() }, &filter, &Scope::EVERYTHING).await;
+    let listing = archive
+        .flows(&Query { filter, ..Query::new(Window { since: now() - minutes(1), until: now() }) })
+        .await;
     assert!(listing.err().unwrap().problem.contains("Not enough privileges"));
 
     engine.agents_user = "default";

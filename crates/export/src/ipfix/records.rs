@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use podwire_model::{Direction, Endpoint, Proto, Reach, Record, Timestamp};
+use podwire_model::{Direction, Endpoint, Proto, Query, Record, Share, Timestamp};
 use podwire_store::Sealed;
 
 const FIRST_ID: u16 = 256;
@@ -76,12 +76,10 @@ pub(super) fn of(row: &Sealed, each: &mut dyn FnMut(Template, &[u8])) {
 
     let times = [interval.from, (interval.to - Duration::from_millis(1)).max(interval.from)];
     let is_inbound = record.direction == Direction::In;
-    let (counter, share) = Reach::every_node().share(record, |_| true);
-    let mut counts = [(share.tx_bytes, share.tx_packets), (share.rx_bytes, share.rx_packets)];
-    // A hop can count in the name of its target, which receives what the hop sends on.
-    if counter.direction != record.direction {
-        counts.reverse();
-    }
+    let share = Query::of_every_node().count(record).map(|counted| counted.share).unwrap_or_default();
+    // These records are in the name of the hop, even where it counts for its target.
+    let share = Share { is_turned: false, ..share }.of(record.counts.unwrap_or_default(), 1);
+    let counts = [(share.tx_bytes, share.tx_packets), (share.rx_bytes, share.rx_packets)];
     let reason = match (interval.is_final, record.proto) {
         (false, _) => ACTIVE_TIMEOUT,
         (true, Proto::TCP) => END_DETECTED,

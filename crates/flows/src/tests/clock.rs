@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use podwire_model::{Question, Scope, When, Window};
+use podwire_model::{Question, Scope, When};
 use podwire_store::{Limits, Reader, Writer};
 
 use super::*;
@@ -29,11 +29,11 @@ fn a_stepped_clock_loses_no_record_and_ends_none_before_its_start() {
         node.wait(ms(2000));
 
         let (reader, mut records) = (Reader::new(folder.path()), Vec::new());
-        let keep = |record| {
-            records.push(record);
+        let keep = |record: Option<&podwire_model::Record>| {
+            records.extend(record.cloned());
             ControlFlow::Continue(())
         };
-        reader.flows(Window { since: Timestamp::MIN, until: Timestamp::MAX }, keep).unwrap();
+        reader.flows(&podwire_model::Query::default(), keep).unwrap();
         records.sort_by_key(|record| record.local);
         assert_eq!(
             records.iter().map(|record| record.counts.unwrap().tx_bytes).collect::<Vec<_>>(),

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use podwire_api::serving::Writer;
-use podwire_api::{Coverage, Event, FlowsQuery};
+use podwire_api::{Coverage, Event};
 use podwire_clickhouse::{Answers, Archive, Failure, Survey};
-use podwire_model::{Answer, Gap, Holder, Question, Scope, SourceStatus, Timestamp, When, Window};
+use podwire_model::{
+    Answer, Gap, Holder, Query, Question, Ranking, Scope, SourceStatus, Timestamp, When, Window,
+};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::verdict::Evidence;
@@ -159,16 +161,16 @@ impl<C: Cluster> Hub<C> {
 pub(super) async fn flows(
     archive: &Archive,
     coverage: Coverage,
-    query: &FlowsQuery,
-    scope: &Scope,
+    query: Query,
     writer: &mut Writer,
 ) -> ControlFlow<()> {
-    let window = coverage.window;
+    let query = Query { window: coverage.window, ..query };
     writer.push(&Event::Coverage(coverage));
     writer.flush().await?;
+    let mut ranking = Ranking::new(&query);
     let written = async {
-        if let Some(by) = &query.group_by {
-            let (totals, doubt) = archive.totals(window, &query.filter, by, scope).await?;
+        if query.group_by.is_some() {
+            let (totals, doubt) = archive.totals(&query).await?;
             totals
                 .finish()
                 .map(Event::Total)
@@ -176,9 +178,9 @@ pub(super) async fn flows(
                 .for_each(|event| writer.push(&event));
             return Ok(ControlFlow::Continue(()));
         }
-        let mut listing = archive.flows(window, &query.filter, scope).await?;
+        let mut listing = archive.flows(&query).await?;
         while let Some(record) = listing.next().await? {
-            if let Some(record) = scope.view(record) {
+            if let Some(record) = query.scope.view(record).filter(|record| ranking.offer(record)) {
                 writer.push(&Event::Record(record));
             }
             if writer.is_full() && writer.flush().await.is_break() {
@@ -187,12 +189,14 @@ pub(super) async fn flows(
         }
         Ok::<_, Failure>(ControlFlow::Continue(()))
     };
-    let last = match written.await {
-        Ok(flow) => flow.map_continue(|()| Event::End {})?,
-        Err(failure) => Event::Error(failure.to_string()),
-    };
-    writer.push(&last);
-    writer.flush().await
+    match written.await {
+        Ok(flow) => flow?,
+        Err(failure) => {
+            writer.push(&Event::Error(failure.to_string()));
+            return writer.flush().await;
+        }
+    }
+    super::flows::finish(ranking, writer).await
 }
 
 /// ClickHouse cannot tell a node that has left from one that is behind.

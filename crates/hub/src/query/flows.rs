@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::serving::Writer;
-use podwire_api::{Coverage, Event, Events, FlowsQuery};
-use podwire_model::{Gap, Record, Scope, Timestamp, Window};
+use podwire_api::{Coverage, Event, Events};
+use podwire_model::{Gap, Query, Ranking, Record, Scope, Timestamp, Window};
 
 use super::{deadline, failure, gap, named_gaps};
 use crate::access;
@@ -60,38 +60,38 @@ impl<C: Cluster> Hub<C> {
     }
 
     /// Breaks if the client has left.
-    pub(crate) async fn flows(
-        &self,
-        query: FlowsQuery,
-        scope: &Scope,
-        writer: &mut Writer,
-    ) -> ControlFlow<()> {
-        access::notice(scope).iter().for_each(|notice| writer.push(notice));
-        if let Some((archive, coverage)) = self.archive_for(query.window, scope).await {
-            return super::archived::flows(archive, coverage, &query, scope, writer).await;
+    pub(crate) async fn flows(&self, query: Query, writer: &mut Writer) -> ControlFlow<()> {
+        access::notice(&query.scope).iter().for_each(|notice| writer.push(notice));
+        if let Some((archive, coverage)) = self.archive_for(query.window, &query.scope).await {
+            return super::archived::flows(archive, coverage, query, writer).await;
         }
-        let Survey { coverage, agents } = self.survey(query.window, scope).await;
-        let query = FlowsQuery { window: coverage.window, ..query };
+        let Survey { coverage, agents } = self.survey(query.window, &query.scope).await;
+        let query = Query { window: coverage.window, ..query };
         let mut told: HashSet<(Timestamp, String)> =
             coverage.gaps.iter().map(|gap| (gap.from, gap.reason.clone())).collect();
         writer.push(&Event::Coverage(coverage));
         writer.flush().await?;
         let events = match &query.group_by {
-            Some(by) => {
-                let holder = |ip, at| self.holder(ip, at).peer;
-                stream::iter(super::totals::add_up(agents, &query, by, scope, &holder).await).boxed()
-            }
+            Some(_) => self.add_up(agents, &query).await.boxed(),
             None => {
-                let of_agent = |agent| search(agent, query.clone()).boxed();
+                // Each sorts its own, and too many for that are too many here.
+                let limit = query.limit.or(query.order.as_ref().map(|_| Ranking::MAX));
+                let query = &query;
+                let of_agent = move |agent| search(agent, Query { limit, ..query.clone() }).boxed();
                 let all = stream::iter(agents).map(of_agent).flatten_unordered(SEARCHED_AT_ONCE);
                 all.map(|event| event.unwrap_or_else(Event::Gap)).boxed()
             }
         };
         let mut chunks = events.ready_chunks(LINES_OF_A_CHUNK);
-        while let Some(chunk) = chunks.next().await {
+        let mut ranking = Ranking::new(&query);
+        while !ranking.is_done()
+            && let Some(chunk) = chunks.next().await
+        {
             for event in chunk {
                 let shown = match event {
-                    Event::Record(record) => scope.view(record).map(Event::Record),
+                    Event::Record(record) => {
+                        query.scope.view(record).filter(|it| ranking.offer(it)).map(Event::Record)
+                    }
                     Event::Gap(gap) => told.insert((gap.from, gap.reason.clone())).then_some(Event::Gap(gap)),
                     Event::Total(_) if query.group_by.is_some() => Some(event),
                     _ => None,
@@ -100,20 +100,36 @@ impl<C: Cluster> Hub<C> {
             }
             writer.flush().await?;
         }
-        writer.push(&Event::End {});
-        writer.flush().await
+        finish(ranking, writer).await
     }
 }
 
+/// Writes the records that were held back for their order, and the end.
+pub(super) async fn finish(ranking: Ranking, writer: &mut Writer) -> ControlFlow<()> {
+    match ranking.finish() {
+        Ok(records) => {
+            for record in records {
+                writer.push(&Event::Record(record));
+                if writer.is_full() {
+                    writer.flush().await?;
+                }
+            }
+            writer.push(&Event::End {});
+        }
+        Err(error) => writer.push(&Event::Error(error.to_string())),
+    }
+    writer.flush().await
+}
+
 /// One agent's records, totals and gaps. If it fails, the last item is the gap that this leaves.
-pub(super) fn search(agent: Agent, query: FlowsQuery) -> impl Stream<Item = Result<Event, Gap>> {
+pub(super) fn search(agent: Agent, query: Query) -> impl Stream<Item = Result<Event, Gap>> {
     let search = Search { agent, query, events: None, gaps: Vec::new(), has_ended: false };
     stream::unfold(search, |mut search| async move { search.next().await.map(|item| (item, search)) })
 }
 
 struct Search {
     agent: Agent,
-    query: FlowsQuery,
+    query: Query,
     events: Option<Events>,
     gaps: Vec<Gap>,
     has_ended: bool,
@@ -128,7 +144,7 @@ impl Search {
             let node = self.agent.node.clone();
             match self.read().await.transpose()? {
                 Ok(Event::Record(record)) => return Some(Ok(Event::Record(Record { node, ..record }))),
-                Ok(total @ Event::Total(_)) => return Some(Ok(total)),
+                Ok(part @ (Event::Total(_) | Event::Unplaced(_))) => return Some(Ok(part)),
                 Ok(Event::Coverage(coverage)) => self.gaps.extend(named_gaps(&node, coverage.gaps)),
                 Ok(Event::Gap(gap)) => self.gaps.extend(named_gaps(&node, vec![gap])),
                 Ok(_) => {}

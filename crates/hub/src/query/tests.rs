@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use podwire_api::{Client, Event, FlowsQuery};
+use podwire_api::{Client, Event};
 use podwire_clickhouse::{Archive, Settings};
 use podwire_export::{HttpUrl, Secret};
-use podwire_model::{Filter, Party, Question, Scope, When};
+use podwire_model::{Query, Question, Reach, Scope, When};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -61,22 +61,25 @@ async fn sixteen_agents_add_up_at_once_and_each_is_a_gap_after_ten_minutes() {
     let socket = folder.path().join("agent.sock");
     let _silent = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     let client = Client::new(&socket).with_patience(HOUR);
-    let query = FlowsQuery {
-        window: present(),
-        filter: Filter::default(),
-        group_by: "proto".parse().ok(),
-        per_node: true,
-    };
-    let by = query.group_by.as_ref().unwrap();
-    let holder = |_: IpAddr, _: Timestamp| -> Party { panic!("no agent has sent a record") };
+    let query = Query { group_by: "proto".parse().ok(), ..Query::new(present()) };
     let is_too_slow =
         |event: &&Event| matches!(event, Event::Gap(gap) if gap.reason.ends_with("did not finish adding up"));
     for (count, minutes) in [(16, 10), (17, 20)] {
         let began = Instant::now();
-        let events = totals::add_up(agents(count, &client), &query, by, &Scope::EVERYTHING, &holder).await;
+        let events: Vec<_> = hub(None).add_up(agents(count, &client), &query).await.collect().await;
         assert_eq!(events.iter().filter(is_too_slow).count(), count, "{events:?}");
         assert_eq!(began.elapsed().as_secs() / 60, minutes);
     }
+}
+
+#[test]
+fn a_large_cluster_is_told_which_nodes_are_left_out_if_the_hub_has_seen_them_all() {
+    let (hub, linked) = (hub(None), agents(300, &Client::new("never-asked")));
+    let _links = Vec::from_iter(linked.iter().map(|agent| hub.agents.add(agent.clone())));
+    let lately = hub.reach(&linked[1..], present());
+    assert_eq!(lately, Reach::all_but(["n0"]));
+    let earlier = hub.reach(&linked[1..], Window { since: now() - HOUR, until: now() });
+    assert_eq!(["n0", "n1", "gone"].map(|node| earlier.has(node)), [false, true, false]);
 }
 
 async fn hub_with_clickhouse() -> (Hub<Nowhere>, TcpListener) {

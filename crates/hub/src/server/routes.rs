@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, CONNECTION, HeaderValue};
 use http::request::Parts;
-use http::{Request, StatusCode};
+use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use podwire_api::serving::{
     LINK_PATH, Refused, Response, Route, Site, Turns, channel, claimed_node, json, stream, switch_to_link,
 };
-use podwire_model::{Filter, Health, Scope};
+use podwire_model::{Filter, Health, Holders, Query, Reach, Scope};
 use podwire_tls::CertificateDer;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -29,6 +29,8 @@ const MAX_QUERIES: usize = 4;
 const MAX_FOLLOWERS: usize = 16;
 /// Of `whois` and `status`.
 const MAX_QUESTIONS: usize = 32;
+/// That are being read. Each may be megabytes long.
+const MAX_FORMS: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Caller {
@@ -44,6 +46,7 @@ pub(super) struct Routes<C> {
     queries: Turns,
     followers: Turns,
     questions: Turns,
+    forms: Turns,
     paused: Paused,
 }
 
@@ -56,6 +59,7 @@ impl<C: Cluster> Routes<C> {
             queries: Turns::new(MAX_QUERIES, "queries"),
             followers: Turns::new(MAX_FOLLOWERS, "followers"),
             questions: Turns::new(MAX_QUESTIONS, "questions"),
+            forms: Turns::new(MAX_FORMS, "long requests"),
             paused: Paused::default(),
         }
     }
@@ -65,7 +69,7 @@ impl<C: Cluster> Routes<C> {
         mut request: Request<Incoming>,
         caller: Caller,
     ) -> Response {
-        let (upgrade, (head, _)) = (hyper::upgrade::on(&mut request), request.into_parts());
+        let (upgrade, (head, body)) = (hyper::upgrade::on(&mut request), request.into_parts());
         let result = match head.uri.path() {
             "/healthz" => Ok(json(&"ok")),
             "/readyz" if self.hub.cluster.sources().iter().any(|it| it.health == Health::Unavailable) => {
@@ -74,7 +78,7 @@ impl<C: Cluster> Routes<C> {
             "/readyz" => Ok(json(&"ok")),
             LINK_PATH => self.link(&head, &caller, upgrade).await,
             path if path == "/" || path.starts_with("/ui/") => self.page(&head, &caller).await,
-            _ => self.query(&head, &caller).await,
+            _ => self.query(&head, body, &caller).await,
         };
         let mut response = result.unwrap_or_else(|refused| {
             tracing::debug!(source = %caller.source, path = head.uri.path(), "refused: {}", refused.reason);
@@ -97,11 +101,18 @@ impl<C: Cluster> Routes<C> {
         Ok(switch_to_link())
     }
 
-    async fn query(self: &Arc<Self>, request: &Parts, caller: &Caller) -> Result<Response, Refused> {
+    async fn query(
+        self: &Arc<Self>,
+        request: &Parts,
+        body: Incoming,
+        caller: &Caller,
+    ) -> Result<Response, Refused> {
         let (hub, credential) = (self.hub.clone(), credential(request, caller)?);
         let (cluster, no_filter) = (&*self.hub.cluster, Filter::default());
         let user = cluster.authenticate(&credential).await?;
-        let route = Route::read(request)?;
+        let turn = if request.method == Method::POST { Some(self.forms.take().await?) } else { None };
+        let route = Route::read(request, body).await?;
+        drop(turn);
         let scope = match &route {
             Route::Status => access::require(cluster, &user, Right::Status).await.map(|()| Scope::EVERYTHING),
             Route::Flows(query) => access::scope_of(cluster, &user, &query.filter).await,
@@ -117,11 +128,19 @@ impl<C: Cluster> Routes<C> {
             Route::Token(token) => answer(&self.questions, Box::pin(hub.token(&token, &scope))).await,
             Route::Coverage(window) => answer(&self.queries, Box::pin(hub.coverage(window, &scope))).await,
             Route::Flows(query) => {
+                // What a hub tells its agents is not the caller's to say.
+                let query = Query {
+                    scope,
+                    is_partial: false,
+                    reach: Reach::default(),
+                    holders: Holders::default(),
+                    ..query
+                };
                 let (turn, (mut writer, lines)) = (self.queries.take().await?, channel());
                 self.spawn(async move {
                     let (_turn, abandoned) = (turn, writer.abandonment());
                     tokio::select! {
-                        _ = hub.flows(query, &scope, &mut writer) => {}
+                        _ = hub.flows(query, &mut writer) => {}
                         () = abandoned => {}
                     }
                 });

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use podwire_api::{Backend, Batch, Failure};
 use podwire_model::{
-    Answer, FlowId, Gap, Holder, Interval, Question, Record, Scope, Status, Timestamp, Window,
+    Answer, FlowId, Gap, Holder, Interval, Query, Question, Record, Scope, Status, Timestamp, Totals, Window,
 };
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
@@ -126,9 +126,17 @@ impl Backend for Script {
         Ok((window, self.gaps.clone()))
     }
 
-    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        let _ = self.records.iter().cloned().try_for_each(each);
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let _ = self.records.iter().try_for_each(|record| each(query.select(record).as_deref()));
         if self.fails { Err(Failure::new("disk on fire")) } else { Ok(()) }
+    }
+
+    fn totals(&self, query: &Query, _: &mut dyn FnMut() -> ControlFlow<()>) -> Result<Totals, Failure> {
+        if self.fails { Err(Failure::new("disk on fire")) } else { Ok(Totals::of(query, &self.records)) }
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

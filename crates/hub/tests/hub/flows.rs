@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
-use podwire_api::{Client, ClientError, Event, Events, FlowsQuery};
-use podwire_model::{Field, Filter, Gap, Record, Sum, Total, Window};
+use podwire_api::{Client, ClientError, Event, Events};
+use podwire_model::{Field, Filter, Gap, Query, Record, Sum, Total, Window};
 use serde_json::{Value, json};
 
 use crate::agent::{Script, pod, record, then, visit};
@@ -22,12 +22,11 @@ impl Listing {
     }
 }
 
-fn query(conditions: &[&str], by: &str) -> FlowsQuery {
-    FlowsQuery {
-        window: Window { since: then(), until: then() + Duration::from_secs(60) },
+fn query(conditions: &[&str], by: &str) -> Query {
+    Query {
         filter: conditions.iter().map(|each| each.parse().unwrap()).collect::<Vec<_>>().into(),
         group_by: by.parse().ok(),
-        per_node: false,
+        ..Query::new(Window { since: then(), until: then() + Duration::from_secs(60) })
     }
 }
 
@@ -79,7 +78,7 @@ async fn every_grouping_counts_each_byte_and_connection_once() {
 #[tokio::test]
 async fn totals_per_node_have_both_ends_but_show_a_viewer_only_its_own() {
     let rig = Rig::start(traffic()).await;
-    let query = FlowsQuery { per_node: true, ..query(&["namespace=shop", "namespace=bank"], "namespace") };
+    let query = Query { per_node: true, ..query(&["namespace=shop", "namespace=bank"], "namespace") };
     // The hops that forwarded to shop have no owner.
     for (user, expected) in
         [("admin", json!([["shop", 3], [null, 2], ["bank", 1]])), ("shop", json!([["shop", 3]]))]
@@ -87,7 +86,7 @@ async fn totals_per_node_have_both_ends_but_show_a_viewer_only_its_own() {
         let query = if user == "admin" {
             query.clone()
         } else {
-            FlowsQuery { filter: Filter::default(), ..query.clone() }
+            Query { filter: Filter::default(), ..query.clone() }
         };
         let (mut events, mut rows) = (rig.user(user).flows(&query).await.unwrap(), Vec::new());
         while let Some(event) = events.next().await.unwrap() {

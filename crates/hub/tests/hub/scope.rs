@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use podwire_api::{Event, FlowsQuery};
-use podwire_model::{Field, Filter, FlowId, Gap, Question, Record, Verdict, When, Window};
+use podwire_api::Event;
+use podwire_model::{Field, Filter, FlowId, Gap, Query, Question, Record, Verdict, When, Window};
 use serde_json::{Value, json};
 
 use crate::agent::{Script, pod, record, then};
@@ -65,7 +65,7 @@ async fn answers(is_busy: bool) -> Vec<(String, Value)> {
     let filters = filters.split_whitespace().map(|it| (Filter::from(vec![it.parse().unwrap()]), None));
     let groups = Field::ALL.iter().map(|field| (Filter::default(), field.name().parse().ok()));
     for (filter, group_by) in filters.chain(groups).chain([(Filter::default(), None)]) {
-        let query = FlowsQuery { window, filter, group_by, per_node: true };
+        let query = Query { filter, group_by, ..Query::new(window) };
         let (mut events, mut all) = (shop.flows(&query).await.unwrap(), Vec::new());
         while let Some(event) = events.next().await.unwrap() {
             all.extend((event != Event::Alive {}).then_some(event));

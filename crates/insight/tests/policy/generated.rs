@@ -1,13 +1,11 @@
 use podwire_insight::policy::{Edges, Policies, Replay};
-use podwire_model::{Filter, GroupBy, Outcome, Record, Scope, Total, Totals};
+use podwire_model::{Filter, GroupBy, Outcome, Query, Record, Scope, Total, Totals};
 use serde_json::{Value, json};
 
 use crate::{blocked, outside, pod, records};
 
 fn totals(history: &[Record], (filter, by): (Filter, GroupBy)) -> Vec<Total> {
-    let mut totals = Totals::new(by, Totals::MAX_GROUPS);
-    history.iter().filter(|record| filter.matches(record)).for_each(|record| totals.add(record));
-    totals.finish().collect()
+    Totals::of(&Query { filter, group_by: Some(by), ..Query::default() }, history).finish().collect()
 }
 
 fn generate(history: &[Record]) -> String {

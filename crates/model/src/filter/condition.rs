@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -84,7 +85,7 @@ pub enum Test {
     Fqdn(String),
     Label(Selector),
     Ip(IpNet),
-    Port(u16),
+    Port(RangeInclusive<u16>),
     Proto(Proto),
     Direction(Direction),
     Outcome(Outcome),
@@ -124,7 +125,9 @@ impl Condition {
                 Attribute::Ip => Test::Ip(network(text).ok_or_else(|| {
                     not("an address or range such as 192.0.2.11, 10.244.0.0/16 or fd00::/8")
                 })?),
-                Attribute::Port => Test::Port(text.parse().map_err(|_| not("a port from 0 to 65535"))?),
+                Attribute::Port => Test::Port(
+                    ports(text).ok_or_else(|| not("a port from 0 to 65535, or a range such as 8000-8999"))?,
+                ),
                 Attribute::Proto => Test::Proto(text.parse()?),
                 Attribute::Direction => Test::Direction(text.parse()?),
                 Attribute::Outcome => Test::Outcome(text.parse()?),
@@ -178,11 +181,11 @@ impl Condition {
     }
 
     pub(super) fn same_flag(&self, other: &Self) -> bool {
-        (self.attribute, self.side) == (other.attribute, other.side)
+        (self.subject(), self.negated) == (other.subject(), other.negated)
     }
 
     /// Whether it is one of the plain flags that together name a workload, at one end.
-    pub fn names_workload(&self) -> bool {
+    pub(super) fn names_workload(&self) -> bool {
         self.side == Side::Either
             && matches!(
                 self.test,
@@ -190,11 +193,8 @@ impl Condition {
             )
     }
 
-    /// Takes no account of negation.
+    /// Takes no account of negation, or of its side.
     pub(super) fn holds(&self, record: &Record, end: &End) -> bool {
-        if self.side != Side::Either && self.side != end.side {
-            return false;
-        }
         let (text, who) = (self.text.as_str(), &*end.party.identity);
         let name_of = |kind| who.name.as_deref().filter(|_| who.kind == kind);
         let mut addresses = end.addresses.iter().flatten();
@@ -223,7 +223,9 @@ impl Condition {
                 matches!(who.kind, Kind::Pod | Kind::Container) && selector.matches(&who.labels)
             }
             Test::Ip(range) => addresses.any(|address| range.contains(&address.ip)),
-            Test::Port(port) => addresses.any(|address| address.port == Some(*port)),
+            Test::Port(ports) => {
+                addresses.any(|address| address.port.is_some_and(|port| ports.contains(&port)))
+            }
             Test::Proto(proto) => record.proto == *proto,
             Test::Direction(direction) => record.direction == *direction,
             Test::Outcome(outcome) => record.outcome == *outcome,
@@ -253,13 +255,18 @@ fn qualified(text: &str) -> Option<(Option<String>, String)> {
 }
 
 /// A `*` stands for any run of characters, dots included.
-fn fits_pattern(name: &str, pattern: &str) -> bool {
+pub(super) fn fits_pattern(name: &str, pattern: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return name == pattern };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
     inner
         .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
         .is_some()
+}
+
+fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
 }
 
 fn pod(text: &str) -> Option<Test> {

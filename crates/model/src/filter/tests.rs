@@ -162,3 +162,49 @@ fn workloads_services_and_names_match_as_people_write_them() {
     ];
     assert!(!others.into_iter().any(matches));
 }
+
+#[test]
+fn a_range_of_ports_has_both_its_ends() {
+    check(
+        &client(),
+        &["port=80-81", "to-port=8000-8080", "port=70:80"],
+        &["port=81-8079", "from-port=0-1023"],
+    );
+    for text in ["port=90-80", "port=80-", "port=1-65536", "port=1-2-3"] {
+        assert!(text.parse::<Condition>().is_err(), "{text}");
+    }
+}
+
+#[test]
+fn a_long_list_matches_what_its_values_match_alone() {
+    let mut record = Record { dns: Some("web.bank.svc".into()), ..client() };
+    let more = json!({"kind": "container", "name": "db", "uid": "0123456789abcdef", "workload": "web", "service": "api"});
+    let others = [more, json!({"kind": "unit", "name": "ssh.service", "node": "n2"})];
+    let values = "namespace=bank pod=shop/ca pod=bank/ pod=shop/web workload=web workload=a/web service=api \
+                  fqdn=web.bank.svc fqdn=*.svc fqdn=web.* fqdn=x*.svc fqdn=bank.svc process=kube-controller-manager \
+                  process=kube container=main container=db container=0123456789ab container=0123 unit=ssh \
+                  unit=ssh.service node=n1 node=n2 pid=7 pid=8 label=app=web";
+    for peer in [json!(record.peer)].into_iter().chain(others) {
+        record.peer = serde_json::from_value(peer).unwrap();
+        for value in values.split_whitespace() {
+            let key = value.split_once('=').unwrap().0;
+            let list = (100..150).fold(value.to_owned(), |list, other| format!("{list} {key}={other}"));
+            assert_eq!(filter(&list).matches(&record), filter(value).matches(&record), "{value}");
+        }
+    }
+    check(
+        &record,
+        &["ip=10.0.0.0/8 ip=10.1.0.0/16 ip=10.2.0.1", "port=1-9000 port=2 port=3-4"],
+        &["ip=::/0 ip=9.0.0.0/8"],
+    );
+}
+
+#[test]
+fn a_list_past_the_limits_is_refused() {
+    let list =
+        |count, value: fn(usize) -> String| filter(&Vec::from_iter((0..count).map(value)).join(" ")).check();
+    assert_eq!(list(50_000, |it| format!("pid={it}")), Ok(()));
+    assert_eq!(list(50_001, |it| format!("pid={it}")), Err(QueryError::TooManyValues));
+    assert_eq!(list(1001, |it| format!("fqdn=*.{it}")), Ok(()));
+    assert!(list(1001, |it| format!("fqdn={it}.*")).is_err());
+}

@@ -105,6 +105,14 @@ impl GroupBy {
         self.0.iter().find_map(|part| if let Grouping::Time(step) = part { Some(*step) } else { None })
     }
 
+    /// Whether a group says anything of one end alone. If not, both ends of a connection share their group.
+    pub fn names_an_end(&self) -> bool {
+        use Field::{Dns, Outcome, Port, Proto, Service};
+        !self.0.iter().all(|part| {
+            matches!(part, Grouping::Time(_) | Grouping::Field(Service | Dns | Port | Proto | Outcome))
+        })
+    }
+
     pub(super) fn values<'a>(
         &self,
         record: &'a Record,
@@ -137,6 +145,10 @@ impl Grouping {
 }
 
 impl Field {
+    pub fn value_of(self, record: &Record) -> Option<FieldValue> {
+        self.value(record).map(Value::written_out)
+    }
+
     fn value(self, record: &Record) -> Option<Value<'_>> {
         let (owner, peer) = (&record.owner, &record.peer);
         Some(Value::Text(match self {

@@ -51,15 +51,6 @@ impl Value<'_> {
     }
 }
 
-impl<'a> From<&'a FieldValue> for Value<'a> {
-    fn from(value: &'a FieldValue) -> Self {
-        match value {
-            FieldValue::Number(number) => Self::Number(*number),
-            FieldValue::Text(text) => Self::Text(text),
-        }
-    }
-}
-
 #[derive(Debug, Default)]
 pub(super) struct KeyWriter {
     bytes: Vec<u8>,

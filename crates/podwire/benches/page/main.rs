@@ -14,7 +14,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
 use podwire_lab::Lab;
-use podwire_model::{Timestamp, Totals, Window};
+use podwire_model::{Query, Record, Timestamp, Totals};
 use podwire_store::{Limits, Reader, Writer};
 use serde_json::json;
 
@@ -95,11 +95,12 @@ fn record(folder: &Path, size: u64) -> u64 {
 
 /// Lists every connection and adds up by pod. In seconds.
 fn scan(folder: &Path) -> f64 {
-    let (mut totals, began) = (Totals::new("pod".parse().unwrap(), Totals::MAX_GROUPS), Instant::now());
-    let each = |record| {
-        totals.add(&record);
+    let query = Query { group_by: "pod".parse().ok(), ..Query::default() };
+    let (mut totals, began) = (Totals::new(&query), Instant::now());
+    let each = |record: Option<&Record>| {
+        record.into_iter().for_each(|record| totals.add_record(&query, record));
         ControlFlow::Continue(())
     };
-    Reader::new(folder).flows(Window { since: Timestamp::MIN, until: Timestamp::MAX }, each).unwrap();
+    Reader::new(folder).flows(&query, each).unwrap();
     began.elapsed().as_secs_f64()
 }

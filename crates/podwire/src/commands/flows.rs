@@ -4,8 +4,10 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use podwire_api::{Event, Events, FlowsQuery, Missed};
-use podwire_model::{Attribute, Condition, Gap, GroupBy, Interval, Record, Renderer, Syntax, Total, Totals};
+use podwire_api::{Event, Events, Missed};
+use podwire_model::{
+    Attribute, Clause, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total, Totals,
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Source, past};
@@ -46,12 +48,11 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
 }
 
 async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<()> {
-    let window = past::window(&args.reading.clock(), [&args.since, &args.until], |until| {
-        until - FlowsQuery::DEFAULT_SPAN
-    })?;
+    let window =
+        past::window(&args.reading.clock(), [&args.since, &args.until], |until| until - Query::DEFAULT_SPAN)?;
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
-    let query = FlowsQuery { window, filter: args.filters.0.clone(), group_by, per_node: false };
+    let query = Query { filter: args.filters.0.clone(), group_by, ..Query::new(window) };
     let events = progress::while_searching(source.client()?.flows(&query)).await?;
     let rows = if time::is_today(window.since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.as_ref().map(|by| by.keys()) {
@@ -64,9 +65,10 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     printer.shows_dates = rows == Rows::Past;
     printer.print_all(events).await?;
     if printer.rows == 0 {
-        let needs_cluster =
-            |it: &Condition| matches!(it.subject().0, Attribute::Workload | Attribute::Service);
-        output::note(if query.filter.required().flatten().any(needs_cluster) {
+        let needs_cluster = |it: &Clause| {
+            !it.is_negated() && matches!(it.subject().0, Attribute::Workload | Attribute::Service)
+        };
+        output::note(if query.filter.clauses().iter().any(needs_cluster) {
             "no connection matches; pods have workloads and Services only where the agent watches Kubernetes"
         } else {
             "no connection matches"
@@ -152,7 +154,7 @@ impl Printer {
             Event::Gap(gap) => self.note(&gap_note(&gap))?,
             Event::Missed(missed) => self.note(&missed_note(missed))?,
             Event::Namespaces(names) => self.note(&output::describe_scope(&names))?,
-            Event::Resume(_) | Event::Alive {} | Event::End {} | Event::Error(_) => {}
+            Event::Resume(_) | Event::Unplaced(_) | Event::Alive {} | Event::End {} | Event::Error(_) => {}
         }
         Ok(())
     }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, bail, ensure};
-use podwire_api::{Client, Event, FlowsQuery};
+use podwire_api::{Client, Event};
 use podwire_insight::Covered;
-use podwire_model::{Filter, Gap, GroupBy, Timestamp, Total, Window};
+use podwire_model::{Filter, Gap, GroupBy, Query, Timestamp, Total, Window};
 
 use crate::args::{Cli, Past};
 use crate::output::{self, progress};
@@ -114,7 +114,7 @@ impl History {
         group_by: Option<GroupBy>,
         mut each: impl FnMut(Event),
     ) -> anyhow::Result<()> {
-        let query = FlowsQuery { window: self.window, filter, group_by, per_node: self.per_node };
+        let query = Query { filter, group_by, per_node: self.per_node, ..Query::new(self.window) };
         let shows_progress = self.shows_progress;
         let search = async {
             let mut events = self.client.flows(&query).await?;

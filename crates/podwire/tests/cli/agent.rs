@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Failure, Server};
-use podwire_model::{Answer, Gap, Holder, Interval, Question, Record, Scope, Status, Window};
+use podwire_model::{Answer, Gap, Holder, Interval, Query, Question, Record, Scope, Status, Totals, Window};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::broadcast;
@@ -192,9 +192,21 @@ impl Backend for Scripted {
         Ok((Window { since: window.since - std::time::Duration::from_secs(60), ..window }, self.gaps()))
     }
 
-    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        let _ = self.0.records.iter().cloned().try_for_each(each);
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let _ = self.0.records.iter().try_for_each(|record| each(query.select(record).as_deref()));
         if self.0.is_broken { Err(Failure::new("a slice is\ndamaged")) } else { Ok(()) }
+    }
+
+    fn totals(&self, query: &Query, _: &mut dyn FnMut() -> ControlFlow<()>) -> Result<Totals, Failure> {
+        if self.0.is_broken {
+            Err(Failure::new("a slice is\ndamaged"))
+        } else {
+            Ok(Totals::of(query, &self.0.records))
+        }
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use podwire_api::{Backend, Batch, Credentials, Failure, Hubs};
 use podwire_lab::{Bound, Certificate, ControlPlane, Lab, Output, Process, wait_until};
-use podwire_model::{Answer, Gap, Holder, Question, Record, Scope, Status, Timestamp, Window};
+use podwire_model::{Answer, Gap, Holder, Query, Question, Record, Scope, Status, Timestamp, Totals, Window};
 use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::broadcast;
@@ -170,9 +170,17 @@ impl Backend for Listed {
         Ok((window, vec![]))
     }
 
-    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        let _ = records().try_for_each(each);
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let _ = records().try_for_each(|record| each(query.select(&record).as_deref()));
         Ok(())
+    }
+
+    fn totals(&self, query: &Query, _: &mut dyn FnMut() -> ControlFlow<()>) -> Result<Totals, Failure> {
+        Ok(Totals::of(query, &Vec::from_iter(records())))
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use podwire_insight::cost::{Bill, Prices};
 use podwire_insight::policy::Edges;
-use podwire_model::Filter;
+use podwire_model::Query;
 use podwire_store::Reader;
 
 use crate::{ALL_TIME, Result, go_on, report};
@@ -20,7 +20,7 @@ pub(crate) fn measure(reader: &Reader, scan: Duration) -> Result<()> {
         thrice(format!("cost by {by}"), &|| {
             let (mut bill, by) = Bill::new(&by.parse()?, Prices::default())?;
             reader
-                .totals(ALL_TIME, &Filter::default(), by, &mut go_on)?
+                .totals(&Query { group_by: Some(by), ..Query::new(ALL_TIME) }, &mut go_on)?
                 .finish()
                 .for_each(|total| bill.add(total));
             Ok(bill.finish().len())
@@ -31,7 +31,12 @@ pub(crate) fn measure(reader: &Reader, scan: Duration) -> Result<()> {
         thrice(format!("policy generate -n {namespace}"), &|| {
             let mut edges = Edges::new(namespace, false, false)?;
             while let Some((filter, by)) = edges.next_question() {
-                edges.take_answer(reader.totals(ALL_TIME, &filter, by, &mut go_on)?.finish().collect());
+                edges.take_answer(
+                    reader
+                        .totals(&Query { filter, group_by: Some(by), ..Query::new(ALL_TIME) }, &mut go_on)?
+                        .finish()
+                        .collect(),
+                );
             }
             Ok(edges.into_policies(false).ok_or("no traffic")?.yaml.len())
         })?;

@@ -12,7 +12,9 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use podwire_model::{Direction, Endpoint, Filter, Question, Record, Scope, Timestamp, Totals, When, Window};
+use podwire_model::{
+    Direction, Endpoint, Filter, Query, Question, Record, Scope, Timestamp, Totals, When, Window,
+};
 use podwire_store::{Limits, Reader, Writer};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -41,15 +43,15 @@ fn main() -> Result<()> {
     println!("\n{size} connections in three days, {} of them open for hours", size / 1000);
     println!("  on disk: {} MB, {:.1} bytes each", bytes / 1_000_000, bytes as f64 / size as f64);
 
-    let (mut scanned, began) = (Totals::new("pod".parse()?, Totals::MAX_GROUPS), Instant::now());
-    reader.flows(ALL_TIME, |record| {
-        scanned.add(&record);
+    let by_pod = Query { group_by: Some("pod".parse()?), ..Query::default() };
+    let (mut scanned, began) = (Totals::new(&by_pod), Instant::now());
+    reader.flows(&Query::default(), |record| {
+        record.into_iter().for_each(|record| scanned.add_record(&by_pod, record));
         ControlFlow::Continue(())
     })?;
     let scan = began.elapsed();
     println!("  plain scan, adding up by pod: {scan:.2?}");
-    if !reader.totals(ALL_TIME, &Filter::default(), "pod".parse()?, &mut go_on)?.finish().eq(scanned.finish())
-    {
+    if !reader.totals(&by_pod, &mut go_on)?.finish().eq(scanned.finish()) {
         return Err("the rollups differ from the scan".into());
     }
     println!("{:56} {:>9} {:>9} {:>12}", "", "median", "worst", "scan/median");
@@ -139,10 +141,11 @@ fn totals(reader: &Reader, scan: Duration) -> Result<()> {
     ] {
         let filter: Vec<_> =
             conditions.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?;
-        let filter = Filter::from(filter);
+        let query =
+            Query { filter: Filter::from(filter), group_by: Some(by.parse()?), ..Query::new(ALL_TIME) };
         let times = (0..3).map(|_| {
             let began = Instant::now();
-            black_box(reader.totals(ALL_TIME, &filter, by.parse()?, &mut go_on)?.finish().count());
+            black_box(reader.totals(&query, &mut go_on)?.finish().count());
             Ok(began.elapsed())
         });
         report(&format!("totals by {by} {conditions}"), times.collect::<Result<_>>()?, scan);

@@ -110,6 +110,8 @@ pub(crate) struct Needs {
 }
 
 impl Needs {
+    pub(crate) const ROWS: Self = Self { detail: None, client_port: None };
+
     pub(crate) fn of_filter(filter: &Filter) -> Self {
         let details = filter.conditions().map(|condition| match condition.subject().0 {
             Attribute::Proto | Attribute::Direction | Attribute::Outcome => Some(Detail::Owners),
@@ -153,7 +155,8 @@ impl Needs {
             Field::LocalIp | Field::RemoteIp | Field::Peer | Field::Dns => Some(Detail::Addresses),
             _ => None,
         });
-        Self { detail: finest(details), client_port: None }
+        let sides = (!by.names_an_end()).then_some(Some(Detail::Parties));
+        Self { detail: finest(details.chain(sides)), client_port: None }
     }
 
     pub(crate) fn are_met(self, detail: Detail, lowest_port: u32) -> bool {

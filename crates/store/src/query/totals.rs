@@ -1,6 +1,9 @@
 //! Totals over a window: for each tenant of each slice, from a rollup if one will do, or else from rows.
 
-use podwire_model::{Counts, Filter, GroupBy, Record, Step, Sum, Timestamp, Totals, Window};
+use podwire_model::{
+    Attribute, Condition, Counts, Direction, Filter, GroupBy, GroupId, Query, Record, Share, Step, Timestamp,
+    Totals, Window,
+};
 
 use super::flows::Join;
 use crate::bucket;
@@ -8,21 +11,27 @@ use crate::connection::{Connection, Span};
 use crate::error::Error;
 use crate::packed::read::{Pick, Rollup};
 use crate::packed::rollup::{self, Needs};
-use crate::row::{self, Row};
+use crate::row::Row;
 use crate::snapshot::Search;
 use crate::survey::{Survey, Visitor};
 use crate::view::View;
 
-pub(crate) fn add_up(
-    survey: &mut Survey,
-    search: Search,
-    filter: &Filter,
-    by: &GroupBy,
-) -> Result<Totals, Error> {
-    let totals = Totals::new(by.clone(), Totals::MAX_GROUPS);
-    let (to_filter, to_group) = (Needs::of_filter(filter), Needs::of_grouping(by));
-    let (window, step) = (search.window, by.step());
-    let mut adder = Adder { join: Join::new(window), window, step, filter, to_filter, to_group, totals };
+pub(crate) fn add_up(survey: &mut Survey, search: Search, query: &Query) -> Result<Totals, Error> {
+    let (totals, filter, by) = (Totals::new(query), &query.filter, query.group_by.as_ref());
+    let sees_one_end = |condition: &Condition| match condition.subject().0 {
+        Attribute::Direction => condition.value() != Direction::Forward.name(),
+        other => other == Attribute::Fqdn,
+    };
+    // Rollups were counted once within the node, with both ends included.
+    let is_plain = query.reach.is_empty()
+        && query.scope.is_everything()
+        && query.distinct.is_empty()
+        && !filter.conditions().any(sees_one_end);
+    let to_filter = if is_plain { Needs::of_filter(filter) } else { Needs::ROWS };
+    let to_group = by.map_or(Needs::ROWS, Needs::of_grouping);
+    let (window, step) = (search.window, by.and_then(GroupBy::step));
+    let mut adder =
+        Adder { join: Join::new(window), window, step, query, filter, to_filter, to_group, totals };
     if search.window.since < search.window.until {
         survey.walk(search, &mut adder)?;
     }
@@ -37,6 +46,7 @@ struct Adder<'a> {
     join: Join,
     window: Window,
     step: Option<Step>,
+    query: &'a Query,
     filter: &'a Filter,
     to_filter: Needs,
     to_group: Needs,
@@ -45,9 +55,8 @@ struct Adder<'a> {
 
 impl Adder<'_> {
     fn add(&mut self, record: &Record, counts: Counts, moved: Timestamp, is_whole: bool) {
-        if self.filter.matches(record) {
-            let (counts, connections) = row::counted_once(record, counts, is_whole);
-            self.totals.add_sum_at(record, moved, Sum::new(counts, connections));
+        if let Some(counted) = self.query.count(record) {
+            self.totals.add(&counted, counts, moved, is_whole);
         }
     }
 
@@ -118,8 +127,14 @@ impl Visitor for Adder<'_> {
                 view.cells(rollup, &mut |cell| {
                     match enough {
                         _ if !cell.span.touches(hours) || !self.filter.matches(&cell.record) => {}
-                        Some(_) => self.totals.add_sum(&cell.record, rollup::sum_of(cell)),
-                        None => self.totals.add_to_overflow(rollup::sum_of(cell)),
+                        Some(_) => {
+                            let group = self.totals.group_of(&cell.record, cell.record.start);
+                            let is_turned =
+                                self.query.count(&cell.record).is_some_and(|it| it.share.is_turned);
+                            let share = Share { is_turned, ..Share::WHOLE };
+                            self.totals.add_to(group, share.of(cell.in_bucket, cell.record.id.0));
+                        }
+                        None => self.totals.add_to(GroupId::OVERFLOW, rollup::sum_of(cell)),
                     }
                     Ok(())
                 })?;

@@ -4,6 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use podwire_model::Query;
 use podwire_store::Writer;
 
 use crate::fixture::*;
@@ -98,8 +99,8 @@ fn a_query_that_is_overtaken_by_the_compactor_sees_each_connection_once() {
     let (history, mut writer) = three_hours();
     writer.write(&[open(7, 7200, 7200, 1)], &[], at(2 * HOUR)).unwrap();
     let (mut ids, mut now) = (Vec::new(), 2 * HOUR);
-    let read = history.reader.flows(ALL_TIME, |record| {
-        ids.push(record.id.0);
+    let read = history.reader.flows(&Query::default(), |record| {
+        ids.extend(record.map(|record| record.id.0));
         now = idle(&mut writer, now, 13);
         ControlFlow::Continue(())
     });

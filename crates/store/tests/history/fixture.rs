@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use podwire_model::{
-    Answer, Change, Counts, Filter, FlowId, Identity, Question, Record, Scope, Timestamp, Total, Totals,
-    When, Window,
+    Answer, Change, Counts, Filter, FlowId, Identity, Query, Question, Record, Scope, Timestamp, Total,
+    Totals, When, Window,
 };
 use podwire_store::{Compactor, Limits, Reader, Writer};
 use serde_json::json;
@@ -77,11 +77,13 @@ pub(crate) fn filter(conditions: &str) -> Filter {
     conditions.split_whitespace().map(|condition| condition.parse().unwrap()).collect::<Vec<_>>().into()
 }
 
+pub(crate) fn query(window: Window, conditions: &str, by: &str) -> Query {
+    Query { filter: filter(conditions), group_by: Some(by.parse().unwrap()), ..Query::new(window) }
+}
+
 /// What `totals` must equal.
 pub(crate) fn added_up(records: &[Record], conditions: &str, by: &str) -> Vec<Total> {
-    let (filter, mut totals) = (filter(conditions), Totals::new(by.parse().unwrap(), Totals::MAX_GROUPS));
-    records.iter().filter(|record| filter.matches(record)).for_each(|record| totals.add(record));
-    totals.finish().collect()
+    Totals::of(&query(ALL_TIME, conditions, by), records).finish().collect()
 }
 
 pub(crate) fn go_on() -> ControlFlow<()> {
@@ -101,8 +103,8 @@ pub(crate) fn idle(writer: &mut Writer, now: i64, hours: i64) -> i64 {
 
 pub(crate) fn flows(reader: &Reader, window: Window) -> Vec<Record> {
     let mut records = Vec::new();
-    let read = reader.flows(window, |record| {
-        records.push(record);
+    let read = reader.flows(&Query::new(window), |record| {
+        records.extend(record.cloned());
         ControlFlow::Continue(())
     });
     read.unwrap();
@@ -146,11 +148,7 @@ impl History {
     }
 
     pub(crate) fn totals(&self, window: Window, conditions: &str, by: &str) -> Vec<Total> {
-        self.reader
-            .totals(window, &filter(conditions), by.parse().unwrap(), &mut go_on)
-            .unwrap()
-            .finish()
-            .collect()
+        self.reader.totals(&query(window, conditions, by), &mut go_on).unwrap().finish().collect()
     }
 
     /// Runs `check` on what has been written by `now`: as it is, packed, and compacted.

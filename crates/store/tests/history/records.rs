@@ -1,7 +1,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Record};
+use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Query, Record};
 
 use crate::fixture::*;
 
@@ -153,8 +153,8 @@ fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
     writer.write(&[ended(1, 1, 1, 1), ended(2, 1, 1, 2), open(3, 1, 1, 3)], &[], at(1)).unwrap();
 
     let mut seen = Vec::new();
-    let read = history.reader.flows(ALL_TIME, |record| {
-        seen.push(record.counts);
+    let read = history.reader.flows(&Query::default(), |record| {
+        seen.extend(record.map(|record| record.counts));
         writer.write(&[open(3, 1, 1, 100)], &[], at(HOUR * seen.len() as i64)).unwrap();
         ControlFlow::Continue(())
     });
@@ -163,7 +163,7 @@ fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
     assert_eq!(history.bytes(ALL_TIME), [(1, 1), (2, 2), (3, 303)]);
 
     let mut calls = 0;
-    let read = history.reader.flows(ALL_TIME, |_| {
+    let read = history.reader.flows(&Query::default(), |_| {
         calls += 1;
         ControlFlow::Break(())
     });

@@ -43,16 +43,16 @@ fn over_time_bytes_count_when_they_moved_and_a_connection_when_it_began() {
             totals.iter().map(|it| format!("{} {} {}", minute(it), it.sum.bytes, it.sum.connections)),
         )
     };
-    let by_minute = ["09:00 300 0", "08:01 20 0", "08:00 1 1"];
+    let by_minute = ["08:00 1 1", "08:01 20 0", "09:00 300 0"];
     assert_eq!(steps(ALL_TIME, "time:1m"), by_minute);
-    assert_eq!(steps(window(60, 120), "time:1m"), ["08:01 20 0", "08:00 0 1"]);
+    assert_eq!(steps(window(60, 120), "time:1m"), ["08:00 0 1", "08:01 20 0"]);
 
     writer.write(&[ended(1, 10, HOUR + 20, 0)], &[], at(HOUR + 20)).unwrap();
     let now = idle(&mut writer, HOUR + 20, 2);
     assert_eq!(steps(ALL_TIME, "time:1m"), by_minute);
     idle(&mut writer, now, 24);
     history.with_extension("pack").iter().for_each(|slice| sql(slice, "DELETE FROM blocks"));
-    assert_eq!(steps(ALL_TIME, "time:1h"), ["09:00 300 0", "08:00 21 1"]);
+    assert_eq!(steps(ALL_TIME, "time:1h"), ["08:00 21 1", "09:00 300 0"]);
 }
 
 #[test]

@@ -242,9 +242,6 @@ fn every_query_stops_when_its_client_leaves() {
         reader.whois(&question(NODE, "", 1, 30), &Scope::EVERYTHING, leave),
         Err(Error::Cancelled)
     ));
-    assert!(matches!(
-        reader.totals(ALL_TIME, &filter(""), "pod".parse().unwrap(), leave),
-        Err(Error::Cancelled)
-    ));
+    assert!(matches!(reader.totals(&query(ALL_TIME, "", "pod"), leave), Err(Error::Cancelled)));
     assert!(matches!(reader.latest_of(&mut |_| true, leave), Err(Error::Cancelled)));
 }

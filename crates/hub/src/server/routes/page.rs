@@ -34,9 +34,9 @@ impl<C: Cluster> Routes<C> {
         Client::through("the hub", move || {
             let ((ours, theirs), asker) = (UnixStream::pair()?, asker.clone());
             let respond = move |request: Request<Incoming>| {
-                let ((routes, caller, token), (mut head, _)) = (asker.clone(), request.into_parts());
+                let ((routes, caller, token), (mut head, body)) = (asker.clone(), request.into_parts());
                 head.headers.extend(token.map(|token| (AUTHORIZATION, token)));
-                async move { routes.query(&head, &caller).await.unwrap_or_else(Refused::into_response) }
+                async move { routes.query(&head, body, &caller).await.unwrap_or_else(Refused::into_response) }
             };
             tokio::spawn(HTTP.serve(ours, respond));
             Ok(theirs)

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use podwire_api::{Client, Event, Events, FlowsQuery};
+use podwire_api::{Client, Event, Events};
 use podwire_insight::Covered;
-use podwire_model::{Filter, Gap, Window};
+use podwire_model::{Filter, Gap, Query, Window};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -163,7 +163,7 @@ impl Feed {
 impl Period {
     fn window(&self) -> anyhow::Result<Window> {
         let clock = Clock { now: time::now(), ..self.clock.clone() };
-        past::window(&clock, [&self.since, &self.until], |until| until - FlowsQuery::DEFAULT_SPAN)
+        past::window(&clock, [&self.since, &self.until], |until| until - Query::DEFAULT_SPAN)
     }
 }
 
@@ -183,8 +183,7 @@ async fn average(
     news: &mpsc::Sender<News>,
 ) -> anyhow::Result<Duration> {
     let (mut window, began) = (period.window()?, Instant::now());
-    let mut events =
-        client.flows(&FlowsQuery { window, filter: filter.clone(), group_by: None, per_node: false }).await?;
+    let mut events = client.flows(&Query { filter: filter.clone(), ..Query::new(window) }).await?;
     let (mut meter, mut gaps, mut namespaces) = (Meter::default(), Vec::new(), None);
     while let Some(event) = events.next().await? {
         match event {

@@ -7,7 +7,9 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_model::{Direction, Endpoint, FlowId, Identity, Interval, Kind, Party, Proto, Record, Window};
+use podwire_model::{
+    Direction, Endpoint, FlowId, Identity, Interval, Kind, Party, Proto, Record, Share, Window,
+};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Rates are averages over this many ticks.
@@ -217,6 +219,13 @@ impl Series {
 impl Traffic {
     pub(super) fn bytes(self) -> f64 {
         self.sent + self.received
+    }
+
+    pub(super) fn part(self, share: Share) -> Self {
+        let keep = |wanted, rate| if wanted { rate } else { 0.0 };
+        let (sent, received) = (keep(share.sent, self.sent), keep(share.received, self.received));
+        let (sent, received) = if share.is_turned { (received, sent) } else { (sent, received) };
+        Self { sent, received, opened: keep(share.connection, self.opened) }
     }
 
     fn over(self, parts: f64) -> Self {

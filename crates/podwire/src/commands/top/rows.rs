@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use podwire_model::{Counts, Direction, Filter, Party, Reach, Record};
+use podwire_model::{Direction, Filter, Party, Query, Record};
 
 use super::meter::{Conversation, Meter, Traffic};
 use crate::args::{TopBy, TopSort};
@@ -50,26 +50,24 @@ impl Tally<'_> {
 
     fn add_up(&self, name_of: impl Fn(&Record) -> Option<String>) -> Vec<Row> {
         // The other end counts its own bytes only if its node is heard from, and the user may see its namespace.
-        let reach: Reach = self.meter.conversations().map(|it| it.all.record.node.clone()).collect();
-        let included = |end: &Record| {
-            let namespace = end.owner.identity.namespace.as_ref();
-            self.meter.namespaces.as_ref().is_none_or(|seen| namespace.is_some_and(|it| seen.contains(it)))
-                && self.filter.matches(end)
-                && name_of(end).is_some()
+        let query = Query {
+            reach: self.meter.conversations().map(|it| &it.all.record.node).collect(),
+            scope: self.meter.namespaces.clone().into(),
+            ..Query::default()
         };
         let mut groups = HashMap::<String, Traffic>::new();
-        for series in self.meter.conversations().map(|it| &it.all).filter(|it| name_of(&it.record).is_some())
-        {
-            let Some(rate) = self.meter.rate(series) else { continue };
-            // A share keeps, drops or turns each direction whole, so two marks show what became of them.
-            let marks = Counts { tx_bytes: 1, rx_bytes: 2, ..Counts::default() };
-            let marked = Record { counts: Some(marks), ..series.record.clone() };
-            let (group, share) = reach.share(&marked, included);
-            let marked_as = |mark| [0.0, rate.sent, rate.received].get(mark as usize).copied().unwrap_or(0.0);
-            let opened = rate.opened * share.connections as f64;
-            let part =
-                Traffic { sent: marked_as(share.tx_bytes), received: marked_as(share.rx_bytes), opened };
-            if let Some(name) = name_of(&group).filter(|_| part != Traffic::default()) {
+        for series in self.meter.conversations().map(|it| &it.all) {
+            // The series has passed the filter, though its record may no longer have all that the filter looks at.
+            let is_own =
+                |end: &Record| (end.direction, end.local) == (series.record.direction, series.record.local);
+            let wanted = |end: &Record| name_of(end).is_some() && (is_own(end) || self.filter.matches(end));
+            let Some((counted, rate)) =
+                query.count_among(&series.record, wanted).zip(self.meter.rate(series))
+            else {
+                continue;
+            };
+            let part = rate.part(counted.share);
+            if let Some(name) = name_of(&counted.like).filter(|_| part != Traffic::default()) {
                 *groups.entry(name).or_default() += part;
             }
         }

@@ -3,8 +3,8 @@
 use std::cmp::Ordering;
 
 use anyhow::bail;
-use podwire_api::{Client, Event, FlowsQuery};
-use podwire_model::{Record, Window};
+use podwire_api::{Client, Event};
+use podwire_model::{Query, Record, Window};
 use serde_json::{Value, json};
 
 use super::Parameters;
@@ -30,9 +30,7 @@ async fn first_of(
         records.sort_by(|a, b| if is_descending { rising(b, a) } else { rising(a, b) });
         records.truncate(MAX_LISTED);
     };
-    let mut events = client
-        .flows(&FlowsQuery { window, filter: asked.into_filter()?, group_by: None, per_node: false })
-        .await?;
+    let mut events = client.flows(&Query { filter: asked.into_filter()?, ..Query::new(window) }).await?;
     let (mut records, mut read) = (Vec::new(), 0);
     while read < max_read
         && let Some(event) = events.next().await?

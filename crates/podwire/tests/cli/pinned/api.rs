@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use podwire_api::{Coverage, Credentials, Event, Hubs};
 use podwire_lab::{Authority, Lab, Pinned, patience, wait_until};
-use podwire_model::{ClusterStatus, Totals, Window};
+use podwire_model::{ClusterStatus, Query, Totals, Window};
 use podwire_tls::{Pem, ServerName};
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::{Value, json};
@@ -144,14 +144,14 @@ fn a_hubs_routes_and_its_status_are_pinned() {
 #[test]
 fn every_line_of_a_stream_is_pinned() {
     let [record, counted, _] = full::records();
-    let mut totals = Totals::new("pod".parse().unwrap(), 1);
-    totals.add(&counted);
+    let totals = Totals::of(&Query { group_by: "pod".parse().ok(), ..Query::default() }, [&counted]);
     let (gap, window) = (full::gap(), Window { since: TIME.parse().unwrap(), until: LATER.parse().unwrap() });
     let lines = [
         Event::Coverage(Coverage::new(window, vec![gap.clone()])),
         Event::Namespaces(["shop".to_owned()].into()),
         Event::Record(record),
         Event::Total(totals.finish().next().unwrap()),
+        Event::Unplaced(Default::default()),
         Event::Interval(full::interval()),
         Event::Gap(gap),
         Event::Missed(full::whole(json!({"batches": 1, "intervals": 1}))),
@@ -166,6 +166,8 @@ fn every_line_of_a_stream_is_pinned() {
     let error = serde_json::from_value::<Event>(json!({"unknown": {}})).unwrap_err().to_string();
     assert_eq!(error.split('`').skip(3).step_by(2).count(), lines.len(), "give a line of each kind: {error}");
     let mut pinned = Pinned::default();
+    // Only a hub gets that one, from its agents.
+    let lines = Vec::from_iter(lines.into_iter().filter(|line| line.get("unplaced").is_none()));
     pinned.add_shape("the lines of /v1/flows and /v1/follow", &lines);
     pinned.check("streams.txt");
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Failure};
 use podwire_model::{
-    Answer, Filter, Gap, GroupBy, Interval, Losses, Question, Record, Scope, Status, Sum, Totals, Window,
+    Answer, Gap, GroupId, Interval, Losses, Query, Question, Record, Scope, Status, Sum, Totals, Window,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -110,21 +110,18 @@ impl Backend for Full {
         Ok((window, vec![gap()]))
     }
 
-    fn flows(&self, _: Window, each: &mut dyn FnMut(Record) -> ControlFlow<()>) -> Result<(), Failure> {
-        let _ = records().into_iter().try_for_each(each);
+    fn flows(
+        &self,
+        query: &Query,
+        each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let _ = records().iter().try_for_each(|record| each(query.select(record).as_deref()));
         Ok(())
     }
 
-    fn totals(
-        &self,
-        _: Window,
-        filter: &Filter,
-        by: GroupBy,
-        _: &mut dyn FnMut() -> ControlFlow<()>,
-    ) -> Result<Totals, Failure> {
-        let mut totals = Totals::new(by, Totals::MAX_GROUPS);
-        records().iter().filter(|record| filter.matches(record)).for_each(|record| totals.add(record));
-        totals.add_to_overflow(Sum { connections: 1, ..Sum::default() });
+    fn totals(&self, query: &Query, _: &mut dyn FnMut() -> ControlFlow<()>) -> Result<Totals, Failure> {
+        let mut totals = Totals::of(query, &records());
+        totals.add_to(GroupId::OVERFLOW, Sum { connections: 1, ..Sum::default() });
         Ok(totals)
     }
 
