@@ -13,7 +13,7 @@ export PODWIRE_REQUIRE_PAGE = 1
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: release image deb test-build test-source bench-page soak fuzz
+.PHONY: release image deb test-build test-source bench-listing bench-page soak fuzz
 .PHONY: help demo test test-full test-kernel test-data-planes bench bench-net bench-history bench-cluster bench-tunnel bench-exports lint
 .NOTPARALLEL:
 
@@ -81,7 +81,11 @@ bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FU
 	@scripts/setup.sh build
 	cargo bench -p podwire-store --bench history -- $(ARGS)
 
-bench-page: ## Measure the page's first view in Chromium (PODWIRE_FULL=1 for ten million connections)
+bench-listing: ## Measure flows as CSV and JSON, and whois --file (PODWIRE_FULL=1 for ten million connections)
+	@scripts/setup.sh build lab
+	cargo bench $(AS_ROOT) -p podwire --bench listing -- $(ARGS)
+
+bench-page: ## Measure each view of the page in Chromium (PODWIRE_FULL=1 for ten million connections)
 	@scripts/setup.sh build lab browser
 	@scripts/setup-page.sh
 	cargo bench $(AS_ROOT) -p podwire --bench page -- $(ARGS)

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use podwire_api::{Backend, Batch, Client, Failure};
+use podwire_api::{Backend, Batch, Client, EachAnswer, Failure};
 use podwire_model::{Answer, Gap, Query, Question, Record, Scope, Status, Totals, Window};
 use podwire_store::KeepGoing;
 use tokio::sync::broadcast;
@@ -33,6 +33,10 @@ impl Backend for Archive {
     async fn whois(&self, question: Question, scope: Scope) -> Result<Answer, Failure> {
         question.when.ok_or_else(|| Failure::new(ONLY_THE_PAST))?;
         self.0.whois(question, scope).await
+    }
+
+    fn whois_many(&self, questions: &[Question], scope: &Scope, each: EachAnswer) -> Result<(), Failure> {
+        self.0.whois_many(questions, |_| true, scope, each)
     }
 
     async fn token(&self, token: String, scope: Scope) -> Result<Answer, Failure> {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
-use podwire_api::{Backend, Batch, Failure};
+use podwire_api::{Backend, Batch, EachAnswer, Failure};
 use podwire_directory::SharedDirectory;
 use podwire_ident::StatusHandle;
 use podwire_kernel::read_clock;
@@ -141,6 +141,14 @@ impl Backend for Agent {
             return Ok(answer);
         }
         Ok(answer.or_behind(&behind, self.answer_now(&behind, &scope).await?))
+    }
+
+    fn whois_many(&self, questions: &[Question], scope: &Scope, each: EachAnswer) -> Result<(), Failure> {
+        let (now, backlog) = (read_clock().timestamp(), self.recorder.backlog());
+        let is_written = |window: Window| {
+            window.until + UNWRITTEN < now && backlog.as_ref().is_none_or(|gap| !gap.touches(window))
+        };
+        self.history.whois_many(questions, is_written, scope, each)
     }
 
     async fn token(&self, token: String, scope: Scope) -> Result<Answer, Failure> {

@@ -1,10 +1,11 @@
 //! Questions about the past.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use podwire_api::Failure;
+use podwire_api::{EachAnswer, Failure};
 use podwire_ident::Tokens;
 use podwire_kernel::read_clock;
 use podwire_model::{
@@ -41,6 +42,25 @@ impl History {
 
     pub(crate) async fn whois(&self, question: Question, scope: Scope) -> Result<Answer, Failure> {
         self.search(move |reader, keep_going| reader.whois(&question, &scope, keep_going)).await
+    }
+
+    /// Answers the questions whose times `is_written`.
+    pub(crate) fn whois_many(
+        &self,
+        questions: &[Question],
+        is_written: impl Fn(Window) -> bool,
+        scope: &Scope,
+        each: EachAnswer,
+    ) -> Result<(), Failure> {
+        let is_past =
+            |(_, question): &(usize, Question)| question.when.is_some_and(|when| is_written(when.window()));
+        let (places, past): (Vec<_>, Vec<_>) = questions.iter().copied().enumerate().filter(is_past).unzip();
+        let each = RefCell::new(each);
+        // After a break, `each` breaks at the next check too.
+        let mut answered = |nth: usize, answer| _ = each.borrow_mut()(Some((places[nth], answer)));
+        self.reader
+            .whois_many(&past, scope, &mut || each.borrow_mut()(None), &mut answered)
+            .map_err(Failure::new)
     }
 
     pub(crate) async fn token(&self, token: &str, scope: Scope) -> Result<Answer, Failure> {

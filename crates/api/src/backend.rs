@@ -9,6 +9,9 @@ use podwire_model::{
 };
 use tokio::sync::broadcast;
 
+/// `Break` ends the batch.
+pub type EachAnswer<'a> = &'a mut dyn FnMut(Option<(usize, Answer)>) -> ControlFlow<()>;
+
 /// The source of the API's answers.
 pub trait Backend: Send + Sync + 'static {
     fn status(&self) -> impl Future<Output = Result<Status, Failure>> + Send;
@@ -16,6 +19,12 @@ pub trait Backend: Send + Sync + 'static {
     /// The question has at least one end. The answer must be as if only the records that concern `scope` existed.
     fn whois(&self, question: Question, scope: Scope)
     -> impl Future<Output = Result<Answer, Failure>> + Send;
+
+    /// Gives `each` the answers that the history has at once, in any order, with the places of their questions, and
+    /// now and then `None`. The client asks the others one by one. May block, and so may `each`.
+    fn whois_many(&self, _questions: &[Question], _scope: &Scope, _each: EachAnswer) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// The latest connection of the owner for whom ident answers with `token`.
     fn token(&self, token: String, scope: Scope) -> impl Future<Output = Result<Answer, Failure>> + Send;

@@ -1,7 +1,9 @@
 //! Asks an agent or a hub.
 
+mod batch;
 mod events;
 mod hub;
+mod search;
 mod transport;
 
 use std::path::{Path, PathBuf};
@@ -12,14 +14,16 @@ use std::{fmt, io};
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Request, StatusCode};
 use http_body_util::Full;
-use podwire_model::{Answer, ClusterStatus, Filter, Query, Question, Scope, Status, Window};
+use podwire_model::{Answer, ClusterStatus, Filter, Query, Question, Scope, Status, Syntax, Window};
 use serde::de::DeserializeOwned;
 
+pub use self::batch::Answers;
 pub use self::events::Events;
 use self::hub::Hub;
+pub use self::search::{Search, SourceKind};
 pub(crate) use self::transport::Transport;
 use crate::reader::{Fault, Reader};
-use crate::wire::{RESUME_HEADER, Refusal, SCOPE_HEADER, write_scope};
+use crate::wire::{BATCH_PATH, RESUME_HEADER, ROWS_HEADER, Refusal, SCOPE_HEADER, rows_header, write_scope};
 use crate::{Backend, Coverage, Credentials, Error, HubUrl, Kubectl, query, server};
 
 /// Several heartbeats long.
@@ -38,6 +42,7 @@ pub struct Client {
     transport: Arc<Transport>,
     patience: Duration,
     scope: Scope,
+    rows: Option<Syntax>,
 }
 
 impl fmt::Debug for Client {
@@ -104,7 +109,7 @@ impl Client {
     }
 
     pub(crate) fn over(transport: Transport) -> Self {
-        Self { transport: Arc::new(transport), patience: PATIENCE, scope: Scope::EVERYTHING }
+        Self { transport: Arc::new(transport), patience: PATIENCE, scope: Scope::EVERYTHING, rows: None }
     }
 
     /// Sets how long the other side may stay silent.
@@ -150,6 +155,11 @@ impl Client {
         client.stream(&format!("/v1/flows?{}", query::write_query(query))).await
     }
 
+    /// The same, but records may come as [`Event::Rows`](crate::Event::Rows), written in `syntax`.
+    pub async fn flows_as(&self, query: &Query, syntax: Syntax) -> Result<Events, ClientError> {
+        Ok(Self { rows: Some(syntax), ..self.clone() }.flows(query).await?.with_rows())
+    }
+
     /// Gives intervals and gaps from the time that it returns until the agent stops, or a hub stays away.
     pub async fn follow(&self, filter: &Filter) -> Result<Events, ClientError> {
         let target = format!("/v1/follow?{}", query::write_filter(filter));
@@ -175,13 +185,17 @@ impl Client {
     ) -> Result<Opened, (Option<StatusCode>, ClientError)> {
         let transport = &*self.transport;
         let too_long = || transport.refusal("the request is too long; use fewer filters".to_owned());
-        let (request, form) = match target.split_once('?').filter(|_| target.len() > MAX_TARGET_BYTES) {
+        let has_body = |(path, _): &(&str, &str)| target.len() > MAX_TARGET_BYTES || *path == BATCH_PATH;
+        let (request, form) = match target.split_once('?').filter(has_body) {
             Some((path, form)) => (Request::post(path).header(CONTENT_TYPE, FORM), form),
             None => (Request::get(target), ""),
         };
         let mut request = request.header(HOST, "podwire");
         if let Some(scope) = write_scope(&self.scope) {
             request = request.header(SCOPE_HEADER, scope);
+        }
+        if let Some(syntax) = self.rows {
+            request = request.header(ROWS_HEADER, rows_header(syntax));
         }
         if let Some(key) = paused {
             request = request.header(RESUME_HEADER, key);

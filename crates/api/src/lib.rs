@@ -16,15 +16,15 @@ mod reader;
 mod server;
 mod wire;
 
-pub use backend::{Backend, Batch, Failure};
-pub use client::{Client, ClientError, Events};
+pub use backend::{Backend, Batch, EachAnswer, Failure};
+pub use client::{Answers, Client, ClientError, Events, Search, SourceKind};
 pub use credentials::Credentials;
 pub use error::Error;
 pub use hub_url::HubUrl;
 pub use kubectl::Kubectl;
 pub use link::{Hubs, Links};
 pub use server::Server;
-pub use wire::{Coverage, Event, Missed};
+pub use wire::{Coverage, Event, Missed, Rows};
 
 /// The parts from which a hub builds its own server.
 pub mod serving {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use form_urlencoded::Serializer;
 use podwire_model::{Condition, Filter, ParseError, Query, Question, Timestamp, When, Window};
 
+use crate::wire::MAX_BATCH;
+
 /// The scope is not among the parameters: a hub sends it in a header, as with every question.
 pub(crate) fn write_query(query: &Query) -> String {
     let mut pairs = filter_pairs(&query.filter);
@@ -92,6 +94,14 @@ pub(crate) fn write_question(question: Question) -> String {
         query.append_pair("within-ms", &within);
     }
     query.finish()
+}
+
+/// One on each line.
+pub(crate) fn read_questions(lines: &str) -> Result<Vec<Question>, String> {
+    if lines.lines().nth(MAX_BATCH).is_some() {
+        return Err(format!("a batch has at most {MAX_BATCH} questions; split it"));
+    }
+    lines.lines().map(read_question).collect()
 }
 
 pub(crate) fn read_question(query: &str) -> Result<Question, String> {

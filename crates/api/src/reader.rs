@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::Event;
+use crate::wire::Rows;
 
 /// How an exchange broke, whoever the other side is.
 #[derive(Debug, thiserror::Error)]
@@ -58,11 +59,15 @@ pub(crate) struct Reader<S = Incoming> {
     pub(crate) source: S,
     buffer: BytesMut,
     max_line_bytes: usize,
+    /// Nobody checks what is in [`Rows`], so only a client that has asked for them takes them.
+    pub(crate) takes_rows: bool,
+    /// Their text is still to be read.
+    announced: Option<Rows>,
 }
 
 impl<S: Source> Reader<S> {
     pub(crate) fn new(source: S, max_line_bytes: usize) -> Self {
-        Self { source, buffer: BytesMut::new(), max_line_bytes }
+        Self { source, buffer: BytesMut::new(), max_line_bytes, takes_rows: false, announced: None }
     }
 
     /// `patience` is for each silence. Safe to cancel.
@@ -73,12 +78,29 @@ impl<S: Source> Reader<S> {
     /// The same, past the events that only a later release knows.
     pub(crate) async fn next_event(&mut self, patience: Duration) -> Result<Event, Fault> {
         loop {
+            if let Some(Rows { bytes, question, .. }) = self.announced {
+                while self.buffer.len() < bytes {
+                    self.read_more(patience).await?;
+                }
+                self.announced = None;
+                return Ok(Event::Rows(Rows { bytes, question, text: self.buffer.split_to(bytes).freeze() }));
+            }
             let line = self.line(patience).await?;
             match serde_json::from_slice(&line) {
                 Err(_) if Event::is_unknown(&line) => {}
+                Ok(Event::Rows(rows)) if self.takes_rows && rows.bytes <= self.max_line_bytes => {
+                    self.announced = Some(rows);
+                }
+                Ok(Event::Rows(_)) => {
+                    return Err(Fault::Garbled("rows that were not asked for, or too many".into()));
+                }
                 event => return Ok(event?),
             }
         }
+    }
+
+    async fn read_more(&mut self, patience: Duration) -> Result<(), Fault> {
+        timeout(patience, self.source.read_into(&mut self.buffer)).await.map_err(|_| Fault::Silent)?
     }
 
     async fn line(&mut self, patience: Duration) -> Result<BytesMut, Fault> {
@@ -99,7 +121,7 @@ impl<S: Source> Reader<S> {
                     self.max_line_bytes >> 10
                 )));
             }
-            timeout(patience, self.source.read_into(&mut self.buffer)).await.map_err(|_| Fault::Silent)??;
+            self.read_more(patience).await?;
         }
     }
 }
@@ -112,6 +134,19 @@ mod tests {
         async fn read_into(&mut self, buffer: &mut BytesMut) -> Result<(), Fault> {
             self.take().map(|text| buffer.extend_from_slice(text.as_bytes())).ok_or(Fault::CutShort)
         }
+    }
+
+    #[tokio::test]
+    async fn rows_are_taken_only_if_they_were_asked_for_and_have_come_whole() {
+        let read = async |text, takes_rows| {
+            let mut reader = Reader { takes_rows, ..Reader::new(Some(text), 100) };
+            reader.next_event(Duration::from_secs(1)).await
+        };
+        let rows = "{\"rows\":{\"bytes\":4}}\na,b\n{\"end\":{}}\n";
+        assert!(matches!(read(rows, true).await, Ok(Event::Rows(rows)) if rows.text == "a,b\n"));
+        assert!(matches!(read(rows, false).await, Err(Fault::Garbled(_))));
+        assert!(matches!(read("{\"rows\":{\"bytes\":4}}\na,", true).await, Err(Fault::CutShort)));
+        assert!(matches!(read("{\"rows\":{\"bytes\":101}}\n", true).await, Err(Fault::Garbled(_))));
     }
 
     #[tokio::test]

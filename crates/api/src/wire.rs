@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use podwire_model::{Gap, Interval, Record, Scope, Timestamp, Total, Unplaced, Window};
+use bytes::Bytes;
+use podwire_model::export::Export;
+use podwire_model::{Gap, Interval, Record, Scope, Syntax, Timestamp, Total, Unplaced, Window};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,11 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(2);
 pub(crate) const SCOPE_HEADER: &str = "podwire-namespaces";
 /// Has the key of an [`Event::Resume`]. The response has it too if it carries on with that stream.
 pub const RESUME_HEADER: &str = "podwire-resume";
+/// Asks for records as [`Event::Rows`], with a value of [`rows_header`]. A server may take no notice.
+pub(crate) const ROWS_HEADER: &str = "podwire-rows";
+/// Takes a line for each question, with the parameters of `/v1/whois`.
+pub(crate) const BATCH_PATH: &str = "/v1/whois/batch";
+pub(crate) const MAX_BATCH: usize = 32_768;
 
 /// One line of a stream: an object with one key, which says what it holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +30,8 @@ pub enum Event {
     /// Comes before the rows, for a user who may see the records of these namespaces alone.
     Namespaces(BTreeSet<String>),
     Record(Record),
+    /// Only for a client that has asked for them.
+    Rows(Rows),
     Total(Total),
     /// Comes before the totals that an agent gives a hub.
     Unplaced(Unplaced),
@@ -40,10 +49,11 @@ pub enum Event {
 }
 
 impl Event {
-    const KEYS: [&str; 12] = [
+    const KEYS: [&str; 13] = [
         "coverage",
         "namespaces",
         "record",
+        "rows",
         "total",
         "unplaced",
         "interval",
@@ -59,6 +69,25 @@ impl Event {
     pub(crate) fn is_unknown(line: &[u8]) -> bool {
         let object = serde_json::from_slice::<BTreeMap<String, IgnoredAny>>(line).unwrap_or_default();
         object.len() == 1 && object.keys().all(|key| !Self::KEYS.contains(&key.as_str()))
+    }
+}
+
+/// Whole lines that the client need not parse. They follow the line of their event.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rows {
+    pub(crate) bytes: usize,
+    /// The place in its batch of the question that they answer. Without it they are records.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) question: Option<usize>,
+    #[serde(skip)]
+    pub text: Bytes,
+}
+
+/// The client writes the titles, so a release with other columns must not write the rows.
+pub(crate) fn rows_header(syntax: Syntax) -> String {
+    match syntax {
+        Syntax::Json => syntax.to_string(),
+        Syntax::Csv => format!("{syntax}; columns={}", Export::Csv.fields().len()),
     }
 }
 

@@ -1,8 +1,10 @@
-//! The web page, as one file in the binary, and the server that shows it on loopback. Its source is in `web`.
+//! The web page, as one file in the binary, the answers that it asks for, and the server that shows it on loopback.
+//! Its source is in `web`.
 //!
 //! Internal to podwire: its items may change in any release.
 #![forbid(unsafe_code)]
 
+mod answers;
 mod loopback;
 
 use http::StatusCode;
@@ -13,6 +15,7 @@ use http::header::{
 use http_body_util::Either;
 use podwire_api::serving::{Refused, Response};
 
+pub use crate::answers::Answers;
 pub use crate::loopback::Loopback;
 
 const HTML: &str = include_str!(concat!(env!("OUT_DIR"), "/page.html"));

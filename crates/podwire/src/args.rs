@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use podwire_model::{Endpoint, ParseError, Proto, PublicAddress};
+use podwire_model::{Endpoint, Proto, PublicAddress};
 pub(crate) use podwire_tunnel::flags::Tunnel;
 
 pub(crate) use self::agent::{AgentArgs, DEFAULT_DATA_DIR};
@@ -160,7 +160,7 @@ pub(crate) struct WhoisArgs {
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub(crate) at: Option<String>,
     /// How far the report's clock may be from ours, either way [default: 30s]
-    #[arg(long, value_name = "DURATION", value_parser = margin, allow_hyphen_values = true)]
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_margin, allow_hyphen_values = true)]
     pub(crate) within: Option<Duration>,
     /// A cloud's one-to-one public address, and the node's address behind it
     #[arg(long, value_name = "OUTSIDE=INSIDE", value_delimiter = ',')]
@@ -197,11 +197,6 @@ impl Reading {
     pub(crate) fn clock(&self) -> Clock {
         Clock::new(self.tz.clone(), self.date_order)
     }
-}
-
-pub(crate) fn margin(text: &str) -> Result<Duration, ParseError> {
-    let length = if text == "0" { Some(Duration::ZERO) } else { units::parse_duration(text) };
-    length.ok_or_else(|| ParseError::new(text, "a duration such as 30s, 5m or 1h"))
 }
 
 #[derive(Debug, Args)]

@@ -13,6 +13,7 @@ mod output;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
+use podwire_report::messages::one_line;
 use podwire_report::{address, encoding, questions, time, units};
 
 use crate::args::{Cli, Command};
@@ -71,11 +72,4 @@ fn run() -> anyhow::Result<u8> {
             runtime()?.block_on(commands::flows::run(&source, args, cli.output)).map_err(suggest_folder)
         }
     }
-}
-
-/// An error with those of its causes that it does not already tell.
-fn one_line(error: &anyhow::Error) -> String {
-    error.chain().skip(1).map(ToString::to_string).fold(error.to_string(), |line, cause| {
-        if line.contains(&cause) { line } else { format!("{line}: {cause}") }
-    })
 }

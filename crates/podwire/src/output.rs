@@ -8,11 +8,11 @@ mod reply;
 mod table;
 pub(crate) mod text;
 
-use std::collections::BTreeSet;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write};
 
 use podwire_model::text::{escape_json, is_plain, push_csv_cell};
 use podwire_model::{Record, Renderer};
+pub(crate) use podwire_report::messages::describe_scope;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub(crate) use self::layout::{Column, Need};
@@ -172,16 +172,6 @@ pub(crate) fn note(message: &str) {
 
 pub(crate) fn describe_gap(gap: &podwire_model::Gap) -> String {
     format!("{}: {}", crate::time::span(gap.from, gap.to), gap.reason)
-}
-
-/// For a caller who may not see every namespace.
-pub(crate) fn describe_scope(namespaces: &BTreeSet<String>) -> String {
-    const MAX_NAMED: usize = 5;
-    let mut names = Vec::from_iter(namespaces.iter().take(MAX_NAMED).cloned()).join(", ");
-    if namespaces.len() > MAX_NAMED {
-        names += &format!(" and {} more", namespaces.len() - MAX_NAMED);
-    }
-    format!("this covers only the namespaces that you may see: {names}")
 }
 
 /// A CSV cell: empty where the value is unknown.

@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod encoding;
+pub mod messages;
 mod pattern;
 pub mod questions;
 pub mod time;

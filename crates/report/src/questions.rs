@@ -16,7 +16,7 @@ use regex_lite::Regex;
 use self::columns::Columns;
 use self::rows::Layout;
 use crate::pattern::pattern;
-use crate::time::{Clock, Moment};
+use crate::time::{self, Clock, Moment};
 
 const MAX_BYTES: u64 = 32 << 20;
 const MAX_LINES: usize = 100_000;
@@ -41,6 +41,12 @@ impl Asked {
         let end = |end: Endpoint| Endpoint { port: end.port.filter(|_| has_ports), ..end };
         let when = self.moment.as_ref().map(|moment| moment.when(within));
         Question { address: self.address.map(end), peer: self.peer.map(end), proto: self.proto, when }
+    }
+
+    /// If all of the time that is asked about is still to come.
+    pub fn future_warning(&self, within: Duration) -> Option<String> {
+        let now = time::now();
+        self.moment.as_ref().filter(|moment| moment.at - within > now)?.future_warning(now)
     }
 
     fn or(self, defaults: &Self) -> Self {

@@ -4,6 +4,7 @@ mod clock;
 mod shape;
 #[cfg(test)]
 mod tests;
+mod window;
 mod written;
 mod zone;
 
@@ -15,6 +16,7 @@ use podwire_model::Timestamp;
 
 pub use self::clock::{Clock, DateOrder, Moment};
 pub use self::shape::Shape;
+pub use self::window::window;
 pub use self::zone::Zone;
 
 static SHOWN_IN: OnceLock<Zone> = OnceLock::new();

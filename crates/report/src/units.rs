@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use podwire_model::ParseError;
+
 use jiff::{Span, SpanRelativeTo};
 
 /// `30s`, `1h30m`, `14d` or `2 weeks`. A day is 24 hours.
@@ -9,6 +11,12 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     // `10:30:00` could be a time of day.
     let text = Some(text.trim()).filter(|text| !text.contains(':') && !text.starts_with('+'))?;
     text.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+}
+
+/// The same for a margin around a time, which may be none.
+pub fn parse_margin(text: &str) -> Result<Duration, ParseError> {
+    let length = if text == "0" { Some(Duration::ZERO) } else { parse_duration(text) };
+    length.ok_or_else(|| ParseError::new(text, "a duration such as 30s, 5m or 1h"))
 }
 
 /// `8GiB`, `1.5 GB`, or Kubernetes' `8Gi` and `8G`. Without the `i`, units are powers of 1000.

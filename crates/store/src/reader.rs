@@ -48,6 +48,22 @@ impl Reader {
         Survey::settled(&self.catalog, |survey| whois::answer(survey, question, scope, &pulse))
     }
 
+    /// Answers in the order of the questions' times, and gives each answer with the place of its question.
+    pub fn whois_many(
+        &self,
+        questions: &[Question],
+        scope: &Scope,
+        keep_going: KeepGoing,
+        each: &mut dyn FnMut(usize, Answer),
+    ) -> Result<(), Error> {
+        let mut sorted = Vec::from_iter(questions.iter().enumerate());
+        sorted.sort_by_key(|(_, question)| question.when.map(|when| when.at));
+        for (place, question) in sorted {
+            each(place, self.whois(question, scope, keep_going)?);
+        }
+        Ok(())
+    }
+
     /// The window that [`flows`](Self::flows) and [`totals`](Self::totals) really use: whole
     /// minutes, and whole hours where the history is compacted.
     pub fn align(&self, window: Window) -> Result<Window, Error> {

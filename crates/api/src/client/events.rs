@@ -42,6 +42,11 @@ impl Events {
         Self { client, reader, ended: false, following: None }
     }
 
+    pub(super) fn with_rows(mut self) -> Self {
+        self.reader.takes_rows = true;
+        self
+    }
+
     pub(super) fn reconnecting_to(self, target: String) -> Self {
         let following = Following { target, heard: now(), paused: None, reconnecting: JoinSet::new() };
         Self { following: Some(following), ..self }

@@ -8,14 +8,18 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use hyper::body::{Body, Frame};
+use podwire_model::{Answer, Record, Renderer, Syntax};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use crate::Event;
-use crate::wire::HEARTBEAT;
+use crate::wire::{HEARTBEAT, ROWS_HEADER, Rows, rows_header};
 
 const CHUNK_BYTES: usize = 32 * 1024;
+/// Each chunk wakes two threads, which must cost little beside the writing of its records.
+const ROWS_BYTES: usize = 192 * 1024;
 const QUEUED_CHUNKS: usize = 4;
 /// Long enough for someone to read a page in a pager; after it, their query gives up its thread.
 const STALL_TIME: Duration = Duration::from_secs(5 * 60);
@@ -23,7 +27,8 @@ const STALL_TIME: Duration = Duration::from_secs(5 * 60);
 /// A body that has heartbeats, and its writer.
 pub fn channel() -> (Writer, Lines) {
     let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
-    (Writer { sender, chunk: Vec::new() }, Lines { chunks, silence: Box::pin(sleep(HEARTBEAT)) })
+    let writer = Writer { sender, chunk: Vec::new(), syntax: None, rows: Vec::new(), renderer: None };
+    (writer, Lines { chunks, silence: Box::pin(sleep(HEARTBEAT)) })
 }
 
 /// Gathers lines into chunks. A chunk holds whole lines, so that a heartbeat can go between any two.
@@ -31,19 +36,62 @@ pub fn channel() -> (Writer, Lines) {
 pub struct Writer {
     sender: mpsc::Sender<Bytes>,
     chunk: Vec<u8>,
+    /// Set if the client wants its records as [`Rows`].
+    syntax: Option<Syntax>,
+    /// Those that are not yet in the chunk.
+    rows: Vec<u8>,
+    renderer: Option<Box<Renderer>>,
 }
 
 impl Writer {
+    /// Writes records as the request with these headers wants them.
+    pub fn negotiate(&mut self, headers: &HeaderMap) {
+        let wanted = headers.get(ROWS_HEADER);
+        self.syntax =
+            Syntax::ALL.iter().copied().find(|syntax| wanted.is_some_and(|it| *it == rows_header(*syntax)));
+    }
+
     pub fn push(&mut self, event: &Event) {
+        if let Event::Record(record) = event {
+            return self.push_record(record);
+        }
+        self.close_rows(None);
         self.chunk.append(&mut line(event));
     }
 
+    pub fn push_record(&mut self, record: &Record) {
+        let syntax = self.syntax.unwrap_or(Syntax::Json);
+        let renderer = self.renderer.get_or_insert_with(|| Renderer::new(syntax).into());
+        if self.syntax.is_some() {
+            renderer.write(record, &mut self.rows);
+            self.rows.push(b'\n');
+        } else {
+            self.chunk.extend_from_slice(br#"{"record":"#);
+            renderer.write(record, &mut self.chunk);
+            self.chunk.extend_from_slice(b"}\n");
+        }
+    }
+
+    pub(crate) fn push_answer(&mut self, place: usize, answer: &Answer) {
+        self.rows = line(answer);
+        self.close_rows(Some(place));
+    }
+
     pub fn is_full(&self) -> bool {
-        self.chunk.len() >= CHUNK_BYTES
+        self.chunk.len() >= CHUNK_BYTES || self.rows.len() >= ROWS_BYTES
+    }
+
+    fn close_rows(&mut self, question: Option<usize>) {
+        if !self.rows.is_empty() {
+            let rows = Rows { bytes: self.rows.len(), question, ..Rows::default() };
+            self.chunk.append(&mut line(&Event::Rows(rows)));
+            self.chunk.append(&mut self.rows);
+        }
     }
 
     /// Breaks if the client has left, or has stopped reading. Safe to cancel.
     pub async fn flush(&mut self) -> ControlFlow<()> {
+        self.close_rows(None);
         if !self.chunk.is_empty() {
             let Ok(Ok(room)) = timeout(STALL_TIME, self.sender.reserve()).await else {
                 return ControlFlow::Break(());

@@ -83,7 +83,7 @@ impl Route {
     }
 }
 
-async fn read_form(body: Incoming) -> Result<Bytes, Refused> {
+pub(super) async fn read_form(body: Incoming) -> Result<Bytes, Refused> {
     match timeout(FORM_TIME, Limited::new(body, MAX_FORM_BYTES).collect()).await {
         Ok(Ok(form)) => Ok(form.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => {

@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
 use http::request::Parts;
+use http::{Method, StatusCode};
 use hyper::body::Incoming;
 use podwire_model::{Query, Scope};
 use serde::Serialize;
 use tokio::runtime::Handle;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::exchange::{Refused, Response, Route, Turns, json, stream};
-use super::streams::Capacity;
+use super::exchange::{Refused, Response, Route, Turns, json, read_form, stream};
+use super::streams::{Blocking, Capacity};
 use super::{body, streams};
-use crate::wire::{SCOPE_HEADER, read_scope};
-use crate::{Backend, Coverage, Failure};
+use crate::wire::{BATCH_PATH, SCOPE_HEADER, read_scope};
+use crate::{Backend, Coverage, Failure, query};
 
 /// Each holds a thread. [`Capacity`] bounds how many of them work at once.
 const MAX_QUERIES: usize = 8;
@@ -48,6 +49,14 @@ impl<B: Backend> Routes<B> {
         }
         let scope =
             request.headers.get(SCOPE_HEADER).map_or(Scope::EVERYTHING, |it| read_scope(it.as_bytes()));
+        if request.method == Method::POST && request.uri.path() == BATCH_PATH {
+            let turn = self.queries.take().await?;
+            let questions = query::read_questions(&String::from_utf8_lossy(&read_form(body).await?));
+            let questions = questions.map_err(|error| Refused::new(StatusCode::BAD_REQUEST, error))?;
+            return Ok(self.stream(request, turn, move |backend, output| {
+                streams::whois_many(backend, &questions, &scope, output)
+            }));
+        }
         match Route::read(request, body).await? {
             Route::Status => answer(self.backend.status()).await,
             Route::Whois(question) => answer(self.backend.whois(question, scope)).await,
@@ -63,15 +72,8 @@ impl<B: Backend> Routes<B> {
             }
             Route::Flows(query) => {
                 let turn = self.queries.take().await?;
-                let (backend, runtime, (writer, lines)) =
-                    (self.backend.clone(), Handle::current(), body::channel());
-                let capacity = self.capacity.clone();
-                // This and the follower's task end when `lines` is dropped with its connection.
-                spawn_blocking(move || {
-                    streams::flows(&*backend, Query { scope, ..query }, &capacity, writer, &runtime);
-                    drop(turn);
-                });
-                Ok(stream(lines))
+                let query = Query { scope, ..query };
+                Ok(self.stream(request, turn, |backend, output| streams::flows(backend, query, output)))
             }
             Route::Follow(filter) => {
                 let turn = self.followers.take().await?;
@@ -83,6 +85,23 @@ impl<B: Backend> Routes<B> {
                 Ok(stream(lines))
             }
         }
+    }
+
+    /// Runs `work` on a thread of its own. That ends when the response is dropped with its connection.
+    fn stream(
+        &self,
+        request: &Parts,
+        turn: OwnedSemaphorePermit,
+        work: impl FnOnce(&B, &mut Blocking) -> Result<(), Failure> + Send + 'static,
+    ) -> Response {
+        let (backend, capacity, runtime) = (self.backend.clone(), self.capacity.clone(), Handle::current());
+        let (mut writer, lines) = body::channel();
+        writer.negotiate(&request.headers);
+        spawn_blocking(move || {
+            streams::run(&capacity, writer, &runtime, |output| work(&backend, output));
+            drop(turn);
+        });
+        stream(lines)
     }
 }
 

@@ -1,10 +1,10 @@
-//! Produces the lines of `/v1/flows` and `/v1/follow`.
+//! Produces the lines of the routes that stream.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podwire_model::{Filter, Gap, Interval, Query, Ranking, Scope, Window};
+use podwire_model::{Filter, Gap, Interval, Query, Question, Ranking, Record, Scope, Window};
 use tokio::runtime::Handle;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -14,6 +14,9 @@ use crate::{Backend, Batch, Coverage, Event, Failure, Missed};
 
 /// How long the few matches of a long search may wait for their chunk to fill.
 const LINGER: Duration = Duration::from_millis(200);
+
+/// Where [`newest`] looks.
+const LAST_SPANS: [Duration; 2] = [Duration::from_mins(15), Duration::from_hours(4)];
 
 /// Groups and sorted records are what takes memory.
 const MAX_GATHERING: usize = 2;
@@ -33,16 +36,15 @@ impl Capacity {
 }
 
 /// Runs a query to its end, or until its client leaves. Blocks.
-pub(super) fn flows(
-    backend: &impl Backend,
-    query: Query,
+pub(super) fn run(
     capacity: &Capacity,
     writer: Writer,
     runtime: &Handle,
+    query: impl FnOnce(&mut Blocking) -> Result<(), Failure>,
 ) {
     let (flushed, state) = (Instant::now(), ControlFlow::Continue(()));
     let mut output = Blocking { writer, runtime, capacity, core: None, flushed, state };
-    let last = match search(backend, query, &mut output) {
+    let last = match query(&mut output) {
         Ok(()) => Event::End {},
         Err(failure) => Event::Error(failure.to_string()),
     };
@@ -53,7 +55,19 @@ pub(super) fn flows(
     }
 }
 
-fn search(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result<(), Failure> {
+pub(super) fn whois_many(
+    backend: &impl Backend,
+    questions: &[Question],
+    scope: &Scope,
+    output: &mut Blocking,
+) -> Result<(), Failure> {
+    backend.whois_many(questions, scope, &mut |answered| {
+        answered.iter().for_each(|(place, answer)| output.writer.push_answer(*place, answer));
+        output.keep_up()
+    })
+}
+
+pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result<(), Failure> {
     let (window, gaps) = coverage(backend, query.window, &query.scope)?;
     output.writer.push(&Event::Coverage(Coverage::new(window, gaps.clone())));
     output.flush();
@@ -65,11 +79,13 @@ fn search(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result
         let mut totals = backend.totals(&query, &mut || output.keep_up())?;
         let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
         output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.finish().map(Event::Total)));
+    } else if let Some(newest) = newest(backend, &query, output)? {
+        output.push_all(newest.into_iter().map(Event::Record));
     } else {
         let mut ranking = Ranking::new(&query);
         backend.flows(&query, &mut |record| {
             if let Some(record) = record.filter(|record| ranking.offer(record)) {
-                output.writer.push(&Event::Record(record.clone()));
+                output.writer.push_record(record);
             }
             if ranking.is_done() { ControlFlow::Break(()) } else { output.keep_up() }
         })?;
@@ -81,6 +97,34 @@ fn search(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result
         output.writer.push(&Event::Gap(gap));
     }
     Ok(())
+}
+
+/// The answer to a query for the connections that began last, if the end of its window has enough of them.
+fn newest(
+    backend: &impl Backend,
+    query: &Query,
+    output: &mut Blocking,
+) -> Result<Option<Vec<Record>>, Failure> {
+    let is_newest_first =
+        query.order.as_ref().is_some_and(|order| order.key() == "start" && order.is_descending);
+    let Some(limit) = query.limit.filter(|_| is_newest_first) else { return Ok(None) };
+    let Window { since, until } = query.window;
+    for span in LAST_SPANS.into_iter().filter(|span| *span * 4 <= until.since(since)) {
+        let (window, _) = backend.coverage(Window { since: until - span, until })?;
+        let mut ranking = Ranking::new(query);
+        backend.flows(&Query { window, ..query.clone() }, &mut |record| {
+            // One that began sooner has counts from before this span.
+            if let Some(record) = record.filter(|record| record.start >= window.since) {
+                ranking.offer(record);
+            }
+            output.keep_up()
+        })?;
+        let records = Vec::from_iter(ranking.finish()?);
+        if records.len() == limit {
+            return Ok(Some(records));
+        }
+    }
+    Ok(None)
 }
 
 /// Blocks.
@@ -95,7 +139,7 @@ pub(super) fn coverage(
 }
 
 /// A writer for a blocking thread. Once broken, it stays broken.
-struct Blocking<'a> {
+pub(super) struct Blocking<'a> {
     writer: Writer,
     runtime: &'a Handle,
     capacity: &'a Capacity,

@@ -137,6 +137,7 @@ impl<C: Cluster> Routes<C> {
                     ..query
                 };
                 let (turn, (mut writer, lines)) = (self.queries.take().await?, channel());
+                writer.negotiate(&request.headers);
                 self.spawn(async move {
                     let (_turn, abandoned) = (turn, writer.abandonment());
                     tokio::select! {

@@ -1,12 +1,13 @@
 //! The answer, and the rule for how sure it is.
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::fit::Cause;
 use super::{Fit, Match, Matches, PublicAddress, Question, When};
-use crate::{Gap, Record, Scope, Window, is_false, named_enum};
+use crate::{Direction, Gap, Record, Scope, Window, is_false, named_enum};
 
 const NOTHING_BUT_GAP: &str = "nothing matches, but the record has a gap";
 const MATCH_BESIDE_GAP: &str = "the record has a gap, so others may match too";
@@ -85,6 +86,33 @@ impl Answer {
     /// An answer lists more only to have a match of each owner.
     pub const MAX_MATCHES: usize = 1000;
     pub const MAX_OWNERS: usize = 4000;
+
+    /// Whether a match of an exact answer only shows the way by which the connection came.
+    pub fn is_hop(&self, record: &Record) -> bool {
+        let is_forwarded = |record: &Record| record.direction == Direction::Forward;
+        self.answer == Verdict::Exact
+            && is_forwarded(record)
+            && !self.matches.first().is_some_and(is_forwarded)
+    }
+
+    /// The matches of each owner, the likeliest owner first. Unknown owners count as one.
+    pub fn by_owner(&self) -> Vec<Vec<&Record>> {
+        let (mut owners, mut places) = (Vec::<Vec<&Record>>::new(), HashMap::new());
+        for record in self.matches.iter().filter(|record| !self.is_hop(record)) {
+            let place = *places.entry(record.owner_key()).or_insert(owners.len());
+            match owners.get_mut(place) {
+                Some(records) => records.push(record),
+                None => owners.push(vec![record]),
+            }
+        }
+        owners
+    }
+
+    /// How many of the owners, in the order of [`Self::by_owner`], have a sure match. The others have only candidates.
+    pub fn sure_owners(&self) -> usize {
+        let sure = self.matches.iter().take(self.candidates_from.unwrap_or(usize::MAX));
+        sure.map(Record::owner_key).collect::<HashSet<_>>().len()
+    }
 
     /// Judges all the records that [may match](Question::may_match), beside the gaps that touch the question.
     pub fn judge(question: &Question, records: Vec<Record>, gaps: Vec<Gap>, holder: Holder) -> Self {

@@ -55,8 +55,7 @@ export interface Totals {
 
 export interface Connections {
   records: Flow[];
-  read: number;
-  stopped_early: boolean;
+  has_more: boolean;
 }
 
 export interface TimeAsRead {

@@ -47,6 +47,7 @@ test("a shop has all its ends, links as thick as their traffic, and a table that
     await page.getByRole("button", { name: "Each connection" }).click();
     await page.getByRole("button", { name: "Received" }).click();
     await page.locator("tbody tr:first-child", { hasText: /catalog.*postgres/ }).waitFor();
+    await page.getByText("These are the first 500 in this order.").waitFor();
     await screenshot(page, "connections");
     await page.getByRole("link", { name: "Bill" }).click();
     await page.locator(".tiles div", { hasText: /cross-zone.*USD/ }).waitFor();

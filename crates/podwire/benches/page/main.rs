@@ -1,38 +1,51 @@
-//! The page's first view in Chromium, from a real agent with a large history, beside a scan of that history.
-//!
-//! The argument is the number of connections: 500,000, or 10 million with `PODWIRE_FULL` set.
+//! Each view of the page in Chromium, from a real agent with a large history, beside a scan of that history.
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot go on has nothing better to do than say so")]
 
 #[path = "../../tests/support/browser.rs"]
 mod browser;
-#[path = "../../../store/benches/history/traffic.rs"]
-mod traffic;
+#[path = "../support/history.rs"]
+mod history;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 use podwire_lab::Lab;
-use podwire_model::{Query, Record, Timestamp, Totals};
-use podwire_store::{Limits, Reader, Writer};
+use podwire_model::{Query, Record};
+use podwire_store::Reader;
 use serde_json::json;
 
 use crate::browser::{Browser, serve_page};
-use crate::traffic::{NODE, Traffic};
 
 const PODWIRE: &str = env!("CARGO_BIN_EXE_podwire");
-const SECONDS: u64 = 72 * 3600;
 /// The first is the one that finds nothing cached in the agent.
 const ROUNDS: usize = 5;
 
+const TRAFFIC: &[&str] = &[".end", "canvas", "tbody tr"];
+const TABLE: &[&str] = &["tbody tr"];
+/// Each with the fragment of its URL, and what is on the page once it is drawn.
+const VIEWS: &[(&str, &str, &[&str])] = &[
+    ("the first view: the last 15 minutes", "", TRAFFIC),
+    ("the last hour", "since=1h", TRAFFIC),
+    ("the last 24 hours", "since=24h", TRAFFIC),
+    ("all history", "since=all", TRAFFIC),
+    ("one namespace, in the last 15 minutes", "namespace=team-1", TRAFFIC),
+    ("one namespace, in all history", "since=all&namespace=team-1", TRAFFIC),
+    ("one DNS name, in all history", "since=all&fqdn=api-1.service.example.com", TRAFFIC),
+    ("the newest connections of all history", "since=all&rows=connections", TRAFFIC),
+    ("the largest connections of all history", "since=all&rows=connections&sort=-received", TRAFFIC),
+    ("whois, a day ago", "tab=whois&ours=192.0.2.11&at=24h", &[".verdict"]),
+    ("the bill of all history", "tab=bill", TABLE),
+    ("the same by workload", "tab=bill&by=workload", TABLE),
+    ("the same by DNS name", "tab=bill&by=dns", TABLE),
+    ("the namespaces that can have policies", "tab=policy", &["a.button"]),
+    ("one namespace's policies", "tab=policy&for=team-1", &["pre"]),
+];
+
 fn main() {
-    let usual = if podwire_lab::full() { 10_000_000 } else { 500_000 };
-    let size = std::env::args().skip(1).find(|word| !word.starts_with('-'));
-    let size: u64 = size.map_or(usual, |size| size.replace(['_', ','], "").parse().unwrap());
     let (Some(lab), Some(browser)) = (Lab::start(), Browser::find()) else { return };
     let folder = tempfile::tempdir().unwrap();
-    let made = record(folder.path(), size);
+    let made = history::record(folder.path(), history::size());
 
     let (node, desk) = (lab.node().start(), lab.outside());
     let mut agent =
@@ -40,20 +53,14 @@ fn main() {
     agent.wait_for_output("recording;");
     let socket = format!("--socket={}", node.path("/run/podwire/agent.sock").display());
     let (_server, url) = serve_page(desk, PODWIRE, &[&socket]);
-    let measure = |(name, view): (&'static str, &str)| {
-        let printed =
-            browser.run(desk, "first-view.js", json!({"url": format!("{url}#{view}"), "rounds": ROUNDS}));
+    let measure = |(name, view, parts): &(&'static str, &str, &[&str])| {
+        let given = json!({"url": format!("{url}#{view}"), "parts": parts, "rounds": ROUNDS});
+        let printed = browser.run(desk, "draw-time.js", given);
         let times = printed.lines().filter_map(|line| line.split_once("took ")?.1.parse::<f64>().ok());
-        (name, times.map(|millis| millis / 1000.0).collect::<Vec<_>>())
+        (*name, times.map(|millis| millis / 1000.0).collect::<Vec<_>>())
     };
-    let views = [
-        ("the first view: the last 15 minutes", ""),
-        ("the last hour", "since=1h"),
-        ("the last 24 hours", "since=24h"),
-        ("all history", "since=all"),
-        ("one namespace, in the last 15 minutes", "namespace=team-1"),
-    ];
-    let (results, scan) = (views.map(measure), scan(folder.path()));
+    let results = Vec::from_iter(VIEWS.iter().map(measure));
+    let scan = scan(folder.path());
     println!("\n{made} connections in three days; a plain scan takes {scan:.2} s");
     println!("{:40} {:>8} {:>8} {:>8} {:>12}", "", "first", "median", "worst", "scan/median");
     for (name, mut times) in results {
@@ -64,43 +71,9 @@ fn main() {
     }
 }
 
-/// Three days up to now, and on at the same rate until it has caught up with the clock. Returns how many that made.
-fn record(folder: &Path, size: u64) -> u64 {
-    let now = || Timestamp::from(SystemTime::now());
-    let (began, mut traffic) = (now() - Duration::from_secs(SECONDS), Traffic::new());
-    let limits = Limits { retention: Duration::from_secs(14 * 86_400), max_disk: 8 << 30 };
-    let mut writer = Writer::open(folder, limits, began).unwrap();
-    writer.set_addresses(&[NODE], &[]);
-    let (longs, mut made) = (size / 1000, 0);
-    for (second, time) in (0..).map(|second| (second, began + Duration::from_secs(second + 1))) {
-        let share = |all: u64| all * second / SECONDS..all * (second + 1) / SECONDS;
-        made += share(size - longs).map(|_| traffic.short(time)).count();
-        made += share(longs).map(|_| traffic.long(time)).count();
-        let (changes, is_last) = (traffic.take_due(time), time >= now());
-        if !changes.is_empty() || is_last {
-            writer.write(&changes, &[], time).unwrap();
-        }
-        if second % 600 == 0 || is_last {
-            let mut compactor = writer.compactor();
-            while compactor.step(&AtomicBool::new(false)).unwrap() {}
-            eprint!("\rrecording: {}% ", second * 100 / SECONDS);
-        }
-        if is_last {
-            writer.close(time).unwrap();
-            break;
-        }
-    }
-    made as u64
-}
-
-/// Lists every connection and adds up by pod. In seconds.
+/// Reads every connection. In seconds.
 fn scan(folder: &Path) -> f64 {
-    let query = Query { group_by: "pod".parse().ok(), ..Query::default() };
-    let (mut totals, began) = (Totals::new(&query), Instant::now());
-    let each = |record: Option<&Record>| {
-        record.into_iter().for_each(|record| totals.add_record(&query, record));
-        ControlFlow::Continue(())
-    };
-    Reader::new(folder).flows(&query, each).unwrap();
+    let began = Instant::now();
+    Reader::new(folder).flows(&Query::default(), |_: Option<&Record>| ControlFlow::Continue(())).unwrap();
     began.elapsed().as_secs_f64()
 }

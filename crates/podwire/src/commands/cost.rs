@@ -9,15 +9,15 @@ use podwire_model::GroupBy;
 
 use super::past::History;
 use crate::args::{Cli, CostArgs};
-use crate::output::{self, Cell, Column, Format, Need, Stdout, Table, or_empty};
+use crate::output::{self, Cell, Column, Format, Need, Stdout, Table, or_empty, progress};
 use crate::{encoding, units};
 
 pub(crate) async fn run(cli: &Cli, args: &CostArgs) -> anyhow::Result<u8> {
-    let prices = args.prices.as_deref().map(read_prices).transpose()?.unwrap_or_default();
+    let prices = prices(args.prices.as_deref())?;
     let by: GroupBy = args.group_by.join(",").parse().context("--group-by")?;
     let (mut bill, wider) = Bill::new(&by, prices.clone()).context("--group-by")?;
     let mut history = History::open(cli, &args.past)?;
-    let totals = history.totals(args.filters.0.clone(), wider).await?;
+    let totals = progress::while_searching(history.search.totals(args.filters.0.clone(), wider)).await?;
     history.close();
     if totals.iter().any(|total| total.overflow) {
         output::note(
@@ -31,7 +31,8 @@ pub(crate) async fn run(cli: &Cli, args: &CostArgs) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-pub(super) fn read_prices(path: &Path) -> anyhow::Result<Prices> {
+pub(super) fn prices(path: Option<&Path>) -> anyhow::Result<Prices> {
+    let Some(path) = path else { return Ok(Prices::default()) };
     let prices =
         Prices::read(&encoding::read(path, 1)?).map_err(|mistake| anyhow!("{}:{mistake}", path.display()))?;
     anyhow::ensure!(!prices.is_empty(), "{} has no price; write one as cross-zone = 0.02", path.display());

@@ -10,7 +10,7 @@ use podwire_model::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::{Source, past};
+use super::Source;
 use crate::args::FlowsArgs;
 use crate::output::records::{self, INTERVAL_CSV, Rows, TOTAL_CSV};
 use crate::output::{self, Column, CsvRow, Format, Stdout, Table, progress};
@@ -49,11 +49,16 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
 
 async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Result<()> {
     let window =
-        past::window(&args.reading.clock(), [&args.since, &args.until], |until| until - Query::DEFAULT_SPAN)?;
+        time::window(&args.reading.clock(), [&args.since, &args.until], |until| until - Query::DEFAULT_SPAN)?;
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
     let query = Query { filter: args.filters.0.clone(), group_by, ..Query::new(window) };
-    let events = progress::while_searching(source.client()?.flows(&query)).await?;
+    let client = source.client()?;
+    let events = match format {
+        Format::Table => progress::while_searching(client.flows(&query)).await?,
+        Format::Json => progress::while_searching(client.flows_as(&query, Syntax::Json)).await?,
+        Format::Csv => progress::while_searching(client.flows_as(&query, Syntax::Csv)).await?,
+    };
     let rows = if time::is_today(window.since) { Rows::Recent } else { Rows::Past };
     let mut printer = match query.group_by.as_ref().map(|by| by.keys()) {
         None => Printer::new(format, records::record_columns(rows), records::record_titles(), Vec::new()),
@@ -64,7 +69,7 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     }?;
     printer.shows_dates = rows == Rows::Past;
     printer.print_all(events).await?;
-    if printer.rows == 0 {
+    if !printer.has_rows {
         let needs_cluster = |it: &Clause| {
             !it.is_negated() && matches!(it.subject().0, Attribute::Workload | Attribute::Service)
         };
@@ -84,7 +89,7 @@ struct Printer {
     csv: Renderer,
     /// The fields of a total.
     keys: Vec<String>,
-    rows: u64,
+    has_rows: bool,
     shows_dates: bool,
     /// When the search began, while its silences are still to be explained.
     searching: Option<Instant>,
@@ -107,7 +112,7 @@ impl Printer {
             table: Table::new(columns),
             csv: Renderer::new(Syntax::Csv),
             keys,
-            rows: 0,
+            has_rows: false,
             shows_dates: false,
             searching: None,
         })
@@ -144,6 +149,10 @@ impl Printer {
     fn print(&mut self, event: Event) -> io::Result<()> {
         match event {
             Event::Record(record) => self.record(&record)?,
+            Event::Rows(rows) => {
+                self.has_rows = true;
+                self.out.lines(&rows.text)?;
+            }
             Event::Interval(interval) => self.interval(&interval)?,
             Event::Total(total) => self.total(&total)?,
             Event::Coverage(coverage) => {
@@ -160,7 +169,7 @@ impl Printer {
     }
 
     fn record(&mut self, record: &Record) -> io::Result<()> {
-        self.rows += 1;
+        self.has_rows = true;
         match self.format {
             Format::Table => {
                 let start = if self.shows_dates { time::dated } else { time::in_brief }(record.start);
@@ -186,7 +195,7 @@ impl Printer {
     }
 
     fn total(&mut self, total: &Total) -> io::Result<()> {
-        self.rows += 1;
+        self.has_rows = true;
         if total.overflow {
             let most = Totals::MAX_GROUPS;
             self.note(&format!(

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{bail, ensure};
+use podwire_api::SourceKind;
 use podwire_hub::{Certificate, Config, Timing, TlsSecret};
+use podwire_page::Answers;
 
-use super::source::SourceKind;
-use super::ui::Answers;
+use super::cost::prices;
 use crate::args::HubArgs;
 use crate::output::log;
 use crate::time::Clock;
@@ -20,7 +21,7 @@ pub(crate) fn run(args: HubArgs) -> anyhow::Result<u8> {
         }
         _ => bail!("a hub always uses TLS: give --tls-cert and --tls-key, or else --tls-secret"),
     };
-    let answers = Answers::new(SourceKind::Hub, Clock::new(None, None), args.prices.as_deref())?;
+    let answers = Answers::new(SourceKind::Hub, Clock::new(None, None), prices(args.prices.as_deref())?);
     log::start(args.log_level);
     podwire_hub::run(Config {
         listen: args.listen,

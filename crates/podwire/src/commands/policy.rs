@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, ensure};
 use podwire_api::Event;
 use podwire_insight::policy::{Blocked, Edges, Findings, Policies, Replay};
-use podwire_model::{Attribute, Condition, Side};
+use podwire_model::{Attribute, Condition, Query, Side};
 
 use super::past::History;
 use crate::args::{CheckArgs, Cli, GenerateArgs, Policy};
-use crate::output::{self, Cell, Column, Format, Need, Stdout, Table};
+use crate::output::{self, Cell, Column, Format, Need, Stdout, Table, progress};
 use crate::{encoding, time, units};
 
 const EXIT_BLOCKED: u8 = 1;
@@ -23,9 +23,12 @@ pub(crate) async fn run(cli: &Cli, command: &Policy) -> anyhow::Result<u8> {
 
 async fn generate(cli: &Cli, args: &GenerateArgs) -> anyhow::Result<u8> {
     ensure!(cli.output == Format::Table, "policies are YAML, for the sake of their comments: leave out -o");
-    let edges = Edges::new(&args.namespace, args.unanswered_udp, args.thorough).context("--namespace")?;
+    let mut edges = Edges::new(&args.namespace, args.unanswered_udp, args.thorough).context("--namespace")?;
     let mut history = History::open(cli, &args.past)?;
-    let edges = gather(edges, &mut history).await?;
+    history.search.per_node = true;
+    while let Some((filter, by)) = edges.next_question() {
+        edges.take_answer(progress::while_searching(history.search.totals(filter, by)).await?);
+    }
     // A file that only denied would cut off a namespace whose name was mistyped, or whose node was not asked.
     let generated = edges.into_policies(!history.close().gaps.is_empty()).with_context(|| {
         format!(
@@ -36,14 +39,6 @@ async fn generate(cli: &Cli, args: &GenerateArgs) -> anyhow::Result<u8> {
     generated.warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
     output::print(|out| out.write_all(generated.yaml.as_bytes()))?;
     Ok(0)
-}
-
-pub(super) async fn gather(mut edges: Edges, history: &mut History) -> anyhow::Result<Edges> {
-    history.per_node = true;
-    while let Some((filter, by)) = edges.next_question() {
-        edges.take_answer(history.totals(filter, by).await?);
-    }
-    Ok(edges)
 }
 
 async fn check(cli: &Cli, args: &CheckArgs) -> anyhow::Result<u8> {
@@ -65,7 +60,7 @@ async fn check(cli: &Cli, args: &CheckArgs) -> anyhow::Result<u8> {
             replay.add(&record);
         }
     };
-    history.ask(filter, None, each).await?;
+    progress::while_searching(history.search.ask(Query { filter, ..Query::default() }, each)).await?;
     history.close();
     let findings = replay.finish();
     output::print(|out| print(&findings.blocked, cli.output, out))?;

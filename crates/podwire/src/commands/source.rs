@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use podwire_api::{Client, ClientError, Credentials, HubUrl, Kubectl};
+use podwire_api::{Client, ClientError, Credentials, HubUrl, Kubectl, SourceKind};
 
 use crate::args::{Cli, DEFAULT_DATA_DIR, HubAccess};
 
@@ -13,32 +13,6 @@ pub(crate) enum Source {
     ClickHouse(Client),
     /// A history with no agent behind it.
     Folder(PathBuf),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum SourceKind {
-    Agent,
-    Hub,
-    ClickHouse,
-    Folder,
-}
-
-impl SourceKind {
-    pub(crate) fn is_live(self) -> bool {
-        matches!(self, Self::Agent | Self::Hub)
-    }
-}
-
-impl std::fmt::Display for SourceKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Agent => "agent",
-            Self::Hub => "hub",
-            Self::ClickHouse => "ClickHouse",
-            Self::Folder => "folder",
-        })
-    }
 }
 
 impl Source {

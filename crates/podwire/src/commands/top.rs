@@ -15,6 +15,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::ensure;
+use podwire_api::SourceKind;
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{MissedTickBehavior, interval};
@@ -22,8 +23,6 @@ use tokio::time::{MissedTickBehavior, interval};
 use self::feed::{Feed, Period};
 use self::terminal::Terminal;
 use self::view::{Action, View};
-use super::past;
-use super::source::SourceKind;
 use crate::args::{Cli, TopArgs};
 use crate::output::{Format, Screen};
 use crate::time;
@@ -42,7 +41,7 @@ pub(crate) async fn run(cli: &Cli, args: &TopArgs) -> anyhow::Result<u8> {
     let is_past = source.has_only_the_past() || args.since.is_some() || args.until.is_some();
     let (client, mut until) = (source.client()?, args.until.clone());
     if source.kind() == SourceKind::Folder && args.since.is_none() && until.is_none() {
-        until = past::end_of_copy(&client).await?.map(|end| end.to_string());
+        until = client.end_of_copy(time::now()).await?.map(|end| end.to_string());
     }
     let period = is_past.then(|| Period { clock, since: args.since.clone(), until });
     let mut view = View::new(args.by, args.sort, args.filters.0.clone());

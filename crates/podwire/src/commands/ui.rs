@@ -1,19 +1,14 @@
-//! `podwire ui`, and the same page at a hub.
-
-mod asked;
-mod connections;
-mod site;
+//! `podwire ui`.
 
 use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use podwire_page::Loopback;
+use podwire_page::{Answers, Loopback};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(super) use self::asked::Parameters;
-pub(super) use self::site::Answers;
+use super::cost::prices;
 use crate::args::{Cli, UiArgs};
 use crate::output;
 
@@ -25,7 +20,7 @@ pub(crate) async fn run(cli: &Cli, args: &UiArgs) -> anyhow::Result<u8> {
         bail!(reason);
     }
     let source = super::clickhouse::source(cli, &args.hub, &args.reading)?;
-    let answers = Answers::new(source.kind(), args.reading.clock(), args.prices.as_deref())?;
+    let answers = Answers::new(source.kind(), args.reading.clock(), prices(args.prices.as_deref())?);
     let (client, server) = (source.client()?, listen(args.listen).await?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let url = server.url()?;

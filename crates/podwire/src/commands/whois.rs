@@ -1,16 +1,13 @@
 //! `podwire whois`.
 
+mod batches;
 mod data;
-pub(super) mod form;
 mod many;
 mod reply;
 
-use std::collections::{HashMap, HashSet};
-use std::time::Duration;
-
 use anyhow::{Context, ensure};
 use podwire_api::{Client, ClientError};
-use podwire_model::{Answer, Direction, PublicAddress, Question, Record, Verdict, When};
+use podwire_model::{Answer, PublicAddress, Question, Verdict, When};
 
 use super::Source;
 use crate::args::WhoisArgs;
@@ -56,20 +53,25 @@ pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> an
     time::show_in(asked.moment.as_ref().filter(|_| clock.zone.is_local).map_or(&clock.zone, |at| &at.zone));
     let question = asked.question(within);
     let answer = progress::while_searching(ask(&source.client()?, question, &args.public_address)).await?;
-    future_warning(&asked, within).iter().for_each(|warning| output::note(warning));
+    asked.future_warning(within).iter().for_each(|warning| output::note(warning));
     print(&asked, Some(question), &answer, format)
 }
 
 async fn ask(client: &Client, question: Question, public: &[PublicAddress]) -> Result<Answer, ClientError> {
-    let Some((inside, pair)) = question.behind(public) else { return client.whois(question).await };
-    let (direct, behind) = tokio::try_join!(client.whois(question), client.whois(inside))?;
+    let Some(mapped) = question.behind(public) else { return client.whois(question).await };
+    let (direct, behind) = tokio::try_join!(client.whois(question), client.whois(mapped.0))?;
+    Ok(either(direct, mapped, behind))
+}
+
+/// Chooses between the answers about a public address and about the one inside it.
+fn either(direct: Answer, (inside, pair): (Question, PublicAddress), behind: Answer) -> Answer {
     // A node that has the address on an interface sends from it, whatever the mapping says.
     let is_own = direct.node_address && direct.public_address.is_none();
-    Ok(match (direct.matches.is_empty(), behind.matches.is_empty()) {
+    match (direct.matches.is_empty(), behind.matches.is_empty()) {
         (true, _) if is_own => direct.or_behind(&inside, behind),
         (false, nothing_behind) if is_own || nothing_behind => direct,
         _ => Answer { public_address: Some(pair), ..behind },
-    })
+    }
 }
 
 /// A token has no question.
@@ -92,42 +94,10 @@ fn print(asked: &Asked, question: Option<Question>, answer: &Answer, format: For
     Ok(answer.answer.exit_code())
 }
 
-fn future_warning(asked: &Asked, within: Duration) -> Option<String> {
-    let now = time::now();
-    asked.moment.as_ref().filter(|moment| moment.at - within > now)?.future_warning(now)
-}
-
 fn style(verdict: Verdict) -> Style {
     match verdict {
         Verdict::Exact => Style::Good,
         Verdict::None => Style::Plain,
         Verdict::Ambiguous | Verdict::NotRecorded => Style::Doubtful,
     }
-}
-
-/// Whether a match of an exact answer only shows the way by which the connection came.
-fn is_hop(answer: &Answer, record: &Record) -> bool {
-    let is_forwarded = |record: &Record| record.direction == Direction::Forward;
-    answer.answer == Verdict::Exact
-        && is_forwarded(record)
-        && !answer.matches.first().is_some_and(is_forwarded)
-}
-
-/// The matches of each owner, the likeliest owner first. Unknown owners count as one.
-fn by_owner(answer: &Answer) -> Vec<Vec<&Record>> {
-    let (mut owners, mut places) = (Vec::<Vec<&Record>>::new(), HashMap::new());
-    for record in answer.matches.iter().filter(|record| !is_hop(answer, record)) {
-        let place = *places.entry(record.owner_key()).or_insert(owners.len());
-        match owners.get_mut(place) {
-            Some(records) => records.push(record),
-            None => owners.push(vec![record]),
-        }
-    }
-    owners
-}
-
-/// How many of the owners, in the order of [`by_owner`], have a sure match. The others have only candidates.
-fn sure_owners(answer: &Answer) -> usize {
-    let sure = answer.matches.iter().take(answer.candidates_from.unwrap_or(usize::MAX));
-    sure.map(Record::owner_key).collect::<HashSet<_>>().len()
 }

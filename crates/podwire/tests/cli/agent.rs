@@ -4,9 +4,12 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use podwire_api::{Backend, Batch, Failure, Server};
-use podwire_model::{Answer, Gap, Holder, Interval, Query, Question, Record, Scope, Status, Totals, Window};
+use podwire_api::{Backend, Batch, EachAnswer, Failure, Server};
+use podwire_model::{
+    Answer, Gap, Holder, Interval, Proto, Query, Question, Record, Scope, Status, Totals, Window,
+};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::broadcast;
@@ -20,6 +23,7 @@ pub(crate) struct Script {
     pub(crate) has_gap: bool,
     /// Queries fail after their records, and the agent is not recording.
     pub(crate) is_broken: bool,
+    pub(crate) asked_singly: Arc<AtomicUsize>,
 }
 
 pub(crate) struct Agent {
@@ -137,6 +141,23 @@ pub(crate) fn a_reused_port() -> Vec<Record> {
 struct Scripted(Script, broadcast::Receiver<Arc<Batch>>);
 
 impl Scripted {
+    fn answer(&self, question: Question) -> Answer {
+        let is_the_nodes = question.address.is_some_and(|end| end.ip.to_string() == "192.0.2.11");
+        let matches = self
+            .0
+            .records
+            .iter()
+            .filter(|record| question.may_match(record, is_the_nodes))
+            .cloned()
+            .collect();
+        Answer::judge(
+            &question,
+            matches,
+            self.gaps(),
+            if is_the_nodes { Holder::Node } else { Holder::Workload },
+        )
+    }
+
     fn gaps(&self) -> Vec<Gap> {
         let gap =
             json!({"from": "2026-01-06T09:00:00Z", "to": "2026-01-06T09:01:00Z", "reason": "agent stopped"});
@@ -162,20 +183,15 @@ impl Backend for Scripted {
     }
 
     async fn whois(&self, question: Question, _: Scope) -> Result<Answer, Failure> {
-        let is_the_nodes = question.address.is_some_and(|end| end.ip.to_string() == "192.0.2.11");
-        let matches = self
-            .0
-            .records
-            .iter()
-            .filter(|record| question.may_match(record, is_the_nodes))
-            .cloned()
-            .collect();
-        Ok(Answer::judge(
-            &question,
-            matches,
-            self.gaps(),
-            if is_the_nodes { Holder::Node } else { Holder::Workload },
-        ))
+        self.0.asked_singly.fetch_add(1, Ordering::Relaxed);
+        Ok(self.answer(question))
+    }
+
+    /// Backwards, and without the questions about UDP.
+    fn whois_many(&self, questions: &[Question], _: &Scope, each: EachAnswer) -> Result<(), Failure> {
+        let mut answered = questions.iter().enumerate().rev().filter(|(_, it)| it.proto != Some(Proto::UDP));
+        let _ = answered.try_for_each(|(place, question)| each(Some((place, self.answer(*question)))));
+        Ok(())
     }
 
     async fn token(&self, token: String, _: Scope) -> Result<Answer, Failure> {

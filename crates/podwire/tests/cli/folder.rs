@@ -3,12 +3,13 @@
 use std::process::Command;
 use std::time::Duration;
 
-use podwire_model::{Change, Timestamp};
+use podwire_api::{Event, Search};
+use podwire_model::{Change, Query, Timestamp, Window};
 use podwire_store::{Limits, Writer};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::agent::{PODWIRE, Ran, a_reused_port, run};
+use crate::agent::{PODWIRE, Ran, a_reused_port, record, run};
 
 /// Recorded from 09:10 to 09:30 on 6 January 2026.
 fn history() -> TempDir {
@@ -98,4 +99,40 @@ fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_lin
     let bad = check(generated.out.replace("  egress:", "  egres:"));
     assert!(bad.code == 2 && bad.err.contains(&format!("shop.yaml:{line}: ")), "{bad:?}");
     assert_eq!(ask(&folder, "policy generate -n shpo").code, 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_newest_connections_are_those_of_a_whole_listing() {
+    let (folder, start) =
+        (tempfile::tempdir().unwrap(), "2026-01-06T09:00:00Z".parse::<Timestamp>().unwrap());
+    let at = |minute: u64| start + Duration::from_mins(minute);
+    let limits = Limits { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
+    let mut writer = Writer::open(folder.path(), limits, start).unwrap();
+    // One begins every ten minutes, and all of them have traffic to the end.
+    for minute in (0..120).step_by(10) {
+        let change = |began| {
+            let record = record(json!({"id": format!("{:x}", began + 1), "start": at(began)}));
+            Change { record, last_seen: at(minute), anchor: None }
+        };
+        writer.write(&Vec::from_iter((0..=minute).step_by(10).map(change)), &[], at(minute)).unwrap();
+    }
+    writer.close(at(111)).unwrap();
+
+    let client = podwire_agent::open_history(folder.path()).unwrap();
+    let list = async |query: Query| {
+        let (mut records, mut search) =
+            (Vec::new(), Search::new(client.clone(), Window::through(start, at(111))));
+        let each = |event| {
+            if let Event::Record(record) = event {
+                records.push(record);
+            }
+        };
+        search.ask(query, each).await.map(|()| records).unwrap()
+    };
+    let mut all = list(Query::default()).await;
+    all.sort_by_key(|record| std::cmp::Reverse(record.start));
+    for limit in [1, 2, 3, 12] {
+        let query = Query { order: "start:desc".parse().ok(), limit: Some(limit), ..Query::default() };
+        assert_eq!(list(query).await, all[..limit]);
+    }
 }

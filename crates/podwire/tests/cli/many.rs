@@ -1,8 +1,10 @@
 //! `podwire whois -` and `--file`.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::{Value, json};
 
-use crate::agent::{Agent, Ran, a_reused_port, record};
+use crate::agent::{Agent, Ran, Script, a_reused_port, record};
 
 const REPORTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/reports");
 
@@ -246,4 +248,32 @@ fn what_cannot_be_read_for_sure_is_refused_with_the_cure() {
         let ran = agent.feed("whois -", input);
         assert!(ran.code == 2 && ran.out.is_empty() && ran.err.contains(words), "{words}: {ran:?}");
     }
+}
+
+#[test]
+fn only_what_a_batch_leaves_open_is_asked_by_itself() {
+    let script = Script { records: a_reused_port(), ..Script::default() };
+    let asked_singly = script.asked_singly.clone();
+    let lines = "203.0.113.9:37250 2026-01-06T09:20:02Z\nnonsense\n192.0.2.11:37250 2026-01-06T09:15:00Z udp\n\
+                 192.0.2.11:37250 2026-01-06T09:15:00Z\n";
+    let ran = Agent::start(script).feed("whois - -o json --public-address 203.0.113.9=192.0.2.11", lines);
+    let gist = |row: &Value| json!([row["line"], row["answer"], row["matches"][0]["owner"]["namespace"]]);
+    assert_eq!(
+        Vec::from_iter(ran.json().iter().map(gist)),
+        [json!([1, "exact", "ci"]), json!([3, "none", null]), json!([4, "exact", "shop"])]
+    );
+    assert_eq!(asked_singly.load(Ordering::Relaxed), 1);
+}
+
+#[test]
+fn answers_too_large_to_hold_at_once_still_come_whole_and_in_order() {
+    let owner =
+        json!({"kind": "pod", "namespace": "shop", "name": "cart", "labels": {"a": "b".repeat(1 << 20)}});
+    let script = Script { records: vec![record(json!({"owner": owner}))], ..Script::default() };
+    let asked_singly = script.asked_singly.clone();
+    let ran =
+        Agent::start(script).feed("whois - -o csv", "192.0.2.11:37250 2026-01-06T09:15:00Z\n".repeat(66));
+    let rows = ran.out.lines().skip(1).filter(|row| row.contains(",shop,cart,"));
+    let lines = rows.map(|row| row.split(',').next().unwrap().parse::<usize>().unwrap());
+    assert_eq!((Vec::from_iter(lines), asked_singly.load(Ordering::Relaxed)), (Vec::from_iter(1..=66), 0));
 }

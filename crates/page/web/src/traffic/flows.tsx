@@ -1,18 +1,21 @@
 // The table of flows: added up by their ends and port, or one by one.
 
 import type { JSX } from "preact";
-import { useMemo } from "preact/hooks";
-import type { Connections, Flow, Totals } from "../answers";
+import type { Connections, Flow, Total } from "../answers";
 import { type Pair, useAnswer } from "../ask";
 import { inBrief, number, ownerName, partyName, size, state, text } from "../format";
 import { Failure, Panel } from "../parts/states";
 import { Bar, Choice, type Column, Table } from "../parts/table";
 import type { View } from "../view";
 import { Icon } from "./card";
-import { type End, fullName, GRAPH_FIELDS, type Link, linksOf } from "./graph";
+import { type End, fullName, type Link } from "./graph";
 
 interface Props {
   view: View;
+  /** With their ports. */
+  links?: Link[];
+  /** What is in no link. */
+  left?: Total;
   /** The time and the filters. */
   asked?: Pair[];
   round: number;
@@ -21,17 +24,11 @@ interface Props {
   retry: () => void;
 }
 
-export function Flows({ view, asked, round, isBehind, retry }: Props): JSX.Element {
+export function Flows({ view, links, left, asked, round, isBehind, retry }: Props): JSX.Element {
   const isEach = view.get("rows") === "connections";
   const sort = view.get("sort") ?? (isEach ? "-start" : "-bytes");
-  const summed = useAnswer<Totals>(
-    "totals",
-    asked && !isEach ? [...asked, ["group-by", `${GRAPH_FIELDS},port,proto`]] : undefined,
-    round,
-  );
   const each = useAnswer<Connections>("connections", asked && isEach ? [...asked, ["sort", sort]] : undefined, round);
-  const links = useMemo(() => linksOf(summed.answer?.totals ?? []), [summed.answer]);
-  const { error, isWaiting } = isEach ? each : summed;
+  const { error, isWaiting } = each;
   const rows = (
     <Choice
       label="Rows"
@@ -43,19 +40,18 @@ export function Flows({ view, asked, round, isBehind, retry }: Props): JSX.Eleme
       ]}
     />
   );
-  const left = summed.answer?.totals.find((total) => total.overflow);
   return (
     <Panel title="Flows" isWaiting={isWaiting || isBehind} head={rows}>
       {error && <Failure error={error} retry={retry} />}
-      {left && (
+      {!isEach && left && (
         <p class="note">{size(left.bytes)} is in no row, since there are too many, or its records were evicted.</p>
       )}
-      {summed.answer && (
+      {!isEach && links && (
         <Table label="Flows" columns={linkColumns(view, links[0]?.bytes ?? 0)} rows={links} sort={sort} view={view} />
       )}
       {each.answer && (
         <>
-          <p class={each.answer.stopped_early ? "note" : "foot"}>{listed(each.answer)}</p>
+          <p class="foot">{listed(each.answer)}</p>
           <Table label="Connections" columns={flowColumns(view)} rows={each.answer.records} sort={sort} view={view} />
         </>
       )}
@@ -63,10 +59,8 @@ export function Flows({ view, asked, round, isBehind, retry }: Props): JSX.Eleme
   );
 }
 
-function listed({ records, read, stopped_early }: Connections): string {
-  if (stopped_early)
-    return `Only the ${number(read)} oldest records were read. Choose a shorter time, or add a filter.`;
-  const part = records.length < read ? `The first ${number(records.length)} of ${number(read)} records. ` : "";
+function listed({ records, has_more }: Connections): string {
+  const part = has_more ? `These are the first ${number(records.length)} in this order. ` : "";
   return `${part}Each watched end of a connection has a row.`;
 }
 

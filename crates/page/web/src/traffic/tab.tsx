@@ -12,7 +12,7 @@ import type { View } from "../view";
 import { Chart } from "./chart";
 import { Flows } from "./flows";
 import { fold } from "./fold";
-import { GRAPH_FIELDS, graphOf, type Link, linksOf, throughServices, totalOf } from "./graph";
+import { GRAPH_FIELDS, graphOf, type Link, linksOf, merged, throughServices, totalOf } from "./graph";
 import { TrafficMap } from "./map";
 import { Busiest, Members } from "./side";
 import { minutesOfStep } from "./steps";
@@ -39,23 +39,35 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
   const settled = useMemo(() => round, [period.answer]);
   const asked = period.exactly && [...period.exactly, ...view.filters];
   const by = (fields: string): Pair[] | undefined => asked && [...asked, ["group-by", fields]];
-  const mapped = useAnswer<Totals>("totals", by(GRAPH_FIELDS), settled);
+  // One answer serves the map and the table, unless ports make too many groups, as a scan does.
+  const byPort = useAnswer<Totals>("totals", by(`${GRAPH_FIELDS},port,proto`), settled);
+  const left = byPort.answer?.totals.find((total) => total.overflow);
+  const afterPorts = useMemo(
+    () => ({ asked: byPort.to && [...byPort.to].filter(([key]) => key !== "group-by"), round: settled }),
+    [byPort.answer],
+  );
+  const coarse = useAnswer<Totals>(
+    "totals",
+    left && afterPorts.asked && [...afterPorts.asked, ["group-by", GRAPH_FIELDS]],
+    afterPorts.round,
+  );
+  const mapped = left ? coarse.answer : byPort.answer;
   const series = view.subject.length > 0 ? "workload" : "namespace";
   const timed = useAnswer<Totals>(
     "totals",
     by(`time:${period.answer ? minutesOfStep(period.answer) : 1}m,${series}`),
     settled,
   );
-  // The table asks after the map, since a hub serves only four questions at once.
-  const afterMap = useMemo(
-    () => ({ asked: mapped.to && [...mapped.to].filter(([key]) => key !== "group-by"), round: settled }),
-    [mapped.answer],
+  const rows = useMemo(() => byPort.answer && linksOf(byPort.answer.totals), [byPort.answer]);
+  const links = useMemo(
+    () => merged((left ? linksOf(mapped?.totals ?? []) : (rows ?? [])).map((link) => ({ ...link, port: "" }))),
+    [mapped],
   );
-  const links = useMemo(() => linksOf(mapped.answer?.totals ?? []), [mapped.answer]);
   const known = useMemo(() => namesIn(links), [links]);
 
-  const [error, isWaiting] = [period.error ?? mapped.error, period.isWaiting || mapped.isWaiting];
-  const isEmpty = mapped.answer?.totals.length === 0;
+  const error = period.error ?? byPort.error ?? coarse.error;
+  const isWaiting = period.isWaiting || byPort.isWaiting || coarse.isWaiting;
+  const isEmpty = mapped?.totals.length === 0;
   const timedSpan = { since: timed.to?.get("since") ?? "", until: timed.to?.get("until") ?? "" };
   const measures = (
     <Choice
@@ -88,12 +100,12 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
       <Panel
         title="Map"
         isWaiting={isWaiting}
-        head={mapped.answer && !error && <Summary totals={mapped.answer} links={links} />}
+        head={mapped && !error && <Summary totals={mapped} links={links} />}
       >
         <div class="stage">
           {error && <Failure error={error} retry={refresh} />}
           {isEmpty && !error && <Nothing view={view} period={period} />}
-          {mapped.answer && !isEmpty && !error && <Stage links={links} view={view} />}
+          {mapped && !isEmpty && !error && <Stage links={links} view={view} />}
         </div>
       </Panel>
       {!error && (
@@ -110,10 +122,12 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
               />
             )}
           </div>
-          <Gaps gaps={mapped.answer?.gaps ?? []} />
+          <Gaps gaps={mapped?.gaps ?? []} />
         </Panel>
       )}
-      {!error && !isEmpty && <Flows view={view} {...afterMap} isBehind={isWaiting} retry={refresh} />}
+      {!error && !isEmpty && (
+        <Flows view={view} links={rows} left={left} {...afterPorts} isBehind={isWaiting} retry={refresh} />
+      )}
     </>
   );
 }

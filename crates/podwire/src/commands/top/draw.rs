@@ -3,6 +3,7 @@
 mod table;
 
 use clap::ValueEnum;
+use podwire_api::SourceKind;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
@@ -14,7 +15,6 @@ use super::feed::{Reading, State};
 use super::meter::Traffic;
 use super::view::{Tables, View};
 use crate::args::{TopBy, TopSort};
-use crate::commands::source::SourceKind;
 use crate::output::records::owner_name;
 use crate::output::{describe_scope, or_empty, text};
 use crate::{time, units};

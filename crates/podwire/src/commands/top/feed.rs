@@ -11,7 +11,6 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::meter::Meter;
-use crate::commands::past;
 use crate::time::{self, Clock};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -163,7 +162,7 @@ impl Feed {
 impl Period {
     fn window(&self) -> anyhow::Result<Window> {
         let clock = Clock { now: time::now(), ..self.clock.clone() };
-        past::window(&clock, [&self.since, &self.until], |until| until - Query::DEFAULT_SPAN)
+        time::window(&clock, [&self.since, &self.until], |until| until - Query::DEFAULT_SPAN)
     }
 }
 

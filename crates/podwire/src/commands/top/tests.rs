@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use podwire_api::SourceKind;
 use podwire_model::{Filter, FlowId, Identity, Interval, Kind, Record, Timestamp, Window};
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::{Event, KeyCode};
@@ -10,7 +11,6 @@ use super::feed::{Reading, State};
 use super::meter::{MAX_CONNECTIONS, MAX_CONVERSATIONS, Meter};
 use super::view::{Action, View};
 use crate::args::{TopBy, TopSort};
-use crate::commands::source::SourceKind;
 
 /// Its owner sent 1,000 bytes and got 20,000.
 fn call(id: u64, from: &str, remote: &str) -> Record {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -11,6 +12,7 @@ use podwire_api::ClientError;
 use podwire_model::{Answer, Verdict, When};
 use tokio::time::{Instant, timeout_at};
 
+use super::batches::{Batches, Pending};
 use super::{NEEDS_TIME, data};
 use crate::args::WhoisArgs;
 use crate::commands::Source;
@@ -36,32 +38,38 @@ pub(super) async fn run(
 ) -> anyhow::Result<u8> {
     let Questions { lines, notes } = read(args.file.as_deref(), clock, defaults)?;
     notes.iter().for_each(|note| output::note(note));
-    let (client, within) = (source.client()?, args.within.unwrap_or(When::DEFAULT_WITHIN));
+    let within = args.within.unwrap_or(When::DEFAULT_WITHIN);
+    let mut batches = Batches::new(source.client()?, source.kind(), within, &args.public_address);
     let mut printer = Printer::new(format, within, lines.len())?;
-    let mut started = lines.into_iter().map(|(line, asked)| {
-        let asked = asked.and_then(|asked| match asked.moment.is_none() && source.has_only_the_past() {
-            true => Err(anyhow!(NEEDS_TIME)),
-            false => Ok(asked),
-        });
-        let start = |asked: Asked| {
-            let (client, question, public) =
-                (client.clone(), asked.question(within), args.public_address.clone());
-            (asked, tokio::spawn(async move { super::ask(&client, question, &public).await }))
-        };
-        (line, asked.map(start))
-    });
-    let mut in_flight: VecDeque<_> = started.by_ref().take(IN_FLIGHT).collect();
+    let check = |asked: Asked| match asked.moment.is_none() && source.has_only_the_past() {
+        true => Err(anyhow!(NEEDS_TIME)),
+        false => Ok(asked),
+    };
+    let mut lines: VecDeque<_> =
+        lines.into_iter().map(|(line, asked)| (line, asked.and_then(check))).collect();
     let answer_all = async {
-        while let Some((line, asking)) = in_flight.pop_front() {
-            match asking {
-                Err(mistake) => printer.bad_line(line, &format!("{mistake:#}")),
-                Ok((asked, task)) => match printer.wait_for(task).await?? {
-                    Ok(answer) => printer.answer(line, &asked, &answer)?,
-                    Err(refusal @ ClientError::Refused(_)) => printer.bad_line(line, &refusal.to_string()),
-                    Err(error) => return printer.flush().map_err(Into::into).and(Err(error.into())),
-                },
+        while !lines.is_empty() {
+            let answered = Default::default();
+            let batch = batches.ask(lines.iter().map(|(_, asked)| asked.as_ref().ok()), &answered);
+            let count = printer.wait_for(batch, || answered.get()).await?;
+            let mut started = lines
+                .drain(..count)
+                .map(|(line, asked)| (line, asked.map(|asked| (batches.answer(&asked), asked))));
+            let mut in_flight: VecDeque<_> = started.by_ref().take(IN_FLIGHT).collect();
+            while let Some((line, asking)) = in_flight.pop_front() {
+                match asking {
+                    Err(mistake) => printer.bad_line(line, &format!("{mistake:#}")),
+                    Ok((Pending::Ready(answer), asked)) => printer.answer(line, &asked, &answer)?,
+                    Ok((Pending::Asked(task), asked)) => match printer.wait_for(task, || 0).await?? {
+                        Ok(answer) => printer.answer(line, &asked, &answer)?,
+                        Err(refusal @ ClientError::Refused(_)) => {
+                            printer.bad_line(line, &refusal.to_string())
+                        }
+                        Err(error) => return printer.flush().map_err(Into::into).and(Err(error.into())),
+                    },
+                }
+                in_flight.extend(started.next());
             }
-            in_flight.extend(started.next());
         }
         anyhow::Ok(printer.finish()?)
     };
@@ -128,13 +136,18 @@ impl Printer {
         })
     }
 
-    /// Meanwhile shows the answers so far, and the progress.
-    async fn wait_for<T>(&mut self, mut work: impl Future<Output = T> + Unpin) -> io::Result<T> {
+    /// Meanwhile shows the answers so far, and the progress, which includes the answers that are `held`.
+    async fn wait_for<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+        held: impl Fn() -> usize,
+    ) -> io::Result<T> {
+        let mut work = pin!(work);
         loop {
             if Instant::now() >= self.next_flush {
                 self.flush()?;
-                let done = self.bad_lines + self.verdicts.values().sum::<u64>();
-                progress::show(&format!("{done} of {} questions", self.total));
+                let done = self.bad_lines + self.verdicts.values().sum::<u64>() + held() as u64;
+                progress::show(&format!("{} of {} questions", done.min(self.total as u64), self.total));
                 self.next_flush = Instant::now() + LINGER;
             }
             if let Ok(result) = timeout_at(self.next_flush, &mut work).await {
@@ -150,7 +163,7 @@ impl Printer {
 
     fn answer(&mut self, line: usize, asked: &Asked, answer: &Answer) -> io::Result<()> {
         *self.verdicts.entry(answer.answer).or_default() += 1;
-        if let Some(warning) = super::future_warning(asked, self.within) {
+        if let Some(warning) = asked.future_warning(self.within) {
             output::note(&format!("line {line}: {warning}"));
         }
         self.remark_on(asked, answer);
@@ -213,7 +226,7 @@ impl Printer {
 
 /// One word each, so that `awk` can split the table. `+2` follows the likeliest of three.
 fn answer_cells(asked: &Asked, answer: &Answer) -> [Cell; 4] {
-    let owners = super::by_owner(answer);
+    let owners = answer.by_owner();
     let and_others = |first: String, count: usize| match count {
         0 | 1 => Cell::name(first),
         _ => Cell::name(format!("{first}+{}", count - 1)),

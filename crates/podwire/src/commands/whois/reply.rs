@@ -27,8 +27,8 @@ pub(super) fn write(
     if let Some((_, reason)) = exact.zip(answer.reason.as_ref()) {
         reply.styled_line("note", reason, Style::Doubtful)?;
     }
-    let owners = super::by_owner(answer);
-    let sure_owners = super::sure_owners(answer);
+    let owners = answer.by_owner();
+    let sure_owners = answer.sure_owners();
     let title = |rank: usize, likeliest: &Record| {
         let candidate = if rank > sure_owners { " (candidate)" } else { "" };
         let unconfirmed = if likeliest.unresolved { " (not confirmed)" } else { "" };
@@ -59,7 +59,7 @@ pub(super) fn write(
         reply.headline(&format!("{}, {count}", title(rank, records[0])), Style::Plain)?;
     }
     let mut listed = owners.iter().map(Vec::len).sum::<usize>();
-    for hop in answer.matches.iter().filter(|record| is_short && super::is_hop(answer, record)) {
+    for hop in answer.matches.iter().filter(|record| is_short && answer.is_hop(record)) {
         reply.blank()?;
         reply.headline(&format!("Through the node {}", hop.node), Style::Bold)?;
         in_full(&mut reply, hop, when)?;

@@ -152,6 +152,7 @@ fn every_line_of_a_stream_is_pinned() {
         Event::Record(record),
         Event::Total(totals.finish().next().unwrap()),
         Event::Unplaced(Default::default()),
+        Event::Rows(Default::default()),
         Event::Interval(full::interval()),
         Event::Gap(gap),
         Event::Missed(full::whole(json!({"batches": 1, "intervals": 1}))),
@@ -166,8 +167,9 @@ fn every_line_of_a_stream_is_pinned() {
     let error = serde_json::from_value::<Event>(json!({"unknown": {}})).unwrap_err().to_string();
     assert_eq!(error.split('`').skip(3).step_by(2).count(), lines.len(), "give a line of each kind: {error}");
     let mut pinned = Pinned::default();
-    // Only a hub gets that one, from its agents.
-    let lines = Vec::from_iter(lines.into_iter().filter(|line| line.get("unplaced").is_none()));
+    // Only podwire itself asks for those.
+    let lines =
+        Vec::from_iter(lines.into_iter().filter(|line| line.get("unplaced").or(line.get("rows")).is_none()));
     pinned.add_shape("the lines of /v1/flows and /v1/follow", &lines);
     pinned.check("streams.txt");
 }

@@ -3,12 +3,10 @@
 use anyhow::{Context, anyhow};
 use clap::ValueEnum;
 use podwire_model::{Condition, Filter, Timestamp, Window};
-
-use crate::commands::past;
-use crate::time::{self, Clock, DateOrder, Zone};
+use podwire_report::time::{self, Clock, DateOrder, Zone};
 
 /// Each is taken once, and those that are left are filters.
-pub(crate) struct Parameters(Vec<(String, String)>);
+pub(super) struct Parameters(Vec<(String, String)>);
 
 impl Parameters {
     pub(super) fn read(query: &str) -> Self {
@@ -18,7 +16,7 @@ impl Parameters {
     }
 
     /// An empty field of a form counts as not given.
-    pub(crate) fn take(&mut self, name: &str) -> Option<String> {
+    pub(super) fn take(&mut self, name: &str) -> Option<String> {
         let (_, value) = self.0.extract_if(.., |(key, _)| key == name).last()?;
         Some(value.trim().to_owned()).filter(|value| !value.is_empty())
     }
@@ -41,7 +39,7 @@ impl Parameters {
 
     /// With no `since`, all of history.
     pub(super) fn window(&mut self, clock: &Clock) -> anyhow::Result<Window> {
-        past::window(clock, [&self.take("since"), &self.take("until")], |_| Timestamp::MIN)
+        time::window(clock, [&self.take("since"), &self.take("until")], |_| Timestamp::MIN)
     }
 
     pub(super) fn into_filter(self) -> anyhow::Result<Filter> {

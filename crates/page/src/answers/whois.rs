@@ -3,19 +3,18 @@
 use anyhow::{Context, ensure};
 use podwire_api::Client;
 use podwire_model::When;
+use podwire_report::questions::Asked;
+use podwire_report::time::Clock;
+use podwire_report::{address, units};
 use serde_json::{Value, json};
 
-use super::{by_owner, data, future_warning, sure_owners};
-use crate::commands::ui::Parameters;
-use crate::questions::Asked;
-use crate::time::Clock;
-use crate::{address, args};
+use super::Parameters;
 
 /// How the time is understood, which the page shows while it is typed.
-pub(crate) fn read_time(mut fields: Parameters, clock: &Clock) -> anyhow::Result<Value> {
+pub(super) fn read_time(mut fields: Parameters, clock: &Clock) -> anyhow::Result<Value> {
     let (asked, within) = when(&mut fields, clock)?;
     let moment = asked.moment.as_ref().context("give a time")?;
-    let warnings = [future_warning(&asked, within), moment.recurrence_warning()];
+    let warnings = [asked.future_warning(within), moment.recurrence_warning()];
     Ok(json!({
         "at": moment.at,
         "in_its_zone": moment.written_out(),
@@ -27,7 +26,7 @@ pub(crate) fn read_time(mut fields: Parameters, clock: &Clock) -> anyhow::Result
     }))
 }
 
-pub(crate) async fn answer(
+pub(super) async fn answer(
     mut fields: Parameters,
     clock: &Clock,
     client: &Client,
@@ -40,14 +39,17 @@ pub(crate) async fn answer(
     ensure!(asked.address.or(asked.peer).is_some(), "give our address, theirs or both");
     ensure!(asked.moment.is_some() || is_live, "a history has no live connections: give a time");
     let answer = client.whois(asked.question(within)).await?;
-    let mut shown = json!(data::Json::new(&asked, &answer));
-    shown["owners"] = json!(by_owner(&answer));
-    shown["sure_owners"] = json!(sure_owners(&answer));
+    let mut shown = json!(answer);
+    if let Some(moment) = &asked.moment {
+        shown["at"] = json!(moment.at);
+    }
+    shown["owners"] = json!(answer.by_owner());
+    shown["sure_owners"] = json!(answer.sure_owners());
     Ok(shown)
 }
 
 fn when(fields: &mut Parameters, clock: &Clock) -> anyhow::Result<(Asked, std::time::Duration)> {
     let moment = fields.take("at").map(|at| clock.read(&at)).transpose()?;
-    let within = fields.take("within").map(|text| args::margin(&text)).transpose()?;
+    let within = fields.take("within").map(|text| units::parse_margin(&text)).transpose()?;
     Ok((Asked { address: None, peer: None, proto: None, moment }, within.unwrap_or(When::DEFAULT_WITHIN)))
 }

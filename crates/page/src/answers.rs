@@ -1,28 +1,29 @@
 //! The answers that the page asks for, below `/ui/`. They change with the page, and are no API.
 
-use std::path::Path;
+mod parameters;
+mod whois;
+
 use std::pin::Pin;
 
 use anyhow::{Context, bail};
 use http::request::Parts;
 use http::{Method, StatusCode};
 use podwire_api::serving::{Refused, Response, Site, json};
-use podwire_api::{Client, ClientError};
+use podwire_api::{Client, ClientError, Event, Search, SourceKind};
 use podwire_insight::Covered;
 use podwire_insight::cost::{Bill, Prices};
 use podwire_insight::policy::Edges;
-use podwire_model::{Gap, GroupBy, Timestamp, Window};
+use podwire_model::{Gap, GroupBy, Query, Timestamp, Window};
+use podwire_report::messages::{describe_scope, one_line};
+use podwire_report::time::Clock;
 use serde_json::{Value, json};
 
-use super::{Parameters, connections};
-use crate::commands::past::{self, History};
-use crate::commands::source::SourceKind;
-use crate::commands::{cost, policy, whois};
-use crate::output;
-use crate::time::Clock;
+use self::parameters::Parameters;
+
+const MAX_LISTED: usize = 500;
 
 #[derive(Debug)]
-pub(crate) struct Answers {
+pub struct Answers {
     source: SourceKind,
     clock: Clock,
     prices: Prices,
@@ -30,7 +31,7 @@ pub(crate) struct Answers {
 
 impl Site for Answers {
     fn page(&self) -> Response {
-        podwire_page::page()
+        crate::page()
     }
 
     fn answer<'a>(
@@ -39,14 +40,14 @@ impl Site for Answers {
         client: Client,
     ) -> Pin<Box<dyn Future<Output = Response> + Send + 'a>> {
         Box::pin(async move {
-            podwire_page::private(self.respond(request, client).await.unwrap_or_else(Refused::into_response))
+            crate::private(self.respond(request, client).await.unwrap_or_else(Refused::into_response))
         })
     }
 }
 
 impl Answers {
-    pub(crate) fn new(source: SourceKind, clock: Clock, prices: Option<&Path>) -> anyhow::Result<Self> {
-        Ok(Self { source, clock, prices: prices.map(cost::read_prices).transpose()?.unwrap_or_default() })
+    pub fn new(source: SourceKind, clock: Clock, prices: Prices) -> Self {
+        Self { source, clock, prices }
     }
 
     async fn respond(&self, request: &Parts, client: Client) -> Result<Response, Refused> {
@@ -64,31 +65,31 @@ impl Answers {
             Err(error) if error.is::<ClientError>() => {
                 Err(Refused::new(StatusCode::BAD_GATEWAY, error.to_string()))
             }
-            Err(error) => Err(Refused::new(StatusCode::BAD_REQUEST, crate::one_line(&error))),
+            Err(error) => Err(Refused::new(StatusCode::BAD_REQUEST, one_line(&error))),
         }
     }
 
     async fn find(&self, path: &str, mut asked: Parameters, client: Client) -> anyhow::Result<Option<Value>> {
         let clock = asked.clock(&self.clock)?;
         let window = asked.window(&clock)?;
-        let mut history = History::quiet(client.clone(), window, clock.now);
+        let mut search = Search::new(client.clone(), window);
         let mut answer = match path {
             "/ui/session" => return Ok(Some(self.session())),
             "/ui/window" => return self.window(&client, window, clock.now).await.map(Some),
-            "/ui/time" => return whois::form::read_time(asked, &clock).map(Some),
+            "/ui/time" => return whois::read_time(asked, &clock).map(Some),
             "/ui/whois" => {
-                return whois::form::answer(asked, &clock, &client, self.source.is_live()).await.map(Some);
+                return whois::answer(asked, &clock, &client, self.source.is_live()).await.map(Some);
             }
             "/ui/totals" => {
                 let by = group_by(&mut asked)?;
-                json!({"totals": history.totals(asked.into_filter()?, by).await?})
+                json!({"totals": search.totals(asked.into_filter()?, by).await?})
             }
-            "/ui/connections" => connections::first(asked, &client, window).await?,
-            "/ui/cost" => self.bill(asked, &mut history).await?,
-            "/ui/policy" => policies(asked, &mut history, window).await?,
+            "/ui/connections" => connections(asked, &mut search).await?,
+            "/ui/cost" => self.bill(asked, &mut search).await?,
+            "/ui/policy" => policies(asked, &mut search, clock.now).await?,
             _ => return Ok(None),
         };
-        answer["gaps"] = json!(gaps_in(window, &history));
+        answer["gaps"] = json!(gaps_in(window, &search, clock.now));
         Ok(Some(answer))
     }
 
@@ -102,19 +103,19 @@ impl Answers {
         let coverage = client.coverage(asked).await?;
         let Covered { mut window, gaps } = Covered::new(coverage.window, coverage.gaps, now);
         if asked.since == Timestamp::MIN && self.source == SourceKind::Folder {
-            let end = past::end_of_copy(client).await?.filter(|end| *end > window.since);
+            let end = client.end_of_copy(now).await?.filter(|end| *end > window.since);
             window.until = end.map_or(window.until, |end| end.min(window.until));
         }
         let covered = Covered::new(window, gaps, now);
         Ok(
             json!({"since": window.since, "until": window.until, "gaps": covered.gaps, "share": covered.share(),
-                   "scope": coverage.namespaces.namespaces().as_ref().map(output::describe_scope)}),
+                   "scope": coverage.namespaces.namespaces().as_ref().map(describe_scope)}),
         )
     }
 
-    async fn bill(&self, mut asked: Parameters, history: &mut History) -> anyhow::Result<Value> {
+    async fn bill(&self, mut asked: Parameters, search: &mut Search) -> anyhow::Result<Value> {
         let (mut bill, wider) = Bill::new(&group_by(&mut asked)?, self.prices.clone())?;
-        history.totals(asked.into_filter()?, wider).await?.into_iter().for_each(|total| bill.add(total));
+        search.totals(asked.into_filter()?, wider).await?.into_iter().for_each(|total| bill.add(total));
         let prices = (!self.prices.is_empty())
             .then(|| json!({"currency": self.prices.currency, "unit": self.prices.unit()}));
         Ok(json!({"lines": bill.finish(), "prices": prices}))
@@ -122,8 +123,8 @@ impl Answers {
 }
 
 /// Whole minutes may reach to before the history began, which is no gap in what was asked.
-fn gaps_in(asked: Window, history: &History) -> Vec<Gap> {
-    let Covered { window, gaps } = history.covered();
+fn gaps_in(asked: Window, search: &Search, now: Timestamp) -> Vec<Gap> {
+    let Covered { window, gaps } = Covered::new(search.window, search.gaps.clone(), now);
     Covered::new(asked, gaps, window.until).gaps
 }
 
@@ -131,11 +132,39 @@ fn group_by(asked: &mut Parameters) -> anyhow::Result<GroupBy> {
     asked.take("group-by").unwrap_or_default().parse().context("group-by")
 }
 
-async fn policies(mut asked: Parameters, history: &mut History, window: Window) -> anyhow::Result<Value> {
+/// The first in an order, which is a key with `-` in front for the largest first.
+async fn connections(mut asked: Parameters, search: &mut Search) -> anyhow::Result<Value> {
+    let sort = asked.take("sort").unwrap_or_else(|| "-start".to_owned());
+    let order = if sort.starts_with('-') { sort } else { format!("{sort}:asc") }.parse()?;
+    // One more shows that there are more.
+    let query = Query {
+        filter: asked.into_filter()?,
+        order: Some(order),
+        limit: Some(MAX_LISTED + 1),
+        ..Query::default()
+    };
+    query.check()?;
+    let mut records = Vec::new();
+    let each = |event| {
+        if let Event::Record(record) = event {
+            records.push(record);
+        }
+    };
+    search.ask(query, each).await?;
+    let has_more = records.len() > MAX_LISTED;
+    records.truncate(MAX_LISTED);
+    Ok(json!({"records": records, "has_more": has_more}))
+}
+
+async fn policies(mut asked: Parameters, search: &mut Search, now: Timestamp) -> anyhow::Result<Value> {
+    let window = search.window;
     let Some(namespace) = asked.take("namespace") else { bail!("choose a namespace") };
-    let edges = Edges::new(&namespace, asked.take("unanswered-udp").is_some(), false)?;
-    let edges = policy::gather(edges, history).await?;
-    Ok(match edges.into_policies(!gaps_in(window, history).is_empty()) {
+    let mut edges = Edges::new(&namespace, asked.take("unanswered-udp").is_some(), false)?;
+    search.per_node = true;
+    while let Some((filter, by)) = edges.next_question() {
+        edges.take_answer(search.totals(filter, by).await?);
+    }
+    Ok(match edges.into_policies(!gaps_in(window, search, now).is_empty()) {
         Some(generated) => json!({"yaml": generated.yaml, "warnings": generated.warnings}),
         None => json!({"warnings": []}),
     })
