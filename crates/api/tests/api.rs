@@ -27,6 +27,7 @@ struct Fake {
     records: u64,
     fails: bool,
     given: AtomicU64,
+    begun: AtomicU64,
     finished: AtomicU64,
     batches: broadcast::Receiver<Arc<Batch>>,
 }
@@ -68,6 +69,7 @@ impl Backend for Fake {
         query: &Query,
         each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
     ) -> Result<(), Failure> {
+        self.begun.fetch_add(1, SeqCst);
         let _ = (0..self.records)
             .try_for_each(|_| each(query.select(&record(self.given.fetch_add(1, SeqCst))).as_deref()));
         self.finished.fetch_add(1, SeqCst);
@@ -106,7 +108,14 @@ fn agent(records: u64, fails: bool) -> Agent {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("run/agent.sock");
     let ((batches, receiver), (stop, stopped)) = (broadcast::channel(2), oneshot::channel());
-    let fake = Arc::new(Fake { records, fails, given: 0.into(), finished: 0.into(), batches: receiver });
+    let fake = Arc::new(Fake {
+        records,
+        fails,
+        given: 0.into(),
+        begun: 0.into(),
+        finished: 0.into(),
+        batches: receiver,
+    });
     let serving = tokio::spawn(Server::bind(&socket).unwrap().serve(fake.clone(), stopped));
     Agent { fake, client: Client::new(&socket), socket, batches, stop, serving, _folder: folder }
 }
@@ -338,4 +347,22 @@ async fn a_silent_agent_gets_10_s_and_a_silent_hub_30() {
         assert!(matches!(client.status().await, Err(ClientError::Silent(_))));
         assert_eq!(began.elapsed().as_secs(), seconds);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_third_total_waits_until_one_of_two_ends() {
+    let agent = agent(ENDLESS, false);
+    let mut totals = Vec::new();
+    for running in [1, 2, 2] {
+        let mut events = agent.client.flows(&query(&[], Some("pod"))).await.unwrap();
+        assert!(matches!(events.next().await.unwrap(), Some(Event::Coverage(_))));
+        until(|| agent.fake.begun.load(SeqCst) == running).await;
+        totals.push(events);
+    }
+    // A listing gets its turn on a core beside them.
+    let one = Query { limit: Some(1), ..query(&[], None) };
+    assert_eq!(drain(agent.client.flows(&one).await.unwrap()).await.unwrap().len(), 1);
+    assert_eq!(agent.fake.begun.load(SeqCst), 3);
+    drop(totals.remove(0));
+    until(|| agent.fake.begun.load(SeqCst) == 4).await;
 }

@@ -18,6 +18,8 @@ use crate::sql::Query;
 use crate::storage::Setting;
 
 const MAX_LINE_BYTES: usize = 4 << 20;
+/// The server's default, which a filter with thousands of values passes.
+const USUAL_MAX_QUERY_BYTES: usize = 256 << 10;
 pub(crate) const ACCESS_DENIED: u32 = 497;
 pub(crate) const TIMEOUT_EXCEEDED: u32 = 159;
 /// The user is `readonly = 1`, or a setting has a constraint.
@@ -98,7 +100,8 @@ impl Server {
     pub(crate) async fn select(&self, query: &Query) -> Result<Rows<'_>, Failure> {
         let mut plain: Vec<_> = query.parameters().collect();
         plain.extend(query.needs_database.then(|| ("database", self.database())));
-        let text = Bytes::from(format!("{} FORMAT JSONCompactEachRow", query.text));
+        let text = Bytes::from(format!("{} FORMAT JSONCompactEachRow", query.statement()));
+        plain.extend((text.len() >= USUAL_MAX_QUERY_BYTES).then_some(("max_query_size", "67108864")));
         let rows = |reply| Rows { server: self, reply, unread: BytesMut::new() };
         if !self.does_without.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)) {
             let reply = self.post(&[&plain[..], &self.read_settings].concat(), text.clone(), false).await;

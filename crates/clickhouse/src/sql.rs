@@ -3,6 +3,7 @@
 //! Each of these mirrors code in `podwire_model`, and the tests hold the two to the same answers.
 
 pub(crate) mod filter;
+mod list;
 pub(crate) mod order;
 pub(crate) mod scope;
 pub(crate) mod share;
@@ -21,11 +22,13 @@ pub(crate) struct Query {
     pub(crate) needs_database: bool,
     /// By their names in the URL, and escaped as in the TabSeparated format.
     parameters: Vec<(String, String)>,
+    /// Those that are too long for a URL: values in hex, with commas between them.
+    lists: Vec<String>,
 }
 
 impl Default for Query {
     fn default() -> Self {
-        Self { text: String::new(), needs_database: true, parameters: Vec::new() }
+        Self { text: String::new(), needs_database: true, parameters: Vec::new(), lists: Vec::new() }
     }
 }
 
@@ -45,6 +48,27 @@ impl Query {
     pub(crate) fn texts(&mut self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
         let quoted: Vec<_> = texts.into_iter().map(|text| format!("'{}'", escaped(text.as_ref()))).collect();
         self.add("Array(String)", format!("[{}]", quoted.join(",")))
+    }
+
+    /// A table whose one column is `value`.
+    pub(crate) fn list(&mut self, values: impl IntoIterator<Item = Vec<u8>>) -> String {
+        let hex = |value: Vec<u8>| {
+            let digits = value.into_iter().flat_map(|byte| [byte >> 4, byte & 15]);
+            String::from_iter(digits.filter_map(|digit| char::from_digit(digit.into(), 16)))
+        };
+        let list = Vec::from_iter(values.into_iter().map(hex)).join(",");
+        let place = self.lists.iter().position(|known| *known == list).unwrap_or(self.lists.len());
+        self.lists.extend((place == self.lists.len()).then_some(list));
+        format!("list{place}")
+    }
+
+    /// The text, after its lists.
+    pub(crate) fn statement(&self) -> String {
+        let lists = self.lists.iter().enumerate().map(|(place, list)| {
+            let lead = if place == 0 { "WITH" } else { "," };
+            format!("{lead} list{place} AS (SELECT unhex(arrayJoin(splitByChar(',', '{list}'))) AS value) ")
+        });
+        String::from_iter(lists) + &self.text
     }
 
     pub(crate) fn number(&mut self, number: impl Into<u64>) -> String {

@@ -212,12 +212,26 @@ pub(crate) struct FlowsArgs {
     pub(crate) follow: bool,
     #[arg(long, value_name = "FIELD,...", help = group_by_help())]
     pub(crate) group_by: Vec<String>,
+    /// Count the different peers or ports of each total, or both: peers,ports
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',')]
+    pub(crate) distinct: Vec<podwire_model::Distinct>,
+    /// Order the rows by bytes, sent, received or packets; records also by start, end, duration, owner, process, remote
+    /// or state; totals also by connections, peers, ports or one of their fields. Amounts come largest first
+    #[arg(long, value_name = "KEY[:asc|:desc]", allow_hyphen_values = true)]
+    pub(crate) sort: Option<podwire_model::Order>,
+    /// Print only the first rows
+    #[arg(long, value_name = "ROWS", value_parser = rows)]
+    pub(crate) limit: Option<usize>,
     #[command(flatten)]
     pub(crate) reading: Reading,
     #[command(flatten)]
     pub(crate) filters: Filters,
     #[command(flatten)]
     pub(crate) hub: HubAccess,
+}
+
+fn rows(text: &str) -> Result<usize, podwire_model::ParseError> {
+    text.trim().parse().map_err(|_| podwire_model::ParseError::new(text, "a number of rows, such as 10"))
 }
 
 fn group_by_help() -> String {

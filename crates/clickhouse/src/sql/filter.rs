@@ -3,7 +3,7 @@
 use podwire_model::{Clause, Condition, Filter, Kind, LabelTest, Side, Test};
 
 use super::view::{End, HAS_PORTS, Party, View};
-use super::{Query, all, any};
+use super::{Query, all, any, list};
 
 /// One end of a connection.
 struct Place<'a> {
@@ -48,9 +48,9 @@ fn holds(clause: &Clause, view: &View, place: &Place, query: &mut Query) -> Stri
         (Side::From, true) | (Side::To, false) => Some(format!("{direction} IN ('out', 'forward')")),
         (Side::From, false) | (Side::To, true) => Some(format!("{direction} = 'in'")),
     };
-    all(side
-        .into_iter()
-        .chain([any(clause.conditions().iter().map(|condition| test(condition, view, place, query)))]))
+    let (listed, rest) = list::look_up(clause, view, place.party, &place.addresses, query);
+    let tests = rest.into_iter().map(|condition| test(condition, view, place, query));
+    all(side.into_iter().chain([any(tests.chain(listed))]))
 }
 
 fn test(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {

@@ -1,6 +1,7 @@
 //! One suite of queries, put to each node's SQLite and to ClickHouse.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use fastrand::Rng;
 use podwire_clickhouse::Archive;
 use podwire_export::now;
 use podwire_model::{
-    Attribute, Change, Distinct, Endpoint, Field, Filter, Gap, GroupBy, PublicAddress, Query, Question,
-    Ranking, Reach, Record, Scope, Timestamp, Totals, Verdict, When, Window,
+    Attribute, Change, Condition, Distinct, Endpoint, Field, Filter, Gap, GroupBy, PublicAddress, Query,
+    Question, Ranking, Reach, Record, Scope, Timestamp, Totals, Verdict, When, Window,
 };
 
 use crate::made_up::{self, NODES, ODD, address_of};
@@ -84,6 +85,25 @@ fn stored(nodes: &[Node], window: Window) -> Vec<Record> {
     records
 }
 
+/// With more values for each flag, which match nothing.
+fn padded(filter: &Filter, count: u32) -> Filter {
+    let mut padded = filter.clone();
+    for (clause, number) in filter.clauses().iter().flat_map(|it| (0..count).map(move |number| (it, number)))
+    {
+        let value = match clause.subject().0 {
+            Attribute::Label
+            | Attribute::Proto
+            | Attribute::Direction
+            | Attribute::Outcome
+            | Attribute::Kind => continue,
+            Attribute::Ip => format!("{}/{}", Ipv4Addr::from(0x6400_0000 + number * 4), 30 + number % 3),
+            _ => (10_000 + number).to_string(),
+        };
+        padded.add(Condition::from_pair(&clause.conditions()[0].key(), &value).unwrap());
+    }
+    padded
+}
+
 async fn list(archive: &Archive, query: &Query) -> Vec<Record> {
     let (mut listing, mut listed) = (archive.flows(query).await.unwrap(), Vec::new());
     while let Some(record) = listing.next().await.unwrap() {
@@ -110,6 +130,7 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
         let conditions = conditions.trim().split('&').filter(|it| !it.is_empty());
         let filter =
             Filter::from(conditions.map(|it| it.replace("ODD", ODD).parse().unwrap()).collect::<Vec<_>>());
+        let known = attributes.len();
         attributes.extend(filter.conditions().map(|condition| condition.subject().0));
         let since = began + seconds(random.u64(..HOURS * 3600 - 5000));
         let window = archive
@@ -138,7 +159,16 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
             .for_each(|(listed, expected)| assert_eq!(listed, expected, "{filter:?} {window:?}"));
         assert_eq!(listed.len(), expected.len(), "{filter:?}");
 
-        if nth % 2 == 0 || podwire_lab::full() {
+        // The longest is past the size of statement that the server takes by default.
+        let padded = Query { filter: padded(&filter, if nth == 14 { 6000 } else { 10 }), ..query.clone() };
+        if padded != query && (attributes.len() > known || nth == 14 || podwire_lab::full()) {
+            let mut listed = list(archive, &padded).await;
+            listed.sort_by_key(|it| (it.node.clone(), it.id));
+            assert!(listed == expected, "{filter:?} as a long list");
+        }
+        let query = if nth == 3 { padded } else { query };
+
+        if nth % 3 == 1 || podwire_lab::full() {
             let sorted =
                 Query { order: orders.next().unwrap().parse().ok(), limit: Some(7), ..query.clone() };
             let mut ranking = Ranking::new(&sorted);

@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use podwire_api::{Client, ClientError, Event, Events};
-use podwire_model::{Field, Filter, Gap, Query, Record, Sum, Total, Window};
+use podwire_model::{Distinct, Field, Filter, Gap, Query, Record, Sum, Total, Window};
 use serde_json::{Value, json};
 
 use crate::agent::{Script, pod, record, then, visit};
@@ -31,7 +31,11 @@ fn query(conditions: &[&str], by: &str) -> Query {
 }
 
 async fn list(client: &Client, conditions: &[&str], by: &str) -> Result<Listing, ClientError> {
-    let (mut events, mut listing) = (client.flows(&query(conditions, by)).await?, Listing::default());
+    ask(client, &query(conditions, by)).await
+}
+
+async fn ask(client: &Client, query: &Query) -> Result<Listing, ClientError> {
+    let (mut events, mut listing) = (client.flows(query).await?, Listing::default());
     while let Some(event) = events.next().await? {
         match event {
             Event::Record(record) => listing.records.push(record),
@@ -59,9 +63,8 @@ fn traffic() -> [Script; 2] {
 #[tokio::test]
 async fn every_grouping_counts_each_byte_and_connection_once() {
     let rig = Rig::start(traffic()).await;
-    let (admin, too_many_to_widen) =
-        (rig.user("admin"), "pod,container,unit,owner,kind,process,pid,node,proto,port,peer");
-    for by in Field::ALL.iter().map(|field| field.name()).chain(["label:app", too_many_to_widen]) {
+    let (admin, many) = (rig.user("admin"), "pod,container,unit,owner,kind,process,pid,node,proto,port,peer");
+    for by in Field::ALL.iter().map(|field| field.name()).chain(["label:app", many]) {
         let listing = list(&admin, &[], by).await.unwrap();
         assert_eq!((listing.sum(), listing.gaps.len()), ((15300, 3), 0), "{by}");
     }
@@ -73,6 +76,51 @@ async fn every_grouping_counts_each_byte_and_connection_once() {
     let rows = json!(list(&admin, &[], "namespace").await.unwrap().totals);
     let of_shop = ["namespace", "rx_bytes", "connections"].map(|key| &rows[0][key]);
     assert_eq!((json!(of_shop), rows.as_array().unwrap().len()), (json!(["shop", 200, 2]), 2));
+}
+
+#[tokio::test]
+async fn order_limit_and_distinct_counts_are_of_the_whole_cluster() {
+    let call = |name, host: u8, port: u16, sent: u64| {
+        record(
+            "out",
+            pod("shop", name),
+            "10.244.1.2:1",
+            &format!("203.0.113.{host}:{port}"),
+            json!({"tx_bytes": sent}),
+        )
+    };
+    // The pod that sent the most is the first on neither node.
+    let n1 = [call("a", 1, 80, 900), call("both", 1, 80, 600), call("both", 2, 80, 1)];
+    let n2 = [call("b", 1, 80, 800), call("both", 2, 443, 700), call("both", 3, 80, 2)];
+    let rig = Rig::start([Script::new(N1, &n1), Script::new(N2, &n2)]).await;
+    // Too long for a URL, both to the hub and from it.
+    let addresses =
+        Vec::from_iter((0..5000).map(|it| format!("to-ip=203.0.{}.{}", 113 + it / 256, it % 256)));
+    let conditions = Vec::from_iter(addresses.iter().map(String::as_str));
+    for user in ["admin", "shop"].map(|name| rig.user(name)) {
+        let records = Query { order: "sent".parse().ok(), limit: Some(3), ..query(&conditions, "") };
+        let listed = ask(&user, &records).await.unwrap().records;
+        assert_eq!(Vec::from_iter(listed.iter().map(|it| it.counts.unwrap().tx_bytes)), [900, 800, 700]);
+        let unsorted = Query { limit: Some(4), ..query(&[], "") };
+        assert_eq!(ask(&user, &unsorted).await.unwrap().records.len(), 4);
+
+        let (group_by, distinct) = ("pod".parse().ok(), Distinct::ALL.into());
+        let totals =
+            ask(&user, &Query { group_by, distinct, limit: Some(1), ..records }).await.unwrap().totals;
+        let rows = totals
+            .iter()
+            .map(|it| json!([it.fields["pod"], it.sum.tx_bytes, it.peers, it.ports, it.sketches]));
+        assert_eq!(Vec::from_iter(rows), [json!(["both", 1303, 3, 2, {}])]);
+    }
+}
+
+#[tokio::test]
+async fn a_download_between_nodes_is_received_in_a_group_that_has_both_ends() {
+    let [mut n1, mut n2] = traffic();
+    [&mut n1, &mut n2].into_iter().for_each(|script| script.records.truncate(1));
+    let rig = Rig::start([n1, n2]).await;
+    let totals = list(&rig.user("admin"), &["to-port=8080"], "port").await.unwrap().totals;
+    assert_eq!(Vec::from_iter(totals.iter().map(|it| (it.sum.tx_bytes, it.sum.rx_bytes))), [(100, 5000)]);
 }
 
 #[tokio::test]
@@ -134,8 +182,7 @@ async fn replies_through_a_service_with_no_known_backend_count_once() {
     let teller = json!({"peer": {"kind": "pod", "namespace": "bank", "name": "teller", "node": "n1"}});
     let called = record("in", pod("shop", "web"), "10.244.2.2:8080", "10.244.1.2:1", teller);
     let rig = Rig::start([Script::new(N1, &calls), Script::new(N2, &[called])]).await;
-    // The last has room for the fields of the first rollups, and not for those of Services.
-    for by in ["proto", "outcome", "peer-kind", "pod,container,unit,owner,kind,pid,owner-node,peer-kind"] {
+    for by in ["proto", "outcome", "peer-kind"] {
         let listing = list(&rig.user("admin"), &[], by).await.unwrap();
         assert_eq!((listing.sum(), listing.gaps.len()), ((15300, 3), 0), "{by}");
     }

@@ -1,5 +1,7 @@
 //! The filter flags. They are built by hand because `--not` depends on their order.
 
+mod values;
+
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches};
 use podwire_model::{Attribute, Condition, Filter, Side};
@@ -44,7 +46,9 @@ impl FromArgMatches for Filters {
                 }
             }
         }
-        Ok(Self(all.into()))
+        let filter = Filter::from(all);
+        filter.check().map_err(|error| Error::raw(ErrorKind::Format, error))?;
+        Ok(Self(filter))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
@@ -61,7 +65,7 @@ fn flag(attribute: Attribute, side: Side) -> Arg {
     let arg = Arg::new(attribute.flag(side))
         .long(attribute.flag(side))
         .value_name(value_name)
-        .value_parser(move |text: &str| Condition::list(&attribute.flag(side), text));
+        .value_parser(move |text: &str| values::read(attribute, side, text));
     match (side, attribute) {
         (Side::From, _) => arg.help("  at the end that began the connection"),
         (Side::To, _) => arg.help("  at the end that accepted it"),
@@ -82,8 +86,11 @@ fn describe(attribute: Attribute) -> (&'static str, &'static str) {
         Attribute::Service => ("[NS/]NAME", "A Service"),
         Attribute::Fqdn => ("PATTERN", "The DNS name that was asked for, such as *.example.com"),
         Attribute::Label => ("SELECTOR", "A Kubernetes label selector"),
-        Attribute::Ip => ("ADDR[/LEN]", "An address or range, before or after NAT"),
-        Attribute::Port => ("PORT", "A port, before or after NAT"),
+        Attribute::Ip => (
+            "ADDR[/LEN]",
+            "An address or range, before or after NAT. Any filter takes @FILE, a list of values",
+        ),
+        Attribute::Port => ("PORT[-PORT]", "A port or range, before or after NAT"),
         Attribute::Proto => ("PROTO", "tcp, udp, icmp, or another name or number"),
         Attribute::Direction => ("DIRECTION", "out, in, forward or unknown"),
         Attribute::Outcome => ("OUTCOME", "established, refused or no-reply"),

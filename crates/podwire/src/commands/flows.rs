@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use podwire_api::{Event, Events, Missed};
 use podwire_model::{
-    Attribute, Clause, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total, Totals,
+    Attribute, Clause, Distinct, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total, Totals,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -31,6 +31,10 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         "-f cannot go with --group-by: totals need a window, such as --since 5m"
     );
     ensure!(
+        args.sort.is_none() && args.limit.is_none() && args.distinct.is_empty(),
+        "-f cannot go with --sort, --limit or --distinct: they need a window, such as --since 5m"
+    );
+    ensure!(
         args.since.is_none() && args.until.is_none(),
         "-f cannot go with --since or --until: it starts now; leave out -f to see the history"
     );
@@ -52,7 +56,23 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         time::window(&args.reading.clock(), [&args.since, &args.until], |until| until - Query::DEFAULT_SPAN)?;
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
-    let query = Query { filter: args.filters.0.clone(), group_by, ..Query::new(window) };
+    let order = args.sort.clone();
+    // To sort by a distinct count is to ask for it.
+    let sorted = order.as_ref().and_then(|order| order.key().parse().ok()).filter(|_| group_by.is_some());
+    let distinct = Distinct::ALL
+        .iter()
+        .copied()
+        .filter(|it| args.distinct.contains(it) || sorted == Some(*it))
+        .collect();
+    let query = Query {
+        filter: args.filters.0.clone(),
+        group_by,
+        distinct,
+        order,
+        limit: args.limit,
+        ..Query::new(window)
+    };
+    query.check()?;
     let client = source.client()?;
     let events = match format {
         Format::Table => progress::while_searching(client.flows(&query)).await?,
@@ -64,9 +84,11 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         None => Printer::new(format, records::record_columns(rows), records::record_titles(), Vec::new()),
         Some(keys) => {
             let header = keys.clone().into_iter().chain(records::titles(TOTAL_CSV));
-            Printer::new(format, records::total_columns(&keys), header, keys)
+            let header = header.chain(records::distinct_titles(&query.distinct));
+            Printer::new(format, records::total_columns(&keys, &query.distinct), header, keys)
         }
     }?;
+    printer.distinct.clone_from(&query.distinct);
     printer.shows_dates = rows == Rows::Past;
     printer.print_all(events).await?;
     if !printer.has_rows {
@@ -89,6 +111,7 @@ struct Printer {
     csv: Renderer,
     /// The fields of a total.
     keys: Vec<String>,
+    distinct: Vec<Distinct>,
     has_rows: bool,
     shows_dates: bool,
     /// When the search began, while its silences are still to be explained.
@@ -112,6 +135,7 @@ impl Printer {
             table: Table::new(columns),
             csv: Renderer::new(Syntax::Csv),
             keys,
+            distinct: Vec::new(),
             has_rows: false,
             shows_dates: false,
             searching: None,
@@ -203,11 +227,14 @@ impl Printer {
             ))?;
         }
         match self.format {
-            Format::Table => self.table.push(records::total_cells(total, &self.keys), &mut self.out),
+            Format::Table => {
+                self.table.push(records::total_cells(total, &self.keys, &self.distinct), &mut self.out)
+            }
             Format::Json => self.out.json(total),
             Format::Csv => {
                 let fields = self.keys.iter().map(|key| output::or_empty(total.fields.get(key)));
-                self.out.csv(fields.chain(records::values(TOTAL_CSV, total)))
+                let distinct = records::distinct_values(total, &self.distinct);
+                self.out.csv(fields.chain(records::values(TOTAL_CSV, total)).chain(distinct))
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use podwire_model::export::Export;
-use podwire_model::{Counts, Direction, FieldValue, Interval, Outcome, Party, Record, Total};
+use podwire_model::{Counts, Direction, Distinct, FieldValue, Interval, Outcome, Party, Record, Total};
 
 use super::Need::{Always, Extra, Wanted};
 use super::{Cell, Column, Style, or_empty};
@@ -113,7 +113,17 @@ pub(crate) fn short_name(party: &Party) -> String {
     }
 }
 
-pub(crate) fn total_columns(keys: &[String]) -> Vec<Column> {
+/// The CSV columns that follow [`TOTAL_CSV`].
+pub(crate) fn distinct_titles(distinct: &[Distinct]) -> impl Iterator<Item = String> {
+    distinct.iter().map(Distinct::to_string).chain(distinct.first().map(|_| "estimated".to_owned()))
+}
+
+pub(crate) fn distinct_values(total: &Total, distinct: &[Distinct]) -> impl Iterator<Item = String> {
+    let counts = distinct.iter().map(|which| or_empty(total.distinct(*which)));
+    counts.chain(distinct.first().map(|_| total.estimated.to_string()))
+}
+
+pub(crate) fn total_columns(keys: &[String], distinct: &[Distinct]) -> Vec<Column> {
     let fields = keys.iter().map(|key| Column::new(&key.to_uppercase().replace('_', "-"), Always));
     let sums = [
         ("BYTES", Always),
@@ -122,10 +132,11 @@ pub(crate) fn total_columns(keys: &[String]) -> Vec<Column> {
         ("PACKETS", Extra(1)),
         ("CONNS", Wanted(1)),
     ];
-    fields.chain(sums.map(|(title, need)| Column::new(title, need).numbers())).collect()
+    let distinct = distinct.iter().map(|which| Column::new(&which.name().to_uppercase(), Always).numbers());
+    fields.chain(sums.map(|(title, need)| Column::new(title, need).numbers())).chain(distinct).collect()
 }
 
-pub(crate) fn total_cells(total: &Total, keys: &[String]) -> Vec<Cell> {
+pub(crate) fn total_cells(total: &Total, keys: &[String], distinct: &[Distinct]) -> Vec<Cell> {
     let fields = keys.iter().map(|key| match total.fields.get(key) {
         Some(FieldValue::Text(name)) if name.parse::<IpAddr>().is_err() => Cell::name(name),
         None if total.overflow => Cell::whole("(others)"),
@@ -133,5 +144,8 @@ pub(crate) fn total_cells(total: &Total, keys: &[String]) -> Vec<Cell> {
     });
     let sum = total.sum;
     let sizes = [sum.bytes, sum.tx_bytes, sum.rx_bytes].map(units::size).map(Cell::whole);
-    fields.chain(sizes).chain([sum.packets, sum.connections].map(Cell::whole)).collect()
+    let about = if total.estimated { "~" } else { "" };
+    let count = |which: &Distinct| or_empty(total.distinct(*which).map(|count| format!("{about}{count}")));
+    let counts = [sum.packets, sum.connections].map(Cell::whole).into_iter();
+    fields.chain(sizes).chain(counts).chain(distinct.iter().map(count).map(Cell::whole)).collect()
 }

@@ -1,11 +1,12 @@
 //! `podwire flows`, into a pipe.
 
 use std::io::{BufRead, BufReader, Read};
+use std::net::Ipv4Addr;
 use std::process::{Child, Stdio};
 
 use serde_json::json;
 
-use crate::agent::{Agent, Script, record, three_records};
+use crate::agent::{Agent, Ran, Script, record, three_records};
 
 fn spawn(agent: &Agent, line: &str) -> Child {
     agent.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
@@ -138,4 +139,61 @@ fn a_follower_fails_when_the_agent_dies() {
     agent.runtime = None;
     let (code, err) = finish(child);
     assert!(code == Some(2) && err.contains("was cut short"), "{err}");
+}
+
+fn ids(ran: &Ran) -> String {
+    assert_eq!(ran.code, 0, "{ran:?}");
+    Vec::from_iter(ran.json().iter().map(|row| row["id"].as_str().unwrap().trim_start_matches('0'))).join(" ")
+}
+
+#[test]
+fn rows_are_sorted_and_limited() {
+    let agent = Agent::with(three_records());
+    for (flags, expected) in [
+        ("--sort bytes", "a3 a1 a2"),
+        ("--sort received:asc --limit 2", "a2 a1"),
+        ("--limit 1 --to-port 1-100", "a2"),
+    ] {
+        assert_eq!(ids(&agent.run(&format!("-o json flows {flags}"))), expected, "{flags}");
+    }
+    assert_eq!(
+        agent.run("flows --group-by namespace --sort ports --distinct peers --limit 1 -o csv").out,
+        "namespace,bytes,packets,tx_bytes,rx_bytes,tx_packets,rx_packets,connections,overflow,peers,ports,estimated\n\
+         shop,56151,122,3680,52471,42,80,2,false,2,2,false\n"
+    );
+    for (flags, told) in [
+        ("--sort size", "use one of bytes, sent"),
+        ("--group-by pod --sort start", "connections, namespace, pod"),
+        ("--distinct peers", "add --group-by"),
+        ("--limit 0", "at least 1"),
+        ("-f --limit 3", "need a window"),
+    ] {
+        let ran = agent.run(&format!("flows {flags}"));
+        assert!(ran.code == 2 && ran.err.contains(told), "{flags}: {ran:?}");
+    }
+}
+
+#[test]
+fn a_filter_takes_its_values_from_a_file() {
+    let agent = Agent::with(three_records());
+    let many = |count: u32| {
+        String::from_iter((0..count).map(|it| format!("{}\n", Ipv4Addr::from(0x6400_0000 + it))))
+    };
+    for (flags, file, expected) in [
+        ("--ip @-", "\u{feff}# servers\r\n\r\n\"10.96.0.0/24\" ; SBL1\r\n203.0.113.5,\r\n".to_owned(), "a2"),
+        ("--not --to-port @-", "22, 440-450".to_owned(), "a2"),
+        ("--label @-", "app in (cart, web),!tier\n".to_owned(), "a1 a2"),
+        ("--ip @-", many(49_999) + "10.96.0.10", "a2"),
+    ] {
+        assert_eq!(ids(&agent.feed(&format!("-o json flows {flags}"), file)), expected, "{flags}");
+    }
+    for (file, told) in [
+        ("10.0.0.1\nweb\n".to_owned(), "-:2: \"web\" is not an address"),
+        ("10.0.0.1\n10.0.0.2,10.0.0.3\n".to_owned(), "-:2: a line has several values"),
+        ("# none yet\n".to_owned(), "has no value"),
+        (many(50_001), "at most 50000 filter values"),
+    ] {
+        let ran = agent.feed("flows --ip @-", file);
+        assert!(ran.code == 2 && ran.err.contains(told), "{ran:?}");
+    }
 }

@@ -36,6 +36,7 @@ fn json_and_csv_are_pinned() {
     add("flows", "");
     add("flows -f", "");
     add("flows --group-by label:KEY,time:1h", "");
+    add("flows --group-by pod --distinct peers,ports", "");
     for field in Field::ALL {
         add(&format!("flows --group-by {field}"), "");
     }
