@@ -73,13 +73,17 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
     output.flush();
     let query = Query { window, ..query };
     let gathers = query.group_by.is_some() || query.order.is_some();
-    let _room =
+    // It is given up before the rows are sent, so that a pager holds up no other query.
+    let room =
         gathers.then(|| output.wait_for(&output.capacity.gathering).ok_or(Failure::Busy)).transpose()?;
     if query.group_by.is_some() {
         let mut totals = backend.totals(&query, &mut || output.keep_up())?;
         let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
-        output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.finish().map(Event::Total)));
+        let totals = totals.finish();
+        drop(room);
+        output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.map(Event::Total)));
     } else if let Some(newest) = newest(backend, &query, output)? {
+        drop(room);
         output.push_all(newest.into_iter().map(Event::Record));
     } else {
         let mut ranking = Ranking::new(&query);
@@ -89,6 +93,7 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
             }
             if ranking.is_done() { ControlFlow::Break(()) } else { output.keep_up() }
         })?;
+        drop(room);
         output.push_all(ranking.finish()?.map(Event::Record));
     }
     // The search itself may have come upon damage.

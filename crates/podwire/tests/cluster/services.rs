@@ -111,6 +111,9 @@ fn bytes_through_a_service_count_once_in_every_grouping(shop: &Shop) {
         assert_eq!((sum(&rows, "bytes"), sum(&rows, "connections")), (up + down, 2), "{filter:?}: {rows:?}");
     }
 
+    let rows = shop.hub.flows(&["--to-service", "shop/bulk", "--group-by", "service"]);
+    assert_eq!((sum(&rows, "tx_bytes"), sum(&rows, "rx_bytes")), (up, down), "{rows:?}");
+
     // Asked alone, an agent is the only witness within reach, and counts both ways.
     let alone = shop.n1.flows(&["--port", &port, "--group-by", "node"]);
     assert_eq!(sum(&alone, "bytes"), up + down, "{alone:?}");

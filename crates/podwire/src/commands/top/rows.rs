@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use podwire_model::{Direction, Filter, Party, Query, Record};
+use podwire_model::{Direction, Filter, Party, Query, Record, Scope};
 
 use super::meter::{Conversation, Meter, Traffic};
 use crate::args::{TopBy, TopSort};
@@ -50,17 +50,16 @@ impl Tally<'_> {
 
     fn add_up(&self, name_of: impl Fn(&Record) -> Option<String>) -> Vec<Row> {
         // The other end counts its own bytes only if its node is heard from, and the user may see its namespace.
-        let query = Query {
-            reach: self.meter.conversations().map(|it| &it.all.record.node).collect(),
-            scope: self.meter.namespaces.clone().into(),
-            ..Query::default()
-        };
+        let reach = self.meter.conversations().map(|it| &it.all.record.node).collect();
+        let (query, scope) =
+            (Query { reach, ..Query::default() }, Scope::from(self.meter.namespaces.clone()));
         let mut groups = HashMap::<String, Traffic>::new();
         for series in self.meter.conversations().map(|it| &it.all) {
-            // The series has passed the filter, though its record may no longer have all that the filter looks at.
-            let is_own =
-                |end: &Record| (end.direction, end.local) == (series.record.direction, series.record.local);
-            let wanted = |end: &Record| name_of(end).is_some() && (is_own(end) || self.filter.matches(end));
+            // The series was selected at its source, and its record may no longer have all that the filter looks at.
+            let is_selected = |end: &Record| {
+                std::ptr::eq(end, &series.record) || scope.owns(end) && self.filter.matches(end)
+            };
+            let wanted = |end: &Record| name_of(end).is_some() && is_selected(end);
             let Some((counted, rate)) =
                 query.count_among(&series.record, wanted).zip(self.meter.rate(series))
             else {
