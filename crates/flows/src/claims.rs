@@ -31,7 +31,7 @@ impl Tracker {
 
     /// Gives a flow an entry's translation, and keeps the entry for as long as the flow is open.
     pub(crate) fn claim(&mut self, key: FlowKey, claim: Claim, now: Clock) {
-        self.watch_sends(key, claim);
+        self.unseen_sends.watch(&mut self.flows, &self.nat, &self.addresses, key, claim);
         let (Some(flow), Some(entry)) = (self.flows.get(key), self.nat.get_mut(claim.id)) else { return };
         entry.holders += 1;
         let (is_socket, basis, before) = (flow.witness.is_socket(), flow.path.basis, flow.translated_tuple());
@@ -123,7 +123,7 @@ impl Tracker {
             let end = tracked.end_mut(claim.side);
             end.has_socket = true;
             let stand_in = end.stand_in.take();
-            self.give_up(stand_in);
+            self.flows.give_up(stand_in);
         }
     }
 }

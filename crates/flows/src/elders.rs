@@ -138,7 +138,7 @@ impl Tracker {
             !exists && flow.last < began.monotonic
         });
         for key in vanished.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.give_up(Some(key));
+            self.flows.give_up(Some(key));
         }
         self.elders.sockets.retain(|cookie, _| cookies.contains(cookie));
     }

@@ -7,7 +7,7 @@ use podwire_directory::Directory;
 use podwire_model::{Change, Clock, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
 
 use crate::flow::{Closing, Flow, Witness};
-use crate::naming::TENTATIVE;
+use crate::naming::{Round, TENTATIVE};
 use crate::nat::Tracked;
 use crate::table::FlowKey;
 use crate::{Settings, Tracker};
@@ -59,10 +59,10 @@ impl Tracker {
     pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
         self.active.clear();
         self.check_the_wire(now);
-        self.count_unseen_sends();
+        self.unseen_sends.count(&mut self.flows, &self.nat);
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
-            changes: self.take_ended(now),
+            changes: self.namer.with_corrections(self.elders.take_ended(now), now),
             gaps: std::mem::take(&mut self.gaps),
             intervals: Vec::new(),
         };
@@ -80,11 +80,12 @@ impl Tracker {
             });
         }
 
-        self.reweigh_doubts();
+        self.trust.reweigh_doubts(&mut self.flows, &self.addresses);
 
         let mut busy = self.flows.take_busy();
-        busy.iter().for_each(|key| self.name_owner(*key, directory, now));
-        busy.iter().for_each(|key| self.name_peer(*key, directory, now));
+        let is_crowded = self.flows.len() > self.settings.max_connections / 2;
+        let round = Round { directory, dns: &self.dns, addresses: &self.addresses, is_crowded, now };
+        self.namer.name(&mut self.flows, &busy, &round);
         busy.append(&mut self.flows.take_busy());
         for key in busy {
             self.weigh_doubts(key);
@@ -141,7 +142,7 @@ impl Tracker {
                 tracked.lost_its_record =
                     cut && !released && !reset && flow.record.proto == Proto::TCP && flow.witness.is_socket();
             }
-            self.note_reliance(&flow);
+            self.trust.note_reliance(&flow, &self.addresses);
             self.unclaim(flow.claim, now);
         } else if has_unsent(flow) || is_due && is_held || flow.is_closed() || !flow.names.is_settled() {
             self.flows.touch(key);

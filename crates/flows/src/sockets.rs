@@ -6,6 +6,7 @@ use podwire_model::{Clock, Direction, Proto, Tuple};
 
 use crate::Tracker;
 use crate::flow::{Flow, Witness};
+use crate::naming::keeps_its_peer;
 use crate::path::Basis;
 use crate::table::FlowKey;
 
@@ -84,7 +85,7 @@ impl Tracker {
             .process
             .filter(|process| speaks_for_owner && owner.pid != Some(process.pid) || owner.pid.is_none())
         {
-            (owner.pid, owner.process) = (Some(process.pid), Some(self.names.process(process.comm)));
+            (owner.pid, owner.process) = (Some(process.pid), Some(self.namer.names.process(process.comm)));
         } else if let Some(process) = self.elders.process_of(row).filter(|_| owner.pid.is_none()) {
             (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
         }
@@ -103,7 +104,7 @@ impl Tracker {
             .map(|(key, _)| key);
         match (role, known) {
             (Role::Connecting, _) => {
-                self.give_up(known);
+                self.flows.give_up(known);
                 return self.open_connection(witness, row.tuple, Direction::Out, row, now);
             }
             (_, Some(key)) => return key,
@@ -146,7 +147,7 @@ impl Tracker {
         row: &Row,
         now: Clock,
     ) -> FlowKey {
-        self.give_up(self.latest_in_cgroup(tuple, row.cgroup).map(|(key, _)| key));
+        self.flows.give_up(self.latest_in_cgroup(tuple, row.cgroup).map(|(key, _)| key));
         self.open(witness, tuple, direction, row.first, now)
     }
 
@@ -154,13 +155,13 @@ impl Tracker {
         let tuple = self.own_tuple(row);
         match self.datagram_flow(row.cookie, tuple) {
             Some(key)
-                if self.keeps_its_peer(key, directory, now.timestamp_of(row.first))
+                if keeps_its_peer(&self.flows, key, directory, now.timestamp_of(row.first))
                     && self.keeps_its_translation(key, row, now) =>
             {
                 return Some(key);
             }
             None if is_overheard(row) => return None,
-            outdated => self.give_up(outdated),
+            outdated => self.flows.give_up(outdated),
         }
         // Ping sockets and scanners only ever ask.
         let always_asks =

@@ -67,6 +67,13 @@ impl FlowTable {
         self.get_mut(key)
     }
 
+    /// The flow can carry nothing more.
+    pub(crate) fn give_up(&mut self, key: Option<FlowKey>) {
+        if let Some(flow) = key.and_then(|key| self.touch(key)) {
+            flow.closing.gone = true;
+        }
+    }
+
     pub(crate) fn get_mut(&mut self, key: FlowKey) -> Option<&mut Flow> {
         self.flows.get_mut(&key).map(AsMut::as_mut)
     }

@@ -1,22 +1,26 @@
-//! The state that all the steps share, and the ways in for conntrack.
+//! The state that all the steps share, and the ways in for conntrack and the cluster.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_model::nat::{Event, Timeouts, Translation};
-use podwire_model::{Clock, Direction, FlowId, Gap, Losses, Ranges, Tuple};
+use podwire_directory::Directory;
+use podwire_model::nat::{Event, Key, Timeouts, Translation};
+use podwire_model::sockets::DnsPiece;
+use podwire_model::survey::Residence;
+use podwire_model::{Change, Clock, Direction, Findings, FlowId, Gap, Lookups, Losses, Ranges, Tuple};
 
 use crate::dns::Dns;
 use crate::elders::Elders;
 use crate::flow::{Flow, Witness};
-use crate::naming::{ClusterView, Homes, Names, Unconfirmed};
+use crate::naming::Namer;
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::path::{Trust, Wire};
 use crate::table::{FlowKey, FlowTable};
+use crate::unhooked::Unhooked;
 use crate::unseen_sends::UnseenSends;
 
 /// Leaves four million ids for each millisecond between one run's start and the next.
@@ -46,24 +50,32 @@ pub struct Settings {
     pub timeouts: Timeouts,
 }
 
+#[derive(Default)]
+pub(crate) struct NodeAddresses(HashSet<IpAddr>);
+
+impl NodeAddresses {
+    pub(crate) fn contains(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.0.contains(&ip)
+    }
+}
+
 /// Every open connection of a node.
+///
+/// It joins sockets' rows to conntrack's entries itself, in `sockets`, `claims`, `stand_ins` and `path`. Its
+/// other parts keep their own state, and are lent the two tables.
 pub struct Tracker {
     pub(crate) settings: Settings,
     pub(crate) flows: FlowTable,
     pub(crate) nat: NatTable,
     pub(crate) elders: Elders,
-    pub(crate) names: Names,
-    pub(crate) cluster: ClusterView,
-    pub(crate) unconfirmed: Unconfirmed,
+    pub(crate) namer: Namer,
     pub(crate) dns: Dns,
     pub(crate) unjoined: Unjoined,
-    pub(crate) homes: Homes,
     pub(crate) trust: Trust,
     pub(crate) wire: Wire,
     /// The flows that have had traffic since the last report.
     pub(crate) active: Vec<FlowKey>,
-    /// The flows of [`Settings::unhooked_cgroup`], in their turn to be asked about.
-    pub(crate) unhooked: VecDeque<FlowKey>,
+    unhooked: Unhooked,
     pub(crate) unseen_sends: UnseenSends,
     pub(crate) losses: Losses,
     pub(crate) gaps: Vec<Gap>,
@@ -72,7 +84,7 @@ pub struct Tracker {
     pub(crate) reported_at: Duration,
     pub(crate) swept_at: Duration,
     pub(crate) next_seq: u64,
-    addresses: HashSet<IpAddr>,
+    pub(crate) addresses: NodeAddresses,
     next_id: u64,
 }
 
@@ -85,15 +97,12 @@ impl Tracker {
             flows: FlowTable::default(),
             nat: NatTable::new(settings.max_connections, settings.timeouts, now),
             elders: Elders::default(),
-            names: Names::new(settings.cluster_name.clone(), &settings.node),
+            namer: Namer::new(settings.clone()),
             unjoined: Unjoined::default(),
-            homes: Homes::default(),
             trust: Trust::default(),
             wire: Wire::default(),
             active: Vec::new(),
-            unhooked: VecDeque::new(),
-            cluster: ClusterView::default(),
-            unconfirmed: Unconfirmed::default(),
+            unhooked: Unhooked::new(&settings),
             dns: Dns::default(),
             unseen_sends: UnseenSends::default(),
             losses: Losses::default(),
@@ -102,7 +111,7 @@ impl Tracker {
             reported_at: now.monotonic,
             swept_at: now.monotonic,
             next_seq: 1,
-            addresses: HashSet::new(),
+            addresses: NodeAddresses::default(),
             next_id: now.timestamp().millis().cast_unsigned() << ID_BITS_PER_MILLISECOND,
             settings,
         }
@@ -110,7 +119,7 @@ impl Tracker {
 
     /// The node's own addresses.
     pub fn set_addresses(&mut self, addresses: HashSet<IpAddr>) {
-        self.addresses = addresses;
+        self.addresses = NodeAddresses(addresses);
     }
 
     pub fn on_event(&mut self, event: Event, now: Clock) {
@@ -135,6 +144,61 @@ impl Tracker {
     pub fn on_events_lost(&mut self, now: Clock) {
         self.losses.conntrack_resyncs += 1;
         self.add_gap(Self::EVENTS_LOST, now);
+    }
+
+    /// Answers come before the rows of the connections that they led to.
+    pub fn on_dns(&mut self, piece: DnsPiece<'_>) {
+        self.dns.on_piece(piece);
+    }
+
+    /// The questions for the cluster that flows have noted since the last call.
+    pub fn take_lookups(&mut self) -> Lookups {
+        self.namer.cluster.take_lookups()
+    }
+
+    pub fn has_lookups(&self) -> bool {
+        self.namer.cluster.has_questions()
+    }
+
+    pub fn on_findings(&mut self, lookups: Lookups, findings: Findings, now: Clock) {
+        self.namer.cluster.learn(lookups, findings, now);
+    }
+
+    /// A look-up failed. Its flows will ask again.
+    pub fn on_lookup_failed(&mut self, lookups: &Lookups) {
+        self.losses.cluster_lookups_failed += (lookups.far_ends.len() + lookups.pods.len()) as u64;
+    }
+
+    /// The namespaces, by cookie, that [`Tracker::on_residences`] is to tell of.
+    pub fn wanted_residences(&self) -> &[NonZeroU64] {
+        self.namer.homes.wanted()
+    }
+
+    /// What was found of them. One that no process is in is left out.
+    pub fn on_residences(&mut self, found: &[Residence], directory: &Directory, now: Clock) {
+        self.namer.homes.on_residences(found, directory, now);
+    }
+
+    /// Takes records that have ended. Those with no confirmed peer are corrected once the cluster has answered.
+    pub fn ask_again<'a>(&mut self, ended: impl IntoIterator<Item = &'a Change>, now: Clock) {
+        self.namer.ask_again(ended, now);
+    }
+
+    /// Ends the flows of [`Settings::unhooked_cgroup`] whose sockets have gone. `held` gives the cookie of the socket
+    /// in the node's network namespace that a process holds with a tuple. Its outer `None` is a failure.
+    pub fn poll_unhooked(&mut self, held: impl FnMut(Tuple) -> Option<Option<u64>>, now: Clock) {
+        self.unhooked.poll(&mut self.flows, &self.addresses, held, now);
+    }
+
+    /// The entries whose counters it is time to look up: all of them, for the last round.
+    pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
+        let sends = self.unseen_sends.to_poll(&self.flows, &self.nat);
+        self.nat.due_for_polling(sends, now, is_last_round)
+    }
+
+    /// What a look-up of `key` found at `then`.
+    pub fn on_polled(&mut self, key: &Key, found: Option<Translation>, then: Clock) {
+        self.nat.on_polled(key, found, then);
     }
 
     pub fn open_connections(&self) -> usize {
@@ -163,14 +227,7 @@ impl Tracker {
     }
 
     pub fn is_node_address(&self, ip: IpAddr) -> bool {
-        ip.is_loopback() || self.addresses.contains(&ip)
-    }
-
-    /// The flow can carry nothing more.
-    pub(crate) fn give_up(&mut self, key: Option<FlowKey>) {
-        if let Some(flow) = key.and_then(|key| self.flows.touch(key)) {
-            flow.closing.gone = true;
-        }
+        self.addresses.contains(ip)
     }
 
     /// Begins a flow. One past the limit keeps its counts, but ends with this round.
@@ -183,7 +240,8 @@ impl Tracker {
         now: Clock,
     ) -> FlowKey {
         self.next_id = self.next_id.wrapping_add(1);
-        let record = self.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
+        let record =
+            self.namer.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
         let mut flow = Flow::new(record, witness, first, now.monotonic);
         // Datagrams and forwarded packets cost their sender nothing, and must not crowd out TCP sockets.
         let limit = self.settings.max_connections;
@@ -195,12 +253,7 @@ impl Tracker {
         }
         let key = self.flows.insert(flow);
         self.active.push(key);
-        if witness.is_socket()
-            && witness.cgroup() == self.settings.unhooked_cgroup
-            && self.unhooked.len() < limit
-        {
-            self.unhooked.push_back(key);
-        }
+        self.unhooked.on_open(key, witness);
         key
     }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use podwire_model::nat::Key;
 use podwire_model::{Counts, Direction, Outcome};
 
-use crate::Tracker;
-use crate::nat::{Claim, Side};
-use crate::table::FlowKey;
+use crate::nat::{Claim, NatTable, Side};
+use crate::table::{FlowKey, FlowTable};
+use crate::tracker::NodeAddresses;
 
 /// Look-ups in one round. More sockets than this take turns.
 const POLLS_PER_ROUND: usize = 1000;
@@ -30,13 +30,20 @@ struct Sends {
     packets: Option<u64>,
 }
 
-impl Tracker {
+impl UnseenSends {
     /// A flow is about to get this entry.
-    pub(crate) fn watch_sends(&mut self, key: FlowKey, claim: Claim) {
-        let (Some(flow), Some(tracked)) = (self.flows.get(key), self.nat.get(claim.id)) else { return };
+    pub(crate) fn watch(
+        &mut self,
+        flows: &mut FlowTable,
+        nat: &NatTable,
+        node: &NodeAddresses,
+        key: FlowKey,
+        claim: Claim,
+    ) {
+        let (Some(flow), Some(tracked)) = (flows.get(key), nat.get(claim.id)) else { return };
         let (own, view) = (flow.tuple(), tracked.view(claim.side));
         // A socket that dials a Service's address on the node sends from that address too.
-        let is_the_nodes = own.src.ip == own.dst.ip || self.is_node_address(own.src.ip);
+        let is_the_nodes = own.src.ip == own.dst.ip || node.contains(own.src.ip);
         let is_redirected = claim.side == Side::Initiator && view.translated.dst != view.own.dst;
         let has_sent = flow.record.counts.unwrap_or_default().tx_packets > flow.told.stored.tx_packets;
         if !(flow.witness.is_socket() && is_the_nodes && is_redirected) || has_sent {
@@ -44,31 +51,31 @@ impl Tracker {
         }
         let is_first = !tracked.end(claim.side).has_socket;
         let sends = Sends { accounted: is_first.then_some(tracked.accounted), packets: None };
-        self.unseen_sends.sockets.insert(key, sends);
+        self.sockets.insert(key, sends);
         if is_first
             && !tracked.is_elder
-            && let Some(flow) = self.flows.touch(key)
+            && let Some(flow) = flows.touch(key)
         {
             flow.record.direction = Direction::Out;
         }
     }
 
-    pub(crate) fn sends_to_poll(&mut self) -> Vec<Key> {
-        let UnseenSends { sockets, polled_until } = &mut self.unseen_sends;
+    pub(crate) fn to_poll(&mut self, flows: &FlowTable, nat: &NatTable) -> Vec<Key> {
+        let Self { sockets, polled_until } = self;
         let due = sockets.keys().filter(|key| Some(**key) > *polled_until).take(POLLS_PER_ROUND);
         let due: Vec<_> = due.copied().collect();
         *polled_until = due.last().copied().filter(|_| due.len() == POLLS_PER_ROUND);
-        let entries = due.into_iter().filter_map(|key| self.nat.get(self.flows.get(key)?.claim?.id));
+        let entries = due.into_iter().filter_map(|key| nat.get(flows.get(key)?.claim?.id));
         entries.filter(|tracked| tracked.died.is_none()).map(|tracked| tracked.entry.key).collect()
     }
 
     /// Comes after the round's rows, so that no packet counts twice.
-    pub(crate) fn count_unseen_sends(&mut self) {
-        self.unseen_sends.sockets.retain(|key, sends| {
-            let Some(flow) = self.flows.get(*key).filter(|flow| flow.record.end.is_none()) else {
+    pub(crate) fn count(&mut self, flows: &mut FlowTable, nat: &NatTable) {
+        self.sockets.retain(|key, sends| {
+            let Some(flow) = flows.get(*key).filter(|flow| flow.record.end.is_none()) else {
                 return false;
             };
-            let Some(tracked) = flow.claim.and_then(|claim| self.nat.get(claim.id)) else { return false };
+            let Some(tracked) = flow.claim.and_then(|claim| nat.get(claim.id)) else { return false };
             let packets = sends.packets.get_or_insert(flow.told.stored.tx_packets);
             if flow.record.counts.unwrap_or_default().tx_packets != *packets {
                 return false;
@@ -76,7 +83,7 @@ impl Tracker {
             let Some(counts) = tracked.entry.counts else { return true };
             let news = counts.since(sends.accounted.replace(counts).unwrap_or(counts));
             if news.tx_packets > 0
-                && let Some(flow) = self.flows.touch(*key)
+                && let Some(flow) = flows.touch(*key)
             {
                 let at = if tracked.news_at > flow.last + NEAR { tracked.news_at } else { flow.last };
                 flow.add(Counts { rx_bytes: 0, rx_packets: 0, ..news }, at);

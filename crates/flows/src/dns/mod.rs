@@ -14,7 +14,6 @@ use podwire_model::{Direction, Kind};
 
 use self::cache::Cache;
 use self::stream::Streams;
-use crate::Tracker;
 use crate::flow::Flow;
 
 #[derive(Default)]
@@ -25,12 +24,28 @@ pub(crate) struct Dns {
 }
 
 impl Dns {
-    fn on_piece(&mut self, piece: DnsPiece<'_>) {
+    pub(crate) fn on_piece(&mut self, piece: DnsPiece<'_>) {
         let Self { cache, streams, skipped } = self;
         let mut on_message = |message: &[u8]| *skipped += u64::from(!learn(cache, message, &piece));
         let Some(sequence) = piece.sequence else { return on_message(piece.payload) };
         let abandoned = streams.feed(piece.cookie, sequence, piece.payload, on_message);
         self.skipped += abandoned;
+    }
+
+    /// A sidecar dials what another container of its pod looked up.
+    pub(crate) fn name_of(&self, flow: &Flow, directory: &Directory) -> Option<Arc<str>> {
+        let own = flow.witness.cgroup().filter(|_| flow.record.direction == Direction::Out)?;
+        let is_sibling = |cgroup| {
+            directory
+                .cgroup(cgroup, flow.names.at)
+                .into_inner()
+                .is_some_and(|other| other.same_workload(&flow.record.owner.identity))
+        };
+        // What a node-wide proxy looked up may have been for another pod.
+        let own = Some(own).filter(|own| {
+            flow.record.owner.identity.kind != Kind::Pod || is_sibling(*own) || flow.record.unresolved
+        });
+        self.cache.name(flow.record.remote.ip, flow.first, own.unwrap_or(0), is_sibling)
     }
 
     pub(crate) fn forget_socket(&mut self, cookie: u64) {
@@ -51,27 +66,4 @@ fn learn(cache: &mut Cache, message: &[u8], piece: &DnsPiece<'_>) -> bool {
         }
     }
     !metadata.truncation
-}
-
-impl Tracker {
-    /// Answers come before the rows of the connections that they led to.
-    pub fn on_dns(&mut self, piece: DnsPiece<'_>) {
-        self.dns.on_piece(piece);
-    }
-
-    /// A sidecar dials what another container of its pod looked up.
-    pub(crate) fn dns_name_of(&self, flow: &Flow, directory: &Directory) -> Option<Arc<str>> {
-        let own = flow.witness.cgroup().filter(|_| flow.record.direction == Direction::Out)?;
-        let is_sibling = |cgroup| {
-            directory
-                .cgroup(cgroup, flow.names.at)
-                .into_inner()
-                .is_some_and(|other| other.same_workload(&flow.record.owner.identity))
-        };
-        // What a node-wide proxy looked up may have been for another pod.
-        let own = Some(own).filter(|own| {
-            flow.record.owner.identity.kind != Kind::Pod || is_sibling(*own) || flow.record.unresolved
-        });
-        self.dns.cache.name(flow.record.remote.ip, flow.first, own.unwrap_or(0), is_sibling)
-    }
 }

@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use podwire_model::{Change, Clock, Finding, Kind, Party, Record};
 
+use super::Namer;
 use super::facts::{PATIENCE, far_end_of};
-use crate::Tracker;
 
 /// Stored records that wait for the cluster. Each is a change that adds no counts.
 #[derive(Default)]
-pub(crate) struct Unconfirmed {
+pub(super) struct Unconfirmed {
     records: Vec<Change>,
     wait_until: Duration,
 }
 
-impl Tracker {
-    /// Takes records that have ended. Those with no confirmed peer are corrected once the cluster has answered.
-    pub fn ask_again<'a>(&mut self, ended: impl IntoIterator<Item = &'a Change>, now: Clock) {
+impl Namer {
+    pub(crate) fn ask_again<'a>(&mut self, ended: impl IntoIterator<Item = &'a Change>, now: Clock) {
         let is_wanted = |Change { record, .. }: &&Change| {
             let is_nameless = record.peer.identity.kind == Kind::Unknown;
             self.settings.has_cluster
@@ -30,9 +29,8 @@ impl Tracker {
         }
     }
 
-    /// The ends of the records that the last run left open, and the corrections of those that have ended.
-    pub(crate) fn take_ended(&mut self, now: Clock) -> Vec<Change> {
-        let mut changes = self.elders.take_ended(now);
+    /// Adds the corrections that are due to the ends of the records that the last run left open.
+    pub(crate) fn with_corrections(&mut self, mut changes: Vec<Change>, now: Clock) -> Vec<Change> {
         self.ask_again(&changes, now);
         let waiting = std::mem::take(&mut self.unconfirmed.records);
         if now.monotonic > self.unconfirmed.wait_until {

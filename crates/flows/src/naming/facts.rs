@@ -4,14 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::Naming;
-use podwire_model::{
-    Clock, Direction, Endpoint, FarEnd, Finding, Findings, Identity, Kind, Lookups, Party, Proto, Record,
-    Timestamp,
-};
+use podwire_model::{Direction, Endpoint, FarEnd, Finding, Identity, Kind, Party, Proto, Record, Timestamp};
 
-use super::bounded;
-use crate::Tracker;
-use crate::table::FlowKey;
+use super::labels::follow_labels;
+use super::{Namer, Round, bounded};
+use crate::flow::Flow;
 
 /// How long a flow is kept waiting for the cluster. One whose peer has no name waits anew after each packet.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
@@ -47,31 +44,15 @@ impl Facts {
     }
 }
 
-impl Tracker {
-    /// The questions for the cluster that flows have noted since the last call.
-    pub fn take_lookups(&mut self) -> Lookups {
-        self.cluster.take_lookups()
-    }
-
-    pub fn has_lookups(&self) -> bool {
-        self.cluster.has_questions()
-    }
-
-    pub fn on_findings(&mut self, lookups: Lookups, findings: Findings, now: Clock) {
-        self.cluster.learn(lookups, findings, now);
-    }
-
-    /// A look-up failed. Its flows will ask again.
-    pub fn on_lookup_failed(&mut self, lookups: &Lookups) {
-        self.losses.cluster_lookups_failed += (lookups.far_ends.len() + lookups.pods.len()) as u64;
-    }
-
+impl Namer {
     /// The owner's own name comes first, since a pod is asked about by its UID. Returns whether there is news.
-    pub(super) fn gather_facts(&mut self, key: FlowKey, now: Clock) -> bool {
-        let is_crowded = self.is_crowded();
-        let Some(flow) = self.flows.get_mut(key).filter(|_| self.settings.has_cluster) else { return false };
+    pub(super) fn gather_facts(&mut self, flow: &mut Flow, round: &Round<'_>) -> bool {
+        let Round { is_crowded, now, .. } = *round;
+        if !self.settings.has_cluster {
+            return false;
+        }
         if flow.names.facts_settled {
-            return self.follow_labels(key, now);
+            return follow_labels(flow, &mut self.cluster, now);
         }
         let (record, cluster, at) = (&flow.record, &mut self.cluster, flow.names.peer_at());
 
@@ -139,15 +120,14 @@ impl Tracker {
             names.peer_settled &= names.peer_is_kept;
         }
         // The connection may have outlived a change of labels while it waited.
-        let is_relabelled = is_whole && self.follow_labels(key, now);
+        let is_relabelled = is_whole && follow_labels(flow, &mut self.cluster, now);
         has_news || is_relabelled
     }
 
     /// A datagram socket can go on sending to an address while that passes to another pod, on any node. And a
     /// TCP connection that is older than the watch shows by its answers that its peer still has the address.
-    pub(super) fn confirm_far_end(&mut self, key: FlowKey, now: Clock) {
-        let is_crowded = self.is_crowded();
-        let Some(flow) = self.flows.get_mut(key) else { return };
+    pub(super) fn confirm_far_end(&mut self, flow: &mut Flow, round: &Round<'_>) {
+        let Round { is_crowded, now, .. } = *round;
         let (is_stream, last) = (flow.record.proto == Proto::TCP, now.timestamp_of(flow.last));
         let may_ask = is_stream || !flow.is_closed();
         let names = &mut flow.names;
@@ -184,11 +164,6 @@ impl Tracker {
             // The next packet begins a new record.
             flow.closing.gone = true;
         }
-    }
-
-    /// Flows that wait for names must not crowd out those that are open.
-    fn is_crowded(&self) -> bool {
-        self.flows.len() > self.settings.max_connections / 2
     }
 }
 

@@ -14,7 +14,6 @@ use podwire_directory::{Directory, Naming};
 use podwire_model::survey::Residence;
 use podwire_model::{Clock, Identity, Kind, Timestamp};
 
-use crate::Tracker;
 use crate::flow::Flow;
 
 /// A node has a few hundred at once, and no two ever have the same cookie.
@@ -75,16 +74,12 @@ impl Homes {
         }
         self.known.insert(netns, home);
     }
-}
 
-impl Tracker {
-    /// The namespaces, by cookie, that [`Tracker::on_residences`] is to tell of.
-    pub fn wanted_residences(&self) -> &[NonZeroU64] {
-        &self.homes.wanted
+    pub(crate) fn wanted(&self) -> &[NonZeroU64] {
+        &self.wanted
     }
 
-    /// What was found of them. One that no process is in is left out.
-    pub fn on_residences(&mut self, found: &[Residence], directory: &Directory, now: Clock) {
+    pub(crate) fn on_residences(&mut self, found: &[Residence], directory: &Directory, now: Clock) {
         let at = now.timestamp();
         let pod_in = |residence: &Residence| {
             let residents =
@@ -92,10 +87,10 @@ impl Tracker {
             let mut holders = residence.addresses.iter().filter_map(|ip| pod_at(*ip, at, directory));
             holders.find(|pod| residents().any(|resident| resident.uid == pod.uid))
         };
-        for netns in std::mem::take(&mut self.homes.wanted) {
-            if matches!(self.homes.known.get(&netns), Some(Home::Asked)) {
+        for netns in std::mem::take(&mut self.wanted) {
+            if matches!(self.known.get(&netns), Some(Home::Asked)) {
                 let pod = found.iter().find(|residence| residence.netns == netns).and_then(pod_in);
-                self.homes.set(netns, pod.map_or(Home::Vacant(now.monotonic), Home::Of));
+                self.set(netns, pod.map_or(Home::Vacant(now.monotonic), Home::Of));
             }
         }
     }

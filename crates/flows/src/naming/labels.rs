@@ -11,9 +11,7 @@ use podwire_model::{Clock, Identity, Kind, Relabelled, Timestamp};
 
 use super::ClusterView;
 use super::facts::{PATIENCE, far_end_of};
-use crate::Tracker;
 use crate::flow::Flow;
-use crate::table::FlowKey;
 
 /// Past this many, all are taken to have been relabelled.
 const MAX_REMEMBERED: usize = 8192;
@@ -54,27 +52,23 @@ impl Relabellings {
     }
 }
 
-impl Tracker {
-    /// For a flow whose names are settled. Returns whether its owner's labels have changed.
-    pub(super) fn follow_labels(&mut self, key: FlowKey, now: Clock) -> bool {
-        let Some(flow) = self.flows.get_mut(key) else { return false };
-        let mut is_waiting = follow_peer(flow, &mut self.cluster, now);
-        let mut has_news = false;
-        if let Some(home) = flow.names.facts.as_mut().and_then(|facts| facts.home.as_mut())
-            && let Some(uid) = &home.uid
-        {
-            let naming = self.cluster.pod(uid, Some(home), flow.last, now.monotonic);
-            is_waiting |= !naming.is_settled();
-            if let Naming::Settled(Some(pod)) = naming {
-                has_news = pod != *home;
-                *home = pod;
-            }
+/// For a flow whose names are settled. Returns whether its owner's labels have changed.
+pub(super) fn follow_labels(flow: &mut Flow, cluster: &mut ClusterView, now: Clock) -> bool {
+    let mut is_waiting = follow_peer(flow, cluster, now);
+    let mut has_news = false;
+    if let Some(home) = flow.names.facts.as_mut().and_then(|facts| facts.home.as_mut())
+        && let Some(uid) = &home.uid
+    {
+        let naming = cluster.pod(uid, Some(home), flow.last, now.monotonic);
+        is_waiting |= !naming.is_settled();
+        if let Naming::Settled(Some(pod)) = naming {
+            has_news = pod != *home;
+            *home = pod;
         }
-        let since = flow.names.awaits_labels_since.unwrap_or(now.monotonic);
-        flow.names.awaits_labels_since =
-            (is_waiting && now.monotonic <= flow.last + PATIENCE).then_some(since);
-        has_news
     }
+    let since = flow.names.awaits_labels_since.unwrap_or(now.monotonic);
+    flow.names.awaits_labels_since = (is_waiting && now.monotonic <= flow.last + PATIENCE).then_some(since);
+    has_news
 }
 
 /// Returns whether an answer is awaited. A peer with a record on this node has its labels from that.

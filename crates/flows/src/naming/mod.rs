@@ -5,28 +5,74 @@ mod ended;
 mod facts;
 mod homes;
 mod labels;
+mod owner;
 mod peer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_directory::{Directory, Naming};
+use podwire_directory::Directory;
 use podwire_model::{
     Clock, Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple,
 };
 
-pub(crate) use self::cluster::ClusterView;
-pub(crate) use self::ended::Unconfirmed;
+use self::cluster::ClusterView;
+use self::ended::Unconfirmed;
 use self::facts::Facts;
 pub(crate) use self::facts::TENTATIVE;
-pub(crate) use self::homes::Homes;
-use crate::Tracker;
-use crate::table::FlowKey;
+use self::homes::Homes;
+pub(crate) use self::peer::keeps_its_peer;
+use crate::Settings;
+use crate::dns::Dns;
+use crate::table::{FlowKey, FlowTable};
+use crate::tracker::NodeAddresses;
 
 /// How long a flow goes on asking for its owner. After that it stays `unresolved`.
 const OWNER_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_CACHED_NAMES: usize = 4096;
+
+/// Gives flows their names, and remembers what it has asked for and learned on the way.
+pub(crate) struct Namer {
+    settings: Settings,
+    pub names: Names,
+    pub cluster: ClusterView,
+    pub homes: Homes,
+    unconfirmed: Unconfirmed,
+}
+
+/// What the node knows in one round.
+#[derive(Clone, Copy)]
+pub(crate) struct Round<'a> {
+    pub directory: &'a Directory,
+    pub dns: &'a Dns,
+    pub addresses: &'a NodeAddresses,
+    /// There are so many flows that those that wait for names would crowd out those that are open.
+    pub is_crowded: bool,
+    pub now: Clock,
+}
+
+impl Namer {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self {
+            names: Names::new(settings.cluster_name.clone(), &settings.node),
+            cluster: ClusterView::default(),
+            homes: Homes::default(),
+            unconfirmed: Unconfirmed::default(),
+            settings,
+        }
+    }
+
+    /// All owners come first, since one flow's owner may be another's peer.
+    pub(crate) fn name(&mut self, flows: &mut FlowTable, keys: &BTreeSet<FlowKey>, round: &Round<'_>) {
+        for key in keys {
+            if let Some(flow) = flows.get_mut(*key) {
+                self.name_owner(flow, round);
+            }
+        }
+        keys.iter().for_each(|key| self.name_peer(flows, *key, round));
+    }
+}
 
 /// How far the naming of a flow has got.
 pub(crate) struct NameState {
@@ -136,7 +182,7 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    pub(crate) fn new(cluster: Option<Arc<str>>, node: &Arc<str>) -> Self {
+    fn new(cluster: Option<Arc<str>>, node: &Arc<str>) -> Self {
         Self {
             cluster,
             node: node.clone(),
@@ -191,88 +237,4 @@ fn bounded<K, V>(cache: &mut HashMap<K, V>) -> &mut HashMap<K, V> {
         cache.clear();
     }
     cache
-}
-
-impl Tracker {
-    pub(crate) fn name_owner(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
-        let is_renamed = self.name_owner_locally(key, directory, now);
-        let has_new_facts = self.gather_facts(key, now);
-        let Some(flow) = self.flows.get_mut(key).filter(|_| is_renamed || has_new_facts) else { return };
-        let facts = flow.names.facts.as_deref();
-        let (home, near) =
-            (facts.and_then(|facts| facts.home.as_ref()), facts.and_then(|facts| facts.near.as_ref()));
-        if !flow.names.peer_is_kept {
-            flow.record.peer_unresolved = facts.is_some_and(|facts| facts.is_far_in_doubt);
-        }
-        if flow.record.direction == Direction::Forward {
-            flow.record.owner.node = near.and_then(|origin| origin.node.clone());
-        } else {
-            flow.record.owner.identity = self.names.with_facts(&flow.names.own, home, near);
-        }
-        flow.told.stale = true;
-
-        let name = self.flows.get(key).and_then(|flow| self.dns_name_of(flow, directory));
-        if let Some(flow) = self.flows.get_mut(key) {
-            flow.record.dns = flow.record.dns.take().or(name);
-        }
-    }
-
-    /// Returns whether the name has changed.
-    fn name_owner_locally(&mut self, key: FlowKey, directory: &Directory, now: Clock) -> bool {
-        let Some(flow) = self.flows.get(key) else { return false };
-        // A bare process is named after itself, and a socket can pass to another.
-        let follows_process = matches!(flow.names.own.kind, Kind::Process | Kind::Unknown) && flow.told.stale;
-        if flow.names.owner_settled && !follows_process && !flow.names.is_a_nameless_pods() {
-            return false;
-        }
-        let naming = self.owner_of(key, directory, now);
-        let Some(flow) = self.flows.get_mut(key) else { return false };
-        let unresolved = !naming.is_settled();
-        let identity = naming
-            .into_inner()
-            .unwrap_or_else(|| self.names.bare_process(flow.record.owner.process.as_ref()));
-        // A guess by address could be a dead pod. One by cgroup is true as far as it goes.
-        let is_guess = unresolved
-            && identity.name.is_some()
-            && identity.kind == Kind::Pod
-            && identity.container.is_none();
-        let identity = if is_guess { self.names.unknown.clone() } else { identity };
-        let is_renamed = (unresolved, &identity) != (flow.record.unresolved, &flow.names.own);
-        (flow.record.unresolved, flow.names.own) = (unresolved, identity);
-        flow.names.owner_settled = !unresolved || now.monotonic > flow.opened_at + OWNER_PATIENCE;
-        is_renamed
-    }
-
-    /// `None` is an ordinary process, or nobody.
-    fn owner_of(&mut self, key: FlowKey, directory: &Directory, now: Clock) -> Naming<Option<Arc<Identity>>> {
-        let Some(flow) = self.flows.get(key).filter(|flow| flow.record.direction != Direction::Forward)
-        else {
-            return Naming::Settled(None);
-        };
-        let by_cgroup = flow
-            .witness
-            .cgroup()
-            .map_or(Naming::Settled(None), |cgroup| directory.cgroup(cgroup, now.timestamp_of(flow.first)));
-        let (Naming::Settled(workload) | Naming::Pending(workload)) = &by_cgroup;
-        let may_be_a_guest = flow.witness.is_socket()
-            && by_cgroup.is_settled()
-            && directory.pods() > 0
-            && (flow.netns.is_none() || flow.netns != self.settings.netns);
-        match may_be_a_guest.then(|| self.homes.host_of(flow, workload.as_ref(), directory, now)) {
-            None | Some(Naming::Settled(None)) => {}
-            Some(Naming::Pending(_)) => return Naming::Pending(by_cgroup.into_inner()),
-            Some(host) => return host,
-        }
-        let is_container = workload.as_ref().is_some_and(|identity| identity.kind.is_contained());
-        if is_container || self.is_node_address(flow.record.local.ip) {
-            return by_cgroup;
-        }
-        // A pod's address in another cgroup: a virtual machine, gVisor, or a runtime that leaves its
-        // containers out of the cgroup2 tree.
-        match directory.holder(flow.record.local.ip, flow.names.at) {
-            Naming::Settled(None) => by_cgroup,
-            Naming::Pending(None) => Naming::Pending(by_cgroup.into_inner()),
-            by_address => by_address,
-        }
-    }
 }

@@ -4,12 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_model::{Clock, Direction, Kind, Party, Proto, Ranges, Timestamp};
+use podwire_model::{Direction, Kind, Party, Proto, Ranges, Timestamp};
 
-use super::{Names, OWNER_PATIENCE};
-use crate::Tracker;
+use super::{Namer, Names, OWNER_PATIENCE, Round};
 use crate::flow::Flow;
-use crate::table::FlowKey;
+use crate::table::{FlowKey, FlowTable};
 
 /// How long it goes on asking whether its peer is a pod that the runtime has yet to list.
 const PEER_PATIENCE: Duration = Duration::from_secs(3);
@@ -19,26 +18,23 @@ const SKEW: Duration = Duration::from_secs(2);
 /// How long a first packet takes from one workload of a node to another.
 const HOP: Duration = Duration::from_millis(100);
 
-impl Tracker {
-    /// The owners of both ends come first.
-    pub(crate) fn name_peer(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
-        self.confirm_far_end(key, now);
-        let Some(flow) = self.flows.get(key) else { return };
-        if let Some(mate) =
-            flow.names.mate.or_else(|| self.find_mate(key, flow)).or_else(|| self.find_redirected_client(key))
-        {
-            self.introduce(key, mate);
-            self.introduce(mate, key);
-        } else if self.flows.get(key).is_some_and(|flow| !flow.names.peer_settled) {
-            self.name_peer_by_address(key, directory, now);
+impl Namer {
+    pub(super) fn name_peer(&mut self, flows: &mut FlowTable, key: FlowKey, round: &Round<'_>) {
+        let Some(flow) = flows.get_mut(key) else { return };
+        self.confirm_far_end(flow, round);
+        let mate = flow.names.mate.or_else(|| find_mate(flows, key));
+        if let Some(mate) = mate.or_else(|| find_redirected_client(flows, key)) {
+            self.introduce(flows, key, mate);
+            self.introduce(flows, mate, key);
+        } else if let Some(flow) = flows.get_mut(key).filter(|flow| !flow.names.peer_settled) {
+            self.name_peer_by_address(flow, round);
         }
     }
 
-    fn name_peer_by_address(&mut self, key: FlowKey, directory: &Directory, now: Clock) {
-        let Some(ip) = self.flows.get(key).map(|flow| flow.record.true_remote().ip) else { return };
-        let is_this_node = self.is_node_address(ip);
-        let Some(flow) = self.flows.get_mut(key) else { return };
-        let naming = if is_this_node {
+    fn name_peer_by_address(&mut self, flow: &mut Flow, round: &Round<'_>) {
+        let Round { directory, now, .. } = *round;
+        let ip = flow.record.true_remote().ip;
+        let naming = if round.addresses.contains(ip) {
             Naming::Settled(Some(self.names.this_node.clone()))
         } else {
             directory.holder(ip, flow.names.peer_at())
@@ -82,80 +78,17 @@ impl Tracker {
         flow.record.peer = peer;
     }
 
-    /// The client of a server's flow, where what it dialled was changed unseen: by a sidecar's firewall rule inside
-    /// its pod, or by a load balancer in tc.
-    fn find_redirected_client(&mut self, key: FlowKey) -> Option<FlowKey> {
-        let server = self.flows.get(key).filter(|flow| {
-            flow.record.direction == Direction::In
-                && flow.witness.is_socket()
-                && flow.record.proto.has_ports()
-        })?;
-        let is_its_client = |other: &Flow| {
-            let is_free = other.names.mate.is_none()
-                && other.claim.is_none()
-                && !other.path.is_seen
-                && other.record.direction == Direction::Out;
-            let is_alike =
-                (other.record.proto, other.record.local) == (server.record.proto, server.record.remote);
-            let is_beside = server.netns.is_some() && other.netns == server.netns;
-            let skew = match () {
-                () if is_beside && server.record.proto == Proto::TCP && server.claim.is_none() => SKEW,
-                () if is_beside || server.record.remote.ip.is_loopback() => Duration::ZERO,
-                () => HOP,
-            };
-            is_free && is_alike && other.first.abs_diff(server.first) < skew
-        };
-        let clients = self.flows.around(server.record.remote, None).filter(|(_, other)| is_its_client(other));
-        let client = clients.min_by_key(|(_, other)| other.first.abs_diff(server.first))?.0;
-        let backend = server.record.local;
-        self.flows.readdress(client, |flow| (flow.record.backend, flow.told.stale) = (Some(backend), true));
-        Some(client)
-    }
-
-    /// A datagram socket can go on sending to an address while that passes from one pod to another.
-    pub(crate) fn keeps_its_peer(&self, key: FlowKey, directory: &Directory, at: Timestamp) -> bool {
-        let Some(flow) = self.flows.get(key).filter(|flow| flow.names.peer_settled) else { return true };
-        let (ip, peer) = (flow.record.true_remote().ip, &flow.record.peer);
-        match directory.holder(ip, at) {
-            Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind.is_contained() => {
-                holder.same_workload(&peer.identity)
-                    || peer.identity.kind == Kind::Unknown && peer.node.is_none()
-            }
-            _ => true,
-        }
-    }
-
-    /// The other end's socket has the reverse of this end's translated tuple.
-    fn find_mate(&self, key: FlowKey, flow: &Flow) -> Option<FlowKey> {
-        let theirs = flow.translated_tuple().reversed();
-        let is_mate = |other: &Flow| {
-            let is_free = other.names.mate.is_none() || flow.record.proto != Proto::TCP;
-            let is_opposite =
-                other.record.direction != flow.record.direction || flow.record.proto != Proto::TCP;
-            let overlaps = other.first <= flow.last + SKEW && flow.first <= other.last + SKEW;
-            let is_end =
-                flow.record.direction != Direction::Forward && other.record.direction != Direction::Forward;
-            is_end && other.tuple() == theirs && is_free && is_opposite && overlaps && can_reach(flow, other)
-        };
-
-        let mates = self
-            .flows
-            .with_tuple_near(theirs, key)
-            .filter(|(other_key, other)| *other_key != key && is_mate(other));
-        mates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
-    }
-
     /// Makes the owner of `mate` the peer of `key`, unless that has another. A UDP server's flow can
     /// have several, one for each socket that a client made on the same port.
-    fn introduce(&mut self, key: FlowKey, mate: FlowKey) {
-        let Some(other) = self.flows.get(mate) else {
+    fn introduce(&mut self, flows: &mut FlowTable, key: FlowKey, mate: FlowKey) {
+        let Some(other) = flows.get(mate) else {
             // What it last said of itself stands.
-            if let Some(flow) = self.flows.get_mut(key) {
+            if let Some(flow) = flows.get_mut(key) {
                 (flow.names.peer_settled, flow.names.peer_in_doubt) = (true, false);
             }
             return;
         };
-        let Some(flow) = self.flows.get(key) else { return };
+        let Some(flow) = flows.get(key) else { return };
         if flow.names.mate.is_some_and(|known| known != mate) {
             // Another workload has taken the address and port, and gets a record of its own.
             let (before, after) = (&flow.record.peer.identity, &other.record.owner.identity);
@@ -165,7 +98,7 @@ impl Tracker {
                 && !before.same_workload(after)
                 && !other.record.unresolved
             {
-                self.give_up(Some(key));
+                flows.give_up(Some(key));
             }
             return;
         }
@@ -183,13 +116,71 @@ impl Tracker {
         };
         let is_settled = other.names.owner_settled;
         if peer != flow.record.peer || flow.names.mate.is_none() || is_settled != flow.names.peer_settled {
-            let Some(flow) = self.flows.touch(key) else { return };
+            let Some(flow) = flows.touch(key) else { return };
             flow.told.stale |= peer != flow.record.peer;
             flow.record.peer = peer;
             (flow.names.mate, flow.names.peer_settled, flow.names.peer_in_doubt) =
                 (Some(mate), is_settled, !is_settled);
         }
     }
+}
+
+/// The client of a server's flow, where what it dialled was changed unseen: by a sidecar's firewall rule inside
+/// its pod, or by a load balancer in tc.
+fn find_redirected_client(flows: &mut FlowTable, key: FlowKey) -> Option<FlowKey> {
+    let server = flows.get(key).filter(|flow| {
+        flow.record.direction == Direction::In && flow.witness.is_socket() && flow.record.proto.has_ports()
+    })?;
+    let is_its_client = |other: &Flow| {
+        let is_free = other.names.mate.is_none()
+            && other.claim.is_none()
+            && !other.path.is_seen
+            && other.record.direction == Direction::Out;
+        let is_alike =
+            (other.record.proto, other.record.local) == (server.record.proto, server.record.remote);
+        let is_beside = server.netns.is_some() && other.netns == server.netns;
+        let skew = match () {
+            () if is_beside && server.record.proto == Proto::TCP && server.claim.is_none() => SKEW,
+            () if is_beside || server.record.remote.ip.is_loopback() => Duration::ZERO,
+            () => HOP,
+        };
+        is_free && is_alike && other.first.abs_diff(server.first) < skew
+    };
+    let clients = flows.around(server.record.remote, None).filter(|(_, other)| is_its_client(other));
+    let client = clients.min_by_key(|(_, other)| other.first.abs_diff(server.first))?.0;
+    let backend = server.record.local;
+    flows.readdress(client, |flow| (flow.record.backend, flow.told.stale) = (Some(backend), true));
+    Some(client)
+}
+
+/// A datagram socket can go on sending to an address while that passes from one pod to another.
+pub(crate) fn keeps_its_peer(flows: &FlowTable, key: FlowKey, directory: &Directory, at: Timestamp) -> bool {
+    let Some(flow) = flows.get(key).filter(|flow| flow.names.peer_settled) else { return true };
+    let (ip, peer) = (flow.record.true_remote().ip, &flow.record.peer);
+    match directory.holder(ip, at) {
+        Naming::Settled(Some(holder)) | Naming::Pending(Some(holder)) if holder.kind.is_contained() => {
+            holder.same_workload(&peer.identity) || peer.identity.kind == Kind::Unknown && peer.node.is_none()
+        }
+        _ => true,
+    }
+}
+
+/// The other end's socket has the reverse of this end's translated tuple.
+fn find_mate(flows: &FlowTable, key: FlowKey) -> Option<FlowKey> {
+    let flow = flows.get(key)?;
+    let theirs = flow.translated_tuple().reversed();
+    let is_mate = |other: &Flow| {
+        let is_free = other.names.mate.is_none() || flow.record.proto != Proto::TCP;
+        let is_opposite = other.record.direction != flow.record.direction || flow.record.proto != Proto::TCP;
+        let overlaps = other.first <= flow.last + SKEW && flow.first <= other.last + SKEW;
+        let is_end =
+            flow.record.direction != Direction::Forward && other.record.direction != Direction::Forward;
+        is_end && other.tuple() == theirs && is_free && is_opposite && overlaps && can_reach(flow, other)
+    };
+
+    let mates =
+        flows.with_tuple_near(theirs, key).filter(|(other_key, other)| *other_key != key && is_mate(other));
+    mates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
 }
 
 impl Names {

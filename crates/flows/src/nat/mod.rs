@@ -5,6 +5,7 @@
 
 mod chain;
 mod join;
+mod polling;
 mod tracked;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub(crate) use join::Span;
 use podwire_model::nat::{Event, Key, Timeouts, Translation};
 use podwire_model::{Clock, Tuple};
+pub(crate) use polling::POLL_INTERVAL;
 use smallvec::SmallVec;
 pub(crate) use tracked::{Claim, EntryId, Side, Tracked};
 
@@ -29,9 +31,9 @@ pub(crate) struct NatTable {
     /// The entries of which it is not yet known whether conntrack must stand in for a socket.
     pub undecided: Vec<EntryId>,
     /// Stand-ins' entries with the time of their next look-up: those never looked up, then the rest.
-    pub to_poll: [VecDeque<(Duration, EntryId)>; 2],
+    to_poll: [VecDeque<(Duration, EntryId)>; 2],
     /// The same for entries whose birth was not announced, and whose end may not be.
-    pub unannounced: VecDeque<(Duration, EntryId)>,
+    unannounced: VecDeque<(Duration, EntryId)>,
     to_expire: VecDeque<(Duration, EntryId)>,
     limit: usize,
     timeouts: Timeouts,

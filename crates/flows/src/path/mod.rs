@@ -2,18 +2,18 @@
 //!
 //! Conntrack gives a first belief, a second table may carry it further, and the wire outranks both.
 
+mod doubts;
 mod trust;
 mod wire;
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use podwire_model::nat::Source;
-use podwire_model::{Clock, Direction, Endpoint, Kind, Outcome, Tuple};
+use podwire_model::{Clock, Endpoint, Tuple};
 
+use self::doubts::route_of;
 pub use self::trust::Disagreement;
 pub(crate) use self::trust::Trust;
-use self::trust::{Route, Scope, Shift};
 pub(crate) use self::wire::Wire;
 use crate::Tracker;
 use crate::flow::Flow;
@@ -179,91 +179,11 @@ impl Tracker {
         let Some(flow) = self.flows.get(key) else { return };
         // kube-proxy masquerades for its Services whatever does so for the rest.
         if flow.record.outside.is_some() && (flow.record.backend.is_none() || flow.path.basis == Basis::Map) {
-            self.trust.note(self.route_of(flow), self.read_at);
+            self.trust.note(route_of(flow, &self.addresses), self.read_at);
         }
-        let doubts = self.doubts_about(flow);
+        let doubts = self.trust.doubts_about(flow, &self.addresses);
         if doubts != flow.doubts() {
             self.flows.set_doubts(key, doubts);
         }
-    }
-
-    /// Has the next report look at the quiet flows that are judged otherwise now.
-    pub(crate) fn reweigh_doubts(&mut self) {
-        let flows: Box<dyn Iterator<Item = _>> = match self.trust.take_shift() {
-            Shift::None => return,
-            Shift::MoreTrust => Box::new(self.flows.doubted()),
-            Shift::LessTrust => Box::new(self.flows.all()),
-        };
-        let outdated: Vec<_> =
-            flows.filter(|(_, flow)| self.doubts_about(flow) != flow.doubts()).map(|(key, _)| key).collect();
-        for key in outdated {
-            self.flows.touch(key);
-        }
-    }
-
-    /// A flow has ended, and only a later gap can take back what its record says.
-    pub(crate) fn note_reliance(&mut self, flow: &Flow) {
-        let is_between_pods = flow.record.peer.identity.networked_pod().is_some();
-        if !(flow.path.is_seen || flow.record.outside_unknown || is_between_pods || self.stays_here(flow)) {
-            self.trust.rely(self.route_of(flow), flow.first);
-        }
-    }
-
-    fn doubts_about(&self, flow: &Flow) -> [bool; 2] {
-        let (record, path) = (&flow.record, flow.path);
-        let [was_outside, was_backend] = path.old_doubts;
-        if path.lapses > 0 || path.basis == Basis::Memory {
-            return [was_outside || path.lapses > 0 && record.outside.is_some(), was_backend];
-        }
-        if path.is_seen || self.stays_here(flow) {
-            return [false; 2];
-        }
-        let route = self.route_of(flow);
-        // Kubernetes forbids NAT between pods.
-        let is_presumed = !route.scope.is_bare()
-            || record.peer.identity.networked_pod().is_some()
-            || record.direction == Direction::Forward;
-        // A load balancer works before conntrack, or at connect().
-        let has_its_backend = is_presumed || flow.claim.is_some() || path.reached.is_some();
-        // The second table's layout is only a guess until the wire has borne it out.
-        let is_presumed = [is_presumed && route.scope != Scope::Map, has_its_backend];
-        let [outside, backend] = self.trust.doubts(route, flow.first, is_presumed);
-        let is_served_by_nobody = record.peer.identity.kind == Kind::Service
-            && record.backend.is_none()
-            && record.outcome == Outcome::Established;
-        [outside || was_outside, backend || was_backend || is_served_by_nobody]
-    }
-
-    fn stays_here(&self, flow: &Flow) -> bool {
-        let (peer, ip) = (&flow.record.peer, flow.record.true_remote().ip);
-        peer.watched
-            || peer.node.as_ref() == Some(&flow.record.node)
-            || self.is_node_address(ip)
-            || is_on_link(ip)
-    }
-
-    fn route_of(&self, flow: &Flow) -> Route {
-        let record = &flow.record;
-        let (local, remote) = (record.local.ip, record.true_remote().ip);
-        let scope = match flow.path.basis {
-            Basis::Map => return Route::MAP,
-            Basis::Conntrack if record.outside.is_some() => Scope::Conntrack,
-            _ if self.is_node_address(local) => Scope::Node,
-            _ => Scope::bare(remote),
-        };
-        Route {
-            scope,
-            proto: record.proto,
-            is_ipv4: local.is_ipv4(),
-            is_inbound: record.direction == Direction::In,
-        }
-    }
-}
-
-/// No router passes these on. IPv4's link-local addresses are not among them: clouds serve metadata there.
-fn is_on_link(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_multicast() || ip.is_broadcast(),
-        IpAddr::V6(ip) => ip.is_multicast() || ip.is_unicast_link_local(),
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use podwire_model::sockets::{Sighting, SightingKind};
 use podwire_model::{Clock, Direction, Gap, Outcome, Proto, Tuple};
 
+use super::doubts::route_of;
 use super::trust::HOLD;
 use super::{Basis, Disagreement};
 use crate::Tracker;
@@ -163,7 +164,7 @@ impl Tracker {
     fn weigh_sighting(&mut self, key: FlowKey, seen: Tuple, at: Duration) -> Option<Duration> {
         let flow = self.flows.get(key)?;
         let began = if flow.path.is_successor { Duration::ZERO } else { flow.first };
-        self.trust.weigh(self.route_of(flow), [flow.translated_tuple(), seen], began, at)
+        self.trust.weigh(route_of(flow, &self.addresses), [flow.translated_tuple(), seen], began, at)
     }
 
     fn mark_seen(&mut self, key: FlowKey) {

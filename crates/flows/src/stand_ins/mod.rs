@@ -2,7 +2,6 @@
 //! virtual machines, closed ports, and everything where the probe cannot run.
 
 mod place;
-mod polling;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -75,7 +74,7 @@ impl Tracker {
                 None => {
                     let stand_in =
                         self.nat.get_mut(id).and_then(|tracked| tracked.end_mut(side).stand_in.take());
-                    self.give_up(stand_in);
+                    self.flows.give_up(stand_in);
                 }
             }
         }
@@ -91,7 +90,7 @@ impl Tracker {
             (tracked.has_news, tracked.accounted) = (false, tracked.entry.counts.unwrap_or_default());
         }
         if tracked.is_watched && !was_watched {
-            self.nat.to_poll[0].push_back((now.monotonic, id));
+            self.nat.start_polling(id, now);
         }
     }
 
@@ -181,7 +180,7 @@ impl Tracker {
         if has_lost_counts
             || owner.kind.is_contained() && !flow.record.unresolved && (has_successor || has_left)
         {
-            self.give_up(Some(key));
+            self.flows.give_up(Some(key));
             if let Some(tracked) = self.nat.get_mut(claim.id) {
                 tracked.end_mut(claim.side).stand_in = None;
             }

@@ -4,11 +4,10 @@ use podwire_directory::Directory;
 use podwire_model::{Clock, Direction};
 
 use super::GRACE;
-use super::polling::POLL_INTERVAL;
 use crate::Tracker;
 use crate::claims::span_of;
 use crate::flow::Flow;
-use crate::nat::{Claim, EntryId, Side, Tracked};
+use crate::nat::{Claim, EntryId, POLL_INTERVAL, Side, Tracked};
 use crate::path::Basis;
 
 /// Where one end of an entry is.
