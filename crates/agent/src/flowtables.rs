@@ -8,8 +8,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use podwire_kernel::Addresses;
-use podwire_kernel::nftables::Nftables;
+use podwire_kernel::{Addresses, uncounted_flowtables};
 use podwire_model::nat::Translation;
 use podwire_model::{Clock, Proto, SourceStatus};
 
@@ -75,11 +74,9 @@ impl Flowtables {
 
     fn find_trouble(&self) -> Option<SourceStatus> {
         const EFFECT: &str = "forwarded connections without a socket on this node have no counts";
-        match Nftables::open().and_then(|mut nftables| nftables.flowtables()) {
+        match uncounted_flowtables() {
             Ok(flowtables) => {
-                let uncounted = flowtables.into_iter().find(|flowtable| !flowtable.has_counter)?;
-                let name =
-                    format!("{} {} {}", uncounted.table.family(), uncounted.table.name, uncounted.name);
+                let name = flowtables.first()?;
                 Some(SourceStatus::degraded(
                     SOURCE,
                     format!("conntrack does not count what the flowtable {name} carries: {EFFECT}"),

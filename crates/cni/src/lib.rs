@@ -21,6 +21,7 @@ mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod journal;
+mod nftables;
 mod port;
 mod process;
 mod remains;
@@ -28,6 +29,7 @@ mod request;
 mod runtime;
 mod spec;
 mod state;
+mod xtables;
 
 pub use attachment::{Attachment, Dns, Health, Leak, Network, State, Verdict};
 pub use driver::plugin_main;

@@ -5,12 +5,12 @@ use std::io;
 use std::os::fd::AsFd;
 
 use ipnet::IpNet;
+use podwire_kernel::netlink::{field, ip_address, text};
+use podwire_kernel::{Context, Error, get_option};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, ipproto};
 
-use crate::netlink::{field, ip_address, text};
 use crate::nftables::selector::prefix_of;
 use crate::nftables::{Ip, Selector};
-use crate::{Context, Error, raw};
 
 const SO_GET_INFO: i32 = 64;
 const SO_GET_ENTRIES: i32 = 65;
@@ -35,7 +35,7 @@ struct Layout {
     matches: usize,
 }
 
-pub struct Table {
+pub(crate) struct Table {
     /// Its rules as the kernel keeps them, in which comments and the names of matches are plain text.
     pub rules: Vec<u8>,
     pub drops_forwarded: bool,
@@ -51,7 +51,7 @@ struct Entry<'a> {
 
 impl Table {
     /// The rules of a chain that a program has added, if there is such a chain.
-    pub fn chain(&self, name: &str) -> Option<Vec<Selector>> {
+    pub(crate) fn chain(&self, name: &str) -> Option<Vec<Selector>> {
         let (layout, mut rules) = (Layout::of(self.ip), self.entries());
         rules.find(|rule| rule.heads().is_some_and(|chain| chain == name))?;
         let own = rules.take_while(|rule| rule.heads().is_none());
@@ -59,7 +59,7 @@ impl Table {
     }
 
     /// Whether jumps lead from a built-in chain to this one.
-    pub fn is_entered(&self, name: &str) -> bool {
+    pub(crate) fn is_entered(&self, name: &str) -> bool {
         // A chain is known by the offset of its first rule. The built-in ones come first, and count as one.
         let (mut jumps, mut chain, mut wanted) = (BTreeMap::<_, Vec<_>>::new(), 0, None);
         for rule in self.entries() {
@@ -136,13 +136,13 @@ fn short(bytes: &[u8], offset: usize) -> Option<usize> {
 }
 
 /// Whether the table is in use. Asking the kernel for one that is not would create it.
-pub fn exists(ip: Ip, name: &str) -> bool {
+pub(crate) fn exists(ip: Ip, name: &str) -> bool {
     let file = if ip == Ip::V4 { "ip_tables_names" } else { "ip6_tables_names" };
     let names = std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap_or_default();
     names.lines().any(|line| line == name)
 }
 
-pub fn read(ip: Ip, name: &str) -> Result<Option<Table>, Error> {
+pub(crate) fn read(ip: Ip, name: &str) -> Result<Option<Table>, Error> {
     // The size that the first call gives can be out of date by the second.
     let again = |error: io::Error| {
         if error.kind() == io::ErrorKind::WouldBlock { fetch(ip, name) } else { Err(error) }
@@ -159,13 +159,13 @@ fn fetch(ip: Ip, name: &str) -> io::Result<Table> {
     let socket = net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW))?;
     let named = |size: usize| name.bytes().chain(std::iter::repeat(0)).take(size).collect::<Vec<_>>();
     let mut info = named(INFO);
-    raw::get_option(socket.as_fd(), level, SO_GET_INFO, &mut info)?;
+    get_option(socket.as_fd(), level, SO_GET_INFO, &mut info)?;
     let word = |offset| field(&info, offset).map_or(0, u32::from_ne_bytes);
 
     let mut rules = named(NAME);
     rules.extend(word(TABLE_SIZE).to_ne_bytes());
     rules.resize(ENTRIES + word(TABLE_SIZE) as usize, 0);
-    raw::get_option(socket.as_fd(), level, SO_GET_ENTRIES, &mut rules)?;
+    get_option(socket.as_fd(), level, SO_GET_ENTRIES, &mut rules)?;
     let policy = ENTRIES + word(FORWARD_UNDERFLOW) as usize;
     let target = short(&rules, policy + Layout::of(ip).target).map(|offset| policy + offset);
     let verdict = target.and_then(|target| field(&rules, target + DATA)).map(i32::from_ne_bytes);

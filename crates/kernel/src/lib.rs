@@ -1,4 +1,4 @@
-//! The kernel's network: conntrack, sockets, addresses and clocks to read; namespaces, links and nftables to change.
+//! The kernel's network: conntrack, sockets, links, namespaces and clocks, and the netlink beneath them.
 //!
 //! Internal to podwire: its items may change in any release.
 
@@ -6,25 +6,25 @@ mod addresses;
 mod clock;
 pub mod conntrack;
 mod diag;
+mod flowtables;
 mod links;
 mod namespace;
-mod netlink;
-pub mod nftables;
+pub mod netlink;
 mod process;
 mod raw;
 mod residences;
 mod survey;
-pub mod xtables;
 
 use std::io;
 
 pub use addresses::Addresses;
 pub use clock::{boot_id, read_clock};
 pub use diag::{Sockets, has_socket};
+pub use flowtables::uncounted_flowtables;
 pub use links::{Address, Link, LinkChange, Links, Mac, Route, Veth};
 pub use namespace::{Namespace, NamespaceId, netns_cookie};
 pub use process::{find_process, shares_the_nodes_pids};
-pub use raw::{limit_heap_slack, trim_heap};
+pub use raw::{get_option, limit_heap_slack, trim_heap};
 pub use residences::residences;
 pub use survey::{survey_sockets, survey_with_owners};
 
@@ -42,7 +42,7 @@ impl Error {
     }
 }
 
-trait Context<T> {
+pub trait Context<T> {
     fn while_trying_to(self, action: impl Into<String>) -> Result<T, Error>;
 }
 

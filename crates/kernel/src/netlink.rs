@@ -18,8 +18,8 @@ const ACK: u16 = 4;
 const DUMP_INTERRUPTED: u16 = 0x10;
 const DUMP: u16 = 0x300;
 pub(crate) const EXCLUSIVE: u16 = 0x200;
-pub(crate) const CREATE: u16 = 0x400;
-pub(crate) const APPEND: u16 = 0x800;
+pub const CREATE: u16 = 0x400;
+pub const APPEND: u16 = 0x800;
 const NESTED: u16 = 0x8000;
 const ATTRIBUTE_TYPE: u16 = 0x3fff;
 pub(crate) const AF_INET: u8 = 2;
@@ -33,7 +33,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 const DUMP_PATIENCE: Duration = Duration::from_secs(5);
 const DUMP_PAUSE: Duration = Duration::from_millis(2);
 
-pub(crate) struct Netlink {
+pub struct Netlink {
     socket: OwnedFd,
     sequence: u32,
     buffer: Box<[u8]>,
@@ -48,7 +48,7 @@ pub(crate) struct Message<'a> {
 
 impl Netlink {
     /// Opens a socket in the calling thread's network namespace, joined to the `groups` bit mask.
-    pub(crate) fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
+    pub fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
         let socket =
             net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
@@ -66,14 +66,14 @@ impl Netlink {
     }
 
     /// Sends a request that has one reply.
-    pub(crate) fn get(&mut self, kind: u16, payload: &[u8], reply: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn get(&mut self, kind: u16, payload: &[u8], reply: impl FnMut(&[u8])) -> io::Result<()> {
         self.exchange(kind, REQUEST, payload, reply)
     }
 
     /// Sends a request that has a reply for each object, and gathers what `decode` makes of them.
     ///
     /// A change in the middle can hide objects that it did not touch, so the dump is then begun again.
-    pub(crate) fn dump<Found: IntoIterator>(
+    pub fn dump<Found: IntoIterator>(
         &mut self,
         kind: u16,
         payload: &[u8],
@@ -102,13 +102,13 @@ impl Netlink {
     }
 
     /// Sends a request that changes something, and waits for its acknowledgement.
-    pub(crate) fn change(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
+    pub fn change(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
         self.exchange(kind, REQUEST | ACK | flags, payload, |_| {})
     }
 
     /// Sends messages made by [`frame`] in one datagram. The kernel works through them within the call, and
     /// answers only those that fail.
-    pub(crate) fn send_all(&mut self, datagram: &[u8]) -> io::Result<()> {
+    pub fn send_all(&mut self, datagram: &[u8]) -> io::Result<()> {
         if datagram.len() > DATAGRAM {
             sockopt::set_socket_send_buffer_size_force(&self.socket, datagram.len() + DATAGRAM)?;
         }
@@ -194,7 +194,7 @@ impl Netlink {
     }
 }
 
-pub(crate) fn frame(kind: u16, flags: u16, sequence: u32, payload: &[u8]) -> Vec<u8> {
+pub fn frame(kind: u16, flags: u16, sequence: u32, payload: &[u8]) -> Vec<u8> {
     let length = u32::try_from(HEADER + payload.len()).unwrap_or(u32::MAX);
     let flags = flags | REQUEST;
     [
@@ -230,7 +230,7 @@ pub(crate) fn messages(mut rest: &[u8]) -> impl Iterator<Item = Message<'_>> {
 }
 
 /// The type and value of each attribute that follows a fixed header of `skip` bytes.
-pub(crate) fn attributes(bytes: &[u8], skip: usize) -> impl Iterator<Item = (u16, &[u8])> {
+pub fn attributes(bytes: &[u8], skip: usize) -> impl Iterator<Item = (u16, &[u8])> {
     let mut rest = bytes.get(skip..).unwrap_or_default();
     std::iter::from_fn(move || {
         let length = usize::from(u16::from_ne_bytes(field(rest, 0)?));
@@ -241,11 +241,11 @@ pub(crate) fn attributes(bytes: &[u8], skip: usize) -> impl Iterator<Item = (u16
 }
 
 /// The value of one attribute inside a nested one.
-pub(crate) fn attribute(nest: &[u8], wanted: u16) -> Option<&[u8]> {
+pub fn attribute(nest: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(nest, 0).find_map(|(kind, value)| (kind == wanted).then_some(value))
 }
 
-pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+pub fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }
 
@@ -253,14 +253,14 @@ pub(crate) fn family(ip: IpAddr) -> u8 {
     if ip.is_ipv4() { AF_INET } else { AF_INET6 }
 }
 
-pub(crate) fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
+pub fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(bytes)
         .map(IpAddr::from)
         .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
         .ok()
 }
 
-pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
+pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
@@ -268,19 +268,19 @@ pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
 }
 
 /// The text before the first NUL.
-pub(crate) fn text(bytes: &[u8]) -> String {
+pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-pub(crate) fn put_text(request: &mut Vec<u8>, kind: u16, text: &str) {
+pub fn put_text(request: &mut Vec<u8>, kind: u16, text: &str) {
     put(request, kind, &[text.as_bytes(), &[0]].concat());
 }
 
-pub(crate) fn put(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
+pub fn put(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
     put_with(request, kind, |request| request.extend_from_slice(value));
 }
 
-pub(crate) fn put_nested(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
+pub fn put_nested(request: &mut Vec<u8>, kind: u16, contents: impl FnOnce(&mut Vec<u8>)) {
     put_with(request, kind | NESTED, contents);
 }
 

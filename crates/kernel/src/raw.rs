@@ -9,7 +9,7 @@ use std::process::Command;
 
 use rustix::thread::UnshareFlags;
 
-pub(crate) fn get_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u8]) -> io::Result<()> {
+pub fn get_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u8]) -> io::Result<()> {
     let mut length = libc::socklen_t::try_from(value.len()).map_err(io::Error::other)?;
     // SAFETY: the kernel touches at most `length` bytes, and `value` has that many.
     check(unsafe {

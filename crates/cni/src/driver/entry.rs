@@ -3,12 +3,11 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use podwire_kernel::nftables::{Element, Ip, MAX_COMMENT, Nftables};
-
 use super::ruleset::{self, Map, table};
 use super::saved::Saved;
 use super::settings::Snat;
 use crate::error::Kernel;
+use crate::nftables::{Element, Ip, MAX_COMMENT, Nftables};
 use crate::{Port, Protocol, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -6,8 +6,6 @@
 
 use std::collections::BTreeSet;
 
-use podwire_kernel::nftables::{Batch, Element, Field, Ip, Nftables, Rule, Table, Verdict};
-
 use super::iptables::{self, Edit};
 use super::ruleset::{self, BRIDGES, ISOLATED, SAME_BRIDGE};
 use super::saved::Saved;
@@ -15,6 +13,7 @@ use super::settings::IngressPolicy;
 use super::writer::Writer;
 use crate::Result;
 use crate::error::Kernel;
+use crate::nftables::{Batch, Element, Field, Ip, Nftables, Rule, Table, Verdict};
 use crate::remains::mentions;
 
 pub(super) struct Bridge<'a> {

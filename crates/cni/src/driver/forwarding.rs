@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use podwire_kernel::nftables::Ip;
 use podwire_kernel::{Link, Links};
 
 use super::links::sysctl;
 use crate::Result;
 use crate::error::Kernel;
+use crate::nftables::Ip;
 
 const IPV6: &str = "ipv6/conf/all/forwarding";
 

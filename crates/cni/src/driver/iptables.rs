@@ -3,16 +3,15 @@
 
 use std::fmt::Write;
 
-use podwire_kernel::nftables::{Batch, Ip, ListedRule, Nftables, Table};
-use podwire_kernel::xtables;
-
 use super::firewall::{ACCEPTED, Bridge, comment};
 use super::settings::IngressPolicy;
 use super::writer::Writer;
 use crate::Result;
 use crate::error::Kernel;
+use crate::nftables::{Batch, Ip, ListedRule, Nftables, Table};
 use crate::remains::iptables::{Backend, Tool};
 use crate::remains::mentions;
+use crate::xtables;
 
 const DEFAULT_ADMIN_CHAIN: &str = "CNI-ADMIN";
 /// `firewall` sends here what leaves an isolated bridge, and drops here what is bound for one. By doing the same,

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use podwire_kernel::nftables::Ip;
 use podwire_kernel::{Link, LinkChange, Links, Mac, Namespace, Route, Veth};
 use serde_json::{Value, json};
 
@@ -15,6 +14,7 @@ use super::settings::Settings;
 use super::{Owner, forwarding};
 use crate::error::Kernel;
 use crate::files::{if_exists, wait_for};
+use crate::nftables::Ip;
 use crate::remains::reservations::Reservation;
 use crate::spec::outcome::Outcome;
 use crate::{Context, Error, ErrorKind, Result};

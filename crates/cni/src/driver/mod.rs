@@ -22,7 +22,6 @@ mod writer;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use podwire_kernel::nftables::Nftables;
 use podwire_kernel::{Links, Namespace};
 use serde_json::{Value, json};
 
@@ -35,6 +34,7 @@ pub(crate) use self::rules::{is_alive, remove_if_dead};
 pub(crate) use self::saved::Saved;
 use self::settings::Settings;
 use crate::error::{Kernel, listed};
+use crate::nftables::Nftables;
 use crate::remains::census::Census;
 use crate::remains::mapped::{self, ServiceAddresses};
 use crate::remains::reservations::{Reservation, Reservations};

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use podwire_kernel::Links;
-use podwire_kernel::nftables::{Batch, Nftables};
 
 use super::adopt::Network;
 use super::entry::Entry;
@@ -14,6 +13,7 @@ use super::settings::Snat;
 use super::writer::Writer;
 use super::{links, restore};
 use crate::error::Kernel;
+use crate::nftables::{Batch, Nftables};
 use crate::remains::udp;
 use crate::{Error, ErrorKind, Result};
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use podwire_kernel::nftables::{Batch, Field, Hook, Ip, Nftables, Rule, SetData, Table, Verdict};
 
 use super::saved::Saved;
 use super::settings::IngressPolicy;
 use crate::Result;
 use crate::error::{Kernel, listed};
+use crate::nftables::{Batch, Field, Hook, Ip, Nftables, Rule, SetData, Table, Verdict};
 use crate::spec::names;
 
 pub(super) const BRIDGES: &str = "bridges";

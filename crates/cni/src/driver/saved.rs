@@ -12,11 +12,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
-use podwire_kernel::nftables::Ip;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{IngressPolicy, Settings, Snat};
 use super::{Owner, VETH_PREFIX, ruleset};
+use crate::nftables::Ip;
 use crate::{Context, Port, Result, files};
 
 const FOLDER: &str = "/run/podwire-driver";

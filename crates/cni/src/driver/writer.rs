@@ -3,11 +3,11 @@
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use podwire_kernel::nftables::{Batch, Nftables};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Kernel;
 use crate::files::{Access, Lock, SHORT_LOCK};
+use crate::nftables::{Batch, Nftables};
 use crate::{Context, Result};
 
 /// Elements are looked at and then changed, so writers take turns. The file holds the [`Summary`].

@@ -1,11 +1,12 @@
 //! A transaction.
 
+use podwire_kernel::netlink::{APPEND, CREATE, frame, put, put_nested, put_text};
+
 use super::{
     CHAIN_HOOK, CHAIN_NAME, ELEMENT_DATA, ELEMENT_USERDATA, Element, Field, HOOK_NUMBER, RULE_CHAIN,
     RULE_EXPRESSIONS, RULE_HANDLE, RULE_USERDATA, Rule, SET_NAME, SUBSYSTEM, Table, Verdict, element_request,
     put_comment, put_value, put_words,
 };
-use crate::netlink::{APPEND, CREATE, frame, put, put_nested, put_text};
 
 const BEGIN: u16 = 16;
 const END: u16 = 17;
@@ -31,14 +32,14 @@ const VERDICT_TYPE: u32 = 0xffff_ff00;
 
 /// Changes that the kernel makes together. Adding what exists already is no error.
 #[derive(Default)]
-pub struct Batch {
+pub(crate) struct Batch {
     messages: Vec<u8>,
     sets: u32,
 }
 
 /// Where a chain gets its packets, and at which priority.
 #[derive(Clone, Copy, Debug)]
-pub enum Hook {
+pub(crate) enum Hook {
     FilterPrerouting(i32),
     FilterForward(i32),
     NatPrerouting(i32),
@@ -48,19 +49,19 @@ pub enum Hook {
 
 /// What a set's keys lead to.
 #[derive(Clone, Copy, Debug)]
-pub enum SetData<'a> {
+pub(crate) enum SetData<'a> {
     Nothing,
     Chains,
     Fields(&'a [Field]),
 }
 
 impl Batch {
-    pub fn add_table(&mut self, table: &Table) {
+    pub(crate) fn add_table(&mut self, table: &Table) {
         self.push(NEWTABLE, CREATE, &table.request());
     }
 
     /// Makes the chain if need be, and leaves it with exactly these rules.
-    pub fn set_chain(&mut self, table: &Table, name: &str, hook: Option<Hook>, rules: &[Rule]) {
+    pub(crate) fn set_chain(&mut self, table: &Table, name: &str, hook: Option<Hook>, rules: &[Rule]) {
         let mut request = table.request_for(CHAIN_NAME, name);
         if let Some(hook) = hook {
             let (kind, number, priority) = match hook {
@@ -79,20 +80,20 @@ impl Batch {
         rules.iter().for_each(|rule| self.append_rule(table, name, rule));
     }
 
-    pub fn append_rule(&mut self, table: &Table, chain: &str, rule: &Rule) {
+    pub(crate) fn append_rule(&mut self, table: &Table, chain: &str, rule: &Rule) {
         let mut request = table.request_for(RULE_CHAIN, chain);
         put_nested(&mut request, RULE_EXPRESSIONS, |list| list.extend(&rule.expressions));
         put_comment(&mut request, RULE_USERDATA, rule.comment());
         self.push(NEWRULE, CREATE | APPEND, &request);
     }
 
-    pub fn remove_rule(&mut self, table: &Table, chain: &str, handle: u64) {
+    pub(crate) fn remove_rule(&mut self, table: &Table, chain: &str, handle: u64) {
         let mut request = table.request_for(RULE_CHAIN, chain);
         put(&mut request, RULE_HANDLE, &handle.to_be_bytes());
         self.push(DELRULE, 0, &request);
     }
 
-    pub fn add_set(&mut self, table: &Table, name: &str, key: &[Field], data: SetData<'_>) {
+    pub(crate) fn add_set(&mut self, table: &Table, name: &str, key: &[Field], data: SetData<'_>) {
         self.sets += 1;
         let mut request = table.request_for(SET_NAME, name);
         let (key_type, key_length) = Field::concatenation(key);
@@ -118,7 +119,7 @@ impl Batch {
         self.push(NEWSET, CREATE, &request);
     }
 
-    pub fn add_element(&mut self, table: &Table, set: &str, element: &Element) {
+    pub(crate) fn add_element(&mut self, table: &Table, set: &str, element: &Element) {
         let request = element_request(table, set, &element.key, |more| {
             match &element.chain {
                 Some(chain) => put_nested(more, ELEMENT_DATA, |data| Verdict::Jump(chain).put(data)),
@@ -130,11 +131,11 @@ impl Batch {
         self.push(NEWSETELEM, CREATE, &request);
     }
 
-    pub fn remove_element(&mut self, table: &Table, set: &str, key: &[u8]) {
+    pub(crate) fn remove_element(&mut self, table: &Table, set: &str, key: &[u8]) {
         self.push(DELSETELEM, 0, &element_request(table, set, key, |_| {}));
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }
 

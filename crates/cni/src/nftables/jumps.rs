@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use podwire_kernel::netlink::{attribute, attributes, field, text};
+use podwire_kernel::{Context, Error};
+
 use super::rule::{EXPRESSION_DATA, EXPRESSION_NAME};
 use super::{
     CHAIN_HOOK, CHAIN_NAME, DATA_VERDICT, GETCHAIN, ListedRule, NFGENMSG, Nftables, RULE_EXPRESSIONS, Table,
     VERDICT_CHAIN, found,
 };
-use crate::netlink::{attribute, attributes, field, text};
-use crate::{Context, Error};
 
 /// Counts a chain's own rules, and all that leads to it.
 const CHAIN_USE: u16 = 6;
@@ -16,7 +17,7 @@ const IMMEDIATE_DATA: u16 = 2;
 
 impl Nftables {
     /// Whether jumps lead there from a hook, or from a map. This lists the whole table.
-    pub fn is_entered(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
+    pub(crate) fn is_entered(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
         let rules = self.rules(table, None)?;
         let mut callers: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (target, rule) in rules.iter().filter_map(|rule| Some((rule.target()?, rule))) {

@@ -8,13 +8,13 @@ pub(crate) mod selector;
 use std::io;
 use std::net::IpAddr;
 
+use podwire_kernel::netlink::{Netlink, attribute, attributes, field, put, put_nested, put_text, text};
+use podwire_kernel::{Context, Error};
 use rustix::net::netlink::NETFILTER;
 
-pub use self::batch::{Batch, Hook, SetData};
-pub use self::rule::{Field, Rule, Verdict};
-pub use self::selector::Selector;
-use crate::netlink::{Netlink, attribute, attributes, field, put, put_nested, put_text, text};
-use crate::{Context, Error};
+pub(crate) use self::batch::{Batch, Hook, SetData};
+pub(crate) use self::rule::{Field, Rule, Verdict};
+pub(crate) use self::selector::Selector;
 
 const SUBSYSTEM: u16 = 10;
 const GETTABLE: u16 = SUBSYSTEM << 8 | 1;
@@ -23,7 +23,6 @@ const GETRULE: u16 = SUBSYSTEM << 8 | 7;
 const GETSET: u16 = SUBSYSTEM << 8 | 10;
 const GETSETELEM: u16 = SUBSYSTEM << 8 | 13;
 const GETGEN: u16 = SUBSYSTEM << 8 | 16;
-const GETFLOWTABLE: u16 = SUBSYSTEM << 8 | 23;
 const NFGENMSG: usize = 4;
 
 /// The first attribute of every object.
@@ -46,37 +45,27 @@ const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;
 const VERDICT_CHAIN: u16 = 2;
 const GENERATION_ID: u16 = 1;
-const FLOWTABLE_NAME: u16 = 2;
-const FLOWTABLE_FLAGS: u16 = 7;
-const FLOWTABLE_COUNTER: u32 = 2;
 const FORWARD_HOOK: u32 = 2;
 /// The longest comment that `nft` reads back from its own listing.
-pub const MAX_COMMENT: usize = 127;
+pub(crate) const MAX_COMMENT: usize = 127;
 
 /// The ruleset of the caller's network namespace.
-pub struct Nftables(Netlink);
+pub(crate) struct Nftables(Netlink);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Ip {
+pub(crate) enum Ip {
     V4,
     V6,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Table {
+pub(crate) struct Table {
     /// `None` is the family `inet`, which sees both.
     pub ip: Option<Ip>,
     pub name: String,
 }
 
-pub struct Flowtable {
-    pub table: Table,
-    pub name: String,
-    /// It adds the packets that it carries to conntrack's counts.
-    pub has_counter: bool,
-}
-
-pub struct ListedRule {
+pub(crate) struct ListedRule {
     pub chain: String,
     pub handle: u64,
     pub comment: String,
@@ -85,7 +74,7 @@ pub struct ListedRule {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Element {
+pub(crate) struct Element {
     pub key: Vec<u8>,
     /// Empty in a plain set, and in a map to chains.
     pub value: Vec<u8>,
@@ -95,20 +84,20 @@ pub struct Element {
 }
 
 impl Ip {
-    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+    pub(crate) const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    pub fn of(address: IpAddr) -> Self {
+    pub(crate) fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 }
 
 impl Table {
-    pub fn new(ip: Option<Ip>, name: &str) -> Self {
+    pub(crate) fn new(ip: Option<Ip>, name: &str) -> Self {
         Self { ip, name: name.to_owned() }
     }
 
     /// As `nft` spells it.
-    pub fn family(&self) -> &'static str {
+    pub(crate) fn family(&self) -> &'static str {
         self.ip.map_or("inet", |ip| if ip == Ip::V4 { "ip" } else { "ip6" })
     }
 
@@ -127,38 +116,25 @@ impl Table {
 }
 
 impl Nftables {
-    pub fn open() -> Result<Self, Error> {
+    pub(crate) fn open() -> Result<Self, Error> {
         Netlink::open(Some(NETFILTER), 0).map(Self).while_trying_to("reach nftables over netlink")
     }
 
     /// The tables that see IP packets. A kernel without nftables has none.
-    pub fn tables(&mut self) -> Result<Vec<Table>, Error> {
+    pub(crate) fn tables(&mut self) -> Result<Vec<Table>, Error> {
         self.list_all(GETTABLE, table_of).while_trying_to("list the tables of nftables")
     }
 
     /// Counts the transactions of all programs. A kernel without nftables has no count.
-    pub fn generation(&mut self) -> Option<u32> {
+    pub(crate) fn generation(&mut self) -> Option<u32> {
         let mut id = None;
         let read = |reply: &[u8]| field(attribute(reply.get(NFGENMSG..)?, GENERATION_ID)?, 0);
         self.0.get(GETGEN, &[0; NFGENMSG], |reply| id = read(reply)).ok()?;
         id.map(u32::from_be_bytes)
     }
 
-    pub fn flowtables(&mut self) -> Result<Vec<Flowtable>, Error> {
-        let decode = |reply: &[u8]| {
-            let flowtable = reply.get(NFGENMSG..)?;
-            let flags = attribute(flowtable, FLOWTABLE_FLAGS).and_then(|flags| field(flags, 0));
-            Some(Flowtable {
-                table: table_of(reply)?,
-                name: text(attribute(flowtable, FLOWTABLE_NAME)?),
-                has_counter: flags.is_some_and(|flags| u32::from_be_bytes(flags) & FLOWTABLE_COUNTER != 0),
-            })
-        };
-        self.list_all(GETFLOWTABLE, decode).while_trying_to("list the flowtables")
-    }
-
     /// Whether there is such a chain, on the forward hook, with the policy drop.
-    pub fn drops_forwarded(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
+    pub(crate) fn drops_forwarded(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
         let word = |nest: &[u8], kind| field(attribute(nest, kind)?, 0).map(u32::from_be_bytes);
         let mut drops = false;
         let asked = self.0.get(GETCHAIN, &table.request_for(CHAIN_NAME, chain), |reply| {
@@ -170,7 +146,7 @@ impl Nftables {
     }
 
     /// The rules of one chain or of all, in order. What does not exist has none.
-    pub fn rules(&mut self, table: &Table, chain: Option<&str>) -> Result<Vec<ListedRule>, Error> {
+    pub(crate) fn rules(&mut self, table: &Table, chain: Option<&str>) -> Result<Vec<ListedRule>, Error> {
         let request = chain.map_or_else(|| table.request(), |chain| table.request_for(RULE_CHAIN, chain));
         let listed = self.0.dump(GETRULE, &request, |reply| {
             let rule = reply.get(NFGENMSG..).unwrap_or_default();
@@ -181,17 +157,17 @@ impl Nftables {
         none_if_absent(listed).while_trying_to(format!("list the nftables table {}", table.name))
     }
 
-    pub fn has_chain(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
+    pub(crate) fn has_chain(&mut self, table: &Table, chain: &str) -> Result<bool, Error> {
         let asked = self.0.get(GETCHAIN, &table.request_for(CHAIN_NAME, chain), |_| {});
         found(asked).while_trying_to(format!("look up the nftables chain {chain}"))
     }
 
-    pub fn has_set(&mut self, table: &Table, set: &str) -> Result<bool, Error> {
+    pub(crate) fn has_set(&mut self, table: &Table, set: &str) -> Result<bool, Error> {
         let asked = self.0.get(GETSET, &table.request_for(SET_NAME, set), |_| {});
         found(asked).while_trying_to(format!("look up the nftables set {set}"))
     }
 
-    pub fn element(&mut self, table: &Table, set: &str, key: &[u8]) -> Result<Option<Element>, Error> {
+    pub(crate) fn element(&mut self, table: &Table, set: &str, key: &[u8]) -> Result<Option<Element>, Error> {
         let mut element = None;
         let request = element_request(table, set, key, |_| {});
         let asked = self.0.get(GETSETELEM, &request, |reply| element = decode_elements(reply).next());
@@ -199,14 +175,14 @@ impl Nftables {
     }
 
     /// A set that does not exist has none. One that the kernel is resizing can repeat or omit some.
-    pub fn elements(&mut self, table: &Table, set: &str) -> Result<Vec<Element>, Error> {
+    pub(crate) fn elements(&mut self, table: &Table, set: &str) -> Result<Vec<Element>, Error> {
         let request = table.request_for(SET_NAME, set);
         let listed = self.0.dump(GETSETELEM, &request, |reply| decode_elements(reply).collect::<Vec<_>>());
         none_if_absent(listed).while_trying_to(format!("list the nftables set {set}"))
     }
 
     /// Makes all of the changes, or none.
-    pub fn commit(&mut self, batch: Batch) -> Result<(), Error> {
+    pub(crate) fn commit(&mut self, batch: Batch) -> Result<(), Error> {
         batch
             .finish()
             .map_or(Ok(()), |datagram| self.0.send_all(&datagram))

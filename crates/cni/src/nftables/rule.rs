@@ -1,9 +1,9 @@
 //! Rules, built from the kernel's expressions. Within one, attributes are numbered as in `nf_tables.h`.
 
 use ipnet::IpNet;
+use podwire_kernel::netlink::{octets, put_nested, put_text};
 
 use super::{Ip, LIST_ITEM, protocol_family, put_value, put_words};
-use crate::netlink::{octets, put_nested, put_text};
 
 pub(super) const EXPRESSION_NAME: u16 = 1;
 pub(super) const EXPRESSION_DATA: u16 = 2;
@@ -16,7 +16,7 @@ const NAME_LENGTH: usize = 16;
 
 /// Something about a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
+pub(crate) enum Field {
     Family,
     Protocol,
     InputName,
@@ -31,7 +31,7 @@ pub enum Field {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Verdict<'a> {
+pub(crate) enum Verdict<'a> {
     Accept,
     Drop,
     Return,
@@ -40,21 +40,21 @@ pub enum Verdict<'a> {
 
 /// Conditions and then actions, in the order of the calls.
 #[derive(Clone, Debug)]
-pub struct Rule {
+pub(crate) struct Rule {
     pub(super) expressions: Vec<u8>,
     comment: String,
 }
 
 impl Field {
     /// The bits of [`Field::ConnectionState`] for established and related packets.
-    pub const ESTABLISHED_OR_RELATED: u32 = 2 | 4;
+    pub(crate) const ESTABLISHED_OR_RELATED: u32 = 2 | 4;
     /// Its bit for a packet that fits no connection, and that NAT therefore passes over.
-    pub const INVALID: u32 = 1;
+    pub(crate) const INVALID: u32 = 1;
     /// The bit of [`Field::ConnectionStatus`] for a destination that NAT has changed.
-    pub const DNAT: u32 = 0x20;
+    pub(crate) const DNAT: u32 = 0x20;
 
     /// A link's name, as a key or for a comparison.
-    pub fn name(name: &str) -> Vec<u8> {
+    pub(crate) fn name(name: &str) -> Vec<u8> {
         name.bytes().chain(std::iter::repeat(0)).take(NAME_LENGTH).collect()
     }
 
@@ -96,24 +96,24 @@ impl Verdict<'_> {
 }
 
 impl Rule {
-    pub fn new(comment: impl Into<String>) -> Self {
+    pub(crate) fn new(comment: impl Into<String>) -> Self {
         Self { expressions: Vec::new(), comment: comment.into() }
     }
 
-    pub fn comment(&self) -> &str {
+    pub(crate) fn comment(&self) -> &str {
         &self.comment
     }
 
-    pub fn family(self, ip: Ip) -> Self {
+    pub(crate) fn family(self, ip: Ip) -> Self {
         self.is(Field::Family, &[protocol_family(Some(ip))])
     }
 
-    pub fn is(self, field: Field, value: &[u8]) -> Self {
+    pub(crate) fn is(self, field: Field, value: &[u8]) -> Self {
         self.load(&[field]).compare(true, value)
     }
 
     /// `end` is [`Field::Source`] or [`Field::Destination`].
-    pub fn within(self, end: fn(Ip) -> Field, net: IpNet) -> Self {
+    pub(crate) fn within(self, end: fn(Ip) -> Field, net: IpNet) -> Self {
         let (ip, mask) = (Ip::of(net.addr()), octets(net.netmask()));
         self.family(ip)
             .load(&[end(ip)])
@@ -121,41 +121,41 @@ impl Rule {
             .compare(true, &octets(net.network()))
     }
 
-    pub fn has_any_bit(self, field: Field, bits: u32) -> Self {
+    pub(crate) fn has_any_bit(self, field: Field, bits: u32) -> Self {
         self.load(&[field]).bitwise(&bits.to_ne_bytes(), &[0; 4]).compare(false, &[0; 4])
     }
 
-    pub fn to_this_host(self) -> Self {
+    pub(crate) fn to_this_host(self) -> Self {
         self.is(Field::DestinationType, &RTN_LOCAL.to_ne_bytes())
     }
 
-    pub fn in_set(self, key: &[Field], set: &str) -> Self {
+    pub(crate) fn in_set(self, key: &[Field], set: &str) -> Self {
         self.load(key).look_up(set, None)
     }
 
     /// Jumps to the chain that the map has for the key, if any.
-    pub fn jump_by(self, key: &[Field], map: &str) -> Self {
+    pub(crate) fn jump_by(self, key: &[Field], map: &str) -> Self {
         self.load(key).look_up(map, Some(VERDICT_REGISTER))
     }
 
     /// Sends the connection to the address and port that the map has for the key, if any.
-    pub fn dnat_by(self, ip: Ip, key: &[Field], map: &str) -> Self {
+    pub(crate) fn dnat_by(self, ip: Ip, key: &[Field], map: &str) -> Self {
         let port = REGISTER + Field::Destination(ip).shape().1 / 4;
         let words = [(1, 1), (2, protocol_family(Some(ip)).into()), (3, REGISTER), (5, port)];
         self.family(ip).load(key).look_up(map, Some(REGISTER)).expression("nat", &words, |_| {})
     }
 
-    pub fn set_mark_bits(self, bits: u32, on: bool) -> Self {
+    pub(crate) fn set_mark_bits(self, bits: u32, on: bool) -> Self {
         self.load(&[Field::Mark])
             .bitwise(&(!bits).to_ne_bytes(), &if on { bits } else { 0 }.to_ne_bytes())
             .expression("meta", &[(2, META_MARK), (3, REGISTER)], |_| {})
     }
 
-    pub fn masquerade(self) -> Self {
+    pub(crate) fn masquerade(self) -> Self {
         self.expression("masq", &[], |_| {})
     }
 
-    pub fn then(self, verdict: Verdict<'_>) -> Self {
+    pub(crate) fn then(self, verdict: Verdict<'_>) -> Self {
         self.expression("immediate", &[(1, VERDICT_REGISTER)], |more| {
             put_nested(more, 2, |data| verdict.put(data))
         })

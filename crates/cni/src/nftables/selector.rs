@@ -3,14 +3,14 @@
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use podwire_kernel::netlink::{attribute, attributes, field, ip_address, text};
 
 use super::rule::{EXPRESSION_DATA, EXPRESSION_NAME};
 use super::{DATA_VALUE, ListedRule, RULE_EXPRESSIONS};
-use crate::netlink::{attribute, attributes, field, ip_address, text};
 
 /// A rule's conditions on the destination. All others, and negated ones, are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Selector {
+pub(crate) struct Selector {
     pub protocol: Option<u8>,
     pub destination: Option<IpNet>,
     pub ports: Vec<RangeInclusive<u16>>,
@@ -28,7 +28,7 @@ enum Loaded {
 
 impl ListedRule {
     /// Attributes are numbered as in `nf_tables.h`.
-    pub fn selector(&self) -> Selector {
+    pub(crate) fn selector(&self) -> Selector {
         let (mut selector, mut loaded) = (Selector::default(), Loaded::Other);
         let (mut prefix, mut lowest) = (None, 0);
         let port = |bytes: &[u8]| field(bytes, 0).map_or(0, u16::from_be_bytes);

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use podwire_kernel::nftables::{Ip, ListedRule, Nftables, Table};
-use podwire_kernel::xtables;
-
 use super::{Item, Trace, Words, mentions};
 use crate::error::Kernel;
+use crate::nftables::{Ip, ListedRule, Nftables, Table};
+use crate::xtables;
 use crate::{Error, ErrorKind, Port, Protocol, Result, process};
 
 /// A node can have rules in both at once.

@@ -5,12 +5,13 @@
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
-use podwire_kernel::nftables::{Ip, Nftables, Selector, Table};
-use podwire_kernel::{Links, xtables};
+use podwire_kernel::Links;
 
 use super::iptables::{Backend, Tool};
 use crate::driver::port_key;
 use crate::error::Kernel;
+use crate::nftables::{Ip, Nftables, Selector, Table};
+use crate::xtables;
 use crate::{Error, ErrorKind, Port, Protocol, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

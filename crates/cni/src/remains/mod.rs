@@ -13,12 +13,11 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use podwire_kernel::nftables::{Batch, Ip, Nftables, Table};
-
 use self::iptables::Tool;
 use self::reservations::{Reservation, Reservations};
 use crate::driver::Entry;
 use crate::error::Kernel;
+use crate::nftables::{Batch, Ip, Nftables, Table};
 use crate::spec::names;
 use crate::{Error, ErrorKind, Port, Result, driver};
 

@@ -2,10 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use podwire_kernel::nftables::{Ip, Nftables, Table};
-
 use super::{Item, Trace, Words, mentions};
 use crate::error::Kernel;
+use crate::nftables::{Ip, Nftables, Table};
 use crate::{Port, Protocol, Result, process};
 
 const MASQUERADE: &str = "cni_plugins_masquerade";

@@ -91,7 +91,7 @@ impl Runtime {
                 request.capabilities.iter().filter(|(name, _)| *name != PORT_MAPPINGS && network.takes(name));
             plans.push(Plan {
                 ifname: String::new(),
-                version: self.negotiate(network)?,
+                version: self.plugins.negotiate(network)?,
                 network: network.clone(),
                 path: self.config.plugin_dirs.clone(),
                 args: request.args.clone(),
@@ -266,8 +266,8 @@ impl Runtime {
                 previous: previous.as_ref(),
                 addresses: &job.addresses,
             };
-            let result =
-                read_result(&self.call(workload, &step)?).map_err(|error| blame(error, plugin, "ADD"))?;
+            let result = read_result(&self.plugins.call(workload, &step)?)
+                .map_err(|error| blame(error, plugin, "ADD"))?;
             workload.note(vec![Entry::Result {
                 ifname: plan.ifname.clone(),
                 result: result.clone(),

@@ -3,7 +3,6 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
-use podwire_kernel::nftables::Ip;
 use podwire_kernel::{Links, Namespace};
 
 use super::plugins::{Step, call_built_in};
@@ -11,6 +10,7 @@ use super::{Runtime, is_of_this_boot, namespace_of};
 use crate::error::Kernel;
 use crate::files::Access;
 use crate::journal::{Member, Record};
+use crate::nftables::Ip;
 use crate::remains::{self, Names, Trace};
 use crate::spec::network::Plugin;
 use crate::spec::version::Version;
@@ -131,7 +131,7 @@ impl Runtime {
             findings.notes.push("its network has disableCheck".to_owned());
             return findings;
         }
-        match self.losses(&workload.id, &workload.record, member, namespace, &Rules::default()) {
+        match losses(&workload.id, &workload.record, member, namespace, &Rules::default()) {
             Ok(losses) => (findings.is_cut_off, findings.problems) = (!losses.is_empty(), losses),
             Err(error) => (findings.is_inconclusive, findings.problems) = (true, vec![error.to_string()]),
         }
@@ -142,7 +142,7 @@ impl Runtime {
         for plugin in
             plan.network.plugins.iter().filter(|it| plan.version >= Version::V0_4 && !it.is_built_in())
         {
-            match self.call(workload, &Step::about(&workload.record, member, plugin, "CHECK")) {
+            match self.plugins.call(workload, &Step::about(&workload.record, member, plugin, "CHECK")) {
                 Ok(_) => {}
                 // Up to release 1.1 it looks for each family's rules in the other's tables too.
                 Err(error) if plugin.kind() == "portmap" && is_whole => {
@@ -157,33 +157,32 @@ impl Runtime {
         }
         findings
     }
+}
 
-    /// What the attachment had, and the node no longer shows. No plugin is started, and nothing changes.
-    pub(super) fn losses(
-        &self,
-        id: &str,
-        record: &Record,
-        member: &Member,
-        namespace: &mut Namespace,
-        rules: &Rules,
-    ) -> Result<Vec<String>> {
-        let (plan, mut losses) = (&member.plan, Vec::new());
-        for plugin in plan.network.plugins.iter().filter(|plugin| plugin.is_built_in()) {
-            match call_built_in(id, &Step::about(record, member, plugin, driver::INSPECT)) {
-                Err(error) if error.kind() == ErrorKind::Plugin => losses.push(error.to_string()),
-                other => drop(other?),
-            }
+/// What the attachment had, and the node no longer shows. No plugin is started, and nothing changes.
+pub(super) fn losses(
+    id: &str,
+    record: &Record,
+    member: &Member,
+    namespace: &mut Namespace,
+    rules: &Rules,
+) -> Result<Vec<String>> {
+    let (plan, mut losses) = (&member.plan, Vec::new());
+    for plugin in plan.network.plugins.iter().filter(|plugin| plugin.is_built_in()) {
+        match call_built_in(id, &Step::about(record, member, plugin, driver::INSPECT)) {
+            Err(error) if error.kind() == ErrorKind::Plugin => losses.push(error.to_string()),
+            other => drop(other?),
         }
-        if !plan.network.is_built_in() {
-            losses.extend(interface_problems(member, namespace)?);
-            let traces = rules.traces.get_or_init(remains::survey_rules).as_ref().map_err(Error::clone)?;
-            let names = Names::new(&plan.network.name, id, &plan.ifname, true);
-            let own: Vec<_> = traces.iter().filter(|trace| trace.belongs_to(&names)).collect();
-            losses.extend(lost_masquerade(member, &own).into_iter().chain(lost_ports(member, &own)));
-            losses.extend(rules.lost_ways_in(member, traces, &own)?);
-        }
-        Ok(losses)
     }
+    if !plan.network.is_built_in() {
+        losses.extend(interface_problems(member, namespace)?);
+        let traces = rules.traces.get_or_init(remains::survey_rules).as_ref().map_err(Error::clone)?;
+        let names = Names::new(&plan.network.name, id, &plan.ifname, true);
+        let own: Vec<_> = traces.iter().filter(|trace| trace.belongs_to(&names)).collect();
+        losses.extend(lost_masquerade(member, &own).into_iter().chain(lost_ports(member, &own)));
+        losses.extend(rules.lost_ways_in(member, traces, &own)?);
+    }
+    Ok(losses)
 }
 
 impl Rules {

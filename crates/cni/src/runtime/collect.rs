@@ -186,8 +186,7 @@ impl Runtime {
             let Some(mut namespace) = namespace_of(&workload.record)? else { continue };
             let has_the_driver = |it: &&Member| it.plan.network.plugins.iter().any(|it| it.is_built_in());
             for member in workload.record.members.iter().filter(has_the_driver) {
-                if self
-                    .losses(&id, &workload.record, member, &mut namespace, &rules)
+                if super::check::losses(&id, &workload.record, member, &mut namespace, &rules)
                     .is_ok_and(|it| !it.is_empty())
                 {
                     match put_rules_back(&workload, member) {
@@ -241,7 +240,7 @@ impl Runtime {
         let was_used = !self.state.mark(&format!("networks/{}", network.name)).is_empty();
         if !was_used
             || network.versions.first() < Some(&Version::V1_1)
-            || self.negotiate(network)? < Version::V1_1
+            || self.plugins.negotiate(network)? < Version::V1_1
         {
             return Ok(());
         }
@@ -271,7 +270,7 @@ impl Runtime {
             .into_iter()
             .collect();
         Error::all(network.plugins.iter().filter_map(|plugin| {
-            self.call_for_network("GC", network, plugin, Version::V1_1, lists.clone()).err()
+            self.plugins.call_for_network("GC", network, plugin, Version::V1_1, lists.clone()).err()
         }))
     }
 }

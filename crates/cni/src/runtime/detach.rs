@@ -145,7 +145,7 @@ impl Runtime {
                 previous: result.as_ref(),
                 addresses: &[],
             };
-            match (!is_stopped).then(|| self.call(workload, &step)) {
+            match (!is_stopped).then(|| self.plugins.call(workload, &step)) {
                 // A repeated DEL could remove the rules of the address's next holder.
                 Some(Ok(_)) if failures.is_empty() => {
                     workload.note_if_possible(Entry::Deleted { ifname: plan.ifname.clone(), plugin: index })
@@ -173,7 +173,7 @@ impl Runtime {
                 &member.addresses().iter().map(ipnet::IpNet::addr).collect::<Vec<_>>(),
             );
         }
-        let scrubbed = self.scrub(&workload.id, member, namespace.as_mut(), &undone);
+        let scrubbed = scrub::scrub(&workload.id, member, namespace.as_mut(), &undone);
         match (failure, scrubbed) {
             (None, scrubbed) => scrubbed,
             (Some(failure), Err(error)) => {

@@ -97,7 +97,7 @@ impl Runtime {
     fn foreign_suspects(&self) -> Result<Vec<Suspect>> {
         // The journals are read before and after, for those that are detached or attached during the survey.
         let mut ours = self.recorded()?;
-        let mut suspects = self.suspects(|_| true)?;
+        let mut suspects = suspects::find(&self.reservation_folders()?, |_| true)?;
         ours.extend(self.recorded()?);
         let is_ours = |trace: &Trace| {
             ours.iter().any(|each| match (&trace.id, &trace.tag) {

@@ -1,13 +1,51 @@
 //! What the journals hold, and whether the node bears it out.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
-use super::check::Rules;
+use serde_json::Map;
+
+use super::check::{Rules, losses};
 use super::{Runtime, namespace_of};
 use crate::journal::{Header, Record};
-use crate::{Attachment, Error, Result, State, state};
+use crate::spec::network::Definition;
+use crate::spec::version::Version;
+use crate::{Attachment, Error, Network, Result, State, state};
 
 impl Runtime {
+    /// Says of each file in the configuration folder whether its network is ready, asking plugins of version 1.1.0
+    /// for their STATUS.
+    pub fn status(&self) -> Result<Vec<Network>, Error> {
+        let ask = |network: &Definition| {
+            let version = self.plugins.negotiate(network)?;
+            let mut plugins = network.plugins.iter().filter(|_| version >= Version::V1_1);
+            plugins.try_for_each(|plugin| {
+                self.plugins.call_for_network("STATUS", network, plugin, version, Map::new())
+            })
+        };
+        let describe = |(file, network): (PathBuf, Result<Definition>)| {
+            let problem =
+                network.as_ref().map_err(Error::clone).and_then(ask).err().map(|error| error.to_string());
+            let network = network.ok();
+            Network {
+                file,
+                version: network
+                    .as_ref()
+                    .and_then(|network| network.versions.first())
+                    .map(Version::to_string),
+                plugins: network
+                    .iter()
+                    .flat_map(|network| &network.plugins)
+                    .map(|plugin| plugin.kind().to_owned())
+                    .collect(),
+                name: network.map(|network| network.name),
+                ready: problem.is_none(),
+                problem,
+            }
+        };
+        Ok(self.folder()?.files.into_iter().map(describe).collect())
+    }
+
     /// Every attachment in the journals, by ID. This takes no lock, runs no plugin and changes nothing.
     pub fn list(&self) -> Result<Vec<Attachment>, Error> {
         let rules = Rules::default();
@@ -34,7 +72,7 @@ impl Runtime {
             let Some(mut namespace) = namespace_of(record)? else { return Ok(()) };
             let all = attachments.iter_mut().zip(&record.members);
             for (attachment, member) in all.filter(|(attachment, _)| attachment.state == State::Attached) {
-                if !self.losses(id, record, member, &mut namespace, rules)?.is_empty() {
+                if !losses(id, record, member, &mut namespace, rules)?.is_empty() {
                     attachment.state = State::CutOff;
                 }
             }

@@ -22,6 +22,7 @@ use std::time::Duration;
 use podwire_kernel::Namespace;
 
 pub use self::collect::Collected;
+use self::plugins::Plugins;
 pub use self::run::Running;
 use crate::error::Kernel;
 use crate::files::{Access, Lock};
@@ -55,6 +56,7 @@ pub struct Config {
 pub struct Runtime {
     config: Config,
     state: StateDir,
+    plugins: Plugins,
     warn: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -77,7 +79,8 @@ impl Runtime {
         // The journal keeps them for a process with another working folder.
         config.plugin_dirs =
             config.plugin_dirs.iter().filter_map(|folder| std::path::absolute(folder).ok()).collect();
-        Self { state: StateDir(config.state_dir.clone()), config, warn: Arc::new(|_| {}) }
+        let state = StateDir(config.state_dir.clone());
+        Self { plugins: Plugins::new(&config, state.clone()), state, config, warn: Arc::new(|_| {}) }
     }
 
     /// Has `warn` told what went wrong without failing the call: a broken file, a retry, a fallback.

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::Runtime;
+use super::Config;
 use crate::driver::Caller;
 use crate::error::listed;
 use crate::journal::{Member, Plan, Record};
@@ -15,8 +16,8 @@ use crate::spec::call::{self, Variables};
 use crate::spec::network::{Definition, Plugin};
 use crate::spec::outcome::Outcome;
 use crate::spec::version::Version;
-use crate::state::Workload;
-use crate::{Error, ErrorKind, Network, Result, driver, process};
+use crate::state::{StateDir, Workload};
+use crate::{Error, ErrorKind, Result, driver, process};
 
 /// Saves each attach a process for each plugin.
 const VERSIONS: &str = "versions.json";
@@ -48,49 +49,29 @@ impl<'a> Step<'a> {
     }
 }
 
-impl Runtime {
-    /// Says of each file in the configuration folder whether its network is ready, asking plugins of version 1.1.0
-    /// for their STATUS.
-    pub fn status(&self) -> Result<Vec<Network>, Error> {
-        let ask = |network: &Definition| {
-            let version = self.negotiate(network)?;
-            let mut plugins = network.plugins.iter().filter(|_| version >= Version::V1_1);
-            plugins
-                .try_for_each(|plugin| self.call_for_network("STATUS", network, plugin, version, Map::new()))
-        };
-        let describe = |(file, network): (PathBuf, Result<Definition>)| {
-            let problem =
-                network.as_ref().map_err(Error::clone).and_then(ask).err().map(|error| error.to_string());
-            let network = network.ok();
-            Network {
-                file,
-                version: network
-                    .as_ref()
-                    .and_then(|network| network.versions.first())
-                    .map(Version::to_string),
-                plugins: network
-                    .iter()
-                    .flat_map(|network| &network.plugins)
-                    .map(|plugin| plugin.kind().to_owned())
-                    .collect(),
-                name: network.map(|network| network.name),
-                ready: problem.is_none(),
-                problem,
-            }
-        };
-        Ok(self.folder()?.files.into_iter().map(describe).collect())
+/// The plugins' programs, and what is remembered of them.
+#[derive(Clone)]
+pub(super) struct Plugins {
+    folders: Vec<PathBuf>,
+    timeout: Duration,
+    state: StateDir,
+}
+
+impl Plugins {
+    pub(super) fn new(config: &Config, state: StateDir) -> Self {
+        Self { folders: config.plugin_dirs.clone(), timeout: config.timeout, state }
     }
 
     /// The highest version that the file and all of its plugins allow. Also finds out that they are there.
     pub(super) fn negotiate(&self, network: &Definition) -> Result<Version> {
         let mut versions = network.versions.clone();
         let outside: Vec<_> = network.plugins.iter().filter(|plugin| !plugin.is_built_in()).collect();
-        let programs = outside.iter().map(|plugin| call::find(plugin.kind(), &self.config.plugin_dirs));
+        let programs = outside.iter().map(|plugin| call::find(plugin.kind(), &self.folders));
         let programs = programs.collect::<Result<Vec<_>>>()?;
         let mut known: Option<Known> = None;
         for (plugin, program) in outside.into_iter().zip(programs) {
             if let Some(ipam) = allocator_of(plugin) {
-                call::find(ipam, &self.config.plugin_dirs)?;
+                call::find(ipam, &self.folders)?;
             }
             let known = known
                 .get_or_insert_with(|| serde_json::from_str(&self.state.mark(VERSIONS)).unwrap_or_default());
@@ -124,16 +105,11 @@ impl Runtime {
             return Ok(supported.clone());
         }
         let request = process::input(&json!({"cniVersion": Version::V1_1}).to_string())?;
-        let answer = match call::execute(
-            &program,
-            &self.config.plugin_dirs,
-            &Variables::of("VERSION"),
-            request,
-            self.config.timeout,
-        ) {
-            Err(error) if error.kind() == ErrorKind::Plugin => return Ok(None),
-            other => other.map_err(|error| blame(error, plugin, "VERSION"))?,
-        };
+        let answer =
+            match call::execute(&program, &self.folders, &Variables::of("VERSION"), request, self.timeout) {
+                Err(error) if error.kind() == ErrorKind::Plugin => return Ok(None),
+                other => other.map_err(|error| blame(error, plugin, "VERSION"))?,
+            };
         let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
         let supported = answer["supportedVersions"].as_array();
         let supported =
@@ -145,7 +121,7 @@ impl Runtime {
         Ok(supported)
     }
 
-    pub(super) fn find_plugins(&self, plan: &Plan) -> Result<()> {
+    pub(super) fn find(&self, plan: &Plan) -> Result<()> {
         let outside = plan.network.plugins.iter().filter(|plugin| !plugin.is_built_in());
         let mut kinds = outside.flat_map(|plugin| [Some(plugin.kind()), allocator_of(plugin)]).flatten();
         kinds.try_for_each(|kind| call::find(kind, &self.folders_for(plan)).map(drop))
@@ -153,7 +129,7 @@ impl Runtime {
 
     /// The plugins may have moved since the plan was made.
     fn folders_for(&self, plan: &Plan) -> Vec<PathBuf> {
-        let added = self.config.plugin_dirs.iter().filter(|folder| !plan.path.contains(folder));
+        let added = self.folders.iter().filter(|folder| !plan.path.contains(folder));
         plan.path.iter().chain(added).cloned().collect()
     }
 
@@ -168,7 +144,7 @@ impl Runtime {
             let folders = self.folders_for(plan);
             let program = call::find(plugin.kind(), &folders)?;
             workload.lend(&request, |request| {
-                call::execute(&program, &folders, &variables, request, self.config.timeout)
+                call::execute(&program, &folders, &variables, request, self.timeout)
             })
         };
         run().map_err(|error| blame(error, plugin, command))
@@ -185,7 +161,7 @@ impl Runtime {
     ) -> Result<()> {
         let (variables, request) =
             (Variables::of(command), call::request(plugin, &network.name, version, more));
-        let folders = &self.config.plugin_dirs;
+        let folders = &self.folders;
         let run = || {
             if plugin.is_built_in() {
                 return driver::execute(Caller::OurRuntime, &variables, &request).map(drop);
@@ -195,7 +171,7 @@ impl Runtime {
                 folders,
                 &variables,
                 process::input(&request)?,
-                self.config.timeout,
+                self.timeout,
             )
             .map(drop)
         };

@@ -4,16 +4,16 @@ use std::io::ErrorKind::AddrInUse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use podwire_kernel::nftables::Nftables;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Runtime;
 use super::collect::Fate;
 use super::detach::Mode;
 use super::leaks::Removal;
+use super::{Runtime, suspects};
 use crate::driver::{self, Entry};
 use crate::error::Kernel;
 use crate::journal::Plan;
+use crate::nftables::Nftables;
 use crate::remains::mapped::{self, ServiceAddresses};
 use crate::state::Workload;
 use crate::{Error, ErrorKind, Port, Protocol, Result, remains};
@@ -109,7 +109,7 @@ impl Runtime {
         let wanted = |trace: &remains::Trace| {
             ports.iter().find(|port| trace.port.is_some_and(|theirs| theirs.overlaps(port)))
         };
-        let mut suspects = self.suspects(|trace| wanted(trace).is_some())?;
+        let mut suspects = suspects::find(&self.reservation_folders()?, |trace| wanted(trace).is_some())?;
         self.remove_dead(&mut suspects, Some(own_id), Removal::Rules)?;
         for suspect in suspects {
             let Some(port) = suspect.traces.iter().find_map(wanted) else { continue };

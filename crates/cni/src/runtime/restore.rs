@@ -25,7 +25,7 @@ impl Runtime {
                     outcome => return outcome,
                 }
             }
-            self.find_plugins(&member.plan)?;
+            self.plugins.find(&member.plan)?;
             self.unwire(workload, &member.plan.ifname)?;
         }
         let owed = workload.record.unwired().find(|owed| owed.plan.network.name == network);

@@ -18,69 +18,67 @@ use crate::spec::outcome::Outcome;
 use crate::state::Workload;
 use crate::{Error, ErrorKind, Result};
 
-impl Runtime {
-    /// `undone` are the plugins that did their ADD and not their DEL.
-    pub(super) fn scrub(
-        &self,
-        id: &str,
-        member: &Member,
-        namespace: Option<&mut Namespace>,
-        undone: &[&Plugin],
-    ) -> Result<()> {
-        let plan = &member.plan;
-        let names = Names::new(&plan.network.name, id, &plan.ifname, !plan.ports.is_empty());
-        remove_links(&names, member, namespace)?;
+/// `undone` are the plugins that did their ADD and not their DEL.
+pub(super) fn scrub(
+    id: &str,
+    member: &Member,
+    namespace: Option<&mut Namespace>,
+    undone: &[&Plugin],
+) -> Result<()> {
+    let plan = &member.plan;
+    let names = Names::new(&plan.network.name, id, &plan.ifname, !plan.ports.is_empty());
+    remove_links(&names, member, namespace)?;
 
-        let traces = remains::survey(&Reservations::folders_of(&plan.network).collect())?;
-        let named = traces
+    let traces = remains::survey(&Reservations::folders_of(&plan.network).collect())?;
+    let named = traces
+        .iter()
+        .filter(|trace| trace.belongs_to(&names))
+        .filter_map(|trace| trace.reservation())
+        .map(|each| each.ip);
+    let reserved: Vec<_> = named.collect();
+    let own: Vec<_> =
+        member.addresses().iter().map(ipnet::IpNet::addr).chain(reserved.iter().copied()).collect();
+    let is_anothers = |ip| {
+        traces
             .iter()
-            .filter(|trace| trace.belongs_to(&names))
-            .filter_map(|trace| trace.reservation())
-            .map(|each| each.ip);
-        let reserved: Vec<_> = named.collect();
-        let own: Vec<_> =
-            member.addresses().iter().map(ipnet::IpNet::addr).chain(reserved.iter().copied()).collect();
-        let is_anothers = |ip| {
-            traces
-                .iter()
-                .filter_map(Trace::reservation)
-                .any(|each| each.ip == ip && !["", id].contains(&&*each.id))
-        };
-        let was_cut_short = member.added < plan.network.plugins.len();
-        // An address can have passed to another only once the first plugin has let go of it.
-        let may_hold_rules = |ip| reserved.contains(&ip) || !undone.is_empty();
-        let is_nameless_and_ours = |trace: &Trace| match (trace.address, trace.reservation()) {
-            _ if trace.id.is_some() || trace.tag.is_some() => false,
-            (Some(ip), Some(_)) => was_cut_short || own.contains(&ip),
-            (Some(ip), None) => own.contains(&ip) && !is_anothers(ip) && may_hold_rules(ip),
-            (None, _) => false,
-        };
-        remains::remove(
-            &traces
-                .iter()
-                .filter(|trace| trace.belongs_to(&names) || is_nameless_and_ours(trace))
-                .collect::<Vec<_>>(),
-        )?;
-        udp::release(&plan.ports, &own)?;
+            .filter_map(Trace::reservation)
+            .any(|each| each.ip == ip && !["", id].contains(&&*each.id))
+    };
+    let was_cut_short = member.added < plan.network.plugins.len();
+    // An address can have passed to another only once the first plugin has let go of it.
+    let may_hold_rules = |ip| reserved.contains(&ip) || !undone.is_empty();
+    let is_nameless_and_ours = |trace: &Trace| match (trace.address, trace.reservation()) {
+        _ if trace.id.is_some() || trace.tag.is_some() => false,
+        (Some(ip), Some(_)) => was_cut_short || own.contains(&ip),
+        (Some(ip), None) => own.contains(&ip) && !is_anothers(ip) && may_hold_rules(ip),
+        (None, _) => false,
+    };
+    remains::remove(
+        &traces
+            .iter()
+            .filter(|trace| trace.belongs_to(&names) || is_nameless_and_ours(trace))
+            .collect::<Vec<_>>(),
+    )?;
+    udp::release(&plan.ports, &own)?;
 
-        let mut allocators = undone.iter().filter_map(|plugin| plugin.get("ipam")["type"].as_str());
-        // A plugin with no `ipam`, such as Cilium's, is its own allocator.
-        let has_ipam = |plugin: &Plugin| plugin.is_built_in() || !plugin.get("ipam").is_null();
-        let first = plan.network.plugins.iter().map(Plugin::kind).find(|kind| *kind != "loopback");
-        let unnamed = first.filter(|kind| {
-            own.iter().any(|ip| !ip.is_loopback())
-                && !plan.network.plugins.iter().any(has_ipam)
-                && undone.iter().any(|plugin| plugin.kind() == *kind)
-        });
-        match allocators.find(|kind| !["", "host-local", "static"].contains(kind)).or(unnamed) {
-            Some(kind) => Err(Error::new(
-                ErrorKind::Plugin,
-                format!("only {kind} can release the addresses that it gave"),
-            )),
-            None => Ok(()),
+    let mut allocators = undone.iter().filter_map(|plugin| plugin.get("ipam")["type"].as_str());
+    // A plugin with no `ipam`, such as Cilium's, is its own allocator.
+    let has_ipam = |plugin: &Plugin| plugin.is_built_in() || !plugin.get("ipam").is_null();
+    let first = plan.network.plugins.iter().map(Plugin::kind).find(|kind| *kind != "loopback");
+    let unnamed = first.filter(|kind| {
+        own.iter().any(|ip| !ip.is_loopback())
+            && !plan.network.plugins.iter().any(has_ipam)
+            && undone.iter().any(|plugin| plugin.kind() == *kind)
+    });
+    match allocators.find(|kind| !["", "host-local", "static"].contains(kind)).or(unnamed) {
+        Some(kind) => {
+            Err(Error::new(ErrorKind::Plugin, format!("only {kind} can release the addresses that it gave")))
         }
+        None => Ok(()),
     }
+}
 
+impl Runtime {
     /// For a journal that has lost lines: finds the workload's traces by its ID, and its networks in today's files.
     pub(super) fn scrub_lost(&self, workload: &mut Workload) -> Result<()> {
         let id = workload.id.clone();
@@ -109,7 +107,7 @@ impl Runtime {
             }
             let ifname =
                 reservations.iter().map(|each| &*each.ifname).find(|name| !name.is_empty()).unwrap_or("eth0");
-            let Ok(version) = self.negotiate(network) else { continue };
+            let Ok(version) = self.plugins.negotiate(network) else { continue };
             let plan = Plan {
                 ifname: ifname.to_owned(),
                 network: network.clone(),

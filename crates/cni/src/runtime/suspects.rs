@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use podwire_kernel::Namespace;
 
-use super::{NETNS_DIR, Runtime};
+use super::NETNS_DIR;
 use crate::driver::Saved;
 use crate::remains::census::Census;
 use crate::remains::libcni::{self, Cached};
@@ -69,33 +69,33 @@ pub(super) fn confirm(suspects: &mut [&mut Suspect], traces: &[Trace]) -> Result
     Ok(())
 }
 
-impl Runtime {
-    /// Judges the containers that have a trace of interest. Traces are read before namespaces, so that a container
-    /// that starts meanwhile is either not suspected or found alive.
-    pub(super) fn suspects(&self, is_of_interest: impl Fn(&Trace) -> bool) -> Result<Vec<Suspect>> {
-        let traces = remains::survey(&self.reservation_folders()?)?;
-        let mut groups = group(&traces);
-        groups.retain(|_, traces| traces.iter().any(&is_of_interest));
-        if groups.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut census = Census::take()?;
-        let reservations = groups.values().flatten().filter_map(Trace::reservation);
-        let unplaced =
-            reservations.filter(|each| !census.is_on_a_bridge(each.ip) && census.holder(each.ip).is_none());
-        if let Some(wait) = unplaced.filter_map(|each| YOUNG.checked_sub(each.written.elapsed().ok()?)).max()
-        {
-            std::thread::sleep(wait);
-            census = Census::take()?;
-        }
-        let cached = libcni::cached()?;
-        let judged = groups.into_iter().map(|(key, own)| {
-            let id = if let Key::Id(id) = &key { Some(id.clone()) } else { None };
-            let (verdict, evidence) = judge(id.as_deref(), &own, &traces, &census, &cached)?;
-            Ok(Suspect { id, traces: own, verdict, evidence, is_removed: false, key })
-        });
-        judged.collect()
+/// Judges the containers that have a trace of interest. Traces are read before namespaces, so that a container
+/// that starts meanwhile is either not suspected or found alive.
+pub(super) fn find(
+    folders: &BTreeSet<PathBuf>,
+    is_of_interest: impl Fn(&Trace) -> bool,
+) -> Result<Vec<Suspect>> {
+    let traces = remains::survey(folders)?;
+    let mut groups = group(&traces);
+    groups.retain(|_, traces| traces.iter().any(&is_of_interest));
+    if groups.is_empty() {
+        return Ok(Vec::new());
     }
+    let mut census = Census::take()?;
+    let reservations = groups.values().flatten().filter_map(Trace::reservation);
+    let unplaced =
+        reservations.filter(|each| !census.is_on_a_bridge(each.ip) && census.holder(each.ip).is_none());
+    if let Some(wait) = unplaced.filter_map(|each| YOUNG.checked_sub(each.written.elapsed().ok()?)).max() {
+        std::thread::sleep(wait);
+        census = Census::take()?;
+    }
+    let cached = libcni::cached()?;
+    let judged = groups.into_iter().map(|(key, own)| {
+        let id = if let Key::Id(id) = &key { Some(id.clone()) } else { None };
+        let (verdict, evidence) = judge(id.as_deref(), &own, &traces, &census, &cached)?;
+        Ok(Suspect { id, traces: own, verdict, evidence, is_removed: false, key })
+    });
+    judged.collect()
 }
 
 fn group(traces: &[Trace]) -> BTreeMap<Key, Vec<Trace>> {
