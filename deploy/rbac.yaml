@@ -52,7 +52,7 @@ metadata: {name: podwire-hub-reviewer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:auth-delegator"}
 subjects: [{kind: ServiceAccount, name: podwire-hub, namespace: podwire}]
 ---
-# The ConfigMap that holds the authority of the cluster's client certificates.
+# The ConfigMap that holds the CA of the cluster's client certificates.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: podwire-hub-client-ca, namespace: kube-system}

@@ -51,7 +51,7 @@ hub:
 
 # By default the hub makes a certificate that lasts ten years.
 tls:
-  # A kubernetes.io/tls Secret for podwire-hub.NAMESPACE.svc, and its authority as PEM.
+  # A kubernetes.io/tls Secret for podwire-hub.NAMESPACE.svc, and its CA as PEM.
   secretName: ""
   ca: ""
 
@@ -83,7 +83,7 @@ clickhouse:
 
 # Agents for a Konnectivity server, which runs beside the API server.
 tunnel:
-  # The server's host. Its certificate must come from the cluster's authority, or give settings.ca-cert.
+  # The server's host. Its certificate must come from the cluster's CA, or give settings.ca-cert.
   server: ""
   port: 8091
   audience: system:konnectivity-server

@@ -1,7 +1,7 @@
 {{- /* No render makes a key, so each gives the same. The hub fills the Secret, and adds ca.crt to the ConfigMaps. */}}
 {{- $ca := "" }}
 {{- if .Values.tls.secretName }}
-{{- $ca = required "tls.secretName needs tls.ca, its authority: add --set-file tls.ca=ca.crt" .Values.tls.ca }}
+{{- $ca = required "tls.secretName needs tls.ca, its CA: add --set-file tls.ca=ca.crt" .Values.tls.ca }}
 {{- else }}
 apiVersion: v1
 kind: Secret

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use podwire_api::Batch;
 use podwire_directory::SharedDirectory;
-use podwire_flows::{Haste, Tracker};
+use podwire_flows::{Flush, Tracker};
 use podwire_kernel::{Addresses, limit_heap_slack, read_clock, trim_heap};
 use podwire_model::{Gap, SourceStatus, Unfinished};
 use tokio::sync::{broadcast, watch};
@@ -194,12 +194,12 @@ impl Engine {
         }
 
         let still_open = self.recorder.has_room_again().then(|| tracker.retell());
-        let haste = match wish {
-            _ if is_last => Haste::LastRound,
-            Some(Wish::StoredRound) => Haste::Store,
-            _ => Haste::None,
+        let flush = match wish {
+            _ if is_last => Flush::LastRound,
+            Some(Wish::StoredRound) => Flush::Store,
+            _ => Flush::None,
         };
-        let report = tracker.report(&self.directory.read(), now, haste);
+        let report = tracker.report(&self.directory.read(), now, flush);
         recent_gaps.retain(|gap| {
             now.timestamp().since(gap.to) < GAP_MEMORY
                 && report.gaps.iter().all(|new| new.reason != gap.reason)
@@ -211,7 +211,7 @@ impl Engine {
         if report.wants_refresh {
             self.directory.request_refresh();
         }
-        let (changes, gaps, is_awaited) = (report.changes, report.gaps.clone(), haste == Haste::Store);
+        let (changes, gaps, is_awaited) = (report.changes, report.gaps.clone(), flush == Flush::Store);
         self.recorder.record(Round { changes, gaps, still_open, addresses, at: now, is_awaited });
         if !(report.intervals.is_empty() && report.gaps.is_empty()) {
             // It fails only when nobody follows.

@@ -198,9 +198,9 @@ impl RecorderState {
 }
 
 /// Shows in the status if the thread ends by a panic.
-struct Epitaph<'a>(&'a RecorderState);
+struct PanicGuard<'a>(&'a RecorderState);
 
-impl Drop for Epitaph<'_> {
+impl Drop for PanicGuard<'_> {
     fn drop(&mut self) {
         if thread::panicking() {
             self.0.set_failure(Some(Error::Crashed("recorder").to_string()));
@@ -215,7 +215,7 @@ fn write_all(
     state: &RecorderState,
     progress: &watch::Sender<Duration>,
 ) -> Result<(), podwire_store::Error> {
-    let _epitaph = Epitaph(state);
+    let _guard = PanicGuard(state);
     let (mut latest, mut addresses) = (None, (Vec::new(), Vec::new()));
     for round in rounds {
         let at = round.at.timestamp();

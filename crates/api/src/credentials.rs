@@ -15,7 +15,7 @@ const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Enough for a kubeconfig of hundreds of clusters.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// The files that the flags name. The hub's authority and our own proof each come from their flags, or
+/// The files that the flags name. The hub's CA and our own credentials each come from their flags, or
 /// else from the kubeconfig, or else from the pod's service account.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Credentials {
@@ -39,12 +39,12 @@ pub(crate) struct Access {
 }
 
 #[derive(Default)]
-struct Proof {
+struct ClientAuth {
     token: Option<String>,
     certificate: Option<(Pem, Pem)>,
 }
 
-impl Proof {
+impl ClientAuth {
     fn trusting(self, ca: &Pem) -> Result<Access, Error> {
         Ok(Access {
             tls: podwire_tls::client_config(ca, self.certificate.as_ref())?,
@@ -57,8 +57,8 @@ impl Proof {
 impl Credentials {
     /// Blocks.
     pub(crate) fn load(&self) -> Result<Access, Error> {
-        let has_proof = self.has_proof();
-        let kubeconfig = self.kubeconfig.as_deref().filter(|_| !has_proof || self.ca.is_none());
+        let has_auth = self.has_auth();
+        let kubeconfig = self.kubeconfig.as_deref().filter(|_| !has_auth || self.ca.is_none());
         let kubeconfig = kubeconfig.map(Kubeconfig::read).transpose()?;
         let of_pod = |name| Some(Path::new(SERVICE_ACCOUNT).join(name)).filter(|path| path.exists());
         let ca = match (&self.ca, &kubeconfig) {
@@ -68,27 +68,28 @@ impl Credentials {
                 problem("nothing vouches for the hub's certificate: give --hub-ca or --kubeconfig")
             })?)?,
         };
-        let proof = match &kubeconfig {
-            _ if has_proof => self.proof()?,
-            Some(kubeconfig) => kubeconfig.proof()?,
-            None => {
-                Proof { token: of_pod("token").as_deref().map(read_token).transpose()?, certificate: None }
-            }
+        let auth = match &kubeconfig {
+            _ if has_auth => self.auth()?,
+            Some(kubeconfig) => kubeconfig.auth()?,
+            None => ClientAuth {
+                token: of_pod("token").as_deref().map(read_token).transpose()?,
+                certificate: None,
+            },
         };
-        proof.trusting(&ca)
+        auth.trusting(&ca)
     }
 
     /// With what kubectl gave, where no flag says otherwise. Blocks.
     pub(crate) fn load_with(&self, ca: Pem, kubeconfig: &str) -> Result<Access, Error> {
-        let proof = if self.has_proof() {
-            self.proof()
+        let auth = if self.has_auth() {
+            self.auth()
         } else {
-            Kubeconfig::parse("the kubeconfig".as_ref(), kubeconfig)?.merged_proof()
+            Kubeconfig::parse("the kubeconfig".as_ref(), kubeconfig)?.merged_auth()
         };
-        proof?.trusting(&self.ca.as_deref().map_or(Ok(ca), Pem::read)?)
+        auth?.trusting(&self.ca.as_deref().map_or(Ok(ca), Pem::read)?)
     }
 
-    fn has_proof(&self) -> bool {
+    fn has_auth(&self) -> bool {
         self.token_file.is_some() || self.cert.is_some() || self.key.is_some()
     }
 
@@ -98,14 +99,14 @@ impl Credentials {
         loaded.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
     }
 
-    fn proof(&self) -> Result<Proof, Error> {
+    fn auth(&self) -> Result<ClientAuth, Error> {
         let certificate = match (&self.cert, &self.key) {
             // A kubelet keeps both in one file.
             (Some(cert), key) => Some((Pem::read(cert)?, Pem::read(key.as_ref().unwrap_or(cert))?)),
             (None, Some(_)) => return Err(problem("--hub-key needs --hub-cert")),
             (None, None) => None,
         };
-        Ok(Proof { token: self.token_file.as_deref().map(read_token).transpose()?, certificate })
+        Ok(ClientAuth { token: self.token_file.as_deref().map(read_token).transpose()?, certificate })
     }
 }
 

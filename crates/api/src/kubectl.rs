@@ -15,7 +15,7 @@ use crate::credentials::Access;
 use crate::{Credentials, Error, HubUrl};
 
 /// Only administrators write there, so no tenant can have a user's token sent to its own pod.
-const SIGNPOST: [&str; 2] = ["--namespace=kube-public", "configmap/podwire"];
+const CONFIG_MAP: [&str; 2] = ["--namespace=kube-public", "configmap/podwire"];
 const FORWARD_TIME: Duration = Duration::from_secs(20);
 const MAX_COMPLAINT_BYTES: u64 = 4096;
 /// Ends its command when its input closes, which happens however this process ends.
@@ -31,7 +31,7 @@ pub struct Kubectl {
 
 /// What the chart writes.
 #[derive(Deserialize)]
-struct Signpost {
+struct HubConfigMap {
     url: String,
     namespace: String,
     pods: String,
@@ -64,8 +64,9 @@ impl Kubectl {
         through: Option<Arc<PortForward>>,
         works: bool,
     ) -> Result<(HubUrl, Access), Error> {
-        let signpost =
-            self.read(&[&["get", "--output=jsonpath={.data}"][..], &SIGNPOST].concat()).map_err(|cause| {
+        let config_map = self
+            .read(&[&["get", "--output=jsonpath={.data}"][..], &CONFIG_MAP].concat())
+            .map_err(|cause| {
                 if cause.contains("getting credentials") {
                     return Error::Credentials(format!("cannot log in: {cause}"));
                 }
@@ -81,28 +82,29 @@ impl Kubectl {
                 "cannot use the ConfigMap kube-public/podwire: {cause}; install the chart again"
             ))
         };
-        let signpost: Signpost = serde_json::from_slice(&signpost).map_err(|cause| unusable(&cause))?;
-        let url: HubUrl = signpost.url.parse().map_err(|cause| unusable(&cause))?;
+        let config_map: HubConfigMap =
+            serde_json::from_slice(&config_map).map_err(|cause| unusable(&cause))?;
+        let url: HubUrl = config_map.url.parse().map_err(|cause| unusable(&cause))?;
 
         let kubeconfig =
             self.read(&["config", "view", "--raw", "--minify", "--flatten"]).map_err(Error::Hub)?;
-        let ca = Pem::new("ca.crt in kube-public/podwire", signpost.ca.as_bytes());
+        let ca = Pem::new("ca.crt in kube-public/podwire", config_map.ca.as_bytes());
         let access = credentials.load_with(ca, &String::from_utf8_lossy(&kubeconfig))?;
         if through.is_some() && works {
             return Ok((url, Access { through, ..access }));
         }
         let mut causes = Vec::new();
-        let mut pods: Vec<_> = signpost.pods.split_whitespace().collect();
+        let mut pods: Vec<_> = config_map.pods.split_whitespace().collect();
         let failed = through.and_then(|failed| pods.iter().position(|pod| *pod == failed.pod));
         pods.rotate_left(failed.map_or(0, |place| place + 1));
         for pod in pods {
-            match self.forward(&signpost.namespace, pod, url.port()) {
+            match self.forward(&config_map.namespace, pod, url.port()) {
                 Ok(forward) => return Ok((url, Access { through: Some(Arc::new(forward)), ..access })),
                 Err(cause) => causes.push(format!("{pod}: {cause}")),
             }
         }
         let causes = if causes.is_empty() { "it has no replicas".to_owned() } else { causes.join("; ") };
-        Err(Error::Hub(format!("cannot reach a hub in the namespace {}: {causes}", signpost.namespace)))
+        Err(Error::Hub(format!("cannot reach a hub in the namespace {}: {causes}", config_map.namespace)))
     }
 
     fn add_arguments(&self, command: &mut Command, arguments: &[&str]) {

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use podwire_model::Timestamp;
 use tokio::sync::{Notify, watch};
 
-use crate::cgroup::Bell;
+use crate::cgroup::Waker;
 use crate::{Directory, Error};
 
 /// How far one source has got.
@@ -33,7 +33,7 @@ pub(crate) struct Shared {
     /// By [`crate::Engine`].
     pub(crate) engines: [watch::Sender<Progress>; 4],
     /// Wakes the cgroup watcher, where there is one.
-    pub(crate) bell: std::sync::OnceLock<Bell>,
+    pub(crate) waker: std::sync::OnceLock<Waker>,
 }
 
 impl Shared {
@@ -69,8 +69,8 @@ impl SharedDirectory {
     pub fn request_refresh(&self) {
         self.0.listing_wanted.notify_one();
         self.0.workloads_wanted.send_replace(());
-        if let Some(bell) = self.0.bell.get() {
-            bell.ring();
+        if let Some(waker) = self.0.waker.get() {
+            waker.wake();
         }
     }
 
@@ -80,7 +80,7 @@ impl SharedDirectory {
         self.request_refresh();
         let listed = wait(&self.0.listings, asked, deadline);
         let scanned = async {
-            if self.0.bell.get().is_some() { wait(&self.0.scans, asked, deadline).await } else { Ok(()) }
+            if self.0.waker.get().is_some() { wait(&self.0.scans, asked, deadline).await } else { Ok(()) }
         };
         // An engine that fails leaves its own workloads pending, and nothing else.
         let engines = async {

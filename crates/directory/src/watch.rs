@@ -39,8 +39,8 @@ impl Watchers {
 
 impl Drop for Watchers {
     fn drop(&mut self) {
-        if let Some(bell) = self.shared.bell.get() {
-            bell.stop();
+        if let Some(waker) = self.shared.waker.get() {
+            waker.stop();
         }
     }
 }
@@ -76,7 +76,7 @@ pub async fn watch_source(
     let watchers = Watchers { shared: shared.clone(), tasks };
 
     let first_look = async {
-        if shared.bell.get().is_some() {
+        if shared.waker.get().is_some() {
             let _ = shared.scans.subscribe().wait_for(|scan| scan.began.is_some()).await;
         }
         let _ = shared.listings.subscribe().wait_for(|listing| listing.began.is_some()).await;

@@ -114,7 +114,7 @@ impl Exporters {
             )
         };
         let work = move || {
-            let _epitaph = Epitaph(driver.progress.clone());
+            let _guard = PanicGuard(driver.progress.clone());
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(driver.run()),
                 Err(cause) => driver.progress.lock().failure = Some(unstarted(cause)),
@@ -132,9 +132,9 @@ impl Statuses {
 }
 
 /// Shows in the status if the thread ends by a panic.
-struct Epitaph(Arc<Mutex<Progress>>);
+struct PanicGuard(Arc<Mutex<Progress>>);
 
-impl Drop for Epitaph {
+impl Drop for PanicGuard {
     fn drop(&mut self) {
         if thread::panicking() {
             let fix = "restart the agent, and please report this with its log";

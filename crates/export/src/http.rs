@@ -48,7 +48,7 @@ pub struct Reply<'a> {
 }
 
 impl Client {
-    /// Touches no network. With no `ca` it trusts the system's authorities.
+    /// Touches no network. With no `ca` it trusts the system's CAs.
     pub fn new(url: HttpUrl, ca: Option<PathBuf>, ca_flag: &'static str) -> Result<Self, Failure> {
         let client = Self { url, ca, ca_flag, patience: PATIENCE, spare: Mutex::default() };
         client.tls().map(|_| client)
@@ -116,12 +116,12 @@ impl Client {
         podwire_http::handshake(stream, ()).await.map_err(|cause| self.broken(&cause))
     }
 
-    /// Read for each connection, so that the authority can rotate.
+    /// Read for each connection, so that the CA can rotate.
     fn tls(&self) -> Result<Option<Arc<ClientConfig>>, Failure> {
         if !self.url.is_tls {
             return Ok(None);
         }
-        let fix = format!("give the authority of {} with {}", self.url.host, self.ca_flag);
+        let fix = format!("give the CA of {} with {}", self.url.host, self.ca_flag);
         let system =
             || SYSTEM_ROOTS.into_iter().map(Path::new).find(|path| path.exists()).map(Path::to_owned);
         let path =

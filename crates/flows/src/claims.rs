@@ -34,10 +34,11 @@ impl Tracker {
         self.unseen_sends.watch(&mut self.flows, &self.nat, &self.addresses, key, claim);
         let (Some(flow), Some(entry)) = (self.flows.get(key), self.nat.get_mut(claim.id)) else { return };
         entry.holders += 1;
-        let (is_socket, basis, before) = (flow.witness.is_socket(), flow.path.basis, flow.translated_tuple());
+        let (is_socket, basis, before) = (flow.source.is_socket(), flow.path.basis, flow.translated_tuple());
         // Conntrack saw the first packet of a flow that we came to late. A TCP socket knows better still.
-        let came_late =
-            entry.is_elder && flow.record.proto == Proto::UDP && self.elders.knows(flow.witness.cookie());
+        let came_late = entry.is_preexisting
+            && flow.record.proto == Proto::UDP
+            && self.preexisting.knows(flow.source.cookie());
         let direction = match claim.side {
             _ if !is_socket || !(came_late || flow.record.direction == Direction::Unknown) => {
                 flow.record.direction

@@ -22,7 +22,7 @@ const PROMPT_ERROR: Duration = Duration::from_millis(500);
 pub(crate) struct Flow {
     /// With the counts of its whole life.
     pub record: Record,
-    pub witness: Witness,
+    pub source: CountSource,
     /// Its first and latest packets, on the monotonic clock.
     pub first: Duration,
     pub last: Duration,
@@ -33,12 +33,12 @@ pub(crate) struct Flow {
     pub path: Path,
     pub closing: Closing,
     pub names: NameState,
-    pub told: Told,
+    pub reported: Reported,
 }
 
 /// Where a flow's counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Witness {
+pub(crate) enum CountSource {
     /// A TCP connection that only its listener has seen so far.
     Listener {
         cgroup: u64,
@@ -61,7 +61,7 @@ pub(crate) enum Witness {
     },
 }
 
-impl Witness {
+impl CountSource {
     pub(crate) fn cgroup(self) -> Option<u64> {
         match self {
             Self::Listener { cgroup, .. } | Self::Stream { cgroup, .. } | Self::Datagram { cgroup, .. } => {
@@ -103,7 +103,7 @@ pub(crate) struct Closing {
 
 /// What the store and the followers have been told.
 #[derive(Default)]
-pub(crate) struct Told {
+pub(crate) struct Reported {
     /// The record has changed since the store last heard of it.
     pub stale: bool,
     pub stored: Counts,
@@ -116,11 +116,11 @@ pub(crate) struct Told {
 }
 
 impl Flow {
-    pub(crate) fn new(record: Record, witness: Witness, first: Duration, opened_at: Duration) -> Self {
+    pub(crate) fn new(record: Record, source: CountSource, first: Duration, opened_at: Duration) -> Self {
         Self {
             names: NameState::new(&record),
             record,
-            witness,
+            source,
             first,
             last: first,
             opened_at,
@@ -128,7 +128,7 @@ impl Flow {
             claim: None,
             path: Path::default(),
             closing: Closing::default(),
-            told: Told { stale: true, ..Told::default() },
+            reported: Reported { stale: true, ..Reported::default() },
         }
     }
 
@@ -164,13 +164,13 @@ impl Flow {
         let far = Some(translated.dst).filter(|end| *end != record.remote);
         (record.backend, record.origin) =
             if record.direction == Direction::In { (None, far) } else { (far, None) };
-        self.told.stale = true;
+        self.reported.stale = true;
     }
 
     pub(crate) fn add(&mut self, counts: Counts, at: Duration) {
         *self.record.counts.get_or_insert_default() += counts;
         self.last = self.last.max(at);
-        self.told.stale = true;
+        self.reported.stale = true;
     }
 
     pub(crate) fn add_row(&mut self, row: &Row) {
@@ -185,7 +185,7 @@ impl Flow {
         // A socket that goes on sending has survived an earlier reset.
         self.closing.reset =
             row.sent.rst || row.received.rst || (self.closing.reset && row.counts.tx_packets == 0);
-        if let Witness::Listener { syn_received, syn_sent, .. } = &mut self.witness {
+        if let CountSource::Listener { syn_received, syn_sent, .. } = &mut self.source {
             *syn_received |= row.received.syn;
             *syn_sent |= row.sent.syn;
         }
@@ -196,8 +196,10 @@ impl Flow {
 
     fn outcome_after(&self, row: &Row) -> Outcome {
         let totals = self.record.counts.unwrap_or_default();
-        let established = match (row.kind, self.witness) {
-            (RowKind::Handshake { .. }, Witness::Listener { syn_sent, .. }) => syn_sent && row.received.plain,
+        let established = match (row.kind, self.source) {
+            (RowKind::Handshake { .. }, CountSource::Listener { syn_sent, .. }) => {
+                syn_sent && row.received.plain
+            }
             (RowKind::Stream { state, .. }, _) => {
                 state == SocketState::Synchronized || row.received.syn || row.received.fin
             }
@@ -213,7 +215,7 @@ impl Flow {
 
     pub(crate) fn release(&mut self, release: Release) {
         self.closing.released = true;
-        let is_stream = matches!(self.witness, Witness::Stream { .. });
+        let is_stream = matches!(self.source, CountSource::Stream { .. });
         // A connected stream still has its queue and its FIN to send.
         self.closing.gone |= !is_stream || release.state != SocketState::Synchronized;
 
@@ -228,15 +230,15 @@ impl Flow {
             && self.record.outcome == Outcome::NoReply
         {
             self.record.outcome = Outcome::Refused;
-            self.told.stale = true;
+            self.reported.stale = true;
         }
     }
 
     /// Whether the connection is over, though its last packets may still be on their way.
     pub(crate) fn is_closed(&self) -> bool {
         let Closing { fin_sent, fin_received, reset, released, gone, cut, .. } = self.closing;
-        let stray = matches!(self.witness, Witness::Listener { syn_received: false, syn_sent: false, .. });
-        let datagram = matches!(self.witness, Witness::Datagram { .. });
+        let stray = matches!(self.source, CountSource::Listener { syn_received: false, syn_sent: false, .. });
+        let datagram = matches!(self.source, CountSource::Datagram { .. });
         self.record.end.is_some()
             || cut
             || gone
@@ -250,13 +252,13 @@ impl Flow {
     pub(crate) fn patience(&self, idle_timeout: Duration) -> Option<Duration> {
         let established = self.is_established();
         let Closing { fin_unanswered, released, reset, gone, .. } = self.closing;
-        match self.witness {
+        match self.source {
             _ if fin_unanswered && released && !reset && !gone => Some(idle_timeout),
             _ if self.is_closed() => Some(LINGER),
-            Witness::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
-            Witness::Stream { .. } if !established && !released => Some(CONNECT_TIMEOUT),
-            Witness::Datagram { .. } => Some(idle_timeout),
-            Witness::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
+            CountSource::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
+            CountSource::Stream { .. } if !established && !released => Some(CONNECT_TIMEOUT),
+            CountSource::Datagram { .. } => Some(idle_timeout),
+            CountSource::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
             _ => released.then_some(idle_timeout),
         }
     }

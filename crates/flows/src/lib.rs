@@ -18,13 +18,13 @@
 
 mod claims;
 mod dns;
-mod elders;
 mod flow;
 mod lookup;
 mod naming;
 mod nat;
 mod nested;
 mod path;
+mod preexisting;
 mod report;
 mod sockets;
 mod stand_ins;
@@ -37,5 +37,5 @@ mod unseen_sends;
 
 pub use lookup::Candidate;
 pub use path::Disagreement;
-pub use report::{Haste, Report};
+pub use report::{Flush, Report};
 pub use tracker::{Settings, Tracker};

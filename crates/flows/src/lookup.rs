@@ -8,7 +8,7 @@ use podwire_model::nat::Translation;
 use podwire_model::{Clock, Endpoint, Fit, Proto, Question, Record, Scope, Tuple};
 
 use crate::Tracker;
-use crate::flow::{Flow, Witness};
+use crate::flow::{CountSource, Flow};
 use crate::naming::TENTATIVE;
 use crate::nat::{EntryId, Side, Tracked};
 use crate::path::Basis;
@@ -67,7 +67,7 @@ impl Tracker {
     pub fn look_harder(&mut self, question: &Question) -> bool {
         let ids = self.entries_of_exact(question).unwrap_or_else(|| {
             let unexplained =
-                self.nat.live_entries().filter(|(_, each)| each.is_elder || each.lost_its_record);
+                self.nat.live_entries().filter(|(_, each)| each.is_preexisting || each.lost_its_record);
             unexplained.map(|(id, _)| id).collect()
         });
         let mut lost_a_record = false;
@@ -109,7 +109,7 @@ impl Tracker {
     pub fn is_ours(&self, address: Endpoint, scope: &Scope, directory: &Directory, now: Clock) -> bool {
         let any_port = Endpoint { port: None, ..address };
         let is_our_end = |flow: &Flow| {
-            flow.witness.is_socket()
+            flow.source.is_socket()
                 && scope.concerns(&flow.record)
                 && !flow.record.borrows_its_address()
                 && (any_port.covers(flow.record.local) || any_port.covers(flow.record.seen_as()))
@@ -146,7 +146,7 @@ impl Tracker {
     fn is_over(&self, flow: &Flow) -> bool {
         let tracked = flow.claim.and_then(|claim| self.nat.get(claim.id));
         flow.is_closed()
-            || tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.witness.is_socket())
+            || tracked.is_some_and(|each| each.has_lapsed() || each.is_over() && !flow.source.is_socket())
     }
 
     /// `rival` is the latest packet of a connection that may have the same outside end.
@@ -158,7 +158,7 @@ impl Tracker {
             record: Record { outside_unknown, ..flow.record.clone() },
             entry: tracked.filter(|each| !each.is_over()).map(|each| each.entry.clone()),
             awaits_cluster: flow.names.awaits_first_answer() && self.read_at < flow.opened_at + TENTATIVE,
-            entry_vouches: !matches!(flow.witness, Witness::Datagram { .. })
+            entry_vouches: !matches!(flow.source, CountSource::Datagram { .. })
                 && flow.path.basis == Basis::Conntrack,
         }
     }
@@ -178,6 +178,6 @@ fn fits_an_end(tracked: &Tracked, question: &Question, wanted: impl Fn(Side) -> 
     Side::BOTH
         .into_iter()
         .filter(|side| wanted(*side))
-        .map(|side| tracked.view(side))
-        .any(|view| fits(view.translated) || fits(view.own))
+        .map(|side| tracked.tuples_of(side))
+        .any(|tuples_of| fits(tuples_of.translated) || fits(tuples_of.own))
 }

@@ -56,11 +56,11 @@ impl Tracker {
         now: Clock,
     ) -> bool {
         let Some(tracked) = self.nat.get(claim.id) else { return false };
-        let outer = tracked.view(claim.side).own;
+        let outer = tracked.tuples_of(claim.side).own;
         let client = if claim.side == Side::Initiator { outer.src } else { outer.dst };
         let is_same_pod = |flow: &Flow| {
             let by_cgroup =
-                flow.witness.cgroup().and_then(|cgroup| directory.cgroup(cgroup, flow.names.at).into_inner());
+                flow.source.cgroup().and_then(|cgroup| directory.cgroup(cgroup, flow.names.at).into_inner());
             let by_address = directory.holder(outer.src.ip, flow.names.at).into_inner();
             by_cgroup.zip(by_address).is_some_and(|(owner, holder)| owner.same_workload(&holder))
         };
@@ -70,7 +70,7 @@ impl Tracker {
                 claim.side == Side::Initiator && outer.proto == Proto::TCP && record.local == outer.src;
             let is_alike = was_redirected || record.remote == outer.dst && is_same_pod(flow);
             flow.claim.is_none()
-                && !flow.names.has_mate()
+                && !flow.names.has_other_end()
                 && span.side == claim.side
                 && span.overlaps(tracked)
                 && is_alike

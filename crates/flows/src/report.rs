@@ -6,7 +6,7 @@ use std::time::Duration;
 use podwire_directory::Directory;
 use podwire_model::{Change, Clock, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
 
-use crate::flow::{Closing, Flow, Witness};
+use crate::flow::{Closing, CountSource, Flow};
 use crate::naming::{Round, TENTATIVE};
 use crate::nat::Tracked;
 use crate::table::FlowKey;
@@ -32,7 +32,7 @@ pub struct Report {
 
 /// How much a report may hold back for a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Haste {
+pub enum Flush {
     None,
     /// The store must hear of every flow now, because it is about to be asked.
     Store,
@@ -48,21 +48,21 @@ impl Tracker {
             self.flows.all().map(|(key, flow)| (key, flow.record.id)).unzip();
         for key in keys {
             if let Some(flow) = self.flows.touch(key) {
-                flow.told.stale = true;
+                flow.reported.stale = true;
             }
         }
-        ids.extend(self.elders.unfinished_ids());
+        ids.extend(self.preexisting.unfinished_ids());
         ids
     }
 
     /// Ends a round.
-    pub fn report(&mut self, directory: &Directory, now: Clock, haste: Haste) -> Report {
+    pub fn report(&mut self, directory: &Directory, now: Clock, flush: Flush) -> Report {
         self.active.clear();
         self.check_the_wire(now);
         self.unseen_sends.count(&mut self.flows, &self.nat);
         let mut report = Report {
-            wants_refresh: self.stand_in(directory, now, haste == Haste::LastRound),
-            changes: self.namer.with_corrections(self.elders.take_ended(now), now),
+            wants_refresh: self.stand_in(directory, now, flush == Flush::LastRound),
+            changes: self.namer.with_corrections(self.preexisting.take_ended(now), now),
             gaps: std::mem::take(&mut self.gaps),
             intervals: Vec::new(),
         };
@@ -74,7 +74,7 @@ impl Tracker {
                 flow.claim.and_then(|claim| self.nat.get(claim.id)).is_some_and(Tracked::has_lapsed)
             };
             self.flows.wake(|flow| {
-                flow.closing.gone |= matches!(flow.witness, Witness::Datagram { .. }) && has_lapsed(flow);
+                flow.closing.gone |= matches!(flow.source, CountSource::Datagram { .. }) && has_lapsed(flow);
                 has_ended(flow, idle_timeout, read_at)
                     || flow.names.is_a_nameless_pods() && directory.pods() > 0
             });
@@ -89,7 +89,7 @@ impl Tracker {
         busy.append(&mut self.flows.take_busy());
         for key in busy {
             self.weigh_doubts(key);
-            self.report_flow(key, &mut report, now, haste);
+            self.report_flow(key, &mut report, now, flush);
         }
         self.reported_at = now.monotonic;
         self.nat.expire(now);
@@ -97,23 +97,23 @@ impl Tracker {
         report
     }
 
-    fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, haste: Haste) {
-        let is_last = haste == Haste::LastRound;
+    fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, flush: Flush) {
+        let is_last = flush == Flush::LastRound;
         let anchor = self.flows.get(key).and_then(|flow| self.anchor_of(flow));
         let Some(flow) = self.flows.get_mut(key) else { return };
         let is_over =
             has_ended(flow, self.settings.idle_timeout, self.read_at) || is_last && flow.is_closed();
         if is_over && flow.record.end.is_none() {
-            (flow.record.end, flow.told.stale) = (Some(last_seen(flow, now)), true);
+            (flow.record.end, flow.reported.stale) = (Some(last_seen(flow, now)), true);
         }
         report.wants_refresh |= flow.names.awaits_runtime();
         let age = self.read_at.saturating_sub(flow.opened_at);
         // Most connections are over when they are first seen, and so can be told of once.
-        if haste == Haste::None
+        if flush == Flush::None
             && !is_over
             && flow.is_closed()
             && age < BRIEF
-            && flow.told.emitted_until.is_none()
+            && flow.reported.emitted_until.is_none()
         {
             self.flows.touch(key);
             return;
@@ -124,7 +124,7 @@ impl Tracker {
             flow.names.awaits_labels_since.is_some_and(|since| now.monotonic < since + NAME_WAIT);
         let awaits_names = flow.names.awaits_runtime() || flow.names.awaits_cluster || awaits_labels;
         let is_incomplete =
-            flow.names.awaits_runtime() || flow.witness == Witness::Conntrack { polled: false };
+            flow.names.awaits_runtime() || flow.source == CountSource::Conntrack { polled: false };
         let is_worth_waiting =
             is_incomplete && age < NAME_WAIT || flow.names.awaits_cluster && age < TENTATIVE || awaits_labels;
         let is_held = is_worth_waiting && !is_last && !flow.closing.cut;
@@ -135,12 +135,12 @@ impl Tracker {
         }
 
         // A flow that was cut short is over the limit, and cannot wait for its name.
-        if flow.told.final_emitted && (!awaits_names || flow.closing.cut) {
+        if flow.reported.final_emitted && (!awaits_names || flow.closing.cut) {
             let Some(flow) = self.flows.remove(key) else { return };
             if let Some(tracked) = flow.claim.and_then(|claim| self.nat.get_mut(claim.id)) {
                 let Closing { cut, released, reset, .. } = flow.closing;
                 tracked.lost_its_record =
-                    cut && !released && !reset && flow.record.proto == Proto::TCP && flow.witness.is_socket();
+                    cut && !released && !reset && flow.record.proto == Proto::TCP && flow.source.is_socket();
             }
             self.trust.note_reliance(&flow, &self.addresses);
             self.unclaim(flow.claim, now);
@@ -150,8 +150,10 @@ impl Tracker {
     }
 
     fn anchor_of(&self, flow: &Flow) -> Option<u64> {
-        match flow.witness {
-            Witness::Conntrack { .. } => self.anchor_of_birth(self.nat.get(flow.claim?.id)?.entry.started),
+        match flow.source {
+            CountSource::Conntrack { .. } => {
+                self.anchor_of_birth(self.nat.get(flow.claim?.id)?.entry.started)
+            }
             socket => socket.cookie().map(|cookie| self.anchor(cookie)),
         }
     }
@@ -167,26 +169,26 @@ fn last_seen(flow: &Flow, now: Clock) -> Timestamp {
 }
 
 fn has_unsent(flow: &Flow) -> bool {
-    flow.record.counts.unwrap_or_default() != flow.told.emitted
+    flow.record.counts.unwrap_or_default() != flow.reported.emitted
 }
 
-/// The record with the counts that were added to `told`, which then includes them.
-fn news(record: &Record, told: &mut Counts) -> Record {
-    let before = std::mem::replace(told, record.counts.unwrap_or_default());
+/// The record with the counts that were added to `reported`, which then includes them.
+fn news(record: &Record, reported: &mut Counts) -> Record {
+    let before = std::mem::replace(reported, record.counts.unwrap_or_default());
     Record { counts: record.counts.map(|total| total.since(before)), ..record.clone() }
 }
 
 fn take_change(flow: &mut Flow, anchor: Option<u64>, now: Clock) -> Option<Change> {
-    std::mem::take(&mut flow.told.stale).then(|| Change {
+    std::mem::take(&mut flow.reported.stale).then(|| Change {
         last_seen: last_seen(flow, now),
         anchor: anchor.filter(|_| flow.record.end.is_none()),
-        record: news(&flow.record, &mut flow.told.stored),
+        record: news(&flow.record, &mut flow.reported.stored),
     })
 }
 
 fn is_interval_due(flow: &Flow, settings: &Settings, read_at: Duration, is_last: bool) -> bool {
-    match flow.told.emitted_until {
-        _ if flow.told.final_emitted => false,
+    match flow.reported.emitted_until {
+        _ if flow.reported.final_emitted => false,
         Some((_, previous)) if flow.record.end.is_none() => {
             let is_idle = read_at >= flow.last + settings.idle_timeout;
             has_unsent(flow) && (is_last || is_idle || read_at >= previous + settings.report_interval)
@@ -196,17 +198,19 @@ fn is_interval_due(flow: &Flow, settings: &Settings, read_at: Duration, is_last:
 }
 
 fn take_interval(flow: &mut Flow, seq: u64, read_at: Duration, now: Clock) -> Interval {
-    let beginning = if flow.told.emitted_before { now.timestamp_of(flow.first) } else { flow.record.start };
-    let from = flow.told.emitted_until.map_or(beginning, |(until, _)| until);
+    let beginning =
+        if flow.reported.emitted_before { now.timestamp_of(flow.first) } else { flow.record.start };
+    let from = flow.reported.emitted_until.map_or(beginning, |(until, _)| until);
     let latest = flow.record.end.unwrap_or(now.timestamp_of(read_at).max(last_seen(flow, now)));
     // The interval is half open, and holds its latest packet.
     let to = (latest + Duration::from_millis(1)).max(from);
-    (flow.told.emitted_until, flow.told.final_emitted) = (Some((to, read_at)), flow.record.end.is_some());
+    (flow.reported.emitted_until, flow.reported.final_emitted) =
+        (Some((to, read_at)), flow.record.end.is_some());
     Interval {
         seq,
         from,
         to,
-        is_final: flow.told.final_emitted,
-        record: news(&flow.record, &mut flow.told.emitted),
+        is_final: flow.reported.final_emitted,
+        record: news(&flow.record, &mut flow.reported.emitted),
     }
 }

@@ -5,7 +5,7 @@ use podwire_model::sockets::{Readout, Release, Rewrite, Role, Row, RowKind};
 use podwire_model::{Clock, Direction, Proto, Tuple};
 
 use crate::Tracker;
-use crate::flow::{Flow, Witness};
+use crate::flow::{CountSource, Flow};
 use crate::naming::keeps_its_peer;
 use crate::path::Basis;
 use crate::table::FlowKey;
@@ -73,7 +73,7 @@ impl Tracker {
         };
         let flow = self.flows.touch(key)?;
         flow.add_row(row);
-        flow.netns = flow.netns.or_else(|| self.elders.netns_of(row.cookie));
+        flow.netns = flow.netns.or_else(|| self.preexisting.netns_of(row.cookie));
         // The listener's process does not outrank the one that accepted, nor a reader the writer.
         let speaks_for_owner = match row.kind {
             RowKind::Stream { .. } => true,
@@ -86,7 +86,7 @@ impl Tracker {
             .filter(|process| speaks_for_owner && owner.pid != Some(process.pid) || owner.pid.is_none())
         {
             (owner.pid, owner.process) = (Some(process.pid), Some(self.namer.names.process(process.comm)));
-        } else if let Some(process) = self.elders.process_of(row).filter(|_| owner.pid.is_none()) {
+        } else if let Some(process) = self.preexisting.process_of(row).filter(|_| owner.pid.is_none()) {
             (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
         }
         self.active.push(key);
@@ -95,7 +95,7 @@ impl Tracker {
     }
 
     fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> FlowKey {
-        let witness = Witness::Stream { cgroup: row.cgroup, cookie: row.cookie };
+        let source = CountSource::Stream { cgroup: row.cgroup, cookie: row.cookie };
         let known = self
             .flows
             .with_cookie(row.cookie)
@@ -105,14 +105,14 @@ impl Tracker {
         match (role, known) {
             (Role::Connecting, _) => {
                 self.flows.give_up(known);
-                return self.open_connection(witness, row.tuple, Direction::Out, row, now);
+                return self.open_connection(source, row.tuple, Direction::Out, row, now);
             }
             (_, Some(key)) => return key,
             _ => {}
         }
         let handshake = self
             .latest_in_cgroup(row.tuple, row.cgroup)
-            .filter(|(_, flow)| matches!(flow.witness, Witness::Listener { .. }));
+            .filter(|(_, flow)| matches!(flow.source, CountSource::Listener { .. }));
         if let Some((key, _)) = handshake {
             self.flows.accept(key, row.cgroup, row.cookie);
             return key;
@@ -122,18 +122,22 @@ impl Tracker {
             Role::Accepted => Direction::In,
             Role::Unknown => Direction::Unknown,
         };
-        self.open(witness, row.tuple, direction, row.first, now)
+        self.open(source, row.tuple, direction, row.first, now)
     }
 
     fn handshake_of(&mut self, row: &Row, sequence: u32, now: Clock) -> FlowKey {
         let tuple = self.own_tuple(row);
-        let repeats = |flow: &Flow| matches!(flow.witness, Witness::Listener { sequence: known, .. } if known == sequence);
+        let repeats = |flow: &Flow| matches!(flow.source, CountSource::Listener { sequence: known, .. } if known == sequence);
         match self.latest_in_cgroup(tuple, row.cgroup) {
             Some((key, flow)) if !row.received.syn || repeats(flow) => key,
             _ => {
-                let witness =
-                    Witness::Listener { cgroup: row.cgroup, sequence, syn_received: false, syn_sent: false };
-                self.open_connection(witness, tuple, Direction::In, row, now)
+                let source = CountSource::Listener {
+                    cgroup: row.cgroup,
+                    sequence,
+                    syn_received: false,
+                    syn_sent: false,
+                };
+                self.open_connection(source, tuple, Direction::In, row, now)
             }
         }
     }
@@ -141,14 +145,14 @@ impl Tracker {
     /// A SYN shows that the previous connection with its tuple is over, whether or not we saw it close.
     fn open_connection(
         &mut self,
-        witness: Witness,
+        source: CountSource,
         tuple: Tuple,
         direction: Direction,
         row: &Row,
         now: Clock,
     ) -> FlowKey {
         self.flows.give_up(self.latest_in_cgroup(tuple, row.cgroup).map(|(key, _)| key));
-        self.open(witness, tuple, direction, row.first, now)
+        self.open(source, tuple, direction, row.first, now)
     }
 
     fn datagram_of(&mut self, row: &Row, directory: &Directory, now: Clock) -> Option<FlowKey> {
@@ -166,13 +170,13 @@ impl Tracker {
         // Ping sockets and scanners only ever ask.
         let always_asks =
             row.counts.tx_packets > 0 && (row.kind == RowKind::Raw || tuple.proto == Proto::ICMP);
-        let direction = match self.elders.direction_of(row.cookie) {
+        let direction = match self.preexisting.direction_of(row.cookie) {
             Some(direction) => direction,
             None if row.sent_first || always_asks => Direction::Out,
             None => Direction::In,
         };
         let key = self.open(
-            Witness::Datagram { cgroup: row.cgroup, cookie: row.cookie },
+            CountSource::Datagram { cgroup: row.cgroup, cookie: row.cookie },
             tuple,
             direction,
             row.first,
@@ -194,7 +198,7 @@ impl Tracker {
     }
 
     fn on_release(&mut self, release: Release) {
-        self.elders.forget(release.cookie);
+        self.preexisting.forget(release.cookie);
         self.dns.forget_socket(release.cookie);
         let keys: Vec<_> = self.flows.with_cookie(release.cookie).map(|(key, _)| key).collect();
         for key in keys {
@@ -215,7 +219,7 @@ impl Tracker {
 
     fn datagram_flow(&self, cookie: u64, tuple: Tuple) -> Option<FlowKey> {
         let is_it = |flow: &Flow| {
-            flow.witness.cookie() == Some(cookie) && flow.record.end.is_none() && !flow.closing.gone
+            flow.source.cookie() == Some(cookie) && flow.record.end.is_none() && !flow.closing.gone
         };
         self.flows.of_sockets_with(tuple).find(|(_, flow)| is_it(flow)).map(|(key, _)| key)
     }
@@ -223,10 +227,10 @@ impl Tracker {
     /// Pods have the same loopback addresses, so a tuple alone does not name a TCP connection.
     fn latest_in_cgroup(&self, tuple: Tuple, cgroup: u64) -> Option<(FlowKey, &Flow)> {
         let is_stream =
-            |flow: &Flow| !matches!(flow.witness, Witness::Datagram { .. }) && flow.record.end.is_none();
+            |flow: &Flow| !matches!(flow.source, CountSource::Datagram { .. }) && flow.record.end.is_none();
         self.flows
             .of_sockets_with(tuple)
-            .find(|(_, flow)| flow.witness.cgroup() == Some(cgroup) && is_stream(flow))
+            .find(|(_, flow)| flow.source.cgroup() == Some(cgroup) && is_stream(flow))
     }
 }
 

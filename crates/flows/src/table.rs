@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use podwire_model::{Direction, Endpoint, Proto, Tuple};
 
-use crate::flow::{Flow, Witness};
+use crate::flow::{CountSource, Flow};
 
 /// A tuple can be reused thousands of times in a second. Only its latest flows can still be meant.
 const RECENT: usize = 16;
@@ -39,7 +39,7 @@ impl FlowTable {
         self.opened += 1;
         let key = FlowKey(self.opened);
         self.by_tuple.extend(tuples_of(&flow).map(|tuple| (tuple, key)));
-        self.by_cookie.extend(flow.witness.cookie().map(|cookie| (cookie, key)));
+        self.by_cookie.extend(flow.source.cookie().map(|cookie| (cookie, key)));
         self.flows.insert(key, Box::new(flow));
         self.busy.insert(key);
         key
@@ -50,7 +50,7 @@ impl FlowTable {
         for tuple in tuples_of(&flow) {
             self.by_tuple.remove(&(tuple, key));
         }
-        if let Some(cookie) = flow.witness.cookie() {
+        if let Some(cookie) = flow.source.cookie() {
             self.by_cookie.remove(&(cookie, key));
         }
         self.doubted.remove(&key);
@@ -94,7 +94,7 @@ impl FlowTable {
 
     pub(crate) fn set_doubts(&mut self, key: FlowKey, [outside, backend]: [bool; 2]) {
         let Some(flow) = self.get_mut(key) else { return };
-        (flow.record.outside_unknown, flow.record.backend_unknown, flow.told.stale) =
+        (flow.record.outside_unknown, flow.record.backend_unknown, flow.reported.stale) =
             (outside, backend, true);
         if outside || backend {
             self.doubted.insert(key);
@@ -110,7 +110,7 @@ impl FlowTable {
     /// The listener has handed a connection to a socket of its own.
     pub(crate) fn accept(&mut self, key: FlowKey, cgroup: u64, cookie: u64) {
         if let Some(flow) = self.touch(key) {
-            flow.witness = Witness::Stream { cgroup, cookie };
+            flow.source = CountSource::Stream { cgroup, cookie };
             self.by_cookie.insert((cookie, key));
         }
     }
@@ -135,7 +135,7 @@ impl FlowTable {
 
     /// The latest flows whose owner's socket has `tuple`, the newest first.
     pub(crate) fn of_sockets_with(&self, tuple: Tuple) -> impl Iterator<Item = (FlowKey, &Flow)> {
-        self.with_tuple(tuple).filter(move |(_, flow)| flow.witness.is_socket() && flow.tuple() == tuple)
+        self.with_tuple(tuple).filter(move |(_, flow)| flow.source.is_socket() && flow.tuple() == tuple)
     }
 
     /// The flows of a socket, the newest first.

@@ -13,12 +13,12 @@ use podwire_model::survey::Residence;
 use podwire_model::{Change, Clock, Direction, Findings, FlowId, Gap, Lookups, Losses, Ranges, Tuple};
 
 use crate::dns::Dns;
-use crate::elders::Elders;
-use crate::flow::{Flow, Witness};
+use crate::flow::{CountSource, Flow};
 use crate::naming::Namer;
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::path::{Trust, Wire};
+use crate::preexisting::Preexisting;
 use crate::table::{FlowKey, FlowTable};
 use crate::unhooked::Unhooked;
 use crate::unseen_sends::UnseenSends;
@@ -67,7 +67,7 @@ pub struct Tracker {
     pub(crate) settings: Settings,
     pub(crate) flows: FlowTable,
     pub(crate) nat: NatTable,
-    pub(crate) elders: Elders,
+    pub(crate) preexisting: Preexisting,
     pub(crate) namer: Namer,
     pub(crate) dns: Dns,
     pub(crate) unjoined: Unjoined,
@@ -96,7 +96,7 @@ impl Tracker {
         Self {
             flows: FlowTable::default(),
             nat: NatTable::new(settings.max_connections, settings.timeouts, now),
-            elders: Elders::default(),
+            preexisting: Preexisting::default(),
             namer: Namer::new(settings.clone()),
             unjoined: Unjoined::default(),
             trust: Trust::default(),
@@ -171,12 +171,12 @@ impl Tracker {
 
     /// The namespaces, by cookie, that [`Tracker::on_residences`] is to tell of.
     pub fn wanted_residences(&self) -> &[NonZeroU64] {
-        self.namer.homes.wanted()
+        self.namer.netns_owners.wanted()
     }
 
     /// What was found of them. One that no process is in is left out.
     pub fn on_residences(&mut self, found: &[Residence], directory: &Directory, now: Clock) {
-        self.namer.homes.on_residences(found, directory, now);
+        self.namer.netns_owners.on_residences(found, directory, now);
     }
 
     /// Takes records that have ended. Those with no confirmed peer are corrected once the cluster has answered.
@@ -233,7 +233,7 @@ impl Tracker {
     /// Begins a flow. One past the limit keeps its counts, but ends with this round.
     pub(crate) fn open(
         &mut self,
-        witness: Witness,
+        source: CountSource,
         tuple: Tuple,
         direction: Direction,
         first: Duration,
@@ -242,10 +242,10 @@ impl Tracker {
         self.next_id = self.next_id.wrapping_add(1);
         let record =
             self.namer.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
-        let mut flow = Flow::new(record, witness, first, now.monotonic);
+        let mut flow = Flow::new(record, source, first, now.monotonic);
         // Datagrams and forwarded packets cost their sender nothing, and must not crowd out TCP sockets.
         let limit = self.settings.max_connections;
-        let is_stream = matches!(witness, Witness::Stream { .. } | Witness::Listener { .. });
+        let is_stream = matches!(source, CountSource::Stream { .. } | CountSource::Listener { .. });
         if self.flows.len() >= if is_stream { limit } else { limit - limit / 8 } {
             self.add_gap("more open connections than --max-connections", now);
             self.losses.records_cut_short += 1;
@@ -253,7 +253,7 @@ impl Tracker {
         }
         let key = self.flows.insert(flow);
         self.active.push(key);
-        self.unhooked.on_open(key, witness);
+        self.unhooked.on_open(key, source);
         key
     }
 }

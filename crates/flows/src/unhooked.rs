@@ -7,7 +7,7 @@ use podwire_model::sockets::{Release, SocketState};
 use podwire_model::{Clock, Direction, Proto, Tuple};
 
 use crate::Settings;
-use crate::flow::Witness;
+use crate::flow::CountSource;
 use crate::table::{FlowKey, FlowTable};
 use crate::tracker::NodeAddresses;
 
@@ -28,8 +28,8 @@ impl Unhooked {
         Self { queue: VecDeque::new(), cgroup, netns, limit }
     }
 
-    pub(crate) fn on_open(&mut self, key: FlowKey, witness: Witness) {
-        if witness.is_socket() && witness.cgroup() == self.cgroup && self.queue.len() < self.limit {
+    pub(crate) fn on_open(&mut self, key: FlowKey, source: CountSource) {
+        if source.is_socket() && source.cgroup() == self.cgroup && self.queue.len() < self.limit {
             self.queue.push_back(key);
         }
     }
@@ -63,7 +63,7 @@ impl Unhooked {
             let is_gone = |cookie: &u64| {
                 held(flow.tuple()).is_some_and(|it| it.is_none_or(|it| it != *cookie && !may_share))
             };
-            let Some(cookie) = flow.witness.cookie().filter(is_gone) else {
+            let Some(cookie) = flow.source.cookie().filter(is_gone) else {
                 self.queue.push_back(key);
                 continue;
             };

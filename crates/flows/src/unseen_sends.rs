@@ -41,19 +41,19 @@ impl UnseenSends {
         claim: Claim,
     ) {
         let (Some(flow), Some(tracked)) = (flows.get(key), nat.get(claim.id)) else { return };
-        let (own, view) = (flow.tuple(), tracked.view(claim.side));
+        let (own, tuples) = (flow.tuple(), tracked.tuples_of(claim.side));
         // A socket that dials a Service's address on the node sends from that address too.
         let is_the_nodes = own.src.ip == own.dst.ip || node.contains(own.src.ip);
-        let is_redirected = claim.side == Side::Initiator && view.translated.dst != view.own.dst;
-        let has_sent = flow.record.counts.unwrap_or_default().tx_packets > flow.told.stored.tx_packets;
-        if !(flow.witness.is_socket() && is_the_nodes && is_redirected) || has_sent {
+        let is_redirected = claim.side == Side::Initiator && tuples.translated.dst != tuples.own.dst;
+        let has_sent = flow.record.counts.unwrap_or_default().tx_packets > flow.reported.stored.tx_packets;
+        if !(flow.source.is_socket() && is_the_nodes && is_redirected) || has_sent {
             return;
         }
         let is_first = !tracked.end(claim.side).has_socket;
         let sends = Sends { accounted: is_first.then_some(tracked.accounted), packets: None };
         self.sockets.insert(key, sends);
         if is_first
-            && !tracked.is_elder
+            && !tracked.is_preexisting
             && let Some(flow) = flows.touch(key)
         {
             flow.record.direction = Direction::Out;
@@ -76,7 +76,7 @@ impl UnseenSends {
                 return false;
             };
             let Some(tracked) = flow.claim.and_then(|claim| nat.get(claim.id)) else { return false };
-            let packets = sends.packets.get_or_insert(flow.told.stored.tx_packets);
+            let packets = sends.packets.get_or_insert(flow.reported.stored.tx_packets);
             if flow.record.counts.unwrap_or_default().tx_packets != *packets {
                 return false;
             }

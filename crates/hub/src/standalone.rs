@@ -15,7 +15,7 @@ use crate::{Cluster, Credential, Right, Roster, User};
 
 pub(crate) type ClientCaFile = Reloading<ClientCa, 1>;
 
-/// A node's certificate may link and nothing else, and any other from the same authority may read all.
+/// A node's certificate may link and nothing else, and any other from the same CA may read all.
 #[derive(Debug)]
 pub struct Standalone {
     client_ca: ClientCaFile,

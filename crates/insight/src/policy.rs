@@ -10,4 +10,4 @@ mod tree;
 pub use self::edges::Edges;
 pub use self::generate::Generated;
 pub use self::replay::{Blocked, Findings, Replay};
-pub use self::spec::{Policies, Way};
+pub use self::spec::{Policies, PolicyType};

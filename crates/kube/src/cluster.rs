@@ -15,7 +15,7 @@ use crate::api::{Api, Error};
 use crate::objects::{
     EndpointSlice, Job, Meta, Namespace, Node, Object, Pod, ReplicaSet, Service, ServiceCidr,
 };
-use crate::view::{Key, Nodes, Relist, View};
+use crate::state::{ClusterState, Key, Nodes, Relist};
 use crate::watch::{Part, Store};
 use crate::{fetch, watch};
 
@@ -41,8 +41,8 @@ pub struct Watchers {
 }
 
 pub(crate) struct Shared {
-    pub view: RwLock<View>,
-    /// Told of every change to the view.
+    pub state: RwLock<ClusterState>,
+    /// Told of every change to the state.
     pub changed: Notify,
     scope: Scope,
     /// The latest failure for each resource that is failing.
@@ -55,7 +55,7 @@ impl Cluster {
     /// Returns at once. Must be called within a Tokio runtime.
     pub fn watch(api: Api, scope: Scope, ranges: Vec<NamedRange>) -> (Self, Watchers) {
         let shared = Arc::new(Shared {
-            view: RwLock::new(View::new(scope == Scope::Cluster, Ranges::new(ranges))),
+            state: RwLock::new(ClusterState::new(scope == Scope::Cluster, Ranges::new(ranges))),
             changed: Notify::new(),
             scope: scope.clone(),
             problems: Mutex::default(),
@@ -82,7 +82,7 @@ impl Cluster {
         tasks.spawn(async move {
             loop {
                 tokio::time::sleep(TIDY_EVERY).await;
-                tidied.view.write().tidy(now());
+                tidied.state.write().tidy(now());
             }
         });
         (Self(shared), Watchers { _tasks: tasks })
@@ -92,24 +92,24 @@ impl Cluster {
     ///
     /// No answer is final until two seconds after the time that it is about.
     pub fn look_up(&self, asker: &str, lookups: &Lookups) -> Findings {
-        let findings = self.0.view.read().look_up(asker, lookups, now());
+        let findings = self.0.state.read().look_up(asker, lookups, now());
         let unknown = findings.far_ends.iter().filter(|found| found.peer.identity.kind == Kind::Unknown);
         self.0.unknown_answers.fetch_add(unknown.count() as u64, Ordering::Relaxed);
         findings
     }
 
-    /// One node's view watches no namespaces, so it takes their labels from what a hub has said of its pods.
+    /// One node's state watches no namespaces, so it takes their labels from what a hub has said of its pods.
     pub fn take_namespaces(&self, from_hub: &Findings) {
         for pod in from_hub.pods.iter().flatten() {
-            self.0.view.write().take_namespace_of(pod, now());
+            self.0.state.write().take_namespace_of(pod, now());
         }
     }
 
     /// Healthy once everything has been listed, and for as long as no request fails.
     pub fn status(&self) -> SourceStatus {
         let (counts, awaited, has_pods) = {
-            let view = self.0.view.read();
-            (view.counts(), view.awaited(), view.pods.coverage.known_since().is_some())
+            let state = self.0.state.read();
+            (state.counts(), state.awaited(), state.pods.coverage.known_since().is_some())
         };
         let watched = match &self.0.scope {
             Scope::Cluster => "the cluster".to_owned(),
@@ -143,20 +143,20 @@ impl Cluster {
 
     /// Up to `most` of those that exist now. `None` until they have been listed.
     pub fn namespaces(&self, most: usize) -> Option<Vec<String>> {
-        let view = self.0.view.read();
-        let present = view.namespaces.all().filter(|fact| fact.until == Timestamp::MAX).take(most);
-        view.namespaces.coverage.known_since().map(|_| present.map(|it| it.value.name.to_string()).collect())
+        let state = self.0.state.read();
+        let present = state.namespaces.all().filter(|fact| fact.until == Timestamp::MAX).take(most);
+        state.namespaces.coverage.known_since().map(|_| present.map(|it| it.value.name.to_string()).collect())
     }
 
     /// Of the one that has the name now.
     pub fn namespace_created(&self, name: &str) -> Option<Timestamp> {
-        let view = self.0.view.read();
-        view.namespaces.find(Key::Name(name)).iter().find(|fact| fact.until == Timestamp::MAX)?.value.created
+        let state = self.0.state.read();
+        state.namespaces.find(Key::Name(name)).iter().find(|fact| fact.until == Timestamp::MAX)?.value.created
     }
 
     /// Every node that existed at some time in the window.
     pub fn nodes(&self, window: Window) -> Nodes {
-        self.0.view.read().nodes_during(window)
+        self.0.state.read().nodes_during(window)
     }
 }
 
@@ -179,7 +179,7 @@ pub(crate) fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
-/// The part of the view that holds one resource.
+/// The part of the state that holds one resource.
 struct Watched<O>(Arc<Shared>, PhantomData<fn() -> O>);
 
 async fn follow<O: Object>(api: Api, shared: Arc<Shared>, part: Part) {
@@ -200,19 +200,19 @@ impl<O: Object> Store for Watched<O> {
     }
 
     fn stage(&self, staged: &mut Self::Staged, items: Vec<O>, taken: Timestamp) {
-        let mut view = self.0.view.write();
-        items.into_iter().for_each(|object| view.stage(staged, object, taken));
+        let mut state = self.0.state.write();
+        items.into_iter().for_each(|object| state.stage(staged, object, taken));
     }
 
     fn swap_in(&self, staged: Self::Staged, taken: Timestamp) {
-        let mut view = self.0.view.write();
-        O::table(&mut view).0.swap_in(staged, taken);
-        view.tidy(now());
+        let mut state = self.0.state.write();
+        O::table(&mut state).0.swap_in(staged, taken);
+        state.tidy(now());
         self.0.changed.notify_one();
     }
 
     fn apply(&self, item: O, is_deleted: bool) {
-        self.0.view.write().apply(item, is_deleted, now());
+        self.0.state.write().apply(item, is_deleted, now());
         self.0.changed.notify_one();
     }
 
@@ -225,10 +225,10 @@ impl<O: Object> Store for Watched<O> {
     }
 
     fn resumed(&self, at: Timestamp) {
-        O::table(&mut self.0.view.write()).0.coverage.resumed(at);
+        O::table(&mut self.0.state.write()).0.coverage.resumed(at);
     }
 
     fn broke(&self, at: Timestamp) {
-        O::table(&mut self.0.view.write()).0.coverage.broke(at);
+        O::table(&mut self.0.state.write()).0.coverage.broke(at);
     }
 }

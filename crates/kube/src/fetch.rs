@@ -9,7 +9,7 @@ use podwire_http::Backoff;
 use crate::api::{Api, Call, Error};
 use crate::cluster::{Shared, now};
 use crate::objects::{Job, Namespace, Object, ReplicaSet};
-use crate::view::{Between, Wanted};
+use crate::state::{ControllerKind, Wanted};
 use crate::watch::BACKOFF;
 
 /// Labels and owners seldom change, and 5,000 nodes must not keep the API server busy asking.
@@ -24,9 +24,9 @@ struct Schedule {
 pub(crate) async fn keep_fetching(api: Api, shared: Arc<Shared>) {
     let mut schedules: HashMap<Wanted, Schedule> = HashMap::new();
     loop {
-        let wanted: HashSet<Wanted> = shared.view.read().wanted();
+        let wanted: HashSet<Wanted> = shared.state.read().wanted();
         for (unwanted, _) in schedules.extract_if(|known, _| !wanted.contains(known)) {
-            shared.view.write().release(&unwanted, now());
+            shared.state.write().release(&unwanted, now());
         }
         for each in wanted {
             schedules.entry(each).or_insert_with(|| Schedule { due: Instant::now(), backoff: BACKOFF });
@@ -63,18 +63,18 @@ pub(crate) async fn keep_fetching(api: Api, shared: Arc<Shared>) {
 fn resource(wanted: &Wanted) -> &'static str {
     match wanted {
         Wanted::Namespace(_) => Namespace::RESOURCE,
-        Wanted::Controller { kind: Between::ReplicaSet, .. } => ReplicaSet::RESOURCE,
-        Wanted::Controller { kind: Between::Job, .. } => Job::RESOURCE,
+        Wanted::Controller { kind: ControllerKind::ReplicaSet, .. } => ReplicaSet::RESOURCE,
+        Wanted::Controller { kind: ControllerKind::Job, .. } => Job::RESOURCE,
     }
 }
 
 async fn get(api: &Api, shared: &Shared, wanted: &Wanted) -> Result<(), Error> {
     match wanted {
         Wanted::Namespace(name) => get_as::<Namespace>(api, shared, wanted, None, name).await,
-        Wanted::Controller { kind: Between::ReplicaSet, namespace, name, .. } => {
+        Wanted::Controller { kind: ControllerKind::ReplicaSet, namespace, name, .. } => {
             get_as::<ReplicaSet>(api, shared, wanted, Some(namespace), name).await
         }
-        Wanted::Controller { kind: Between::Job, namespace, name, .. } => {
+        Wanted::Controller { kind: ControllerKind::Job, namespace, name, .. } => {
             get_as::<Job>(api, shared, wanted, Some(namespace), name).await
         }
     }
@@ -97,6 +97,6 @@ async fn get_as<O: Object>(
         Err(error) if matches!(error.code(), Some(400 | 404)) => None,
         Err(error) => return Err(error),
     };
-    shared.view.write().fetched(wanted, found, now());
+    shared.state.write().fetched(wanted, found, now());
     Ok(())
 }

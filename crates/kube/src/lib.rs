@@ -1,6 +1,6 @@
 //! Kubernetes as a source of names, and as the judge of who may read them.
 //!
-//! `view` is the core: it takes objects and the time, and does no I/O. `watch` and `fetch` feed it.
+//! `state` is the core: it takes objects and the time, and does no I/O. `watch` and `fetch` feed it.
 //!
 //! Internal to podwire: its items may change in any release.
 #![forbid(unsafe_code)]
@@ -13,7 +13,7 @@ mod named;
 mod objects;
 mod review;
 mod secret;
-mod view;
+mod state;
 mod viewers;
 mod watch;
 
@@ -23,5 +23,5 @@ pub use lease::{LeaseCall, LeaseVerb, Leases};
 pub use named::ObjectName;
 pub use review::{Reviewer, User};
 pub use secret::SecretData;
-pub use view::{NodeLife, Nodes};
+pub use state::{NodeLife, Nodes};
 pub use viewers::keep_viewers;

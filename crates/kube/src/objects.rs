@@ -15,7 +15,7 @@ pub(crate) use workloads::{Job, Namespace, Pod, ReplicaSet};
 
 use crate::ObjectName;
 use crate::api::JSON;
-use crate::view::{Indexed, Names, Table, Uid, View};
+use crate::state::{ClusterState, Indexed, Names, Table, Uid};
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const METADATA_LIST: &str =
@@ -34,7 +34,7 @@ pub(crate) trait Object: DeserializeOwned + Send + 'static {
     const ACCEPT_LIST: &'static str = if Self::METADATA_ONLY { METADATA_LIST } else { JSON };
 
     fn meta(&self) -> &Meta;
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names);
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names);
     fn facts(self, names: &mut Names) -> Vec<Self::Fact>;
 
     /// Whether its facts have ended, though the object is still there.

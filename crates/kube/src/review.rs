@@ -144,7 +144,7 @@ impl Reviewer {
         Ok(status.allowed)
     }
 
-    /// The PEM of the authorities that sign the cluster's client certificates, if it has any.
+    /// The PEM of the CAs that sign the cluster's client certificates, if it has any.
     pub async fn client_ca(&self) -> Result<Option<String>, Error> {
         #[derive(Deserialize)]
         struct ConfigMap {

@@ -281,7 +281,7 @@ fn is_older(version: &str, other: &str) -> bool {
     matches!((version.parse::<u64>(), other.parse::<u64>()), (Ok(version), Ok(other)) if version < other)
 }
 
-/// A view that nobody feeds must not pass for current.
+/// State that nobody feeds must not pass for current.
 impl<S: Store> Drop for Watch<S> {
     fn drop(&mut self) {
         self.interrupted();

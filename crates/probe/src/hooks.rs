@@ -70,7 +70,7 @@ impl Hooks {
                 .is_ok()
         };
         let unloaded = HOOKS.map(|hook| load::load(&mut programs.lock(), hook.program).err());
-        let mut keeper = Keeper {
+        let mut attacher = Attacher {
             programs,
             root: root.to_owned(),
             is_mount: root == mount,
@@ -81,10 +81,10 @@ impl Hooks {
             links: BTreeMap::new(),
             missing: Arc::default(),
         };
-        keeper.are_taken = keeper.taken_above();
-        keeper.attach_all();
-        let missing = keeper.missing.clone();
-        let worker = Worker::spawn("podwire-hooks", |waiter| keeper.run(waiter));
+        attacher.are_taken = attacher.taken_above();
+        attacher.attach_all();
+        let missing = attacher.missing.clone();
+        let worker = Worker::spawn("podwire-hooks", |waiter| attacher.run(waiter));
         Ok(Self { missing, _worker: worker.map_err(|error| Error::new("start the hooks' thread", &error))? })
     }
 
@@ -93,7 +93,7 @@ impl Hooks {
     }
 }
 
-struct Keeper {
+struct Attacher {
     programs: Arc<Mutex<Ebpf>>,
     root: PathBuf,
     is_mount: bool,
@@ -107,7 +107,7 @@ struct Keeper {
     missing: Arc<Mutex<Vec<MissingHook>>>,
 }
 
-impl Keeper {
+impl Attacher {
     fn run(mut self, waiter: &Waiter) {
         let mut tried_at = Instant::now();
         while waiter.wait(self.inotify.as_ref().map(AsFd::as_fd), CHECK_INTERVAL) {

@@ -10,7 +10,7 @@ use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
 use crate::{Error, Pem, provider};
 
-/// The authorities that vouch for clients.
+/// The CAs that vouch for clients.
 #[derive(Debug)]
 pub struct ClientCa(Arc<dyn ClientCertVerifier>);
 
@@ -36,7 +36,7 @@ impl ClientCa {
             ) => "has expired".to_owned(),
             rustls::Error::InvalidCertificate(
                 CertificateError::UnknownIssuer | CertificateError::BadSignature,
-            ) => "is not from a trusted authority".to_owned(),
+            ) => "is not from a trusted CA".to_owned(),
             other => format!("is not valid: {other}"),
         })?;
         let (_, own) = X509Certificate::from_der(own).map_err(|cause| format!("is not valid: {cause}"))?;

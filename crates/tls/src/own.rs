@@ -17,7 +17,7 @@ use crate::{Error, Pem};
 const DAY: Duration = Duration::from_secs(86_400);
 const LIFETIME_DAYS: u32 = 3650;
 
-/// A new certificate, its key and its authority, as PEM. The authority's key is gone, so it vouches for nothing else.
+/// A new certificate, its key and its CA, as PEM. The CA's key is gone, so it vouches for nothing else.
 pub struct Issued {
     pub ca: String,
     pub cert: String,

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
 /// A queue in which each key stands at most once.
-pub(crate) struct Agenda<K> {
+pub(crate) struct UniqueQueue<K> {
     order: VecDeque<K>,
     listed: BTreeSet<K>,
 }
 
-impl<K: Copy + Ord> Agenda<K> {
+impl<K: Copy + Ord> UniqueQueue<K> {
     pub(crate) fn new() -> Self {
         Self { order: VecDeque::new(), listed: BTreeSet::new() }
     }

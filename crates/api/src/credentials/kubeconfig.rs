@@ -11,7 +11,7 @@ use podwire_tls::Pem;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
-use super::{Proof, checked_token, problem, read_text, read_token};
+use super::{ClientAuth, checked_token, problem, read_text, read_token};
 use crate::Error;
 
 pub(super) struct Kubeconfig {
@@ -46,12 +46,12 @@ impl Kubeconfig {
     }
 
     /// Of one that was merged from several files, so that nothing says what a relative path starts from.
-    pub(super) fn merged_proof(&self) -> Result<Proof, Error> {
+    pub(super) fn merged_auth(&self) -> Result<ClientAuth, Error> {
         let command = self.user.exec.as_ref().and_then(|exec| exec.command.as_deref());
         let path = command.filter(|command| command.contains('/')).or(set(self.user.token_file.as_deref()));
         match path.filter(|path| Path::new(path).is_relative()) {
             Some(path) => Err(self.error(format!("{path} is a relative path; write it in full"))),
-            None => self.proof(),
+            None => self.auth(),
         }
     }
 
@@ -61,7 +61,7 @@ impl Kubeconfig {
             .ok_or_else(|| self.error("its cluster has no certificate-authority; give --hub-ca"))
     }
 
-    pub(super) fn proof(&self) -> Result<Proof, Error> {
+    pub(super) fn auth(&self) -> Result<ClientAuth, Error> {
         let user = &self.user;
         if set(user.impersonate.as_deref()).is_some() {
             return Err(self
@@ -81,12 +81,12 @@ impl Kubeconfig {
         let certificate = certificate.zip(self.pem("client-key", user.client_key.as_deref(), key_data)?);
         match &user.exec {
             Some(plugin) if token.is_none() && certificate.is_none() => self.run_plugin(plugin),
-            _ => Ok(Proof { token, certificate }),
+            _ => Ok(ClientAuth { token, certificate }),
         }
     }
 
     /// A plugin may wait for its user to log in, so it has no deadline.
-    fn run_plugin(&self, plugin: &ExecConfig) -> Result<Proof, Error> {
+    fn run_plugin(&self, plugin: &ExecConfig) -> Result<ClientAuth, Error> {
         let command = set(plugin.command.as_deref()).ok_or_else(|| self.error("its exec has no command"))?;
         let failed = |cause: &dyn Display| self.error(format!("its plugin {command}: {cause}"));
         let program = if command.contains('/') { self.beside(command) } else { command.into() };
@@ -111,7 +111,7 @@ impl Kubeconfig {
         let given = |key: &str| set(reply["status"][key].as_str());
         let pem = |key| given(key).map(|pem| Pem::new(format!("{key} of {command}"), pem.as_bytes()));
         let token = given("token").map(|token| checked_token(token, &self.path)).transpose()?;
-        Ok(Proof { token, certificate: pem("clientCertificateData").zip(pem("clientKeyData")) })
+        Ok(ClientAuth { token, certificate: pem("clientCertificateData").zip(pem("clientKeyData")) })
     }
 
     fn pem(&self, key: &str, file: Option<&str>, data: Option<&str>) -> Result<Option<Pem>, Error> {
@@ -155,7 +155,7 @@ mod tests {
                 cluster: Cluster::default(),
                 user: serde_json::from_value(user).unwrap(),
             };
-            let error = kubeconfig.merged_proof().err().unwrap().to_string();
+            let error = kubeconfig.merged_auth().err().unwrap().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }

@@ -41,7 +41,7 @@ pub struct Collected {
     pub error: Option<String>,
 }
 
-pub(super) enum Fate {
+pub(super) enum Liveness {
     Alive,
     Unfinished,
     /// With the reason.
@@ -118,24 +118,24 @@ impl Runtime {
     }
 
     /// Where the path is gone but a process lives on in the namespace, so does the workload.
-    pub(super) fn fate(&self, workload: &Workload) -> Result<Fate> {
+    pub(super) fn liveness(&self, workload: &Workload) -> Result<Liveness> {
         let record = &workload.record;
         Ok(match &record.header {
-            _ if !workload.exists => Fate::Alive,
+            _ if !workload.exists => Liveness::Alive,
             _ if self.lives_despite_its_journal(workload)? => {
                 let id = &workload.id;
                 self.warn(format_args!("the journal of {id} is damaged, but it may still be in use; detach it if it is not wanted"));
-                Fate::Alive
+                Liveness::Alive
             }
-            None => Fate::Dead("its journal is empty or damaged"),
-            Some(_) if !is_of_this_boot(record)? => Fate::Dead("it predates this boot"),
-            Some(_) if !record.is_finished() => Fate::Unfinished,
+            None => Liveness::Dead("its journal is empty or damaged"),
+            Some(_) if !is_of_this_boot(record)? => Liveness::Dead("it predates this boot"),
+            Some(_) if !record.is_finished() => Liveness::Unfinished,
             Some(header) if header.run.is_some() => {
-                workload.watch()?.map_or(Fate::Alive, |_| Fate::Dead("its `net run` has ended"))
+                workload.watch()?.map_or(Liveness::Alive, |_| Liveness::Dead("its `net run` has ended"))
             }
-            Some(_) if namespace_of(record)?.is_some() => Fate::Alive,
+            Some(_) if namespace_of(record)?.is_some() => Liveness::Alive,
             Some(header) => match census::inhabitant(header.namespace()) {
-                None if !is_hidden(record) => Fate::Dead("its namespace is gone"),
+                None if !is_hidden(record) => Liveness::Dead("its namespace is gone"),
                 pid => {
                     let sign = pid.map_or_else(
                         || "that may still be in use".to_owned(),
@@ -143,7 +143,7 @@ impl Runtime {
                     );
                     let (id, path) = (&workload.id, header.netns.display());
                     self.warn(format_args!("{path} no longer leads to the namespace of {id}, but {sign}; detach it if it is not wanted"));
-                    Fate::Alive
+                    Liveness::Alive
                 }
             },
         })
@@ -214,13 +214,13 @@ impl Runtime {
         let mut reason = "it could not be examined";
         let mut undo = || {
             let mut workload = self.open(id)?;
-            match self.fate(&workload)? {
-                Fate::Alive => return Ok(false),
-                Fate::Unfinished => {
+            match self.liveness(&workload)? {
+                Liveness::Alive => return Ok(false),
+                Liveness::Unfinished => {
                     reason = "a command for it was cut short";
                     self.finish_interrupted(&mut workload)?;
                 }
-                Fate::Dead(why) => {
+                Liveness::Dead(why) => {
                     reason = why;
                     self.remove_all(&mut workload, Mode::Strict)?;
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::collect::Fate;
+use super::collect::Liveness;
 use super::detach::Mode;
 use super::leaks::Removal;
 use super::{Runtime, suspects};
@@ -79,10 +79,10 @@ impl Runtime {
         let Some(mut holder) = self.state.open(id, BUSY_HOLDER, self.config.timeout)? else {
             return Ok(false);
         };
-        match self.fate(&holder)? {
-            Fate::Alive => return Ok(!holder.exists),
-            Fate::Unfinished => self.finish_interrupted(&mut holder)?,
-            Fate::Dead(reason) => {
+        match self.liveness(&holder)? {
+            Liveness::Alive => return Ok(!holder.exists),
+            Liveness::Unfinished => self.finish_interrupted(&mut holder)?,
+            Liveness::Dead(reason) => {
                 self.warn(format_args!("detaching {id}, which holds a port, as {reason}"));
                 self.remove_all(&mut holder, Mode::Strict)?;
             }

@@ -1,10 +1,10 @@
 //! The cgroup2 file system as a source.
 
-mod bell;
 mod mirror;
 mod tree;
+mod waker;
 mod watcher;
 
-pub(crate) use bell::Bell;
 pub use tree::CgroupTree;
+pub(crate) use waker::Waker;
 pub(crate) use watcher::spawn;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::mirror::{Change, Mirror};
-use super::{Bell, CgroupTree};
+use super::{CgroupTree, Waker};
 use crate::Error;
 use crate::shared::{Progress, Shared, now};
 
@@ -24,13 +24,13 @@ pub(crate) fn spawn(tree: CgroupTree, shared: &Arc<Shared>) -> Result<(), Error>
             "raise the agent's limits on open files and threads",
         )
     };
-    let bell = Bell::new().map_err(failed)?;
+    let waker = Waker::new().map_err(failed)?;
     let origin = format!("the cgroup tree at {}", tree.root().display());
     shared.scans.send_replace(Progress { origin, ..Progress::default() });
     let watcher = Watcher { mirror: Mirror::new(tree.clone()), shared: shared.clone() };
     std::thread::Builder::new().name("cgroups".to_owned()).spawn(|| watcher.run()).map_err(failed)?;
-    // The bell's presence says that there is a thread to wait for.
-    let _ = shared.bell.set(bell);
+    // The waker's presence says that there is a thread to wait for.
+    let _ = shared.waker.set(waker);
     Ok(())
 }
 
@@ -42,12 +42,12 @@ struct Watcher {
 impl Watcher {
     fn run(mut self) {
         let shared = self.shared.clone();
-        let bell = shared.bell.wait();
+        let waker = shared.waker.wait();
         let mut scan_due = true;
         let mut rested = Instant::now();
         loop {
-            bell.silence();
-            if bell.is_stopped() {
+            waker.silence();
+            if waker.is_stopped() {
                 return;
             }
             let began = Instant::now();
@@ -60,10 +60,10 @@ impl Watcher {
                 rested = Instant::now() + (began.elapsed() * PAUSE_FACTOR).max(MIN_PAUSE);
             }
             if scan_due {
-                self.sleep(bell, rested.saturating_duration_since(Instant::now()));
+                self.sleep(waker, rested.saturating_duration_since(Instant::now()));
             } else {
                 shared.scans.send_modify(|progress| progress.began = Some(began));
-                self.sleep(bell, PERIOD);
+                self.sleep(waker, PERIOD);
             }
         }
     }
@@ -103,8 +103,8 @@ impl Watcher {
         }
     }
 
-    fn sleep(&self, bell: &Bell, at_most: Duration) {
-        let mut waited = vec![PollFd::new(bell, PollFlags::IN)];
+    fn sleep(&self, waker: &Waker, at_most: Duration) {
+        let mut waited = vec![PollFd::new(waker, PollFlags::IN)];
         waited.extend(self.mirror.inotify().map(|inotify| PollFd::from_borrowed_fd(inotify, PollFlags::IN)));
         // An interrupted wait is only an early turn of the loop.
         let _ = poll(&mut waited, Some(&Timespec::try_from(at_most).unwrap_or_default()));

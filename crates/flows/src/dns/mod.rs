@@ -34,7 +34,7 @@ impl Dns {
 
     /// A sidecar dials what another container of its pod looked up.
     pub(crate) fn name_of(&self, flow: &Flow, directory: &Directory) -> Option<Arc<str>> {
-        let own = flow.witness.cgroup().filter(|_| flow.record.direction == Direction::Out)?;
+        let own = flow.source.cgroup().filter(|_| flow.record.direction == Direction::Out)?;
         let is_sibling = |cgroup| {
             directory
                 .cgroup(cgroup, flow.names.at)

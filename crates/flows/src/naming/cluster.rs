@@ -29,7 +29,7 @@ const POD_REFRESH: Duration = Duration::from_secs(30);
 const POD_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub(crate) struct ClusterView {
+pub(crate) struct ClusterCache {
     pub node: Option<Arc<Identity>>,
     pub(super) relabellings: Relabellings,
     /// The oldest first.
@@ -97,7 +97,7 @@ struct KnownPod {
     used_at: Duration,
 }
 
-impl ClusterView {
+impl ClusterCache {
     /// The best that is known of who was there at that time. It is asked for until it is final.
     pub(super) fn far_end(&mut self, end: FarEnd, at: Timestamp, now: Clock) -> Option<&Finding> {
         let covering = self.far_ends.get(&end).into_iter().flatten().filter(|known| known.covers(at));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use podwire_directory::Naming;
 use podwire_model::{Clock, Identity, Kind, Relabelled, Timestamp};
 
-use super::ClusterView;
+use super::ClusterCache;
 use super::facts::{PATIENCE, far_end_of};
 use crate::flow::Flow;
 
@@ -53,7 +53,7 @@ impl Relabellings {
 }
 
 /// For a flow whose names are settled. Returns whether its owner's labels have changed.
-pub(super) fn follow_labels(flow: &mut Flow, cluster: &mut ClusterView, now: Clock) -> bool {
+pub(super) fn follow_labels(flow: &mut Flow, cluster: &mut ClusterCache, now: Clock) -> bool {
     let mut is_waiting = follow_peer(flow, cluster, now);
     let mut has_news = false;
     if let Some(home) = flow.names.facts.as_mut().and_then(|facts| facts.home.as_mut())
@@ -72,9 +72,9 @@ pub(super) fn follow_labels(flow: &mut Flow, cluster: &mut ClusterView, now: Clo
 }
 
 /// Returns whether an answer is awaited. A peer with a record on this node has its labels from that.
-fn follow_peer(flow: &mut Flow, cluster: &mut ClusterView, now: Clock) -> bool {
+fn follow_peer(flow: &mut Flow, cluster: &mut ClusterCache, now: Clock) -> bool {
     let (peer, last) = (&flow.record.peer.identity, now.timestamp_of(flow.last));
-    let is_followed = peer.kind == Kind::Pod && flow.names.mate.is_none();
+    let is_followed = peer.kind == Kind::Pod && flow.names.other_end.is_none();
     let Some(facts) = flow.names.facts.as_deref_mut().filter(|_| is_followed) else { return false };
     let is_outdated = || facts.labelled_at < last && facts.labelled_at <= cluster.relabellings.of(peer);
     let Some(at) = facts.relabelling.or_else(|| is_outdated().then_some(last)) else { return false };
@@ -84,7 +84,7 @@ fn follow_peer(flow: &mut Flow, cluster: &mut ClusterView, now: Clock) -> bool {
     let is_same = found.peer.identity.same_workload(peer);
     if is_same {
         let relabelled = with_labels_of(peer, &found.peer.identity);
-        flow.told.stale |= relabelled != *peer;
+        flow.reported.stale |= relabelled != *peer;
         if let Some(far) = facts.far.as_mut().filter(|far| far.identity.same_workload(peer)) {
             far.identity = with_labels_of(&far.identity, &relabelled);
         }

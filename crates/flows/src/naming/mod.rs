@@ -3,8 +3,8 @@
 mod cluster;
 mod ended;
 mod facts;
-mod homes;
 mod labels;
+mod netns_owners;
 mod owner;
 mod peer;
 
@@ -17,11 +17,11 @@ use podwire_model::{
     Clock, Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple,
 };
 
-use self::cluster::ClusterView;
+use self::cluster::ClusterCache;
 use self::ended::Unconfirmed;
 use self::facts::Facts;
 pub(crate) use self::facts::TENTATIVE;
-use self::homes::Homes;
+use self::netns_owners::NetnsOwners;
 pub(crate) use self::peer::keeps_its_peer;
 use crate::Settings;
 use crate::dns::Dns;
@@ -36,8 +36,8 @@ const MAX_CACHED_NAMES: usize = 4096;
 pub(crate) struct Namer {
     settings: Settings,
     pub names: Names,
-    pub cluster: ClusterView,
-    pub homes: Homes,
+    pub cluster: ClusterCache,
+    pub netns_owners: NetnsOwners,
     unconfirmed: Unconfirmed,
 }
 
@@ -56,8 +56,8 @@ impl Namer {
     pub(crate) fn new(settings: Settings) -> Self {
         Self {
             names: Names::new(settings.cluster_name.clone(), &settings.node),
-            cluster: ClusterView::default(),
-            homes: Homes::default(),
+            cluster: ClusterCache::default(),
+            netns_owners: NetnsOwners::default(),
             unconfirmed: Unconfirmed::default(),
             settings,
         }
@@ -90,7 +90,7 @@ pub(crate) struct NameState {
     /// The peer is taken for a pod that the runtime has not confirmed.
     peer_in_doubt: bool,
     /// The record of the connection's other end, where that is on this node too.
-    mate: Option<FlowKey>,
+    other_end: Option<FlowKey>,
     /// An earlier run named the peer.
     peer_is_kept: bool,
     facts: Option<Box<Facts>>,
@@ -112,7 +112,7 @@ impl NameState {
             owner_settled: false,
             peer_settled: false,
             peer_in_doubt: false,
-            mate: None,
+            other_end: None,
             peer_is_kept: false,
             facts: None,
             facts_settled: false,
@@ -123,7 +123,7 @@ impl NameState {
 
     /// NAT has shown who the peer really is.
     pub(crate) fn look_again(&mut self) {
-        self.peer_settled &= self.mate.is_some();
+        self.peer_settled &= self.other_end.is_some();
         self.facts_settled = false;
     }
 
@@ -152,8 +152,8 @@ impl NameState {
         self.awaits_cluster && self.facts.as_ref().is_none_or(|facts| facts.far.is_none())
     }
 
-    pub(crate) fn has_mate(&self) -> bool {
-        self.mate.is_some()
+    pub(crate) fn has_other_end(&self) -> bool {
+        self.other_end.is_some()
     }
 
     pub(crate) fn is_settled(&self) -> bool {

@@ -26,7 +26,7 @@ impl Namer {
         } else {
             flow.record.owner.identity = self.names.with_facts(&flow.names.own, home, near);
         }
-        flow.told.stale = true;
+        flow.reported.stale = true;
         let name = round.dns.name_of(flow, round.directory);
         flow.record.dns = flow.record.dns.take().or(name);
     }
@@ -34,7 +34,8 @@ impl Namer {
     /// Returns whether the name has changed.
     fn name_owner_locally(&mut self, flow: &mut Flow, round: &Round<'_>) -> bool {
         // A bare process is named after itself, and a socket can pass to another.
-        let follows_process = matches!(flow.names.own.kind, Kind::Process | Kind::Unknown) && flow.told.stale;
+        let follows_process =
+            matches!(flow.names.own.kind, Kind::Process | Kind::Unknown) && flow.reported.stale;
         if flow.names.owner_settled && !follows_process && !flow.names.is_a_nameless_pods() {
             return false;
         }
@@ -62,15 +63,15 @@ impl Namer {
             return Naming::Settled(None);
         }
         let by_cgroup = flow
-            .witness
+            .source
             .cgroup()
             .map_or(Naming::Settled(None), |cgroup| directory.cgroup(cgroup, now.timestamp_of(flow.first)));
         let (Naming::Settled(workload) | Naming::Pending(workload)) = &by_cgroup;
-        let may_be_a_guest = flow.witness.is_socket()
+        let may_be_a_guest = flow.source.is_socket()
             && by_cgroup.is_settled()
             && directory.pods() > 0
             && (flow.netns.is_none() || flow.netns != self.settings.netns);
-        match may_be_a_guest.then(|| self.homes.host_of(flow, workload.as_ref(), directory, now)) {
+        match may_be_a_guest.then(|| self.netns_owners.host_of(flow, workload.as_ref(), directory, now)) {
             None | Some(Naming::Settled(None)) => {}
             Some(Naming::Pending(_)) => return Naming::Pending(by_cgroup.into_inner()),
             Some(host) => return host,

@@ -22,10 +22,10 @@ impl Namer {
     pub(super) fn name_peer(&mut self, flows: &mut FlowTable, key: FlowKey, round: &Round<'_>) {
         let Some(flow) = flows.get_mut(key) else { return };
         self.confirm_far_end(flow, round);
-        let mate = flow.names.mate.or_else(|| find_mate(flows, key));
-        if let Some(mate) = mate.or_else(|| find_redirected_client(flows, key)) {
-            self.introduce(flows, key, mate);
-            self.introduce(flows, mate, key);
+        let other_end = flow.names.other_end.or_else(|| find_other_end(flows, key));
+        if let Some(other_end) = other_end.or_else(|| find_redirected_client(flows, key)) {
+            self.introduce(flows, key, other_end);
+            self.introduce(flows, other_end, key);
         } else if let Some(flow) = flows.get_mut(key).filter(|flow| !flow.names.peer_settled) {
             self.name_peer_by_address(flow, round);
         }
@@ -74,14 +74,14 @@ impl Namer {
             },
         };
         let peer = self.names.in_its_range(peer, &self.settings.ranges, ip);
-        flow.told.stale |= peer != flow.record.peer;
+        flow.reported.stale |= peer != flow.record.peer;
         flow.record.peer = peer;
     }
 
-    /// Makes the owner of `mate` the peer of `key`, unless that has another. A UDP server's flow can
+    /// Makes the owner of `other_end` the peer of `key`, unless that has another. A UDP server's flow can
     /// have several, one for each socket that a client made on the same port.
-    fn introduce(&mut self, flows: &mut FlowTable, key: FlowKey, mate: FlowKey) {
-        let Some(other) = flows.get(mate) else {
+    fn introduce(&mut self, flows: &mut FlowTable, key: FlowKey, other_end: FlowKey) {
+        let Some(other) = flows.get(other_end) else {
             // What it last said of itself stands.
             if let Some(flow) = flows.get_mut(key) {
                 (flow.names.peer_settled, flow.names.peer_in_doubt) = (true, false);
@@ -89,7 +89,7 @@ impl Namer {
             return;
         };
         let Some(flow) = flows.get(key) else { return };
-        if flow.names.mate.is_some_and(|known| known != mate) {
+        if flow.names.other_end.is_some_and(|known| known != other_end) {
             // Another workload has taken the address and port, and gets a record of its own.
             let (before, after) = (&flow.record.peer.identity, &other.record.owner.identity);
             if other.first > flow.first
@@ -115,12 +115,13 @@ impl Namer {
             ..other.record.owner.clone()
         };
         let is_settled = other.names.owner_settled;
-        if peer != flow.record.peer || flow.names.mate.is_none() || is_settled != flow.names.peer_settled {
+        if peer != flow.record.peer || flow.names.other_end.is_none() || is_settled != flow.names.peer_settled
+        {
             let Some(flow) = flows.touch(key) else { return };
-            flow.told.stale |= peer != flow.record.peer;
+            flow.reported.stale |= peer != flow.record.peer;
             flow.record.peer = peer;
-            (flow.names.mate, flow.names.peer_settled, flow.names.peer_in_doubt) =
-                (Some(mate), is_settled, !is_settled);
+            (flow.names.other_end, flow.names.peer_settled, flow.names.peer_in_doubt) =
+                (Some(other_end), is_settled, !is_settled);
         }
     }
 }
@@ -129,10 +130,10 @@ impl Namer {
 /// its pod, or by a load balancer in tc.
 fn find_redirected_client(flows: &mut FlowTable, key: FlowKey) -> Option<FlowKey> {
     let server = flows.get(key).filter(|flow| {
-        flow.record.direction == Direction::In && flow.witness.is_socket() && flow.record.proto.has_ports()
+        flow.record.direction == Direction::In && flow.source.is_socket() && flow.record.proto.has_ports()
     })?;
     let is_its_client = |other: &Flow| {
-        let is_free = other.names.mate.is_none()
+        let is_free = other.names.other_end.is_none()
             && other.claim.is_none()
             && !other.path.is_seen
             && other.record.direction == Direction::Out;
@@ -149,7 +150,7 @@ fn find_redirected_client(flows: &mut FlowTable, key: FlowKey) -> Option<FlowKey
     let clients = flows.around(server.record.remote, None).filter(|(_, other)| is_its_client(other));
     let client = clients.min_by_key(|(_, other)| other.first.abs_diff(server.first))?.0;
     let backend = server.record.local;
-    flows.readdress(client, |flow| (flow.record.backend, flow.told.stale) = (Some(backend), true));
+    flows.readdress(client, |flow| (flow.record.backend, flow.reported.stale) = (Some(backend), true));
     Some(client)
 }
 
@@ -166,11 +167,11 @@ pub(crate) fn keeps_its_peer(flows: &FlowTable, key: FlowKey, directory: &Direct
 }
 
 /// The other end's socket has the reverse of this end's translated tuple.
-fn find_mate(flows: &FlowTable, key: FlowKey) -> Option<FlowKey> {
+fn find_other_end(flows: &FlowTable, key: FlowKey) -> Option<FlowKey> {
     let flow = flows.get(key)?;
     let theirs = flow.translated_tuple().reversed();
-    let is_mate = |other: &Flow| {
-        let is_free = other.names.mate.is_none() || flow.record.proto != Proto::TCP;
+    let is_other_end = |other: &Flow| {
+        let is_free = other.names.other_end.is_none() || flow.record.proto != Proto::TCP;
         let is_opposite = other.record.direction != flow.record.direction || flow.record.proto != Proto::TCP;
         let overlaps = other.first <= flow.last + SKEW && flow.first <= other.last + SKEW;
         let is_end =
@@ -178,9 +179,10 @@ fn find_mate(flows: &FlowTable, key: FlowKey) -> Option<FlowKey> {
         is_end && other.tuple() == theirs && is_free && is_opposite && overlaps && can_reach(flow, other)
     };
 
-    let mates =
-        flows.with_tuple_near(theirs, key).filter(|(other_key, other)| *other_key != key && is_mate(other));
-    mates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
+    let candidates = flows
+        .with_tuple_near(theirs, key)
+        .filter(|(other_key, other)| *other_key != key && is_other_end(other));
+    candidates.min_by_key(|(_, other)| other.first.abs_diff(flow.first)).map(|(key, _)| key)
 }
 
 impl Names {

@@ -14,15 +14,16 @@ const LATEST: usize = 4;
 impl NatTable {
     /// What the connection of a claim's end looks like after every zone.
     pub(crate) fn translated(&self, claim: Claim) -> Option<Tuple> {
-        self.chain(claim).last().and_then(|last| Some(self.get(last.id)?.view(last.side).translated))
+        self.chain(claim).last().and_then(|last| Some(self.get(last.id)?.tuples_of(last.side).translated))
     }
 
     /// The claim, and the same end of each entry that translates its connection further.
     pub(crate) fn chain(&self, claim: Claim) -> impl Iterator<Item = Claim> {
         let next = |claim: &Claim| {
             let from = self.get(claim.id).filter(|from| from.entry.is_translated())?;
-            let tuple = from.view(claim.side).translated;
-            let mut further = self.latest_with(tuple).filter(|(_, each)| each.view(claim.side).own == tuple);
+            let tuple = from.tuples_of(claim.side).translated;
+            let mut further =
+                self.latest_with(tuple).filter(|(_, each)| each.tuples_of(claim.side).own == tuple);
             let (id, _) = further.find(|(_, each)| each.entry.is_translated() && each.runs_beside(from))?;
             Some(Claim { id, side: claim.side })
         };
@@ -34,7 +35,7 @@ impl NatTable {
         let original = tracked.entry.key.original;
         self.latest_with(original.reversed()).any(|(_, each)| {
             each.entry.is_translated()
-                && each.view(Side::Initiator).translated == original
+                && each.tuples_of(Side::Initiator).translated == original
                 && each.runs_beside(tracked)
         })
     }
@@ -45,7 +46,7 @@ impl NatTable {
             self.latest_with(tuple.reversed()).flat_map(|(id, each)| Side::BOTH.map(|side| (id, each, side)));
         let (id, _, side) = ends
             .filter(|(_, each, side)| {
-                each.view(*side).translated == tuple && each.died.is_none_or(|died| died >= at)
+                each.tuples_of(*side).translated == tuple && each.died.is_none_or(|died| died >= at)
             })
             .min_by_key(|(_, each, _)| !each.entry.is_translated())?;
         Some(Claim { id, side })

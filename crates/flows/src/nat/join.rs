@@ -67,10 +67,10 @@ impl NatTable {
         }
         let answer = latest(sent.reversed())?;
         Side::BOTH
-            .map(|side| answer.view(side))
+            .map(|side| answer.tuples_of(side))
             .into_iter()
-            .find(|view| view.translated == sent && is_own(view.own))
-            .map(|view| view.own)
+            .find(|tuples_of| tuples_of.translated == sent && is_own(tuples_of.own))
+            .map(|tuples_of| tuples_of.own)
     }
 
     /// Whether an entry has `tuple` for an end that no socket has yet.
@@ -92,10 +92,10 @@ impl Span {
     /// Whether the entry can be the socket's at all.
     pub(crate) fn overlaps(self, tracked: &Tracked) -> bool {
         let born_in_time = match tracked.born {
-            Some(born) if self.established || self.superseded && !tracked.witnessed => born <= self.last,
+            Some(born) if self.established || self.superseded && !tracked.was_announced => born <= self.last,
             Some(born) => born <= self.last + FIRST_PACKET_DELAY,
             // It may be the later connection's, with ours come and gone unseen.
-            None => tracked.witnessed || !self.superseded,
+            None => tracked.was_announced || !self.superseded,
         };
         born_in_time && tracked.died.is_none_or(|died| died >= self.first)
     }

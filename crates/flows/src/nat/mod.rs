@@ -1,6 +1,6 @@
 //! The agent's picture of conntrack: the entries that matter now, each with its lifetime.
 //!
-//! An entry is kept while a flow holds it or conntrack is its only witness, and for a few seconds more.
+//! An entry is kept while a flow holds it or only conntrack sees its traffic, and for a few seconds more.
 //! Most entries outlive their sockets by two minutes, and are not kept for that.
 
 mod chain;
@@ -79,7 +79,7 @@ impl NatTable {
 
     /// Whether the entry may have been made before the agent started.
     pub(crate) fn predates_us(&self, tracked: &Tracked) -> bool {
-        tracked.is_elder && tracked.born.is_none_or(|born| born < self.began)
+        tracked.is_preexisting && tracked.born.is_none_or(|born| born < self.began)
     }
 
     /// The entries that have `tuple` in either direction, oldest first.
@@ -89,7 +89,7 @@ impl NatTable {
 
     /// Returns false if a new entry found no room.
     pub(crate) fn on_event(&mut self, event: Event, now: Clock) -> bool {
-        let (entry, witnessed) = match event {
+        let (entry, was_announced) = match event {
             Event::New(entry) => (entry, true),
             Event::Appeared(entry) => (entry, false),
             Event::Destroyed(entry) => {
@@ -98,17 +98,17 @@ impl NatTable {
             }
         };
         // A listing or a look-up can overtake the event.
-        let overtook = |known: &Tracked| !known.witnessed && now.monotonic < known.noticed + NEVER_SEEN;
+        let overtook = |known: &Tracked| !known.was_announced && now.monotonic < known.noticed + NEVER_SEEN;
         if let Some(id) = self.same_as(&entry)
             && let Some(known) = self.get_mut(id).filter(|known| overtook(known))
         {
-            known.witnessed = witnessed;
+            known.was_announced = was_announced;
             return true;
         }
         let has_room = self.entries.len() < self.limit;
         self.end_live(&entry.key, now);
         if has_room {
-            self.insert(Tracked::newborn(entry, witnessed, now));
+            self.insert(Tracked::newborn(entry, was_announced, now));
         }
         has_room
     }
@@ -124,7 +124,7 @@ impl NatTable {
             Tracked::newborn(entry, false, now)
         } else {
             let quiet = self.timeouts.quiet_for(&entry);
-            Tracked::elder(entry, quiet, now)
+            Tracked::preexisting(entry, quiet, now)
         };
         self.insert(tracked);
     }
@@ -226,7 +226,7 @@ impl NatTable {
         for tuple in tracked.tuples() {
             self.by_tuple.entry(tuple).or_default().push(id);
         }
-        if !tracked.witnessed {
+        if !tracked.was_announced {
             self.unannounced.push_back((tracked.noticed, id));
         }
         self.entries.insert(id, Box::new(tracked));

@@ -46,7 +46,7 @@ impl NatTable {
         while keys.len() < POLLS_PER_ROUND
             && let Some((_, id)) = self.unannounced.pop_front_if(|(due, _)| *due <= now.monotonic)
         {
-            if let Some(tracked) = self.get(id).filter(|each| !each.witnessed && each.died.is_none()) {
+            if let Some(tracked) = self.get(id).filter(|each| !each.was_announced && each.died.is_none()) {
                 keys.extend((tracked.end_is_awaited() && !tracked.is_watched).then_some(tracked.entry.key));
                 self.unannounced.push_back((now.monotonic + POLL_INTERVAL, id));
             }

@@ -38,7 +38,7 @@ pub(crate) struct Claim {
 
 /// An entry as one of its ends sees it. Both tuples go from that end to the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct View {
+pub(crate) struct EndTuples {
     pub own: Tuple,
     pub translated: Tuple,
 }
@@ -62,9 +62,9 @@ pub(crate) struct Tracked {
     /// Exact only if `entry.stopped` is there.
     pub died: Option<Duration>,
     /// Its birth was announced, so no other entry with its key came unseen just before it.
-    pub witnessed: bool,
+    pub was_announced: bool,
     /// Its traffic so far is older than the agent's knowledge of it, and is not recorded.
-    pub is_elder: bool,
+    pub is_preexisting: bool,
     /// A time at which its addresses were certainly its ends'.
     pub in_use_at: Duration,
     /// When it will expire if it stays quiet. A later deadline is a sign of traffic.
@@ -88,25 +88,25 @@ pub(crate) struct Tracked {
     /// The open flows that have a claim.
     pub holders: u32,
     pub is_undecided: bool,
-    /// Conntrack is the only witness of an end, so the entry is looked up again and again.
+    /// Only conntrack sees one of its ends, so the entry is looked up again and again.
     pub is_watched: bool,
 }
 
 impl Tracked {
-    pub(super) fn newborn(entry: Translation, witnessed: bool, now: Clock) -> Self {
+    pub(super) fn newborn(entry: Translation, was_announced: bool, now: Clock) -> Self {
         let born = birth(&entry, now);
         Self {
             born,
             noticed: now.monotonic,
             died: None,
-            witnessed,
-            is_elder: false,
+            was_announced,
+            is_preexisting: false,
             in_use_at: born.unwrap_or(now.monotonic),
             deadline: now.monotonic + entry.expires_in,
             has_news: true,
             news_at: now.monotonic,
             seen_at: now.monotonic,
-            is_polled: !witnessed,
+            is_polled: !was_announced,
             accounted: Counts::default(),
             was_recorded: false,
             is_asked_for: false,
@@ -120,9 +120,9 @@ impl Tracked {
     }
 
     /// `quiet` is the longest that it can have gone without a packet, to within a second.
-    pub(super) fn elder(entry: Translation, quiet: Duration, now: Clock) -> Self {
+    pub(super) fn preexisting(entry: Translation, quiet: Duration, now: Clock) -> Self {
         Self {
-            is_elder: true,
+            is_preexisting: true,
             in_use_at: birth(&entry, now).unwrap_or(now.monotonic.saturating_sub(quiet)),
             has_news: false,
             accounted: entry.counts.unwrap_or_default(),
@@ -156,11 +156,11 @@ impl Tracked {
         self.entry = entry;
     }
 
-    pub(crate) fn view(&self, side: Side) -> View {
+    pub(crate) fn tuples_of(&self, side: Side) -> EndTuples {
         let (original, reply) = (self.entry.key.original, self.entry.reply);
         match side {
-            Side::Initiator => View { own: original, translated: reply.reversed() },
-            Side::Responder => View { own: reply, translated: original.reversed() },
+            Side::Initiator => EndTuples { own: original, translated: reply.reversed() },
+            Side::Responder => EndTuples { own: reply, translated: original.reversed() },
         }
     }
 
@@ -179,7 +179,11 @@ impl Tracked {
 
     /// When the traffic took place that a new stand-in would record.
     pub(crate) fn time_of_news(&self) -> Duration {
-        if self.has_news && (self.is_elder || self.was_recorded) { self.seen_at } else { self.in_use_at }
+        if self.has_news && (self.is_preexisting || self.was_recorded) {
+            self.seen_at
+        } else {
+            self.in_use_at
+        }
     }
 
     /// Whether it has gone, and with it a translation that may now be another's.

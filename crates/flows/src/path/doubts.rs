@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use podwire_model::{Direction, Kind, Outcome};
 
 use super::Basis;
-use super::trust::{Route, Scope, Shift, Trust};
+use super::trust::{Route, Scope, Trust, TrustChange};
 use crate::flow::Flow;
 use crate::table::FlowTable;
 use crate::tracker::NodeAddresses;
@@ -13,10 +13,10 @@ use crate::tracker::NodeAddresses;
 impl Trust {
     /// Has the next report look at the quiet flows that are judged otherwise now.
     pub(crate) fn reweigh_doubts(&mut self, flows: &mut FlowTable, node: &NodeAddresses) {
-        let judged: Box<dyn Iterator<Item = _>> = match self.take_shift() {
-            Shift::None => return,
-            Shift::MoreTrust => Box::new(flows.doubted()),
-            Shift::LessTrust => Box::new(flows.all()),
+        let judged: Box<dyn Iterator<Item = _>> = match self.take_change() {
+            TrustChange::None => return,
+            TrustChange::MoreTrust => Box::new(flows.doubted()),
+            TrustChange::LessTrust => Box::new(flows.all()),
         };
         let outdated: Vec<_> = judged
             .filter(|(_, flow)| self.doubts_about(flow, node) != flow.doubts())

@@ -153,11 +153,11 @@ impl Tracker {
         let has_just_woken = (old.path.woke_at..old.path.woke_at + NEWS_DELAY).contains(&by);
         let first = if has_just_woken { old.path.woke_at } else { by.saturating_sub(PAUSE) }.max(old.first);
         let (record, closing, path) = (old.record.clone(), old.closing, old.path);
-        let (witness, tuple, netns, last, claim) = (old.witness, old.tuple(), old.netns, old.last, old.claim);
+        let (source, tuple, netns, last, claim) = (old.source, old.tuple(), old.netns, old.last, old.claim);
         old.closing.gone = true;
         old.path.lapses = path.lapses.saturating_sub(1);
 
-        let successor = self.open(witness, tuple, record.direction, first, now);
+        let successor = self.open(source, tuple, record.direction, first, now);
         if let Some(new) = self.flows.touch(successor) {
             (new.netns, new.last, new.path.reached) = (netns, last.max(first), path.reached);
             new.path.is_successor = true;

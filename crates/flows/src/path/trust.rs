@@ -75,12 +75,12 @@ pub struct Disagreement {
 
 /// When the wire last agreed and disagreed about one end.
 #[derive(Clone, Copy, Default)]
-struct Standing {
+struct Agreement {
     agreed: Option<Duration>,
     disagreed: Option<Duration>,
 }
 
-impl Standing {
+impl Agreement {
     fn is_withdrawn(self, first: Duration) -> bool {
         self.disagreed.is_some_and(|at| first <= at + HOLD || self.agreed <= Some(at))
     }
@@ -93,7 +93,7 @@ impl Standing {
 #[derive(Clone, Copy, Default)]
 struct Evidence {
     /// The local end and the remote one.
-    ends: [Standing; 2],
+    ends: [Agreement; 2],
     /// When the first and the last of the connections began that have ended on trust since it was last borne out.
     relied: Option<(Duration, Duration)>,
 }
@@ -106,12 +106,12 @@ pub(crate) struct Trust {
     understood: [Option<Duration>; 2],
     /// When the second table last translated a connection, or a bare one was seen changed.
     hidden_nat: Option<Duration>,
-    shift: Shift,
+    change: TrustChange,
 }
 
 /// How open flows may be judged otherwise now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shift {
+pub(super) enum TrustChange {
     #[default]
     None,
     MoreTrust,
@@ -158,8 +158,9 @@ impl Trust {
             self.latest = Some(Disagreement { believed, seen, at });
         }
         self.credit(route, agrees, at);
-        let mut casts_doubt =
-            route.with_its_like().is_some_and(|alike| self.credit(alike, agrees, at) == Shift::LessTrust);
+        let mut casts_doubt = route
+            .with_its_like()
+            .is_some_and(|alike| self.credit(alike, agrees, at) == TrustChange::LessTrust);
         if believed != seen && route.scope.is_bare() {
             casts_doubt |= self.is_plain(route.is_ipv4, at);
             self.hidden_nat = Some(at);
@@ -178,13 +179,13 @@ impl Trust {
         if !casts_doubt {
             return own.map(|(since, _)| since);
         }
-        self.shift = Shift::LessTrust;
+        self.change = TrustChange::LessTrust;
         let bare = self.routes.iter_mut().filter(|(other, _)| other.scope.is_bare());
         bare.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
     }
 
-    pub(super) fn take_shift(&mut self) -> Shift {
-        std::mem::take(&mut self.shift)
+    pub(super) fn take_change(&mut self) -> TrustChange {
+        std::mem::take(&mut self.change)
     }
 
     pub(super) fn distrusts_the_map(&self, now: Duration) -> bool {
@@ -204,23 +205,23 @@ impl Trust {
 
     fn understand(&mut self, is_ipv4: bool, at: Duration) {
         if self.understood[usize::from(is_ipv4)].replace(at).is_none_or(|before| at > before + HOLD) {
-            self.shift = self.shift.max(Shift::MoreTrust);
+            self.change = self.change.max(TrustChange::MoreTrust);
         }
     }
 
-    fn credit(&mut self, route: Route, agrees: [bool; 2], at: Duration) -> Shift {
-        let mut shift = Shift::None;
+    fn credit(&mut self, route: Route, agrees: [bool; 2], at: Duration) -> TrustChange {
+        let mut change = TrustChange::None;
         for (end, agrees) in self.evidence(route).ends.iter_mut().zip(agrees) {
             let before = *end;
             *if agrees { &mut end.agreed } else { &mut end.disagreed } = Some(at);
-            shift = shift.max(match () {
-                () if end.is_withdrawn(at) && !before.is_withdrawn(at) => Shift::LessTrust,
-                () if end.is_confirmed(at) && !before.is_confirmed(at) => Shift::MoreTrust,
-                () => Shift::None,
+            change = change.max(match () {
+                () if end.is_withdrawn(at) && !before.is_withdrawn(at) => TrustChange::LessTrust,
+                () if end.is_confirmed(at) && !before.is_confirmed(at) => TrustChange::MoreTrust,
+                () => TrustChange::None,
             });
         }
-        self.shift = self.shift.max(shift);
-        shift
+        self.change = self.change.max(change);
+        change
     }
 
     fn evidence(&mut self, route: Route) -> &mut Evidence {

@@ -93,7 +93,7 @@ impl Tracker {
 
     /// A stand-in has no socket to tell its packets by, but its entry may have been seen.
     pub(super) fn credit_entrys_sighting(&mut self, key: FlowKey) {
-        let Some(flow) = self.flows.get(key).filter(|flow| !flow.path.is_seen && !flow.witness.is_socket())
+        let Some(flow) = self.flows.get(key).filter(|flow| !flow.path.is_seen && !flow.source.is_socket())
         else {
             return;
         };
@@ -110,8 +110,8 @@ impl Tracker {
         let is_stream = sent.proto == Proto::TCP;
         // A listener answers a SYN for the socket that it has yet to make.
         let is_its = |(_, flow): &(FlowKey, &Flow)| {
-            flow.witness.cookie() == Some(cookie)
-                || is_stream && flow.witness.is_socket() && flow.record.direction == Direction::In
+            flow.source.cookie() == Some(cookie)
+                || is_stream && flow.source.is_socket() && flow.record.direction == Direction::In
         };
         // NAT inside a pod has changed a stream's packets, but a datagram socket has many peers.
         let by_cookie = self.flows.with_cookie(cookie).take_while(|_| is_stream).find(had_begun);
@@ -120,7 +120,7 @@ impl Tracker {
 
     fn on_sockets_packet(&mut self, mut key: FlowKey, seen: Tuple, at: Duration, now: Clock) {
         let Some(flow) = self.flows.get(key) else { return };
-        let (path, cookie, is_correction) = (flow.path, flow.witness.cookie(), flow.has_had_only_one(at));
+        let (path, cookie, is_correction) = (flow.path, flow.source.cookie(), flow.has_had_only_one(at));
         if flow.translated_tuple() == seen {
             if matches!(path.basis, Basis::Conntrack | Basis::Map) {
                 self.weigh_sighting(key, seen, at);
@@ -132,7 +132,7 @@ impl Tracker {
             return;
         }
         let is_of_same_socket =
-            |other: &Flow| other.witness.cookie() == cookie && other.translated_tuple() == seen;
+            |other: &Flow| other.source.cookie() == cookie && other.translated_tuple() == seen;
         if self.flows.with_tuple(seen).any(|(_, other)| is_of_same_socket(other) && other.last >= at) {
             return;
         }
@@ -201,7 +201,7 @@ impl Tracker {
             flow.closing.is_unreachable = kind == SightingKind::Unreachable;
             flow.record.outcome =
                 if flow.closing.is_unreachable { Outcome::NoReply } else { Outcome::Refused };
-            flow.told.stale = true;
+            flow.reported.stale = true;
         }
     }
 }

@@ -12,7 +12,7 @@ use podwire_model::{Clock, Counts, Direction, Outcome, Proto, Tuple};
 
 use self::place::Place;
 use crate::Tracker;
-use crate::flow::Witness;
+use crate::flow::CountSource;
 use crate::nat::{Claim, EntryId, Side, Tracked};
 use crate::table::FlowKey;
 
@@ -101,7 +101,7 @@ impl Tracker {
             .end(claim.side)
             .stand_in
             .filter(|key| self.flows.get(*key).is_some_and(|flow| flow.record.end.is_none()));
-        let is_due = tracked.has_news || self.is_open_elder(tracked);
+        let is_due = tracked.has_news || self.is_open_and_preexisting(tracked);
         let Some(key) = open.or_else(|| is_due.then(|| self.open_stand_in(claim, direction, now)).flatten())
         else {
             return;
@@ -116,17 +116,18 @@ impl Tracker {
                 total += news;
                 total
             });
-            if flow.witness == (Witness::Conntrack { polled: false }) {
-                (flow.witness, flow.told.stale) = (Witness::Conntrack { polled: true }, true);
+            if flow.source == (CountSource::Conntrack { polled: false }) {
+                (flow.source, flow.reported.stale) = (CountSource::Conntrack { polled: true }, true);
                 // Until now we knew only when the entry was announced.
-                if let Some(born) = tracked.born.filter(|_| !tracked.is_elder && !tracked.was_recorded) {
+                if let Some(born) = tracked.born.filter(|_| !tracked.is_preexisting && !tracked.was_recorded)
+                {
                     flow.record.start = flow.record.start.min(now.timestamp_of(born));
                 }
             }
         }
         if tracked.has_news {
             flow.last = flow.last.max(tracked.news_at);
-            flow.told.stale = true;
+            flow.reported.stale = true;
         }
         // Conntrack does not show an ICMP error, which the wire may have.
         flow.record.outcome = match (outcome_of(tracked), flow.record.outcome) {
@@ -138,7 +139,7 @@ impl Tracker {
 
     fn open_stand_in(&mut self, claim: Claim, direction: Direction, now: Clock) -> Option<FlowKey> {
         let tracked = self.nat.get(claim.id)?;
-        let (tuple, used_at) = (tracked.view(claim.side).own, tracked.time_of_news());
+        let (tuple, used_at) = (tracked.tuples_of(claim.side).own, tracked.time_of_news());
         let first = match (tracked.has_news, tracked.born) {
             (true, _) => used_at.min(tracked.news_at),
             (false, born) => born.unwrap_or(tracked.noticed),
@@ -149,7 +150,7 @@ impl Tracker {
         let anchor = self.anchor_of_birth(tracked.entry.started);
         let last = first.max(tracked.news_at);
 
-        let key = self.open(Witness::Conntrack { polled: false }, tuple, direction, first, now);
+        let key = self.open(CountSource::Conntrack { polled: false }, tuple, direction, first, now);
         self.claim(key, claim, now);
         self.nat.get_mut(claim.id)?.end_mut(claim.side).stand_in = Some(key);
         let flow = self.flows.touch(key)?;
@@ -188,12 +189,12 @@ impl Tracker {
     }
 
     /// Whether an entry from before our time deserves a record although we have seen no traffic.
-    fn is_open_elder(&self, tracked: &Tracked) -> bool {
+    fn is_open_and_preexisting(&self, tracked: &Tracked) -> bool {
         // Otherwise it is most likely what a closed UDP socket left behind.
         let is_a_connection = tracked.entry.key.original.proto == Proto::TCP
             || !self.settings.sees_sockets
             || tracked.is_asked_for;
-        tracked.is_elder && !tracked.was_recorded && !tracked.is_over() && is_a_connection
+        tracked.is_preexisting && !tracked.was_recorded && !tracked.is_over() && is_a_connection
     }
 
     /// Open vSwitch tracks one connection in several zones. The one that translates, or else the first, speaks.

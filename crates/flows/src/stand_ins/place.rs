@@ -38,7 +38,7 @@ impl Tracker {
     }
 
     fn place_by_address(&self, tracked: &Tracked, side: Side, directory: &Directory, now: Clock) -> Place {
-        let (end, ip) = (tracked.end(side), tracked.view(side).own.src.ip);
+        let (end, ip) = (tracked.end(side), tracked.tuples_of(side).own.src.ip);
         if end.has_socket {
             return Place::Socket;
         }
@@ -59,7 +59,7 @@ impl Tracker {
     /// A flow claims one entry, but others may be its traffic too: in another zone, or another ping's.
     fn find_its_socket(&mut self, claim: Claim, directory: &Directory, now: Clock) -> bool {
         let Some(tracked) = self.nat.get(claim.id) else { return false };
-        let tuple = tracked.view(claim.side).own;
+        let tuple = tracked.tuples_of(claim.side).own;
         let latest = self.flows.of_sockets_with(tuple).next();
         if let Some((key, flow)) =
             latest.filter(|(_, flow)| self.has_outlived_its_entry(flow) && flow.claim != Some(claim))
@@ -81,7 +81,7 @@ impl Tracker {
         }
         // The wire may have shown that a socket's packets reach conntrack so.
         let is_its_traffic = |flow: &Flow| {
-            flow.witness.is_socket() && (flow.tuple() == tuple || flow.path.basis == Basis::Wire)
+            flow.source.is_socket() && (flow.tuple() == tuple || flow.path.basis == Basis::Wire)
         };
         let is_covered =
             self.flows.with_tuple(tuple).filter(|(_, flow)| is_its_traffic(flow)).any(|(_, flow)| {

@@ -18,7 +18,7 @@ use podwire_model::nat::{Event, Progress, Timeouts, Translation};
 use podwire_model::sockets::{Flags, ProcessName, Readout, Release, Role, Row, RowKind, SocketState};
 use podwire_model::{Clock, Counts, FlowId, Gap, Interval, Proto, Ranges, Record, Timestamp, Tuple};
 
-use crate::{Haste, Settings, Tracker};
+use crate::{Flush, Settings, Tracker};
 
 const BOOT: Duration = Duration::from_secs(1_767_000_000);
 const START: Duration = Duration::from_secs(1000);
@@ -79,7 +79,7 @@ impl Node {
 
     /// Returns the new gaps.
     fn report(&mut self) -> Vec<Gap> {
-        let report = self.tracker.report(&self.directory, self.now, Haste::None);
+        let report = self.tracker.report(&self.directory, self.now, Flush::None);
         if let Some(store) = &mut self.store {
             store.write(&report.changes, &report.gaps, self.now.timestamp()).unwrap();
         }

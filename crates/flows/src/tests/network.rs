@@ -187,14 +187,14 @@ impl Source for Network {
     type Error = Infallible;
 
     fn find(&mut self, tuple: Tuple) -> Result<Option<Translation>, Infallible> {
-        let told = |it: &Connection| match (it.plane, it.wire.filter(|_| it.own == tuple)?) {
+        let reported = |it: &Connection| match (it.plane, it.wire.filter(|_| it.own == tuple)?) {
             (Plane::Beyond { map: Map::True, .. }, wire) => Some(wire),
             (Plane::Beyond { map: Map::Lying, .. }, wire) => {
                 Some(Tuple { src: Endpoint { port: wire.src.port.map(|port| port ^ 1), ..wire.src }, ..wire })
             }
             _ => None,
         };
-        Ok(self.connections.iter().find_map(told).map(|wire| entry(tuple, wire.reversed())))
+        Ok(self.connections.iter().find_map(reported).map(|wire| entry(tuple, wire.reversed())))
     }
 }
 

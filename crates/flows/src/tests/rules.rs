@@ -167,6 +167,6 @@ fn a_conntrack_entry_too_many_is_counted_under_a_gap() {
         node.tracker.on_event(Event::New(entry(original, original.reversed())), node.now);
     }
     assert_eq!(node.tracker.losses().conntrack_entries_dropped, 1);
-    let gaps = node.tracker.report(&node.directory, node.now, Haste::None).gaps;
+    let gaps = node.tracker.report(&node.directory, node.now, Flush::None).gaps;
     assert!(gaps.iter().any(|gap| gap.reason.starts_with("more conntrack entries")), "{gaps:?}");
 }

@@ -30,9 +30,9 @@ fn what_the_probe_does_not_see_a_socket_send_comes_from_conntrack_and_nothing_co
             node.rows(Some(answer(&node, seen_later)).filter(|_| node.intervals.len() == 1));
             node.wait(ms(3000));
         }
-        let told = |record: &&Record| (record.direction, record.outcome, record.counts.unwrap().tx_bytes);
-        let told: Vec<_> = node.records().iter().map(told).collect();
-        assert_eq!(told, [(Direction::Out, Outcome::Established, expected)]);
+        let reported = |record: &&Record| (record.direction, record.outcome, record.counts.unwrap().tx_bytes);
+        let reported: Vec<_> = node.records().iter().map(reported).collect();
+        assert_eq!(reported, [(Direction::Out, Outcome::Established, expected)]);
         assert_eq!(node.records()[0].backend, Some(entry.reply.src));
     }
 }

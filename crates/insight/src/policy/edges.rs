@@ -12,7 +12,7 @@ use podwire_model::{
 };
 
 use super::generate::{self, Generated};
-use super::spec::Way;
+use super::spec::PolicyType;
 
 const FIELDS: &str = "direction,proto,port,locality,profile,peer-profile,peer-network";
 /// More of one sort at one port become a range, since the next one is then likely to be new.
@@ -25,7 +25,7 @@ const MAX_PORTS_TO_NAME: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Edge {
     pub own: Profile,
-    pub way: Way,
+    pub way: PolicyType,
     pub peer: Profile,
     /// `None` for a pod that a selector can match.
     pub network: Option<PeerNetwork>,
@@ -202,7 +202,7 @@ impl Edges {
         {
             return Vec::new();
         }
-        let way = if edge.way == Way::Ingress { Way::Egress } else { Way::Ingress };
+        let way = if edge.way == PolicyType::Ingress { PolicyType::Egress } else { PolicyType::Ingress };
         let mirrored = Edge { own: edge.peer.clone(), way, peer: edge.own.clone(), ..edge.clone() };
         let edges = [edge].into_iter().chain(Some(mirrored).filter(|edge| edge.network.is_none()));
         edges.filter(|edge| edge.own.namespace == self.namespace).collect()
@@ -211,7 +211,7 @@ impl Edges {
 
 /// Kubernetes always allows that.
 fn is_from_own_node(edge: &Edge, total: &Total) -> bool {
-    edge.way == Way::Ingress
+    edge.way == PolicyType::Ingress
         && (edge.peer.is_on_host || edge.peer.kind.is_of_the_host())
         && text(total, "locality") == Locality::SameNode.name()
 }
@@ -226,8 +226,8 @@ fn text(total: &Total, key: &str) -> String {
 
 fn read_edge(total: &Total) -> Option<Edge> {
     let way = match text(total, "direction").parse().ok()? {
-        Direction::In => Way::Ingress,
-        Direction::Out => Way::Egress,
+        Direction::In => PolicyType::Ingress,
+        Direction::Out => PolicyType::Egress,
         Direction::Forward | Direction::Unknown => return None,
     };
     Some(Edge {

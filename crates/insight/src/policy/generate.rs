@@ -11,7 +11,7 @@ use podwire_model::{Kind, Profile, Proto};
 use self::addresses::Block;
 use self::selectors::{Labels, Selectors, doubt};
 use super::edges::{Edge, Seen};
-use super::spec::Way;
+use super::spec::PolicyType;
 
 const DNS_PORT: u16 = 53;
 const MAX_UNANSWERED_LISTED: usize = 10;
@@ -28,7 +28,7 @@ struct Policy {
     /// Those whose traffic it is for.
     subjects: BTreeSet<Subject>,
     pods: Labels,
-    /// By [`Way`].
+    /// By [`PolicyType`].
     rules: [Vec<Rule>; 2],
 }
 
@@ -53,7 +53,7 @@ pub(super) fn policies(namespace: &str, seen: &Seen, has_gaps: bool) -> Generate
     let policy = |(pods, edges): (Labels, Vec<&Edge>)| Policy {
         subjects: edges.iter().map(|edge| (edge.own.name.clone(), kind_of(&edge.own).to_owned())).collect(),
         pods,
-        rules: [Way::Ingress, Way::Egress].map(|way| {
+        rules: [PolicyType::Ingress, PolicyType::Egress].map(|way| {
             let (to_pods, others): (Vec<_>, Vec<_>) =
                 edges.iter().copied().filter(|edge| edge.way == way).partition(|edge| edge.network.is_none());
             pod_rules(&to_pods, &selectors).chain(addresses::rules(&others)).collect()
@@ -97,7 +97,7 @@ fn ports_of(edge: &Edge) -> impl Iterator<Item = (Proto, u16)> + use<> {
 /// Says what a rule is for.
 fn purpose(edges: &[&Edge], peers: BTreeSet<String>) -> String {
     let is_dns = edges.iter().all(|edge| edge.port == DNS_PORT);
-    let is_egress = edges.iter().any(|edge| edge.way == Way::Egress);
+    let is_egress = edges.iter().any(|edge| edge.way == PolicyType::Egress);
     let opening = [["From", "To"], ["DNS from", "DNS to"]][usize::from(is_dns)][usize::from(is_egress)];
     let services = edges.iter().map(|edge| if is_egress { &edge.peer.service } else { &edge.own.service });
     let services: BTreeSet<_> = services.filter(|name| !name.is_empty()).cloned().collect();
@@ -150,7 +150,7 @@ fn warnings(seen: &Seen, has_gaps: bool) -> Vec<String> {
         .iter()
         .map(|edge| {
             let far = edge.network.map_or_else(|| full_name(&edge.peer), |network| network.to_string());
-            let (from, to) = if edge.way == Way::Egress {
+            let (from, to) = if edge.way == PolicyType::Egress {
                 (full_name(&edge.own), far)
             } else {
                 (far, full_name(&edge.own))

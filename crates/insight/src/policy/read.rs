@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use podwire_model::{Proto, is_label_key, is_label_value};
 
-use super::spec::{Peer, Policies, Policy, Ports, Requirement, Rule, Selector, Way};
+use super::spec::{Peer, Policies, Policy, PolicyType, Ports, Requirement, Rule, Selector};
 use super::tree::{self, Node, Value};
 use crate::Mistake;
 
@@ -83,16 +83,16 @@ impl Policies {
             .unwrap_or(namespace);
         let spec = object.require("spec")?.with_only(&["podSelector", "policyTypes", "ingress", "egress"])?;
         let mut ways = spec.each("policyTypes", |way| match way.text()? {
-            "Ingress" => Ok(Way::Ingress),
-            "Egress" => Ok(Way::Egress),
+            "Ingress" => Ok(PolicyType::Ingress),
+            "Egress" => Ok(PolicyType::Egress),
             _ => Err(way.mistake("a policy's type is Ingress or Egress")),
         })?;
-        let rules = |way: Way| spec.each(way.name(), |item| rule(item, way));
-        let (ingress, egress) = (rules(Way::Ingress)?, rules(Way::Egress)?);
+        let rules = |way: PolicyType| spec.each(way.name(), |item| rule(item, way));
+        let (ingress, egress) = (rules(PolicyType::Ingress)?, rules(PolicyType::Egress)?);
         if ways.is_empty() {
-            ways.extend([Way::Ingress].into_iter().chain(egress.first().map(|_| Way::Egress)));
+            ways.extend([PolicyType::Ingress].into_iter().chain(egress.first().map(|_| PolicyType::Egress)));
         }
-        let rules = [(Way::Ingress, ingress), (Way::Egress, egress)]
+        let rules = [(PolicyType::Ingress, ingress), (PolicyType::Egress, egress)]
             .map(|(way, rules)| ways.contains(&way).then_some(rules));
         let pods = spec.get("podSelector").map(selector).transpose()?.unwrap_or_default();
 
@@ -106,7 +106,7 @@ impl Policies {
     }
 }
 
-fn rule(node: &Node, way: Way) -> Result<Rule, Mistake> {
+fn rule(node: &Node, way: PolicyType) -> Result<Rule, Mistake> {
     if !matches!(node.value, Value::Null) {
         node.with_only(&[way.peers_key(), "ports"])?;
     }

@@ -7,19 +7,19 @@ use std::net::IpAddr;
 use podwire_model::{Direction, Kind, Locality, Outcome, Party, Proto, Record, Timestamp};
 use serde::Serialize;
 
-use super::spec::{Connection, End, Policies, Way};
+use super::spec::{Connection, End, Policies, PolicyType};
 
 /// Further kinds of blocked connection are only counted.
 const MAX_LISTED: usize = 10_000;
 
 /// The names of both ends, the port, and the end that blocks.
-type Likeness = (String, String, Proto, u16, Way);
+type GroupKey = (String, String, Proto, u16, PolicyType);
 
 pub struct Replay {
     policies: Policies,
     takes_unanswered_udp: bool,
     /// With the connections that clients have recorded, and those that servers have.
-    tallies: BTreeMap<Likeness, (Blocked, [u64; 2])>,
+    tallies: BTreeMap<GroupKey, (Blocked, [u64; 2])>,
     findings: Findings,
 }
 
@@ -72,20 +72,22 @@ impl Replay {
             return;
         }
         let (client, server, port, own_way) = match record.direction {
-            Direction::Out => (own, far, record.true_remote().port, Way::Egress),
-            Direction::In => (far, End { ip: record.local.ip, ..own }, record.local.port, Way::Ingress),
+            Direction::Out => (own, far, record.true_remote().port, PolicyType::Egress),
+            Direction::In => {
+                (far, End { ip: record.local.ip, ..own }, record.local.port, PolicyType::Ingress)
+            }
             Direction::Unknown => return self.findings.undirected += 1,
             Direction::Forward => return,
         };
         let Some(port) = port else { return };
         self.findings.replayed += 1;
-        let is_from_a_host = own_way == Way::Ingress && record.peer.identity.is_on_host();
+        let is_from_a_host = own_way == PolicyType::Ingress && record.peer.identity.is_on_host();
         if is_from_a_host && record.locality() == Some(Locality::SameNode) {
             return;
         }
         let mut is_undecided = false;
         // The far end's node may be out of reach, so its policies are judged here too.
-        for way in [Way::Egress, Way::Ingress] {
+        for way in [PolicyType::Egress, PolicyType::Ingress] {
             let connection =
                 Connection { client, server, proto: record.proto, port, fits_where_unknown: true };
             let policies = self.policies.blocking(way, connection);
@@ -99,7 +101,7 @@ impl Replay {
                 return self.findings.unanswered_udp += 1;
             }
             let mut names = [name(&record.owner, own.ip), name(&record.peer, far.ip)];
-            names.rotate_left(usize::from(own_way == Way::Ingress));
+            names.rotate_left(usize::from(own_way == PolicyType::Ingress));
             let [from, to] = names;
             let (proto, blocked_at, last_start) = (record.proto, way.name(), record.start);
             self.note(
@@ -111,7 +113,7 @@ impl Replay {
         self.findings.undecided += u64::from(is_undecided);
     }
 
-    fn note(&mut self, blocked: Blocked, way: Way, witness: Way) {
+    fn note(&mut self, blocked: Blocked, way: PolicyType, witness: PolicyType) {
         let (key, start) = (
             (blocked.from.clone(), blocked.to.clone(), blocked.proto, blocked.port, way),
             blocked.last_start,

@@ -19,7 +19,7 @@ pub struct Policies {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Way {
+pub enum PolicyType {
     Ingress,
     Egress,
 }
@@ -27,7 +27,7 @@ pub enum Way {
 #[derive(Clone, Debug)]
 pub(super) struct Policy {
     pub pods: Selector,
-    /// By [`Way`]. `None` where it does not isolate.
+    /// By [`PolicyType`]. `None` where it does not isolate.
     pub rules: [Option<Vec<Rule>>; 2],
 }
 
@@ -86,7 +86,7 @@ pub(super) struct Connection<'a> {
     pub fits_where_unknown: bool,
 }
 
-impl Way {
+impl PolicyType {
     pub fn name(self) -> &'static str {
         ["ingress", "egress"][self as usize]
     }
@@ -103,9 +103,9 @@ impl Policies {
     }
 
     /// The policies that isolate one end, if none of them allows the connection. Otherwise none.
-    pub(super) fn blocking(&self, way: Way, connection: Connection<'_>) -> Vec<String> {
+    pub(super) fn blocking(&self, way: PolicyType, connection: Connection<'_>) -> Vec<String> {
         let Connection { client, server, .. } = connection;
-        let (own, other) = if way == Way::Egress { (client, server) } else { (server, client) };
+        let (own, other) = if way == PolicyType::Egress { (client, server) } else { (server, client) };
         let Some((pod, namespace)) = own.pod.and_then(|pod| Some((pod, pod.namespace.as_ref()?))) else {
             return Vec::new();
         };

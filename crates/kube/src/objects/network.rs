@@ -5,7 +5,7 @@ use podwire_model::{NamedPort, Timestamp};
 use serde::Deserialize;
 
 use super::{List, Meta, Object, address, protocol};
-use crate::view::{Names, Table, Uid, View, facts};
+use crate::state::{ClusterState, Names, Table, Uid, facts};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -50,8 +50,8 @@ impl Object for Node {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.nodes, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.nodes, &mut state.names)
     }
 
     fn held_since(&self) -> Option<Timestamp> {
@@ -127,8 +127,8 @@ impl Object for Service {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.services, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.services, &mut state.names)
     }
 
     fn held_since(&self) -> Option<Timestamp> {
@@ -136,30 +136,33 @@ impl Object for Service {
     }
 
     fn facts(self, names: &mut Names) -> Vec<Self::Fact> {
-        use facts::Entrance;
+        use facts::ServiceAddress;
         let cluster_ips = self.spec.cluster_ips.iter().flatten().filter_map(|ip| address(ip));
-        let mut entrances: Vec<Entrance> = cluster_ips.map(Entrance::ClusterIp).collect();
+        let mut service_addresses: Vec<ServiceAddress> = cluster_ips.map(ServiceAddress::ClusterIp).collect();
         let balanced = self.status.load_balancer.ingress.iter().flatten().flat_map(|it| &it.ip);
         let outside = self.spec.external_ips.iter().flatten().chain(balanced);
         let outside: Vec<_> = outside.filter_map(|ip| address(ip)).collect();
         for port in self.spec.ports.iter().flatten() {
-            if entrances.len() >= MAX_ENTRANCES {
+            if service_addresses.len() >= MAX_SERVICE_ADDRESSES {
                 break;
             }
             let Some(proto) = protocol(port.protocol.as_deref()) else { continue };
-            entrances.extend(number(port.node_port).map(|port| Entrance::NodePort(proto, port)));
+            service_addresses
+                .extend(number(port.node_port).map(|port| ServiceAddress::NodePort(proto, port)));
             if let Some(port) = number(port.port) {
-                entrances.extend(outside.iter().map(|ip| Entrance::Outside(*ip, proto, port)));
+                service_addresses.extend(outside.iter().map(|ip| ServiceAddress::Outside(*ip, proto, port)));
             }
         }
         let service = service(names, &self.metadata.namespace, &self.metadata.name);
-        let entrances = entrances.into_iter().take(MAX_ENTRANCES);
-        entrances.map(|entrance| facts::Frontend { service: service.clone(), entrance }).collect()
+        let service_addresses = service_addresses.into_iter().take(MAX_SERVICE_ADDRESSES);
+        service_addresses
+            .map(|service_address| facts::Frontend { service: service.clone(), service_address })
+            .collect()
     }
 }
 
 /// Addresses multiply by ports, so a small object could state millions.
-const MAX_ENTRANCES: usize = 4096;
+const MAX_SERVICE_ADDRESSES: usize = 4096;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -192,8 +195,8 @@ impl Object for EndpointSlice {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.backends, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.backends, &mut state.names)
     }
 
     fn facts(self, names: &mut Names) -> Vec<Self::Fact> {
@@ -239,8 +242,8 @@ impl Object for ServiceCidr {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.service_ranges, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.service_ranges, &mut state.names)
     }
 
     fn facts(self, _: &mut Names) -> Vec<Self::Fact> {

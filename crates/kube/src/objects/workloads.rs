@@ -4,7 +4,7 @@ use podwire_model::{NamedPort, Timestamp};
 use serde::Deserialize;
 
 use super::{List, Meta, Object, address, protocol};
-use crate::view::{Between, Names, Table, Uid, View, facts};
+use crate::state::{ClusterState, ControllerKind, Names, Table, Uid, facts};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -78,8 +78,8 @@ impl Object for Pod {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.pods, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.pods, &mut state.names)
     }
 
     fn is_finished(&self) -> bool {
@@ -103,8 +103,8 @@ impl Object for Pod {
         let owner = meta.controller().filter(|_| mirror.is_none()).map(|owner| facts::Owner {
             workload: facts::Workload { kind: names.text(&owner.kind), name: names.text(&owner.name) },
             between: match (owner.api_version.split('/').next(), owner.kind.as_str()) {
-                (Some("apps"), "ReplicaSet") => Some((Between::ReplicaSet, Uid::of(&owner.uid))),
-                (Some("batch"), "Job") => Some((Between::Job, Uid::of(&owner.uid))),
+                (Some("apps"), "ReplicaSet") => Some((ControllerKind::ReplicaSet, Uid::of(&owner.uid))),
+                (Some("batch"), "Job") => Some((ControllerKind::Job, Uid::of(&owner.uid))),
                 _ => None,
             },
         });
@@ -153,8 +153,8 @@ macro_rules! controller {
                 &self.metadata
             }
 
-            fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-                (&mut view.$table, &mut view.names)
+            fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+                (&mut state.$table, &mut state.names)
             }
 
             fn facts(self, names: &mut Names) -> Vec<Self::Fact> {
@@ -186,8 +186,8 @@ impl Object for Namespace {
         &self.metadata
     }
 
-    fn table(view: &mut View) -> (&mut Table<Self::Fact>, &mut Names) {
-        (&mut view.namespaces, &mut view.names)
+    fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names) {
+        (&mut state.namespaces, &mut state.names)
     }
 
     /// Pods refer to it by name alone.

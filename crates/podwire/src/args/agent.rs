@@ -82,10 +82,10 @@ pub(crate) struct AgentArgs {
     /// A hub to ask about other nodes, and to answer; repeatable
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     pub(crate) hub: Vec<HubUrl>,
-    /// The authority of the hub's certificate [default: the cluster's]
+    /// The CA of the hub's certificate [default: the cluster's]
     #[arg(long, value_name = "FILE")]
     pub(crate) hub_ca: Option<PathBuf>,
-    /// A token for the hub [default: the kubeconfig's proof, or the pod's]
+    /// A token for the hub [default: the kubeconfig's credentials, or the pod's]
     #[arg(long, value_name = "FILE")]
     pub(crate) hub_token_file: Option<PathBuf>,
     /// A client certificate for the hub

@@ -18,7 +18,7 @@ pub(crate) struct ClickHouseAccess {
     /// The password of its user [default: the one in PODWIRE_CLICKHOUSE_PASSWORD]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     clickhouse_password_file: Option<PathBuf>,
-    /// The authority of its certificate [default: the system's]
+    /// The CA of its certificate [default: the system's]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     pub(super) clickhouse_ca: Option<PathBuf>,
 }

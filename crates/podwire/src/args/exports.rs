@@ -39,7 +39,7 @@ pub(crate) struct ExportArgs {
     /// Headers for OTLP, a `Name: value` on each line [default: those in OTEL_EXPORTER_OTLP_HEADERS]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     otlp_headers_file: Option<PathBuf>,
-    /// The authority of the OTLP receiver's certificate [default: the system's]
+    /// The CA of the OTLP receiver's certificate [default: the system's]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     otlp_ca: Option<PathBuf>,
     #[command(flatten)]

@@ -46,7 +46,7 @@ pub(crate) struct HubArgs {
     /// The cluster to watch [default: in a pod, its own]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// The authority of clients' certificates; in a cluster, trusted beside the cluster's own
+    /// The CA of clients' certificates; in a cluster, trusted beside the cluster's own
     #[arg(long, value_name = "FILE")]
     pub(crate) client_ca: Option<PathBuf>,
     /// A name for addresses outside the cluster, such as 10.20.0.0/16=orders-db; repeatable
@@ -79,10 +79,10 @@ pub(crate) struct HubAccess {
     /// Ask the hub of this context of kubectl's, by a port-forward
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     pub(crate) context: Option<String>,
-    /// Whose authority and user to use [env: PODWIRE_KUBECONFIG] [default: KUBECONFIG, ~/.kube/config, or the pod's account]
+    /// A kubeconfig with the CA and the credentials to use [env: PODWIRE_KUBECONFIG] [default: KUBECONFIG, ~/.kube/config, or the pod's account]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// The authority of the hub's certificate [env: PODWIRE_HUB_CA]
+    /// The CA of the hub's certificate [env: PODWIRE_HUB_CA]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     pub(crate) hub_ca: Option<PathBuf>,
     /// A token to show [env: PODWIRE_HUB_TOKEN_FILE]

@@ -87,16 +87,16 @@ fn credentials(access: &HubAccess) -> Credentials {
         let listed = variable("KUBECONFIG").map(|list| std::env::split_paths(&list).collect());
         listed.unwrap_or_else(|| Vec::from_iter(in_home)).into_iter().find(|path| path.exists())
     };
-    // A user who names a proof must not be taken for the one in the environment.
+    // A user who names a credential must not be taken for the one in the environment.
     let names_a_proof =
         access.hub_token_file.is_some() || access.hub_cert.is_some() || access.kubeconfig.is_some();
-    let proof =
+    let credential =
         |flag: &Option<PathBuf>, name| flag.clone().or_else(|| variable(name).filter(|_| !names_a_proof));
     Credentials {
         ca: access.hub_ca.clone().or_else(|| variable("PODWIRE_HUB_CA")),
-        token_file: proof(&access.hub_token_file, "PODWIRE_HUB_TOKEN_FILE"),
-        cert: proof(&access.hub_cert, "PODWIRE_HUB_CERT"),
-        key: proof(&access.hub_key, "PODWIRE_HUB_KEY"),
+        token_file: credential(&access.hub_token_file, "PODWIRE_HUB_TOKEN_FILE"),
+        cert: credential(&access.hub_cert, "PODWIRE_HUB_CERT"),
+        key: credential(&access.hub_key, "PODWIRE_HUB_KEY"),
         kubeconfig: access.kubeconfig.clone().or_else(|| variable("PODWIRE_KUBECONFIG")).or_else(of_kubectl),
     }
 }

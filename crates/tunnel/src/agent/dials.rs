@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Agent, Errand};
+use super::{Agent, Job};
 use crate::metrics::ENDPOINT_FAILURES;
 use crate::net::{Net, Socket, describe, would_block};
 use crate::record::{Outcome, Record};
@@ -31,7 +31,7 @@ pub(super) struct Dial {
 }
 
 impl Agent {
-    /// The outcome of [`Errand::Resolve`].
+    /// The outcome of [`Job::Resolve`].
     pub(crate) fn resolved(
         &mut self,
         relay: &mut Relay<impl Net>,
@@ -79,7 +79,7 @@ impl Agent {
                 self.timers.wake_by(id, relay.now + DIAL_TIMEOUT);
                 return match host.parse() {
                     Ok(address) => self.resolved(relay, id, host, Ok(vec![address])),
-                    Err(_) => self.errands.push(Errand::Resolve(id, host.to_owned())),
+                    Err(_) => self.jobs.push(Job::Resolve(id, host.to_owned())),
                 };
             }
         };

@@ -50,7 +50,7 @@ pub struct AgentRules {
 
 /// Work that may wait, and so is the driver's.
 #[derive(Debug)]
-pub(crate) enum Errand {
+pub(crate) enum Job {
     /// Connect to this one of the servers' addresses, and answer with [`Agent::reached`].
     Reach(usize),
     /// Answer with [`Agent::resolved`].
@@ -69,7 +69,7 @@ struct Link {
 }
 
 pub(crate) struct Agent {
-    pub(crate) errands: Vec<Errand>,
+    pub(crate) jobs: Vec<Job>,
     rules: AgentRules,
     roster: Roster,
     is_draining: bool,
@@ -88,7 +88,7 @@ pub(crate) struct Agent {
 impl Agent {
     pub(crate) fn new(rules: AgentRules, now: Instant) -> Self {
         Self {
-            errands: Vec::new(),
+            jobs: Vec::new(),
             roster: Roster::new(rules.search, rules.servers.len(), now),
             rules,
             is_draining: false,
@@ -103,7 +103,7 @@ impl Agent {
         }
     }
 
-    /// The outcome of [`Errand::Reach`]: a socket, with the token to show on it.
+    /// The outcome of [`Job::Reach`]: a socket, with the token to show on it.
     pub(crate) fn reached(
         &mut self,
         relay: &mut Relay<impl Net>,
@@ -266,7 +266,7 @@ impl<N: Net> Role<N> for Agent {
         }
         while let Some((_, address)) = self.next_attempt().filter(|(time, _)| *time <= relay.now) {
             self.roster.trying(address);
-            self.errands.push(Errand::Reach(address));
+            self.jobs.push(Job::Reach(address));
         }
     }
 

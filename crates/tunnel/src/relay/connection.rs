@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::{CallId, Notice, Relay, Role, Timer};
 use crate::metrics::{Metrics, Segment};
 use crate::net::{Net, Socket, describe, would_block};
-use crate::schedule::Agenda;
+use crate::schedule::UniqueQueue;
 use crate::wire::grpc::{self, Code, Status};
 use crate::wire::http2::{Allowance, ErrorCode, Event, Fault, Http2};
 use crate::wire::packet::{Packet, PacketType, clip};
@@ -75,7 +75,7 @@ pub(super) struct Connection {
 
 pub(super) struct Connections {
     all: BTreeMap<Socket, Box<Connection>>,
-    pub(super) to_flush: Agenda<Socket>,
+    pub(super) to_flush: UniqueQueue<Socket>,
     metrics: Arc<Metrics>,
 }
 
@@ -117,7 +117,7 @@ impl Connection {
 
 impl Connections {
     pub(super) fn new(metrics: Arc<Metrics>) -> Self {
-        Self { all: BTreeMap::new(), to_flush: Agenda::new(), metrics }
+        Self { all: BTreeMap::new(), to_flush: UniqueQueue::new(), metrics }
     }
 
     pub(super) fn get(&mut self, socket: Socket) -> Option<&mut Connection> {

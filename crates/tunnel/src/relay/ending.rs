@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::tunnel::{Handover, Local, Remote, Tunnel};
+use super::tunnel::{Local, Remote, Tunnel, UploadAck};
 use super::window::Budgets;
 use super::{End, Relay, Side, Timer, TunnelId};
 use crate::net::Net;
@@ -24,14 +24,14 @@ pub(super) const STUCK: &str = "the reader is stuck, and this link's peer cannot
 const ABANDONED: &str = "one end has left, and the other has read nothing for 60 s";
 
 /// What becomes of a tunnel in which nothing more happens.
-enum Fate {
+enum Disposal {
     Release,
     Close,
     Abort(&'static str),
 }
 
 impl Tunnel {
-    fn fate(&self, side: Side) -> Option<(Instant, Fate)> {
+    fn disposal(&self, side: Side) -> Option<(Instant, Disposal)> {
         // A client that only pauses may take its time over what a destination has left for it.
         let is_abandoned = if side == Side::Server {
             self.is_deaf || self.discarded > 0
@@ -39,16 +39,16 @@ impl Tunnel {
             self.remote == Remote::Closed
         };
         if self.is_held && (!self.inbound.is_empty() || self.remote != Remote::Open) {
-            Some((self.opened + HOLD, Fate::Release))
+            Some((self.opened + HOLD, Disposal::Release))
         } else if self.excess > 0 {
-            Some((self.patience, Fate::Abort(STUCK)))
+            Some((self.patience, Disposal::Abort(STUCK)))
         } else if let Remote::Aborted(_) = self.remote {
-            Some((self.progress + AFTER_ABORT, Fate::Abort("")))
+            Some((self.progress + AFTER_ABORT, Disposal::Abort("")))
         } else if self.awaits_lull(side) {
-            let wait = if self.handover == Handover::Shown { LULL } else { AFTER_CLOSE };
-            Some((self.progress + wait, Fate::Close))
+            let wait = if self.upload_ack == UploadAck::Shown { LULL } else { AFTER_CLOSE };
+            Some((self.progress + wait, Disposal::Close))
         } else {
-            is_abandoned.then_some((self.progress + AFTER_CLOSE, Fate::Abort(ABANDONED)))
+            is_abandoned.then_some((self.progress + AFTER_CLOSE, Disposal::Abort(ABANDONED)))
         }
     }
 
@@ -118,8 +118,8 @@ impl<N: Net> Relay<N> {
                 }
             } else if !tunnel.awaits_lull(self.side) {
                 return self.close(id);
-            } else if tunnel.handover == Handover::Unasked {
-                tunnel.handover = Handover::Asked;
+            } else if tunnel.upload_ack == UploadAck::Unasked {
+                tunnel.upload_ack = UploadAck::Asked;
                 self.connections.send(id.link, Packet::close_request(mirror(id.number)));
             }
         }
@@ -142,15 +142,16 @@ impl<N: Net> Relay<N> {
                 (Remote::Aborted(_), _) => return self.abort(id, ""),
             }
         }
-        if let Some((deadline, _)) = tunnel.fate(self.side) {
+        if let Some((deadline, _)) = tunnel.disposal(self.side) {
             self.timers.wake_by(Timer::Tunnel(id), deadline);
         }
     }
 
     /// The answer to a request to close the tunnel `mirror(id.number)`.
     pub(super) fn handed_over(&mut self, id: TunnelId) {
-        if let Some(tunnel) = self.tunnels.get_mut(&id).filter(|tunnel| tunnel.handover == Handover::Asked) {
-            (tunnel.handover, tunnel.progress) = (Handover::Shown, self.now);
+        if let Some(tunnel) = self.tunnels.get_mut(&id).filter(|tunnel| tunnel.upload_ack == UploadAck::Asked)
+        {
+            (tunnel.upload_ack, tunnel.progress) = (UploadAck::Shown, self.now);
             self.settle(id);
         }
     }
@@ -159,14 +160,14 @@ impl<N: Net> Relay<N> {
         // The delay may be our own, so the reader gets another chance first.
         self.deliver(id);
         let Some(tunnel) = self.tunnels.get_mut(&id) else { return };
-        match tunnel.fate(self.side) {
+        match tunnel.disposal(self.side) {
             Some((deadline, _)) if self.now < deadline => self.timers.wake_by(Timer::Tunnel(id), deadline),
-            Some((_, Fate::Release)) => {
+            Some((_, Disposal::Release)) => {
                 tunnel.is_held = false;
                 self.to_deliver.add(id);
             }
-            Some((_, Fate::Close)) => self.close(id),
-            Some((_, Fate::Abort(reason))) => self.abort(id, reason),
+            Some((_, Disposal::Close)) => self.close(id),
+            Some((_, Disposal::Abort(reason))) => self.abort(id, reason),
             None => {}
         }
     }

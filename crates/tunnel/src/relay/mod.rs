@@ -26,7 +26,7 @@ pub(crate) use self::window::{INITIAL_CREDIT, read_credit};
 use crate::metrics::Metrics;
 use crate::net::{Net, Socket};
 use crate::record::Record;
-use crate::schedule::{Agenda, Timers};
+use crate::schedule::{Timers, UniqueQueue};
 use crate::wire::grpc::Status;
 use crate::wire::hpack::Headers;
 use crate::wire::packet::Packet;
@@ -121,9 +121,9 @@ pub(crate) struct Relay<N> {
     holders: BTreeSet<(usize, TunnelId)>,
     timers: Timers<Timer>,
     notices: VecDeque<Notice>,
-    to_read: Agenda<Socket>,
-    to_deliver: Agenda<TunnelId>,
-    to_pump: Agenda<CallId>,
+    to_read: UniqueQueue<Socket>,
+    to_deliver: UniqueQueue<TunnelId>,
+    to_pump: UniqueQueue<CallId>,
     /// Every read goes through this one buffer.
     buffer: Vec<u8>,
 }
@@ -146,9 +146,9 @@ impl<N: Net> Relay<N> {
             holders: BTreeSet::new(),
             timers: Timers::new(),
             notices: VecDeque::new(),
-            to_read: Agenda::new(),
-            to_deliver: Agenda::new(),
-            to_pump: Agenda::new(),
+            to_read: UniqueQueue::new(),
+            to_deliver: UniqueQueue::new(),
+            to_pump: UniqueQueue::new(),
             buffer: vec![0; READ_BUFFER],
         }
     }
@@ -217,14 +217,14 @@ impl<N: Net> Relay<N> {
         (bytes, self.budgets == Budgets::WHOLE && self.holders.is_empty())
     }
 
-    /// What `work` adds to the agenda waits for the next run.
+    /// What `work` adds to the queue waits for the next run.
     fn each<K: Copy + Ord>(
         &mut self,
-        agenda: fn(&mut Self) -> &mut Agenda<K>,
+        queue: fn(&mut Self) -> &mut UniqueQueue<K>,
         mut work: impl FnMut(&mut Self, K),
     ) {
-        for _ in 0..agenda(self).len() {
-            if let Some(key) = agenda(self).pop() {
+        for _ in 0..queue(self).len() {
+            if let Some(key) = queue(self).pop() {
                 work(self, key);
             }
         }

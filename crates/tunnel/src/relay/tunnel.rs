@@ -47,7 +47,7 @@ pub(super) enum Remote {
 
 /// Whether an agent without credit has shown that it has all of an upload.
 #[derive(PartialEq)]
-pub(super) enum Handover {
+pub(super) enum UploadAck {
     Unasked,
     Asked,
     Shown,
@@ -78,7 +78,7 @@ pub(super) struct Tunnel {
     pub(super) is_deaf: bool,
     /// What our end has said after the other closed.
     pub(super) discarded: usize,
-    pub(super) handover: Handover,
+    pub(super) upload_ack: UploadAck,
     /// Why a write failed, if that was not a close in good order.
     pub(super) write_error: Option<Box<str>>,
     /// Inbound bytes wait until the client has had time to see that the dial succeeded.
@@ -146,7 +146,7 @@ impl<N: Net> Relay<N> {
             patience: now,
             is_deaf: false,
             discarded: 0,
-            handover: Handover::Unasked,
+            upload_ack: UploadAck::Unasked,
             write_error: None,
             is_held: self.side == Side::Server,
             has_sent_end: false,

@@ -1,11 +1,11 @@
-//! Agents' links: their admission, and their standing.
+//! Agents' links: their admission, and their health.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Server;
 use super::identity::Credential;
-use super::routes::Standing;
+use super::routes::Health;
 use crate::net::Net;
 use crate::relay::{CallId, INITIAL_CREDIT, Relay, read_credit};
 use crate::throttle::throttled;
@@ -60,12 +60,12 @@ impl Agent {
     }
 
     /// `None` while it is to get no dial at all.
-    fn standing(&self) -> Option<Standing> {
+    fn health(&self) -> Option<Health> {
         match (self.is_suspect, self.is_draining) {
             _ if self.is_silent => None,
-            (true, _) => Some(Standing::Suspect),
-            (false, true) => Some(Standing::Draining),
-            (false, false) => Some(Standing::Healthy),
+            (true, _) => Some(Health::Suspect),
+            (false, true) => Some(Health::Draining),
+            (false, false) => Some(Health::Healthy),
         }
     }
 }
@@ -232,8 +232,8 @@ impl Server {
         relay.open_link(call, agent.id.clone(), agent.credit);
         let flow_control = agent.credit.is_some();
         throttled!(self.link_log, relay.now, info, agent = %agent.id, flow_control, "an agent has connected");
-        if let Some(standing) = agent.standing() {
-            self.routes.add(call, &agent.identifiers, standing);
+        if let Some(health) = agent.health() {
+            self.routes.add(call, &agent.identifiers, health);
         }
         self.agents.insert(call, agent);
     }
@@ -244,15 +244,15 @@ impl Server {
         relay.finish_call(call, &status);
     }
 
-    /// Returns the agent's ID if its standing is now another.
+    /// Returns the agent's ID if its health has changed.
     fn change_agent(&mut self, link: CallId, change: impl FnOnce(&mut Agent)) -> Option<Arc<str>> {
         let agent = self.agents.get_mut(&link)?;
-        let before = agent.standing();
+        let before = agent.health();
         change(agent);
-        (agent.standing() != before).then(|| {
+        (agent.health() != before).then(|| {
             self.routes.remove(link, &agent.identifiers);
-            if let Some(standing) = agent.standing() {
-                self.routes.add(link, &agent.identifiers, standing);
+            if let Some(health) = agent.health() {
+                self.routes.add(link, &agent.identifiers, health);
             }
             agent.id.clone()
         })

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Server;
 use super::clients::{hang_up, reply};
-use super::routes::Standing;
+use super::routes::Health;
 use crate::metrics::{DIAL_FAILURES, DIALS_MOVED};
 use crate::net::Net;
 use crate::record::{Outcome, Record};
@@ -73,7 +73,7 @@ impl Server {
             Failure::Invalid("the destination is not HOST:PORT")
         } else if self.asked.len() + relay.tunnel_count() >= relay.max_tunnels {
             Failure::Full
-        } else if self.offer(relay, end, Standing::Suspect) {
+        } else if self.offer(relay, end, Health::Suspect) {
             return self.watch_dial(relay, end, relay.now);
         } else {
             Failure::NoAgent
@@ -128,7 +128,7 @@ impl Server {
             return self.fail(relay, end, Failure::TimedOut);
         }
         if self.is_unresponsive(relay, link) {
-            self.offer(relay, end, Standing::Draining);
+            self.offer(relay, end, Health::Draining);
         }
         self.watch_dial(relay, end, began);
     }
@@ -137,7 +137,7 @@ impl Server {
     pub(super) fn rescue_dials(&mut self, relay: &mut Relay<impl Net>, link: CallId) {
         let ends: Vec<_> = self.asked.range((link, 0)..=(link, i64::MAX)).map(|(_, end)| *end).collect();
         for end in ends {
-            if !self.offer(relay, end, Standing::Suspect) {
+            if !self.offer(relay, end, Health::Suspect) {
                 self.fail(relay, end, Failure::LinkLost);
             }
         }
@@ -189,8 +189,8 @@ impl Server {
         relay.records.push(Record::of_dial(agent, dial.address, relay.now - dial.began, outcome));
     }
 
-    /// Gives the dial to a link of at least this standing, if there is one, and takes it from the link that had it.
-    fn offer(&mut self, relay: &mut Relay<impl Net>, end: End, worst: Standing) -> bool {
+    /// Gives the dial to a link that is at least this healthy, if there is one, and takes it from the link that had it.
+    fn offer(&mut self, relay: &mut Relay<impl Net>, end: End, worst: Health) -> bool {
         let Some(dial) = self.clients.get_mut(&end).and_then(|client| client.dial.as_mut()) else {
             return false;
         };

@@ -33,20 +33,20 @@ impl Strategy {
     }
 }
 
-/// A link is chosen only if no strategy finds one of a better standing.
+/// A link is chosen only if no strategy finds one in better health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum Health {
     Healthy,
     Draining,
     /// It has left a question unanswered.
     Suspect,
 }
 
-const STANDINGS: [Standing; 3] = [Standing::Healthy, Standing::Draining, Standing::Suspect];
+const HEALTH_LEVELS: [Health; 3] = [Health::Healthy, Health::Draining, Health::Suspect];
 
-/// The links that could take the same dial, by their standing.
+/// The links that could take the same dial, by their health.
 #[derive(Default)]
-struct Pool([IndexSet<CallId>; STANDINGS.len()]);
+struct Pool([IndexSet<CallId>; HEALTH_LEVELS.len()]);
 
 #[derive(Default)]
 pub(super) struct Routes {
@@ -64,8 +64,8 @@ impl Routes {
         Self { strategies, ..Self::default() }
     }
 
-    pub(super) fn add(&mut self, link: CallId, identifiers: &Identifiers, standing: Standing) {
-        let add = |pool: &mut Pool| _ = pool.0[standing as usize].insert(link);
+    pub(super) fn add(&mut self, link: CallId, identifiers: &Identifiers, health: Health) {
+        let add = |pool: &mut Pool| _ = pool.0[health as usize].insert(link);
         add(&mut self.all);
         if identifiers.is_default_route {
             add(&mut self.default_route);
@@ -95,15 +95,15 @@ impl Routes {
         }
     }
 
-    pub(super) fn choose(&self, host: &str, worst: Standing) -> Option<CallId> {
+    pub(super) fn choose(&self, host: &str, worst: Health) -> Option<CallId> {
         let address = host.parse().ok().as_ref().map(IpAddr::to_canonical);
-        STANDINGS.into_iter().take_while(|standing| *standing <= worst).find_map(|standing| {
+        HEALTH_LEVELS.into_iter().take_while(|health| *health <= worst).find_map(|health| {
             let in_range =
-                |length: &u8| self.ranges.get(&IpNet::new(address?, *length).ok()?.trunc())?.pick(standing);
+                |length: &u8| self.ranges.get(&IpNet::new(address?, *length).ok()?.trunc())?.pick(health);
             self.strategies.iter().find_map(|strategy| match strategy {
-                Strategy::Default => self.all.pick(standing),
-                Strategy::DefaultRoute => self.default_route.pick(standing),
-                Strategy::DestHost => (self.hosts.get(host).and_then(|pool| pool.pick(standing)))
+                Strategy::Default => self.all.pick(health),
+                Strategy::DefaultRoute => self.default_route.pick(health),
+                Strategy::DestHost => (self.hosts.get(host).and_then(|pool| pool.pick(health)))
                     .or_else(|| self.lengths.keys().rev().find_map(in_range)),
             })
         })
@@ -124,8 +124,8 @@ impl Pool {
         self.0.iter().map(IndexSet::len).sum()
     }
 
-    fn pick(&self, standing: Standing) -> Option<CallId> {
-        let links = &self.0[standing as usize];
+    fn pick(&self, health: Health) -> Option<CallId> {
+        let links = &self.0[health as usize];
         links.get_index(fastrand::usize(..links.len().max(1))).copied()
     }
 
@@ -143,7 +143,7 @@ fn remove_from<K: Eq + Hash>(pools: &mut HashMap<K, Pool>, key: &K, link: CallId
 
 #[cfg(test)]
 mod tests {
-    use super::Standing::{Draining, Healthy, Suspect};
+    use super::Health::{Draining, Healthy, Suspect};
     use super::Strategy::{DefaultRoute, DestHost};
     use super::*;
     use crate::net::Socket;
@@ -152,10 +152,10 @@ mod tests {
         CallId { socket: Socket(number), stream: 1 }
     }
 
-    fn routes(strategies: &[Strategy], agents: &[(&str, Standing)]) -> Routes {
+    fn routes(strategies: &[Strategy], agents: &[(&str, Health)]) -> Routes {
         let mut routes = Routes::new(strategies.to_vec());
-        for (number, (identifiers, standing)) in agents.iter().enumerate() {
-            routes.add(link(number), &Identifiers::parse(identifiers).unwrap(), *standing);
+        for (number, (identifiers, health)) in agents.iter().enumerate() {
+            routes.add(link(number), &Identifiers::parse(identifiers).unwrap(), *health);
         }
         routes
     }

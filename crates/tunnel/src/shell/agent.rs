@@ -16,7 +16,7 @@ use super::driver::{Driver, MAX_BLOCKING_THREADS};
 use super::proxy::Proxy;
 use super::sockets::Secured;
 use super::{Common, Error, leases, tokens};
-use crate::agent::{Agent, AgentRules, DIAL_TIMEOUT, Errand};
+use crate::agent::{Agent, AgentRules, DIAL_TIMEOUT, Job};
 use crate::metrics::Metrics;
 use crate::net::describe;
 use crate::relay::Side;
@@ -43,8 +43,8 @@ pub struct AgentConfig {
     pub leases: Option<(String, String)>,
 }
 
-/// What the errands share.
-struct Messenger {
+/// What the jobs share.
+struct JobContext {
     servers: Vec<(String, Option<Proxy>)>,
     tls: Connector,
     token: Option<PathBuf>,
@@ -62,7 +62,7 @@ pub fn run_agent(config: AgentConfig) -> Result<(), Error> {
     let with_proxy =
         |server: &String| Ok((server.clone(), Proxy::of(server, |name| std::env::var(name).ok())?));
     let servers = rules.servers.iter().map(with_proxy).collect::<Result<_, _>>().map_err(Error::Setting)?;
-    let messenger = Arc::new(Messenger { servers, tls, token, protocols, lookups });
+    let context = Arc::new(JobContext { servers, tls, token, protocols, lookups });
     let (id, servers) = (rules.id.clone(), rules.servers.join(","));
     let agent = Agent::new(rules, std::time::Instant::now());
     let mut driver = Driver::new(Side::Agent, agent, Metrics::new(Side::Agent, &[]), &common)?;
@@ -74,7 +74,7 @@ pub fn run_agent(config: AgentConfig) -> Result<(), Error> {
         );
     }
     tracing::info!(%id, servers, "the agent has started");
-    for (server, proxy) in &messenger.servers {
+    for (server, proxy) in &context.servers {
         if let Some(Proxy { host, port, .. }) = proxy {
             tracing::info!(server, host, port, "a server is reached through HTTPS_PROXY");
         }
@@ -87,8 +87,8 @@ pub fn run_agent(config: AgentConfig) -> Result<(), Error> {
             driver.role.drain(&mut driver.relay);
         }
         driver.work();
-        for errand in std::mem::take(&mut driver.role.errands) {
-            run_errand(&driver, messenger.clone(), errand);
+        for job in std::mem::take(&mut driver.role.jobs) {
+            run_job(&driver, context.clone(), job);
         }
     }
     driver.disconnect("the agent has stopped");
@@ -120,12 +120,12 @@ fn count_leases(driver: &Driver<Agent>, leases: podwire_kube::Leases) {
     });
 }
 
-fn run_errand(driver: &Driver<Agent>, messenger: Arc<Messenger>, errand: Errand) {
+fn run_job(driver: &Driver<Agent>, context: Arc<JobContext>, job: Job) {
     let remote = driver.remote.clone();
-    match errand {
-        Errand::Reach(address) => driver.handshakes.spawn(async move {
-            let (server, proxy) = &messenger.servers[address];
-            let outcome = timeout(REACH_TIMEOUT, messenger.reach(server, proxy.as_ref())).await;
+    match job {
+        Job::Reach(address) => driver.handshakes.spawn(async move {
+            let (server, proxy) = &context.servers[address];
+            let outcome = timeout(REACH_TIMEOUT, context.reach(server, proxy.as_ref())).await;
             let outcome = outcome.unwrap_or_else(|_| Err("no TLS handshake within 20 s".to_owned()));
             let report = move |Driver { role, relay, .. }: &mut Driver<Agent>| {
                 let adopt =
@@ -135,8 +135,8 @@ fn run_errand(driver: &Driver<Agent>, messenger: Arc<Messenger>, errand: Errand)
             };
             remote.run(report).await;
         }),
-        Errand::Resolve(id, name) => driver.runtime.spawn(async move {
-            if let Ok(outcome) = timeout(DIAL_TIMEOUT, messenger.resolve(name.clone())).await {
+        Job::Resolve(id, name) => driver.runtime.spawn(async move {
+            if let Ok(outcome) = timeout(DIAL_TIMEOUT, context.resolve(name.clone())).await {
                 let outcome = outcome.map_err(|error| describe_lookup(&error));
                 remote.run(move |driver| driver.role.resolved(&mut driver.relay, id, &name, outcome)).await;
             }
@@ -144,7 +144,7 @@ fn run_errand(driver: &Driver<Agent>, messenger: Arc<Messenger>, errand: Errand)
     };
 }
 
-impl Messenger {
+impl JobContext {
     async fn reach(&self, server: &str, proxy: Option<&Proxy>) -> Result<(Secured, Option<String>), String> {
         let (host, port) = split_address(server).ok_or("that is not HOST:PORT")?;
         let name = ServerName::try_from(host.to_owned()).map_err(|error| error.to_string())?;

@@ -65,9 +65,9 @@ pub(super) struct Turns {
     /// When the reviews so far would have ended, had they kept to the rate.
     booked_until: Mutex<Instant>,
     /// By their hashes, so that no token stays in memory.
-    bad_tokens: Strikes<u64>,
+    bad_tokens: ExpiringCounts<u64>,
     hasher: RandomState,
-    bad_addresses: Strikes<Option<IpAddr>>,
+    bad_addresses: ExpiringCounts<Option<IpAddr>>,
 }
 
 impl Turns {
@@ -77,9 +77,9 @@ impl Turns {
             places: Semaphore::new(MAX_REVIEWS),
             turns: Semaphore::new(rate.map_or(0, |rate| rate.burst)).into(),
             booked_until: Mutex::new(Instant::now()),
-            bad_tokens: Strikes::new(TOKEN_MEMORY),
+            bad_tokens: ExpiringCounts::new(TOKEN_MEMORY),
             hasher: RandomState::new(),
-            bad_addresses: Strikes::new(ADDRESS_MEMORY),
+            bad_addresses: ExpiringCounts::new(ADDRESS_MEMORY),
         }
     }
 
@@ -141,12 +141,12 @@ impl<T> Verdict<T> {
 }
 
 /// Counts, each of which is forgotten some time after it began.
-struct Strikes<K> {
+struct ExpiringCounts<K> {
     memory: Duration,
     counts: Mutex<HashMap<K, (u32, Instant)>>,
 }
 
-impl<K: Eq + Hash> Strikes<K> {
+impl<K: Eq + Hash> ExpiringCounts<K> {
     fn new(memory: Duration) -> Self {
         Self { memory, counts: Mutex::default() }
     }

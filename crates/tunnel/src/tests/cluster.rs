@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::party::Party;
 use super::world::{Host, ROOMY, TEST, World};
-use crate::agent::{Agent, AgentRules, Allowed, CountSource, Errand, Search};
+use crate::agent::{Agent, AgentRules, Allowed, CountSource, Job, Search};
 use crate::metrics::Metrics;
 use crate::net::{Net, Socket};
 use crate::relay::{Relay, Role, Side};
@@ -187,8 +187,8 @@ impl Cluster {
         self.servers.values_mut().for_each(|server| server.run(now));
         for (number, agent) in &mut self.agents {
             agent.run(now);
-            for errand in std::mem::take(&mut agent.role.errands) {
-                let Errand::Reach(address) = errand else { continue };
+            for job in std::mem::take(&mut agent.role.jobs) {
+                let Job::Reach(address) = job else { continue };
                 let outcome = fastrand::choice(&mut self.servers).map(|(to, server)| {
                     let [ours, theirs] =
                         self.net.0.borrow_mut().pair([*number, *to], self.delay, self.link_capacity);

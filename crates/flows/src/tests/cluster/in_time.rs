@@ -209,8 +209,8 @@ fn after_a_restart_each_peer_is_the_one_of_its_connections_start() {
         let mut after = restart(&before, is_open);
         cluster.run(&mut after, 3, |_| None);
         assert_eq!(after.peers(), [Some("first"); 2]);
-        let told = |record: &&Record| (record.counts.unwrap().tx_bytes, record.peer_unresolved);
-        assert_eq!(after.records().iter().map(told).collect::<Vec<_>>(), [(100, false); 2]);
+        let reported = |record: &&Record| (record.counts.unwrap().tx_bytes, record.peer_unresolved);
+        assert_eq!(after.records().iter().map(reported).collect::<Vec<_>>(), [(100, false); 2]);
     }
 }
 

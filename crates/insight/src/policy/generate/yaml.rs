@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::selectors::{Labels, doubt};
 use super::{Peers, Policy, Ports, Rule, some_of};
 use crate::policy::read::API_VERSION;
-use crate::policy::spec::{NAMESPACE_LABEL, Way};
+use crate::policy::spec::{NAMESPACE_LABEL, PolicyType};
 
 /// So that applying the file replaces nobody's own policy.
 const PREFIX: &str = "podwire-";
@@ -46,8 +46,10 @@ impl File<'_> {
         doubt(pods).iter().for_each(|doubt| self.comment(0, doubt));
         let name = self.unused_name(subjects.first().map_or("", |(name, _)| name));
         self.head(&name, pods);
-        for (way, rules) in
-            [Way::Ingress, Way::Egress].into_iter().zip(rules).filter(|(_, rules)| !rules.is_empty())
+        for (way, rules) in [PolicyType::Ingress, PolicyType::Egress]
+            .into_iter()
+            .zip(rules)
+            .filter(|(_, rules)| !rules.is_empty())
         {
             self.line(2, &format!("{}:", way.name()));
             rules.iter().for_each(|rule| self.rule(way, rule));
@@ -71,7 +73,7 @@ impl File<'_> {
         self.line(2, "policyTypes: [Ingress, Egress]");
     }
 
-    fn rule(&mut self, way: Way, Rule { comments, peers, ports }: &Rule) {
+    fn rule(&mut self, way: PolicyType, Rule { comments, peers, ports }: &Rule) {
         comments.iter().for_each(|comment| self.comment(4, comment));
         self.line(4, &format!("- {}:", way.peers_key()));
         match peers {

@@ -22,19 +22,19 @@ const MAX_NAMESPACES: usize = 8192;
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(crate) struct Homes {
-    known: HashMap<NonZeroU64, Home>,
+pub(crate) struct NetnsOwners {
+    known: HashMap<NonZeroU64, NetnsOwner>,
     wanted: Vec<NonZeroU64>,
 }
 
-enum Home {
+enum NetnsOwner {
     Of(Arc<Identity>),
     Asked,
     /// No pod was found in it at this time.
     Vacant(Duration),
 }
 
-impl Homes {
+impl NetnsOwners {
     /// The pod in whose namespace a socket is, if that is not the pod of its own cgroup, `by_cgroup`. It is
     /// pending while that may be so.
     pub(super) fn host_of(
@@ -46,20 +46,20 @@ impl Homes {
     ) -> Naming<Option<Arc<Identity>>> {
         let is_own = |pod: &Identity| by_cgroup.is_some_and(|own| own.uid == pod.uid);
         let home = flow.netns.and_then(|netns| self.known.get(&netns));
-        if let Some(Home::Of(pod)) = home {
+        if let Some(NetnsOwner::Of(pod)) = home {
             return Naming::Settled(Some(pod.clone()).filter(|pod| !is_own(pod)));
         }
         let holder = pod_at(flow.record.local.ip, flow.names.at, directory);
         if let Some(pod) = holder.as_ref().filter(|pod| is_own(pod)) {
-            flow.netns.into_iter().for_each(|netns| self.set(netns, Home::Of(pod.clone())));
+            flow.netns.into_iter().for_each(|netns| self.set(netns, NetnsOwner::Of(pod.clone())));
             return Naming::Settled(None);
         }
         let is_open = match home {
-            Some(Home::Vacant(at)) if holder.is_none() || now.monotonic < *at + RETRY => false,
-            Some(Home::Asked) => true,
+            Some(NetnsOwner::Vacant(at)) if holder.is_none() || now.monotonic < *at + RETRY => false,
+            Some(NetnsOwner::Asked) => true,
             _ => flow.netns.is_some_and(|netns| {
                 self.wanted.push(netns);
-                self.set(netns, Home::Asked);
+                self.set(netns, NetnsOwner::Asked);
                 true
             }),
         };
@@ -68,7 +68,7 @@ impl Homes {
         if is_open || is_disputed { Naming::Pending(None) } else { Naming::Settled(None) }
     }
 
-    fn set(&mut self, netns: NonZeroU64, home: Home) {
+    fn set(&mut self, netns: NonZeroU64, home: NetnsOwner) {
         if self.known.len() >= MAX_NAMESPACES {
             (self.known, self.wanted) = Default::default();
         }
@@ -88,9 +88,9 @@ impl Homes {
             holders.find(|pod| residents().any(|resident| resident.uid == pod.uid))
         };
         for netns in std::mem::take(&mut self.wanted) {
-            if matches!(self.known.get(&netns), Some(Home::Asked)) {
+            if matches!(self.known.get(&netns), Some(NetnsOwner::Asked)) {
                 let pod = found.iter().find(|residence| residence.netns == netns).and_then(pod_in);
-                self.set(netns, pod.map_or(Home::Vacant(now.monotonic), Home::Of));
+                self.set(netns, pod.map_or(NetnsOwner::Vacant(now.monotonic), NetnsOwner::Of));
             }
         }
     }

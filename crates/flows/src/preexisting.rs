@@ -9,13 +9,13 @@ use podwire_model::survey::{Opener, Process, Socket, SocketUse, Survey};
 use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
 
 use crate::Tracker;
-use crate::flow::Witness;
+use crate::flow::CountSource;
 use crate::nat::Claim;
 use crate::path::Basis;
 use crate::table::FlowKey;
 
 #[derive(Default)]
-pub(crate) struct Elders {
+pub(crate) struct Preexisting {
     /// By cookie, until each is released.
     sockets: HashMap<u64, Socket>,
     /// The process behind a cgroup's raw and ping sockets, if there is just one.
@@ -26,7 +26,7 @@ pub(crate) struct Elders {
     ended: Vec<Change>,
 }
 
-impl Elders {
+impl Preexisting {
     pub(crate) fn knows(&self, cookie: Option<u64>) -> bool {
         cookie.is_some_and(|cookie| self.sockets.contains_key(&cookie))
     }
@@ -71,7 +71,7 @@ impl Tracker {
         let anchors: HashMap<_, _> =
             survey.sockets.iter().map(|socket| (self.anchor(socket.cookie), socket.tuple)).collect();
         let streams: HashSet<_> = survey.sockets.iter().map(|socket| socket.tuple).collect();
-        self.elders.wait_until = now.monotonic + self.settings.idle_timeout;
+        self.preexisting.wait_until = now.monotonic + self.settings.idle_timeout;
         for stored in unfinished {
             // A stream's record has the address that it dialled, which may not be its socket's peer.
             let of_its_socket = stored.anchor.and_then(|anchor| anchors.get(&anchor)).copied();
@@ -87,14 +87,14 @@ impl Tracker {
                 None => stored.record.direction == Direction::In && streams.contains(&tuple),
             };
             let displaced = if may_live {
-                self.elders.unfinished.insert((tuple, stored.anchor), stored)
+                self.preexisting.unfinished.insert((tuple, stored.anchor), stored)
             } else {
                 Some(stored)
             };
-            self.elders.ended.extend(displaced.map(Change::into_ended));
+            self.preexisting.ended.extend(displaced.map(Change::into_ended));
         }
         for (cgroup, process) in survey.portless {
-            let only = self.elders.portless.entry(cgroup).or_insert_with(|| Some(process.clone()));
+            let only = self.preexisting.portless.entry(cgroup).or_insert_with(|| Some(process.clone()));
             only.take_if(|other| *other != process);
         }
         let mut datagram_sockets = HashMap::new();
@@ -104,18 +104,18 @@ impl Tracker {
             } else {
                 datagram_sockets.insert(
                     self.anchor(socket.cookie),
-                    Witness::Datagram { cgroup: socket.cgroup, cookie: socket.cookie },
+                    CountSource::Datagram { cgroup: socket.cgroup, cookie: socket.cookie },
                 );
-                self.elders.sockets.insert(socket.cookie, socket);
+                self.preexisting.sockets.insert(socket.cookie, socket);
             }
         }
         let of_datagram_sockets = self
-            .elders
+            .preexisting
             .unfinished
             .keys()
             .filter_map(|(tuple, anchor)| Some((*tuple, *anchor, *datagram_sockets.get(&(*anchor)?)?)));
-        for (tuple, anchor, witness) in of_datagram_sockets.collect::<Vec<_>>() {
-            self.adopt_datagram(tuple, anchor, witness, now);
+        for (tuple, anchor, source) in of_datagram_sockets.collect::<Vec<_>>() {
+            self.adopt_datagram(tuple, anchor, source, now);
         }
     }
 
@@ -128,24 +128,24 @@ impl Tracker {
         let cookies: HashSet<_> = survey.sockets.iter().map(|socket| socket.cookie).collect();
         let tuples: HashSet<_> = survey.sockets.iter().map(|socket| socket.tuple).collect();
         let vanished = self.flows.all().filter(|(_, flow)| {
-            let exists = match flow.witness {
-                Witness::Stream { cookie, .. } => cookies.contains(&cookie),
-                Witness::Listener { .. } => {
+            let exists = match flow.source {
+                CountSource::Stream { cookie, .. } => cookies.contains(&cookie),
+                CountSource::Listener { .. } => {
                     tuples.contains(&flow.tuple()) || flow.record.outcome != Outcome::Established
                 }
-                Witness::Datagram { .. } | Witness::Conntrack { .. } => true,
+                CountSource::Datagram { .. } | CountSource::Conntrack { .. } => true,
             };
             !exists && flow.last < began.monotonic
         });
         for key in vanished.map(|(key, _)| key).collect::<Vec<_>>() {
             self.flows.give_up(Some(key));
         }
-        self.elders.sockets.retain(|cookie, _| cookies.contains(cookie));
+        self.preexisting.sockets.retain(|cookie, _| cookies.contains(cookie));
     }
 
     fn adopt_stream(&mut self, socket: Socket, now: Clock) {
-        let witness = Witness::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
-        let key = self.open(witness, socket.tuple, direction_of(socket.usage), now.monotonic, now);
+        let source = CountSource::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
+        let key = self.open(source, socket.tuple, direction_of(socket.usage), now.monotonic, now);
         if let Some(flow) = self.flows.touch(key) {
             flow.netns = socket.netns;
             let record = &mut flow.record;
@@ -167,22 +167,24 @@ impl Tracker {
     }
 
     /// Carries on with a stored record whose socket is still open, if its translation still stands.
-    fn adopt_datagram(&mut self, tuple: Tuple, anchor: Option<u64>, witness: Witness, now: Clock) {
-        let Some(stored) = self.elders.unfinished.get(&(tuple, anchor)) else { return };
+    fn adopt_datagram(&mut self, tuple: Tuple, anchor: Option<u64>, source: CountSource, now: Clock) {
+        let Some(stored) = self.preexisting.unfinished.get(&(tuple, anchor)) else { return };
         let record = &stored.record;
         let translated = Tuple { src: record.seen_as(), dst: record.true_remote(), proto: tuple.proto };
         let claim = self.nat.ids_with(tuple).iter().find_map(|id| {
             let tracked = self.nat.get(*id)?;
             let side = tracked.side_of(tuple);
-            (tracked.view(side).translated == translated).then_some(Claim { id: *id, side })
+            (tracked.tuples_of(side).translated == translated).then_some(Claim { id: *id, side })
         });
         if claim.is_none() && translated != tuple {
-            self.elders.ended.extend(self.elders.unfinished.remove(&(tuple, anchor)).map(Change::into_ended));
+            self.preexisting
+                .ended
+                .extend(self.preexisting.unfinished.remove(&(tuple, anchor)).map(Change::into_ended));
             return;
         }
         let last = now.monotonic.saturating_sub(now.timestamp().since(stored.last_seen));
         let (direction, owner) = (record.direction, record.owner.clone());
-        let key = self.open(witness, tuple, direction, last, now);
+        let key = self.open(source, tuple, direction, last, now);
         if let Some(claim) = claim {
             self.claim(key, claim, now);
         }
@@ -194,9 +196,9 @@ impl Tracker {
 
     /// Lets a socket's new flow carry on with the record that the last run left open for it.
     pub(crate) fn resume(&mut self, key: FlowKey) {
-        let Some(witness) = self.flows.get(key).map(|flow| flow.witness) else { return };
-        self.resume_as(key, witness.cookie().map(|cookie| self.anchor(cookie)));
-        if matches!(witness, Witness::Stream { .. }) {
+        let Some(source) = self.flows.get(key).map(|flow| flow.source) else { return };
+        self.resume_as(key, source.cookie().map(|cookie| self.anchor(cookie)));
+        if matches!(source, CountSource::Stream { .. }) {
             self.take_over(key, None);
         }
     }
@@ -210,7 +212,7 @@ impl Tracker {
     fn take_over(&mut self, key: FlowKey, anchor: Option<u64>) {
         let Some(flow) = self.flows.get_mut(key) else { return };
         let Some(Change { record: stored, last_seen, .. }) =
-            self.elders.unfinished.remove(&(flow.tuple(), anchor))
+            self.preexisting.unfinished.remove(&(flow.tuple(), anchor))
         else {
             return;
         };
@@ -221,10 +223,10 @@ impl Tracker {
         }
         // It has been given another translation since, and the old one must answer for its own time.
         if now != own && now != before {
-            self.elders.ended.push(Change { record: stored, last_seen, anchor }.into_ended());
+            self.preexisting.ended.push(Change { record: stored, last_seen, anchor }.into_ended());
             return;
         }
-        if now != before && flow.witness.is_socket() {
+        if now != before && flow.source.is_socket() {
             self.translate(key, before, Basis::Memory);
         }
         let Some(flow) = self.flows.get_mut(key) else { return };
@@ -242,9 +244,9 @@ impl Tracker {
         if record.direction != Direction::Forward && stored.direction != Direction::Forward {
             record.direction = stored.direction;
         }
-        (flow.told.stored, flow.told.emitted) =
+        (flow.reported.stored, flow.reported.emitted) =
             (stored.counts.unwrap_or_default(), stored.counts.unwrap_or_default());
-        flow.told.emitted_before = true;
+        flow.reported.emitted_before = true;
         flow.names.resume(record, stored.peer, stored.peer_unresolved);
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct Table<T> {
     /// By a short hash of a key, which saves most of its room. `find` checks the key itself.
     index: Slots<u32>,
     hasher: RandomState,
-    /// Until the view takes them.
+    /// Until the state takes them.
     relabelled: Vec<Relabelled>,
 }
 

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use podwire_model::{Findings, Lookups, Ranges, Timestamp, Window};
 
-pub(crate) use facts::{Between, Indexed, Key};
+pub(crate) use facts::{ControllerKind, Indexed, Key};
 pub(crate) use identity::Wanted;
 pub(crate) use names::{Names, Uid};
 pub(crate) use table::{Relist, Table};
@@ -48,7 +48,7 @@ pub struct NodeLife {
 }
 
 #[derive(Default)]
-pub(crate) struct View {
+pub(crate) struct ClusterState {
     pub names: Names,
     pub pods: Table<Pod>,
     pub replica_sets: Table<Controller>,
@@ -59,7 +59,7 @@ pub(crate) struct View {
     pub backends: Table<Backend>,
     pub service_ranges: Table<ServiceRange>,
     relabelled: relabelled::Recent,
-    /// False for the view of one node.
+    /// False for the state of one node.
     is_whole: bool,
     ranges: Ranges,
     /// The lengths that the cluster's ranges have, so that finding one takes a probe for each.
@@ -68,7 +68,7 @@ pub(crate) struct View {
     has_own_ipam: bool,
 }
 
-impl View {
+impl ClusterState {
     pub(crate) fn new(is_whole: bool, ranges: Ranges) -> Self {
         Self { is_whole, ranges, ..Self::default() }
     }

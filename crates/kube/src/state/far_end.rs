@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use podwire_model::{Endpoint, FarEnd, Finding, Identity, Kind, Party, Proto, Timestamp};
 
-use super::View;
-use super::coverage::{Asked, LATE, Sight};
-use super::facts::{Backend, Entrance, Key, Node, Pod, Service};
+use super::ClusterState;
+use super::coverage::{LATE, Lookup, Visibility};
+use super::facts::{Backend, Key, Node, Pod, Service, ServiceAddress};
 use super::holder::Held;
 use super::table::Fact;
 
@@ -27,9 +27,9 @@ enum Dialled<'a> {
     Unsure,
 }
 
-impl View {
+impl ClusterState {
     pub(super) fn far_end(&self, end: &FarEnd, at: Timestamp, now: Timestamp) -> Finding {
-        let asked = &mut Asked::new(at, now);
+        let asked = &mut Lookup::new(at, now);
         let address = Endpoint::new(end.address.ip, end.address.port);
         // A redirect to a proxy on loopback says nothing of where the connection went next.
         let backend = end.backend.map(|it| Endpoint::new(it.ip, it.port));
@@ -38,7 +38,7 @@ impl View {
             self.in_cluster(end.proto, address, backend, asked)
         } else {
             let host = self.host(backend.unwrap_or(address).ip, asked);
-            // Through NAT there may be a Service, which only the whole cluster's view can name.
+            // Through NAT there may be a Service, which only the whole cluster's state can name.
             asked.is_final &= matches!(host, Host::Pod(_)) && backend.is_none();
             self.describe(&host, asked)
         };
@@ -57,7 +57,7 @@ impl View {
         proto: Proto,
         address: Endpoint,
         backend: Option<Endpoint>,
-        asked: &mut Asked,
+        asked: &mut Lookup,
     ) -> (Identity, Option<Arc<str>>) {
         let (host, service) = match (self.dialled(proto, address, asked), backend) {
             (Dialled::Service(service, node), None) => {
@@ -79,22 +79,24 @@ impl View {
         (through(identity, service), node)
     }
 
-    fn dialled(&self, proto: Proto, address: Endpoint, asked: &mut Asked) -> Dialled<'_> {
-        let at =
-            |entrance, node, asked: &mut Asked| match self.services.holder(Key::Entrance(entrance), asked) {
-                Held::By(fact) => Some(Dialled::Service(&fact.value.service, node)),
-                Held::Unsure => Some(Dialled::Unsure),
-                Held::Nobody => None,
-            };
-        let found = at(Entrance::ClusterIp(address.ip), None, asked).or_else(|| {
+    fn dialled(&self, proto: Proto, address: Endpoint, asked: &mut Lookup) -> Dialled<'_> {
+        let at = |service_address, node, asked: &mut Lookup| match self
+            .services
+            .holder(Key::ServiceAddress(service_address), asked)
+        {
+            Held::By(fact) => Some(Dialled::Service(&fact.value.service, node)),
+            Held::Unsure => Some(Dialled::Unsure),
+            Held::Nobody => None,
+        };
+        let found = at(ServiceAddress::ClusterIp(address.ip), None, asked).or_else(|| {
             let port = address.port?;
-            at(Entrance::Outside(address.ip, proto, port), None, asked).or_else(|| {
-                let entrance = Entrance::NodePort(proto, port);
-                if self.services.find(Key::Entrance(entrance)).is_empty() {
+            at(ServiceAddress::Outside(address.ip, proto, port), None, asked).or_else(|| {
+                let service_address = ServiceAddress::NodePort(proto, port);
+                if self.services.find(Key::ServiceAddress(service_address)).is_empty() {
                     return None;
                 }
                 let Host::Node(node) = self.host(address.ip, asked) else { return None };
-                at(entrance, Some(node), asked)
+                at(service_address, Some(node), asked)
             })
         });
         found.unwrap_or(Dialled::Nothing)
@@ -104,7 +106,7 @@ impl View {
     /// Only a cluster IP leads straight to them: a load balancer may be a proxy, with connections of its own.
     fn is_served_by_pods(&self, service: &Service, dialled: IpAddr) -> bool {
         let endpoints = self.backends.find(Key::Behind(service));
-        !self.services.find(Key::Entrance(Entrance::ClusterIp(dialled))).is_empty()
+        !self.services.find(Key::ServiceAddress(ServiceAddress::ClusterIp(dialled))).is_empty()
             && !endpoints.is_empty()
             && endpoints.iter().all(|endpoint| endpoint.value.pod.is_some())
     }
@@ -115,7 +117,7 @@ impl View {
         proto: Proto,
         address: Endpoint,
         dialled: Option<&Service>,
-        asked: &mut Asked,
+        asked: &mut Lookup,
     ) -> (Host<'_>, Option<&Service>) {
         let host = self.host(address.ip, asked);
         let Some(port) = address.port else { return (host, None) };
@@ -150,7 +152,7 @@ impl View {
         }
     }
 
-    fn host(&self, ip: IpAddr, asked: &mut Asked) -> Host<'_> {
+    fn host(&self, ip: IpAddr, asked: &mut Lookup) -> Host<'_> {
         if ip.is_loopback() || ip.is_unspecified() {
             return Host::Other(Kind::Unknown);
         }
@@ -177,7 +179,7 @@ impl View {
     }
 
     /// What to call an address that nothing is known to have held.
-    fn nobody(&self, ip: IpAddr, asked: &mut Asked) -> Host<'_> {
+    fn nobody(&self, ip: IpAddr, asked: &mut Lookup) -> Host<'_> {
         let is_inside = self.is_in_ranges(ip) || !self.pods.find(Key::Address(ip)).is_empty();
         let is_listed = self.nodes.coverage.known_since().and(self.pods.coverage.known_since()).is_some();
         let knows_ranges = self.is_whole && is_listed && !self.has_own_ipam;
@@ -185,18 +187,19 @@ impl View {
         let mut is_clear = true;
         if may_be_inside {
             self.pods.coverage.wait(asked, LATE);
-            is_clear = self.pods.coverage.sight(asked) == Sight::Clear && asked.is_past(self.pods.horizon);
+            is_clear =
+                self.pods.coverage.visibility(asked) == Visibility::Clear && asked.is_past(self.pods.horizon);
         }
         match self.ranges.find(ip) {
             _ if is_inside && !is_clear => Host::Other(Kind::Unknown),
             Some(range) => Host::Range(range),
-            // One node's view cannot tell another node's address from the internet's.
+            // One node's state cannot tell another node's address from the internet's.
             None if is_inside || !self.is_whole || (may_be_inside && !is_clear) => Host::Other(Kind::Unknown),
             None => Host::Other(Kind::External),
         }
     }
 
-    fn describe(&self, host: &Host<'_>, asked: &mut Asked) -> (Identity, Option<Arc<str>>) {
+    fn describe(&self, host: &Host<'_>, asked: &mut Lookup) -> (Identity, Option<Arc<str>>) {
         match host {
             Host::Pod(pod) => {
                 let (identity, is_complete) = self.pod_identity(pod, asked);

@@ -14,7 +14,7 @@ pub(crate) enum Key<'a> {
     Object(Uid),
     Name(&'a str),
     Address(IpAddr),
-    Entrance(Entrance),
+    ServiceAddress(ServiceAddress),
     /// The endpoints of this Service.
     Behind(&'a Service),
     Network(IpNet),
@@ -99,11 +99,11 @@ impl Indexed for Pod {
 pub(crate) struct Owner {
     pub workload: Workload,
     /// Set if it is of a kind that usually has a controller of its own.
-    pub between: Option<(Between, Uid)>,
+    pub between: Option<(ControllerKind, Uid)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Between {
+pub(crate) enum ControllerKind {
     ReplicaSet,
     Job,
 }
@@ -183,7 +183,7 @@ pub(crate) struct Service {
 
 /// Where a Service can be dialled.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Entrance {
+pub(crate) enum ServiceAddress {
     ClusterIp(IpAddr),
     NodePort(Proto, u16),
     /// A load balancer's or an external address, which Services and nodes can share.
@@ -192,17 +192,17 @@ pub(crate) enum Entrance {
 
 #[derive(PartialEq)]
 pub(crate) struct Frontend {
-    pub entrance: Entrance,
+    pub service_address: ServiceAddress,
     pub service: Arc<Service>,
 }
 
 impl Indexed for Frontend {
     fn keys<'a>(&'a self, _: Uid, mut each: impl FnMut(Key<'a>)) {
-        each(Key::Entrance(self.entrance));
+        each(Key::ServiceAddress(self.service_address));
     }
 
     fn is_lasting(&self) -> bool {
-        matches!(self.entrance, Entrance::ClusterIp(_))
+        matches!(self.service_address, ServiceAddress::ClusterIp(_))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podwire_model::{Relabelled, Timestamp};
 
-use super::View;
+use super::ClusterState;
 
 /// Bounds every reply, at about 5 KB.
 const MAX_RECENT: usize = 512;
@@ -18,7 +18,7 @@ pub(super) struct Recent {
     dropped: Timestamp,
 }
 
-impl View {
+impl ClusterState {
     /// Dates the changes that the tables have taken. A list shows an earlier moment, but is news only now.
     pub(super) fn note_relabelled(&mut self, now: Timestamp) {
         let Recent { changes, dropped } = &mut self.relabelled;

@@ -5,21 +5,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-pub(crate) struct Bell {
+pub(crate) struct Waker {
     event: OwnedFd,
     /// Spares all but the first of a burst of callers the system call.
-    rung: AtomicBool,
+    is_woken: AtomicBool,
     stopped: AtomicBool,
 }
 
-impl Bell {
+impl Waker {
     pub(super) fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { event, rung: AtomicBool::new(false), stopped: AtomicBool::new(false) })
+        Ok(Self { event, is_woken: AtomicBool::new(false), stopped: AtomicBool::new(false) })
     }
 
-    pub(crate) fn ring(&self) {
-        if !self.rung.swap(true, Ordering::SeqCst) {
+    pub(crate) fn wake(&self) {
+        if !self.is_woken.swap(true, Ordering::SeqCst) {
             // Fails only if the counter is full, and then the thread is woken anyway.
             let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
         }
@@ -27,13 +27,13 @@ impl Bell {
 
     pub(crate) fn stop(&self) {
         self.stopped.store(true, Ordering::SeqCst);
-        self.ring();
+        self.wake();
     }
 
     /// The caller must then do all that anyone may have rung for.
     pub(super) fn silence(&self) {
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
-        self.rung.store(false, Ordering::SeqCst);
+        self.is_woken.store(false, Ordering::SeqCst);
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -41,7 +41,7 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }

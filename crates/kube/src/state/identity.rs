@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use podwire_model::{Identity, Kind, PublicAddress, Timestamp};
 
-use super::View;
-use super::coverage::{Asked, LATE};
-use super::facts::{Between, Controller, Key, Namespace, Node, Pod};
+use super::ClusterState;
+use super::coverage::{LATE, Lookup};
+use super::facts::{Controller, ControllerKind, Key, Namespace, Node, Pod};
 use super::names::Uid;
 use super::table::{Fact, Table};
 use crate::objects::Object;
@@ -16,12 +16,12 @@ use crate::objects::Object;
 #[derive(PartialEq, Eq, Hash)]
 pub(crate) enum Wanted {
     Namespace(Arc<str>),
-    Controller { kind: Between, namespace: Arc<str>, name: Arc<str>, uid: Uid },
+    Controller { kind: ControllerKind, namespace: Arc<str>, name: Arc<str>, uid: Uid },
 }
 
-impl View {
+impl ClusterState {
     /// With whether all that can be known of it is known.
-    pub(super) fn pod_identity(&self, fact: &Fact<Pod>, asked: &mut Asked) -> (Identity, bool) {
+    pub(super) fn pod_identity(&self, fact: &Fact<Pod>, asked: &mut Lookup) -> (Identity, bool) {
         let (pod, now) = (&fact.value, asked.now);
         // Watches are not in step, but what has not come a good while after the pod is not coming.
         let mut is_complete = true;
@@ -63,7 +63,7 @@ impl View {
     pub(super) fn own_pod(&self, asker: &str, uid: &str, now: Timestamp) -> Option<Arc<Identity>> {
         let facts = self.pods.find(Key::Object(Uid::of(uid)));
         let pod = facts.iter().rev().find(|pod| *pod.value.node == *asker && *pod.value.uid == *uid)?;
-        let (identity, is_complete) = self.pod_identity(pod, &mut Asked::new(now.min(pod.until), now));
+        let (identity, is_complete) = self.pod_identity(pod, &mut Lookup::new(now.min(pod.until), now));
         is_complete.then(|| Arc::new(identity))
     }
 
@@ -101,7 +101,7 @@ impl View {
         }
     }
 
-    /// Takes a namespace's labels from a pod that another view has described.
+    /// Takes a namespace's labels from a pod that a hub has described.
     pub(crate) fn take_namespace_of(&mut self, pod: &Identity, now: Timestamp) {
         // Every namespace has at least its name as a label, so none means that it is not known.
         let Some(name) = pod.namespace.as_deref().filter(|_| !pod.namespace_labels.is_empty()) else {
@@ -125,17 +125,17 @@ impl View {
         }
     }
 
-    fn controllers(&self, kind: Between) -> &Table<Controller> {
+    fn controllers(&self, kind: ControllerKind) -> &Table<Controller> {
         match kind {
-            Between::ReplicaSet => &self.replica_sets,
-            Between::Job => &self.jobs,
+            ControllerKind::ReplicaSet => &self.replica_sets,
+            ControllerKind::Job => &self.jobs,
         }
     }
 
-    fn controllers_mut(&mut self, kind: Between) -> &mut Table<Controller> {
+    fn controllers_mut(&mut self, kind: ControllerKind) -> &mut Table<Controller> {
         match kind {
-            Between::ReplicaSet => &mut self.replica_sets,
-            Between::Job => &mut self.jobs,
+            ControllerKind::ReplicaSet => &mut self.replica_sets,
+            ControllerKind::Job => &mut self.jobs,
         }
     }
 }

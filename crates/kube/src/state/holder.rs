@@ -3,7 +3,7 @@
 use podwire_model::Timestamp;
 use smallvec::SmallVec;
 
-use super::coverage::{Asked, LAG, LATE, Sight};
+use super::coverage::{LAG, LATE, Lookup, Visibility};
 use super::facts::{Indexed, Key};
 use super::table::{Fact, Table};
 
@@ -36,14 +36,14 @@ impl Tenure {
     }
 
     /// Whether it may have let go by then.
-    fn is_in_doubt(&self, asked: &mut Asked) -> bool {
+    fn is_in_doubt(&self, asked: &mut Lookup) -> bool {
         asked.is_past(self.leaving - LAG)
     }
 }
 
 impl<T: Indexed> Table<T> {
     /// The one object that held a key which only one can hold.
-    pub(crate) fn holder(&self, key: Key<'_>, asked: &mut Asked) -> Held<'_, T> {
+    pub(crate) fn holder(&self, key: Key<'_>, asked: &mut Lookup) -> Held<'_, T> {
         let facts = self.find(key);
         let Some(possible) = self.possible(&facts, asked) else { return Held::Unsure };
         let mut holders = Facts::new();
@@ -76,7 +76,7 @@ impl<T: Indexed> Table<T> {
         &self,
         holders: &[&'a Fact<T>],
         facts: &[&Fact<T>],
-        asked: &mut Asked,
+        asked: &mut Lookup,
     ) -> Held<'a, T> {
         let tenures: Vec<Tenure> = holders.iter().map(|holder| Tenure::of(holder, facts)).collect();
         let mut settled = Vec::new();
@@ -99,8 +99,8 @@ impl<T: Indexed> Table<T> {
     }
 
     /// Those of one key's facts that may have been true. `None` if the watch cannot tell.
-    pub(crate) fn possible<'a>(&self, facts: &[&'a Fact<T>], asked: &mut Asked) -> Option<Facts<'a, T>> {
-        let sight = self.coverage.sight(asked);
+    pub(crate) fn possible<'a>(&self, facts: &[&'a Fact<T>], asked: &mut Lookup) -> Option<Facts<'a, T>> {
+        let visibility = self.coverage.visibility(asked);
         if let Some(first) = self.coverage.known_since().filter(|first| asked.at < *first) {
             let vouched = facts.iter().filter(|fact| fact.until > first && asked.is_past(fact.vouched));
             let vouched: Facts<'a, T> = vouched.copied().collect();
@@ -116,10 +116,10 @@ impl<T: Indexed> Table<T> {
                 possible.push(fact);
             }
         }
-        let is_sure = match sight {
-            Sight::Clear => true,
-            Sight::Blind => facts.iter().all(|fact| asked.is_past(fact.until)),
-            Sight::Around(outage) => {
+        let is_sure = match visibility {
+            Visibility::Clear => true,
+            Visibility::Blind => facts.iter().all(|fact| asked.is_past(fact.until)),
+            Visibility::Around(outage) => {
                 let mut inside =
                     facts.iter().filter(|it| it.earliest < outage.until && it.until > outage.since);
                 inside.all(|fact| {
@@ -132,7 +132,7 @@ impl<T: Indexed> Table<T> {
     }
 
     /// What an object was like at that moment, or else as near to it as is known.
-    pub(crate) fn nearest(&self, key: Key<'_>, asked: &mut Asked) -> Option<&Fact<T>> {
+    pub(crate) fn nearest(&self, key: Key<'_>, asked: &mut Lookup) -> Option<&Fact<T>> {
         let facts = self.find(key);
         facts.iter().rev().find(|fact| asked.is_past(fact.from)).or(facts.first()).copied()
     }

@@ -54,26 +54,26 @@ fn a_final_name_is_never_anothers_and_holds_since_it_says() {
         let (lives, events) = history(random);
         let broken = random.i64(20..END);
         let (outage, relists) = (broken..broken + random.i64(1..80), random.bool());
-        let (mut view, mut stored, mut delivered) = (View::small(), BTreeMap::new(), 0);
+        let (mut state, mut stored, mut delivered) = (ClusterState::small(), BTreeMap::new(), 0);
         for now in 1..END {
             let happened = events.partition_point(|(seconds, ..)| *seconds <= now);
             for (_, pod, is_deleted) in events[..happened].iter().filter(|(seconds, ..)| *seconds == now) {
                 stored.insert(pod["metadata"]["name"].to_string(), (!is_deleted).then(|| pod.clone()));
             }
             if outage.contains(&now) {
-                view.pods.coverage.broke(at(now));
+                state.pods.coverage.broke(at(now));
             } else if now == outage.end && relists {
-                view.list::<api::Pod>(now, stored.values().flatten().cloned().collect());
+                state.list::<api::Pod>(now, stored.values().flatten().cloned().collect());
                 delivered = happened;
             } else {
-                view.pods.coverage.resumed(at(now));
+                state.pods.coverage.resumed(at(now));
                 for (_, pod, is_deleted) in &events[delivered..happened] {
-                    view.apply(parse::<api::Pod>(pod.clone()), *is_deleted, at(now));
+                    state.apply(parse::<api::Pod>(pod.clone()), *is_deleted, at(now));
                 }
                 delivered = happened;
             }
             let (ip, then) = (ADDRESSES[random.usize(..2)], now - random.i64(0..60));
-            let found = view.ask(ip, then, now);
+            let found = state.ask(ip, then, now);
             let Some(truth) = lives.iter().find(|life| life.ip == ip && life.held.contains(&then)) else {
                 continue;
             };
@@ -85,7 +85,7 @@ fn a_final_name_is_never_anothers_and_holds_since_it_says() {
                     "seed {seed}: {ip} at {then}, asked at {now}, outage {outage:?}"
                 );
                 let since = (found.since.millis() - at(0).millis()) / 1000;
-                assert_eq!(view.ask(ip, random.i64(since..=then), now).peer, found.peer, "seed {seed}");
+                assert_eq!(state.ask(ip, random.i64(since..=then), now).peer, found.peer, "seed {seed}");
             }
         }
     }

@@ -13,14 +13,14 @@ pub(crate) const LATE: Duration = Duration::from_secs(30);
 const MAX_OUTAGES: usize = 64;
 
 /// A question about one moment, which gathers how far its answer can be trusted.
-pub(crate) struct Asked {
+pub(crate) struct Lookup {
     pub at: Timestamp,
     pub now: Timestamp,
     pub since: Timestamp,
     pub is_final: bool,
 }
 
-impl Asked {
+impl Lookup {
     pub(crate) fn new(at: Timestamp, now: Timestamp) -> Self {
         Self { at, now, since: Timestamp::MIN, is_final: true }
     }
@@ -36,7 +36,7 @@ impl Asked {
 
 /// What a watch saw of a moment.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Sight {
+pub(crate) enum Visibility {
     Clear,
     /// Only the two sides of this outage.
     Around(Window),
@@ -96,21 +96,21 @@ impl Coverage {
     }
 
     /// The answer is not final until this watch has run for `delay` past the moment.
-    pub(crate) fn wait(&self, asked: &mut Asked, delay: Duration) {
+    pub(crate) fn wait(&self, asked: &mut Lookup, delay: Duration) {
         asked.is_final &= self.heard(asked.now) >= asked.at + delay;
     }
 
-    pub(crate) fn sight(&self, asked: &mut Asked) -> Sight {
+    pub(crate) fn visibility(&self, asked: &mut Lookup) -> Visibility {
         self.wait(asked, LAG);
         if !self.first_list.is_some_and(|first| asked.is_past(first)) {
-            return Sight::Blind;
+            return Visibility::Blind;
         }
         if self.broken.is_some_and(|broken| asked.now.since(broken) >= LAG && asked.is_past(broken)) {
-            return Sight::Blind;
+            return Visibility::Blind;
         }
         match self.outages.iter().rev().find(|outage| asked.is_past(outage.since)) {
-            Some(outage) if !asked.is_past(outage.until) => Sight::Around(*outage),
-            _ => Sight::Clear,
+            Some(outage) if !asked.is_past(outage.until) => Visibility::Around(*outage),
+            _ => Visibility::Clear,
         }
     }
 }

@@ -48,20 +48,20 @@ fn terminating(pod: Value) -> Value {
     with(pod, "metadata", "deletionTimestamp", json!("2027-01-01T00:00:00Z"))
 }
 
-impl View {
+impl ClusterState {
     /// Two nodes and a namespace, with every watch open since second 0.
     fn small() -> Self {
-        let mut view = Self::new(true, Ranges::new(vec!["10.20.0.0/16=orders-db@c".parse().unwrap()]));
+        let mut state = Self::new(true, Ranges::new(vec!["10.20.0.0/16=orders-db@c".parse().unwrap()]));
         let labels = json!({"team": "red"});
-        view.list::<api::Node>(0, vec![node(1, "a"), node(2, "b")]);
-        view.list::<api::Namespace>(0, vec![json!({"metadata": {"name": "shop", "labels": labels}})]);
-        view.list::<api::ServiceCidr>(0, vec![json!({"spec": {"cidrs": ["10.96.0.0/24"]}})]);
-        view.list::<api::Pod>(0, vec![]);
-        view.list::<api::ReplicaSet>(0, vec![]);
-        view.list::<api::Job>(0, vec![]);
-        view.list::<api::Service>(0, vec![]);
-        view.list::<api::EndpointSlice>(0, vec![]);
-        view
+        state.list::<api::Node>(0, vec![node(1, "a"), node(2, "b")]);
+        state.list::<api::Namespace>(0, vec![json!({"metadata": {"name": "shop", "labels": labels}})]);
+        state.list::<api::ServiceCidr>(0, vec![json!({"spec": {"cidrs": ["10.96.0.0/24"]}})]);
+        state.list::<api::Pod>(0, vec![]);
+        state.list::<api::ReplicaSet>(0, vec![]);
+        state.list::<api::Job>(0, vec![]);
+        state.list::<api::Service>(0, vec![]);
+        state.list::<api::EndpointSlice>(0, vec![]);
+        state
     }
 
     fn list<O: Object>(&mut self, seconds: i64, objects: Vec<Value>) {
