@@ -1,5 +1,6 @@
 //! The answers that the page asks for, below `/ui/`. They change with the page, and are no API.
 
+mod links;
 mod parameters;
 mod whois;
 
@@ -84,6 +85,7 @@ impl Answers {
                 let by = group_by(&mut asked)?;
                 json!({"totals": search.totals(asked.into_filter()?, by).await?})
             }
+            "/ui/links" => links::answer(asked.into_filter()?, &mut search).await?,
             "/ui/connections" => connections(asked, &mut search).await?,
             "/ui/cost" => self.bill(asked, &mut search).await?,
             "/ui/policy" => policies(asked, &mut search, clock.now).await?,

@@ -53,6 +53,11 @@ export interface Totals {
   gaps: Gap[];
 }
 
+export interface Links extends Totals {
+  /** What there was no room for in `totals`, without its DNS names, and after a scan without its ports. */
+  rest: Total[];
+}
+
 export interface Connections {
   records: Flow[];
   has_more: boolean;

@@ -23,7 +23,8 @@ function call(from, to, service = "") {
 }
 
 test("a Service in front of two workloads is an end of its own", () => {
-  const links = throughServices(linksOf([call("a/cart", "a/blue", "a/web"), call("a/cart", "a/green", "a/web")]));
+  const totals = [call("a/cart", "a/blue", "a/web"), call("a/cart", "a/green", "a/web")];
+  const links = throughServices(linksOf({ totals, rest: [] }));
   assert.deepEqual(
     links.map(({ from, to, bytes }) => `${fullName(from)} ${fullName(to)} ${bytes}`),
     ["a/cart a/web 2000", "a/web a/blue 1000", "a/web a/green 1000"],
@@ -33,14 +34,15 @@ test("a Service in front of two workloads is an end of its own", () => {
 test("a folded namespace has what passed through its Service once", () => {
   const crowd = Array.from({ length: 40 }, (_, number) => call(`b/w${number}`, "c/db"));
   const totals = [call("e/gate", "a/blue", "a/web"), call("e/gate", "a/green", "a/web"), ...crowd];
-  const folded = fold(throughServices(linksOf(totals)), new View([])).ends.find((end) => end.id === "namespace a");
+  const links = throughServices(linksOf({ totals, rest: [] }));
+  const folded = fold(links, new View([])).ends.find((end) => end.id === "namespace a");
   assert.deepEqual([folded.bytes, folded.connections], [2000, 2]);
 });
 
 test("a filter by kind still folds", () => {
   const node = (number) => JSON.stringify(["node", "", `n${number}`, "", {}, "", false]);
   const totals = Array.from({ length: 200 }, (_, number) => ({ ...call("a/cart", "a/db"), peer_profile: node(number) }));
-  assert.ok(fold(linksOf(totals), new View([["kind", "node"]])).ends.length <= 40);
+  assert.ok(fold(linksOf({ totals, rest: [] }), new View([["kind", "node"]])).ends.length <= 40);
 });
 
 test("any graph fits, and every end is on the map or in one of its folds", () => {
@@ -53,7 +55,7 @@ test("any graph fits, and every end is on the map or in one of its folds", () =>
     const totals = Array.from({ length: 1 + below(round % 7 < 5 ? 25 : 600) }, () =>
       call(name(), name(), below(4) ? "" : name()),
     );
-    const links = throughServices(linksOf(totals));
+    const links = throughServices(linksOf({ totals, rest: [] }));
     const graph = fold(links, new View(round % 5 ? [] : [["namespace", "n0"]]));
     assert.ok(graph.ends.length <= 40, `round ${round} has ${graph.ends.length} ends`);
     assert.deepEqual(new Set(graph.ends.flatMap(leaves)), new Set(links.flatMap(({ from, to }) => [from.id, to.id])));

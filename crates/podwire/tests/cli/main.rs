@@ -7,6 +7,7 @@ mod flows;
 mod folder;
 mod history;
 mod many;
+mod page;
 mod pinned;
 mod replies;
 mod terminal;

@@ -56,6 +56,7 @@ pub(crate) fn the_pages_routes_keep_to_a_users_namespace(stage: &Stage) {
     }
     for (token, target) in [
         (&dev, "/ui/connections?namespace=bank"),
+        (&dev, "/ui/links?namespace=bank"),
         (&dev, "/ui/totals?group-by=pod&namespace=bank"),
         (&dev, "/ui/cost?group-by=pod&namespace=bank"),
         (&dev, "/ui/policy?namespace=bank"),

@@ -1,21 +1,20 @@
 // The table of flows: added up by their ends and port, or one by one.
 
 import type { JSX } from "preact";
-import type { Connections, Flow, Total } from "../answers";
+import type { Connections, Flow, Links } from "../answers";
 import { type Pair, useAnswer } from "../ask";
 import { inBrief, number, ownerName, partyName, size, state, text } from "../format";
 import { Failure, Panel } from "../parts/states";
 import { Bar, Choice, type Column, Table } from "../parts/table";
 import type { View } from "../view";
 import { Icon } from "./card";
-import { type End, fullName, type Link } from "./graph";
+import { type End, fullName, type Link, overflowOf } from "./graph";
 
 interface Props {
   view: View;
   /** With their ports. */
   links?: Link[];
-  /** What is in no link. */
-  left?: Total;
+  answer?: Links;
   /** The time and the filters. */
   asked?: Pair[];
   round: number;
@@ -24,11 +23,12 @@ interface Props {
   retry: () => void;
 }
 
-export function Flows({ view, links, left, asked, round, isBehind, retry }: Props): JSX.Element {
+export function Flows({ view, links, answer, asked, round, isBehind, retry }: Props): JSX.Element {
   const isEach = view.get("rows") === "connections";
   const sort = view.get("sort") ?? (isEach ? "-start" : "-bytes");
   const each = useAnswer<Connections>("connections", asked && isEach ? [...asked, ["sort", sort]] : undefined, round);
   const { error, isWaiting } = each;
+  const left = answer && overflowOf(answer);
   const rows = (
     <Choice
       label="Rows"
@@ -45,6 +45,12 @@ export function Flows({ view, links, left, asked, round, isBehind, retry }: Prop
       {error && <Failure error={error} retry={retry} />}
       {!isEach && left && (
         <p class="note">{size(left.bytes)} is in no row, since there are too many, or its records were evicted.</p>
+      )}
+      {!isEach && answer && answer.rest.length > 0 && (
+        <p class="note">
+          Only the {number(answer.totals.length)} largest totals keep every detail. The rest are added up without their
+          DNS names, or even their ports. Add a filter to see them.
+        </p>
       )}
       {!isEach && links && (
         <Table label="Flows" columns={linkColumns(view, links[0]?.bytes ?? 0)} rows={links} sort={sort} view={view} />

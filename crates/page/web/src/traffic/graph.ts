@@ -1,10 +1,8 @@
 // Totals as ends, and links from the end that began a connection to the other.
 
-import type { Total } from "../answers";
+import type { Links, Total } from "../answers";
 import type { Pair } from "../ask";
 import { text } from "../format";
-
-export const GRAPH_FIELDS = "profile,peer-profile,direction,outcome,dns,peer-network";
 
 export interface End {
   id: string;
@@ -59,8 +57,8 @@ function serviceEnd(service: string): End {
   return end("service", name, "Service", [["service", service]], namespace);
 }
 
-/** `total` is given for the peer, whose address and DNS name it has. */
-function endOf([kind, namespace, name, workloadKind, , service]: Profile, total?: Total): End {
+/** `total` is given for the peer, whose address and DNS name it has. One of the rest may have lost its name. */
+function endOf([kind, namespace, name, workloadKind, , service]: Profile, total?: Total, isRest = false): End {
   const qualified = namespace ? `${namespace}/${name}` : name;
   if (workloadKind && name)
     return end("workload", name, workloadKind, [["workload", qualified]], namespace || undefined);
@@ -75,6 +73,7 @@ function endOf([kind, namespace, name, workloadKind, , service]: Profile, total?
   if (kind === "external" && total?.dns) return end("outside", total.dns, "outside", [["fqdn", total.dns]]);
   if (address) return end("outside", address, kind === "external" ? "outside" : "not named", [["ip", address]]);
   if (kind !== "external") return end("host", "Unknown", "not named", [["kind", kind]]);
+  if (isRest && total?.direction !== "in") return end("outside", "Others", "outside", [["kind", kind]]);
   const scope = total?.peer_network?.startsWith("private") ? "Private network" : "Internet";
   const about = total?.direction === "in" || !total ? "clients" : "no DNS name";
   return end("outside", scope, about, [
@@ -83,11 +82,16 @@ function endOf([kind, namespace, name, workloadKind, , service]: Profile, total?
   ]);
 }
 
-export function linksOf(totals: Total[]): Link[] {
-  const links = totals.flatMap((total): Link[] => {
+/** What is in no link. */
+export function overflowOf({ totals, rest }: Links): Total | undefined {
+  return [...totals, ...rest].find((total) => total.overflow);
+}
+
+export function linksOf({ totals, rest }: Links): Link[] {
+  const links = [...totals, ...rest].flatMap((total, place): Link[] => {
     if (!total.profile || !total.peer_profile) return [];
     const [ours, theirs] = [JSON.parse(total.profile) as Profile, JSON.parse(total.peer_profile) as Profile];
-    const [owner, peer] = [endOf(ours), endOf(theirs, total)];
+    const [owner, peer] = [endOf(ours), endOf(theirs, total, place >= totals.length)];
     // Where nobody saw who began, both ends' records must still agree on a way.
     const isInbound =
       total.direction === "in" || (total.direction === "unknown" && peer.kind === owner.kind && peer.id < owner.id);

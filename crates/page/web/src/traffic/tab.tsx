@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
-import type { Totals } from "../answers";
+import type { Links, Totals } from "../answers";
 import type { TabProps } from "../app";
 import { idleMs, type Pair, useAnswer } from "../ask";
 import { count, number, size } from "../format";
@@ -12,7 +12,7 @@ import type { View } from "../view";
 import { Chart } from "./chart";
 import { Flows } from "./flows";
 import { fold } from "./fold";
-import { GRAPH_FIELDS, graphOf, type Link, linksOf, merged, throughServices, totalOf } from "./graph";
+import { graphOf, type Link, linksOf, merged, overflowOf, throughServices, totalOf } from "./graph";
 import { TrafficMap } from "./map";
 import { Busiest, Members } from "./side";
 import { minutesOfStep } from "./steps";
@@ -38,36 +38,21 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
   // A refresh that finds the same window asks again too, but not before it knows that.
   const settled = useMemo(() => round, [period.answer]);
   const asked = period.exactly && [...period.exactly, ...view.filters];
-  const by = (fields: string): Pair[] | undefined => asked && [...asked, ["group-by", fields]];
-  // One answer serves the map and the table, unless ports make too many groups, as a scan does.
-  const byPort = useAnswer<Totals>("totals", by(`${GRAPH_FIELDS},port,proto`), settled);
-  const left = byPort.answer?.totals.find((total) => total.overflow);
-  const afterPorts = useMemo(
-    () => ({ asked: byPort.to && [...byPort.to].filter(([key]) => key !== "group-by"), round: settled }),
-    [byPort.answer],
-  );
-  const coarse = useAnswer<Totals>(
-    "totals",
-    left && afterPorts.asked && [...afterPorts.asked, ["group-by", GRAPH_FIELDS]],
-    afterPorts.round,
-  );
-  const mapped = left ? coarse.answer : byPort.answer;
+  const mapped = useAnswer<Links>("links", asked, settled);
   const series = view.subject.length > 0 ? "workload" : "namespace";
   const timed = useAnswer<Totals>(
     "totals",
-    by(`time:${period.answer ? minutesOfStep(period.answer) : 1}m,${series}`),
+    asked && [...asked, ["group-by", `time:${period.answer ? minutesOfStep(period.answer) : 1}m,${series}`]],
     settled,
   );
-  const rows = useMemo(() => byPort.answer && linksOf(byPort.answer.totals), [byPort.answer]);
-  const links = useMemo(
-    () => merged((left ? linksOf(mapped?.totals ?? []) : (rows ?? [])).map((link) => ({ ...link, port: "" }))),
-    [mapped],
-  );
+  // Connections are asked for after the map, since a hub serves only four questions at once.
+  const afterMap = useMemo(() => ({ asked: mapped.to && [...mapped.to], round: settled }), [mapped.answer]);
+  const rows = useMemo(() => mapped.answer && linksOf(mapped.answer), [mapped.answer]);
+  const links = useMemo(() => merged((rows ?? []).map((link) => ({ ...link, port: "" }))), [rows]);
   const known = useMemo(() => namesIn(links), [links]);
 
-  const error = period.error ?? byPort.error ?? coarse.error;
-  const isWaiting = period.isWaiting || byPort.isWaiting || coarse.isWaiting;
-  const isEmpty = mapped?.totals.length === 0;
+  const [error, isWaiting] = [period.error ?? mapped.error, period.isWaiting || mapped.isWaiting];
+  const isEmpty = mapped.answer?.totals.length === 0;
   const timedSpan = { since: timed.to?.get("since") ?? "", until: timed.to?.get("until") ?? "" };
   const measures = (
     <Choice
@@ -100,12 +85,12 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
       <Panel
         title="Map"
         isWaiting={isWaiting}
-        head={mapped && !error && <Summary totals={mapped} links={links} />}
+        head={mapped.answer && !error && <Summary totals={mapped.answer} links={links} />}
       >
         <div class="stage">
           {error && <Failure error={error} retry={refresh} />}
           {isEmpty && !error && <Nothing view={view} period={period} />}
-          {mapped && !isEmpty && !error && <Stage links={links} view={view} />}
+          {mapped.answer && !isEmpty && !error && <Stage links={links} view={view} />}
         </div>
       </Panel>
       {!error && (
@@ -122,11 +107,11 @@ export function TrafficTab({ view, session, theme }: TabProps): JSX.Element {
               />
             )}
           </div>
-          <Gaps gaps={mapped?.gaps ?? []} />
+          <Gaps gaps={mapped.answer?.gaps ?? []} />
         </Panel>
       )}
       {!error && !isEmpty && (
-        <Flows view={view} links={rows} left={left} {...afterPorts} isBehind={isWaiting} retry={refresh} />
+        <Flows view={view} links={rows} answer={mapped.answer} {...afterMap} isBehind={isWaiting} retry={refresh} />
       )}
     </>
   );
@@ -149,10 +134,10 @@ function Stage({ links, view }: { links: Link[]; view: View }): JSX.Element {
   );
 }
 
-function Summary({ totals, links }: { totals: Totals; links: Link[] }): JSX.Element {
+function Summary({ totals, links }: { totals: Links; links: Link[] }): JSX.Element {
   const { bytes, connections, failed } = totalOf(links);
   const workloads = useMemo(() => graphOf(links).ends.filter((end) => end.kind === "workload").length, [links]);
-  const left = totals.totals.find((total) => total.overflow);
+  const left = overflowOf(totals);
   return (
     <p class="summary">
       <span>
