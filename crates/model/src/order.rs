@@ -151,12 +151,14 @@ impl fmt::Display for Order {
 /// Applies a query's order and limit to records, and holds no more of them than its limit.
 #[derive(Debug)]
 pub struct Ranking {
-    order: Option<(Order, fn(&Record) -> Value)>,
+    order: Option<(Order, ValueOf)>,
     limit: Option<usize>,
     passed: usize,
     /// The last in the order is on top.
     held: BinaryHeap<Ranked>,
 }
+
+type ValueOf = fn(&Record) -> Value;
 
 #[derive(Debug, PartialEq, Eq)]
 struct Ranked(Rank, Box<Record>);
