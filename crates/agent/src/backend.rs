@@ -21,7 +21,7 @@ use crate::cluster::ClusterSources;
 use crate::engine::Core;
 use crate::history::History;
 use crate::recorder::{RecorderState, TOO_SLOW, UNWRITTEN};
-use crate::rounds::{Rounds, Wish};
+use crate::rounds::{RoundKind, Rounds};
 
 pub(crate) struct Agent {
     pub node: Arc<str>,
@@ -58,7 +58,7 @@ impl Agent {
             return None;
         }
         let reason = self
-            .settle(question, scope, Wish::StoredRound)
+            .settle(question, scope, RoundKind::StoredRound)
             .await
             .map_or(Some(TOO_SLOW), |settled| settled.doubt)?;
         Some(Gap { from: now - UNWRITTEN, to: now, reason: reason.to_owned() })
@@ -69,7 +69,7 @@ impl Agent {
         if window.until + UNWRITTEN >= read_clock().timestamp() && self.recorder.is_recording() {
             // If the disk is too slow for that, the listing ends with a gap.
             let _ = Handle::current()
-                .block_on(async { timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await });
+                .block_on(async { timeout(UNWRITTEN, self.rounds.next(RoundKind::StoredRound)).await });
         }
     }
 
@@ -107,7 +107,7 @@ impl Agent {
     pub(crate) fn sources(&self) -> Vec<SourceStatus> {
         let core = self.core();
         let mut sources = vec![core.counter_status.clone(), core.translator.status(read_clock())];
-        sources.extend(core.beyond.statuses(&core.tracker, read_clock()));
+        sources.extend(core.other_nat.statuses(&core.tracker, read_clock()));
         sources.extend(self.directory.read().sources());
         sources.extend(core.translator.flowtables.status());
         sources.extend(self.cluster.statuses());
@@ -152,7 +152,7 @@ impl Backend for Agent {
     }
 
     async fn token(&self, token: String, scope: Scope) -> Result<Answer, Failure> {
-        let _ = timeout(UNWRITTEN, self.rounds.next(Wish::StoredRound)).await;
+        let _ = timeout(UNWRITTEN, self.rounds.next(RoundKind::StoredRound)).await;
         self.history.token(&token, scope).await
     }
 

@@ -14,10 +14,10 @@ use podwire_model::{Gap, SourceStatus, Unfinished};
 use tokio::sync::{broadcast, watch};
 
 use crate::Error;
-use crate::beyond::Beyond;
 use crate::counter::Counter;
+use crate::other_nat::OtherNat;
 use crate::recorder::{Recorder, Round};
-use crate::rounds::{Rounds, Running, Wish, Wishes};
+use crate::rounds::{Requests, RoundKind, Rounds, Running};
 use crate::translator::Translator;
 
 /// Traffic must be on disk within 3 s, and a forwarded connection takes up to four rounds.
@@ -37,14 +37,14 @@ const FOLLOW_BACKLOG: usize = 32;
 pub(crate) struct Core {
     pub tracker: Tracker,
     pub translator: Translator,
-    pub beyond: Beyond,
+    pub other_nat: OtherNat,
     pub counter_status: SourceStatus,
     pub recent_gaps: Vec<Gap>,
 }
 
 impl Core {
     pub(crate) fn new(tracker: Tracker, translator: Translator, counter_status: SourceStatus) -> Self {
-        Self { tracker, translator, beyond: Beyond::default(), counter_status, recent_gaps: Vec::new() }
+        Self { tracker, translator, other_nat: OtherNat::default(), counter_status, recent_gaps: Vec::new() }
     }
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Engine {
     directory: SharedDirectory,
     recorder: Recorder,
     followers: broadcast::Sender<Arc<Batch>>,
-    /// When the latest round that was wished for read the probe.
+    /// When the latest round that was asked for read the probe.
     progress: watch::Sender<Duration>,
     /// Changes after each round that has questions for the cluster.
     questions: watch::Sender<()>,
@@ -98,26 +98,26 @@ impl Engine {
         }
         self.round(None, false);
 
-        let wishes = Arc::new(Wishes::default());
+        let requests = Arc::new(Requests::default());
         let (finished, stored, followers) =
             (self.progress.subscribe(), self.recorder.stored(), self.followers.downgrade());
         let thread = thread::Builder::new().name("podwire-engine".into()).spawn({
-            let wishes = wishes.clone();
-            move || self.run(&wishes)
+            let requests = requests.clone();
+            move || self.run(&requests)
         })?;
         Ok(Running {
-            rounds: Rounds { wishes, thread: thread.thread().clone(), finished, stored, followers },
+            rounds: Rounds { requests, thread: thread.thread().clone(), finished, stored, followers },
             thread,
         })
     }
 
-    fn run(mut self, wishes: &Wishes) -> Result<(), Error> {
+    fn run(mut self, requests: &Requests) -> Result<(), Error> {
         limit_heap_slack();
         let (mut took, mut trimmed) = (Duration::ZERO, Instant::now());
-        while !wishes.stop.load(Ordering::Acquire) {
-            self.pause(wishes, took);
-            let (wish, began) = (wishes.next.lock().take(), Instant::now());
-            self.round(wish, false);
+        while !requests.stop.load(Ordering::Acquire) {
+            self.pause(requests, took);
+            let (kind, began) = (requests.next.lock().take(), Instant::now());
+            self.round(kind, false);
             if trimmed.elapsed() >= TRIM_INTERVAL {
                 trim_heap();
                 trimmed = Instant::now();
@@ -128,12 +128,12 @@ impl Engine {
         self.recorder.finish()
     }
 
-    fn pause(&mut self, wishes: &Wishes, last_round_took: Duration) {
+    fn pause(&mut self, requests: &Requests, last_round_took: Duration) {
         let began = Instant::now();
-        while !wishes.stop.load(Ordering::Acquire) {
+        while !requests.stop.load(Ordering::Acquire) {
             let usual = ROUND.saturating_sub(last_round_took).max(MIN_PAUSE);
             let wanted =
-                if wishes.next.lock().is_some() { last_round_took.clamp(MIN_PAUSE, usual) } else { usual };
+                if requests.next.lock().is_some() { last_round_took.clamp(MIN_PAUSE, usual) } else { usual };
             let Some(left) = wanted.checked_sub(began.elapsed()) else { return };
             thread::park_timeout(left.min(EVENT_INTERVAL));
             let Core { tracker, translator, .. } = &mut *self.core.lock();
@@ -143,7 +143,7 @@ impl Engine {
     }
 
     /// `podwire_flows` explains the order of the steps.
-    fn round(&mut self, wish: Option<Wish>, is_last: bool) {
+    fn round(&mut self, kind: Option<RoundKind>, is_last: bool) {
         let polled_at = read_clock();
         let keys = self.core.lock().tracker.due_for_polling(polled_at, is_last);
         // Questions get their turn between look-ups.
@@ -163,8 +163,8 @@ impl Engine {
         let residences = self.counter.residences(&wanted);
 
         let mut core = self.core.lock();
-        let Core { tracker, translator, beyond, counter_status, recent_gaps } = &mut *core;
-        (*counter_status, beyond.wire_problem) = (self.counter.status(), self.counter.wire_problem());
+        let Core { tracker, translator, other_nat, counter_status, recent_gaps } = &mut *core;
+        (*counter_status, other_nat.wire_problem) = (self.counter.status(), self.counter.wire_problem());
         if let Some(addresses) = &addresses {
             tracker.set_addresses(addresses.clone());
         }
@@ -177,14 +177,14 @@ impl Engine {
         self.counter.read_dns(tracker);
         translator.resync_if_behind(tracker, now);
         let unmatched = tracker.unmatched(&readout);
-        if !unmatched.is_empty() || wish.is_some() {
+        if !unmatched.is_empty() || kind.is_some() {
             translator.missed(tracker);
             translator.find(tracker, &unmatched);
         }
         let saw_every_packet = readout.saw_every_packet;
         tracker.on_readout(readout, &self.directory.read(), now);
         polled.into_iter().for_each(|(key, found)| tracker.on_polled(&key, found, polled_at));
-        beyond.consult(tracker, saw_every_packet, now);
+        other_nat.consult(tracker, saw_every_packet, now);
         self.counter.poll_unhooked(tracker, now);
         if let Some(residences) = residences {
             tracker.on_residences(&residences, &self.directory.read(), now);
@@ -194,9 +194,9 @@ impl Engine {
         }
 
         let still_open = self.recorder.has_room_again().then(|| tracker.retell());
-        let flush = match wish {
+        let flush = match kind {
             _ if is_last => Flush::LastRound,
-            Some(Wish::StoredRound) => Flush::Store,
+            Some(RoundKind::StoredRound) => Flush::Store,
             _ => Flush::None,
         };
         let report = tracker.report(&self.directory.read(), now, flush);
@@ -217,7 +217,7 @@ impl Engine {
             // It fails only when nobody follows.
             let _ = self.followers.send(Arc::new(Batch { intervals: report.intervals, gaps: report.gaps }));
         }
-        // Only a round that was wished for has read a conntrack file anew.
-        self.progress.send_if_modified(|read_at| wish.map(|_| *read_at = now.monotonic).is_some());
+        // Only a round that was asked for has read a conntrack file anew.
+        self.progress.send_if_modified(|read_at| kind.map(|_| *read_at = now.monotonic).is_some());
     }
 }

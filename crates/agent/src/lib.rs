@@ -12,7 +12,6 @@
 mod archive;
 mod attachments;
 mod backend;
-mod beyond;
 mod cluster;
 mod compaction;
 mod counter;
@@ -22,6 +21,7 @@ mod flowtables;
 mod history;
 mod ident;
 mod live;
+mod other_nat;
 mod recorder;
 mod rounds;
 mod start;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backend::Agent;
 use crate::engine::Core;
-use crate::rounds::Wish;
+use crate::rounds::RoundKind;
 
 /// Well under the 5 s after which the callers of such services give up.
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -72,16 +72,21 @@ impl Agent {
             let Core { tracker, translator, .. } = &mut *self.core();
             translator.find(tracker, &Tracker::exact_tuples(question));
         }
-        let settled = self.settle(question, scope, Wish::Round).await?;
+        let settled = self.settle(question, scope, RoundKind::Round).await?;
         Some(self.confirmed_answer(question, scope).unwrap_or_else(|| self.judge(question, scope, settled)))
     }
 
     /// Runs rounds until whatever fits the question has its record and its name, or time is up.
-    pub(crate) async fn settle(&self, question: &Question, scope: &Scope, wish: Wish) -> Option<Settled> {
+    pub(crate) async fn settle(
+        &self,
+        question: &Question,
+        scope: &Scope,
+        kind: RoundKind,
+    ) -> Option<Settled> {
         let deadline = Instant::now() + DEADLINE;
         let (mut latest, mut runtime_error, mut cluster_batch) =
             (None, None, Some(self.cluster.next_batch()));
-        while timeout_at(deadline, self.rounds.next(wish)).await == Ok(true) {
+        while timeout_at(deadline, self.rounds.next(kind)).await == Ok(true) {
             let (matches, lost_a_record, more_to_come) = {
                 let mut core = self.core();
                 let matches = open_matches(&mut core, question, scope);

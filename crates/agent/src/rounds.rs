@@ -14,23 +14,23 @@ use crate::Error;
 
 /// What a question needs of a round. Each includes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Wish {
+pub(crate) enum RoundKind {
     Round,
     /// One that holds nothing back from the store, and is on disk.
     StoredRound,
 }
 
 #[derive(Default)]
-pub(crate) struct Wishes {
-    pub next: Mutex<Option<Wish>>,
+pub(crate) struct Requests {
+    pub next: Mutex<Option<RoundKind>>,
     pub stop: AtomicBool,
 }
 
 #[derive(Clone)]
 pub(crate) struct Rounds {
-    pub wishes: Arc<Wishes>,
+    pub requests: Arc<Requests>,
     pub thread: Thread,
-    /// When the latest round that granted each wish read the probe.
+    /// When the latest round of each kind read the probe.
     pub finished: watch::Receiver<Duration>,
     pub stored: watch::Receiver<Duration>,
     pub followers: broadcast::WeakSender<Arc<Batch>>,
@@ -43,13 +43,13 @@ pub(crate) struct Running {
 
 impl Rounds {
     /// Waits for a round that begins after this call. Returns false if the engine has stopped.
-    pub(crate) async fn next(&self, wish: Wish) -> bool {
-        let mut progress = if wish == Wish::Round { &self.finished } else { &self.stored }.clone();
-        // The engine takes the wish before it reads its clock, so the round that has it begins after `asked`.
+    pub(crate) async fn next(&self, kind: RoundKind) -> bool {
+        let mut progress = if kind == RoundKind::Round { &self.finished } else { &self.stored }.clone();
+        // The engine takes the request before it reads its clock, so the round that has it begins after `asked`.
         let asked = read_clock().monotonic;
         {
-            let mut next = self.wishes.next.lock();
-            *next = (*next).max(Some(wish));
+            let mut next = self.requests.next.lock();
+            *next = (*next).max(Some(kind));
         }
         self.thread.unpark();
         progress.wait_for(|read_at| *read_at >= asked).await.is_ok()
@@ -69,7 +69,7 @@ impl Running {
 
     /// Runs a last round, and waits until it is on disk.
     pub(crate) fn stop(self) -> Result<(), Error> {
-        self.rounds.wishes.stop.store(true, Ordering::Release);
+        self.rounds.requests.stop.store(true, Ordering::Release);
         self.thread.thread().unpark();
         self.thread.join().unwrap_or(Err(Error::Crashed("engine")))
     }

@@ -13,7 +13,7 @@ use std::net::IpAddr;
 
 use podwire_model::Timestamp;
 
-use self::view::View;
+use self::view::RecordSql;
 use crate::native::{LAST_MILLIS, mapped};
 
 /// A statement whose values travel beside it. Each method returns what stands for its value.
@@ -105,7 +105,7 @@ impl Query {
 }
 
 /// Whether a record passes the filter, and may be seen.
-pub(crate) fn included(asked: &podwire_model::Query, view: &View, query: &mut Query) -> String {
+pub(crate) fn included(asked: &podwire_model::Query, view: &RecordSql, query: &mut Query) -> String {
     all([
         scope::shows(&asked.scope, &view.owner["namespace"], query),
         filter::matches(&asked.filter, view, query),

@@ -27,7 +27,7 @@ pub fn ask_directly(archive: Archive) -> Client {
     let (name, archive) = (archive.name(), Arc::new(archive));
     let timing = Timing { node_timeout: Duration::ZERO, recheck_interval: Duration::MAX };
     let hub = Hub {
-        cluster: Arc::new(Nowhere),
+        cluster: Arc::new(NoCluster),
         agents: Agents::default(),
         timing,
         started: now(),
@@ -37,7 +37,7 @@ pub fn ask_directly(archive: Archive) -> Client {
 }
 
 struct Direct {
-    hub: Hub<Nowhere>,
+    hub: Hub<NoCluster>,
     archive: Arc<Archive>,
     /// Of the latest totals. The API asks for the gaps again after those.
     doubt: Mutex<Option<Gap>>,
@@ -104,9 +104,9 @@ impl Backend for Direct {
 }
 
 /// Knows no names, no nodes and no users.
-pub(crate) struct Nowhere;
+pub(crate) struct NoCluster;
 
-impl User for Nowhere {
+impl User for NoCluster {
     fn name(&self) -> &str {
         ""
     }
@@ -116,7 +116,7 @@ impl User for Nowhere {
     }
 }
 
-impl Cluster for Nowhere {
+impl Cluster for NoCluster {
     type User = Self;
 
     fn look_up(&self, _: &str, _: &Lookups) -> Findings {

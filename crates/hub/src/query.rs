@@ -35,11 +35,11 @@ const NO_LINK: &str = "its agent has no link to this hub";
 const BEFORE_THE_HUB: &str = "the hub was not watching yet, so a node that left then is missing";
 
 /// An agent's answer, or why there is none.
-type Heard<T> = (Agent, Result<T, String>);
+type AgentAnswer<T> = (Agent, Result<T, String>);
 
-/// What all the rounds of one `whois` share.
-#[derive(Clone, Copy)]
-struct Asker<'a> {
+/// One `whois`, which may take several rounds of questions.
+struct Inquiry<'a, C> {
+    hub: &'a Hub<C>,
     scope: &'a Scope,
     deadline: Instant,
 }
@@ -51,7 +51,7 @@ impl<C: Cluster> Hub<C> {
         agents: Vec<Agent>,
         deadline: Instant,
         ask: impl Fn(Agent) -> F,
-    ) -> impl Stream<Item = Heard<T>> {
+    ) -> impl Stream<Item = AgentAnswer<T>> {
         let limit = self.timing.node_timeout;
         let one = move |agent: Agent| {
             let asked = ask(agent.clone());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use podwire_model::{Column, Counts, Merge, Window};
 
 use crate::server::Row;
-use crate::sql::view::View;
+use crate::sql::view::RecordSql;
 use crate::sql::{Query, included, scope};
 use crate::tables::{FLOWS, is_added, read_added};
 
@@ -32,7 +32,7 @@ impl Connections {
             "{} AND NOT (first AND final AND latest < {since} AND latest < earliest + INTERVAL 1 MINUTE)",
             Self::range(window, query)
         );
-        let wanted = included(asked, &View::stored(), query);
+        let wanted = included(asked, &RecordSql::stored(), query);
         // The latest names decide, but only a connection of which some row passes can pass. A filter is about what
         // the caller may see, which the rows are not yet.
         let may_pass = match visible.is_everything() {

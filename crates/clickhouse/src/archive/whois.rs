@@ -12,7 +12,7 @@ use super::Archive;
 use super::connections::{self, COUNTS, Connections, LOOK_BACK};
 use super::coverage::NodeCoverage;
 use super::decoder::Decoder;
-use crate::sql::view::{End, View};
+use crate::sql::view::{End, RecordSql};
 use crate::sql::{Query, all, any, scope};
 use crate::tables::{ADDRESSES, read_added};
 
@@ -262,8 +262,8 @@ impl Archive {
             "direction = 'out' AND peer_watched AND local_ip != {remote} AND NOT {} AND NOT {} AND {HAS_OWN_NETWORK}
              AND (owner_kind, owner_namespace, owner_name, owner_uid) = (peer_kind, peer_namespace, peer_name, peer_uid)",
             is_loopback("local_ip"),
-            is_loopback(&View::stored().true_remote().ip),
-            remote = View::stored().true_remote().ip,
+            is_loopback(&RecordSql::stored().true_remote().ip),
+            remote = RecordSql::stored().true_remote().ip,
         );
         query.text = format!(
             "SELECT DISTINCT node FROM {} WHERE (latest >= {since} OR NOT final) AND NOT ({borrows}) AND {concerns}
@@ -277,7 +277,7 @@ impl Archive {
 
 /// Conditions on a row, one of which holds for each that [`Question::fit`] accepts.
 fn conditions(question: &Question, claims: &[Claim], query: &mut Query) -> Vec<String> {
-    let view = View::stored();
+    let view = RecordSql::stored();
     let insides: BTreeSet<_> = claims.iter().filter_map(|claim| claim.tenure.inside).collect();
     let ours = question.address.map(|address| {
         let asked: Vec<_> =

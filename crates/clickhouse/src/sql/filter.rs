@@ -2,7 +2,7 @@
 
 use podwire_model::{Clause, Condition, Filter, Kind, LabelTest, Side, Test};
 
-use super::view::{End, HAS_PORTS, Party, View};
+use super::view::{End, HAS_PORTS, Party, RecordSql};
 use super::{Query, all, any, list};
 
 /// One end of a connection.
@@ -13,7 +13,7 @@ struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    fn both(view: &'a View) -> [Self; 2] {
+    fn both(view: &'a RecordSql) -> [Self; 2] {
         let theirs = vec![&view.remote, &view.backend, &view.origin];
         [
             Self { party: &view.owner, addresses: vec![&view.local, &view.outside], is_ours: true },
@@ -22,7 +22,7 @@ impl<'a> Place<'a> {
     }
 }
 
-pub(crate) fn matches(filter: &Filter, view: &View, query: &mut Query) -> String {
+pub(crate) fn matches(filter: &Filter, view: &RecordSql, query: &mut Query) -> String {
     let places = Place::both(view);
     let (naming, others): (Vec<_>, Vec<_>) =
         filter.clauses().iter().partition(|clause| clause.names_workload());
@@ -36,12 +36,12 @@ pub(crate) fn matches(filter: &Filter, view: &View, query: &mut Query) -> String
 }
 
 /// Whether the owner, and whether the peer, is the one whom the plain flags ask about.
-pub(crate) fn asks_about(filter: &Filter, view: &View, query: &mut Query) -> [String; 2] {
+pub(crate) fn asks_about(filter: &Filter, view: &RecordSql, query: &mut Query) -> [String; 2] {
     let clauses = || filter.clauses().iter().filter(|clause| clause.names_party());
     Place::both(view).map(|place| all(clauses().map(|clause| holds(clause, view, &place, query))))
 }
 
-fn holds(clause: &Clause, view: &View, place: &Place, query: &mut Query) -> String {
+fn holds(clause: &Clause, view: &RecordSql, place: &Place, query: &mut Query) -> String {
     let direction = &view.direction;
     let side = match (clause.subject().1, place.is_ours) {
         (Side::Either, _) => None,
@@ -53,7 +53,7 @@ fn holds(clause: &Clause, view: &View, place: &Place, query: &mut Query) -> Stri
     all(side.into_iter().chain([any(tests.chain(listed))]))
 }
 
-fn test(condition: &Condition, view: &View, place: &Place, query: &mut Query) -> String {
+fn test(condition: &Condition, view: &RecordSql, place: &Place, query: &mut Query) -> String {
     let (text, who) = (query.text_parameter(condition.value()), place.party);
     let mut is = |expression: &str, value: &str| format!("{expression} = {}", query.text_parameter(value));
     let at_any_address = |test: &dyn Fn(&End) -> String| {

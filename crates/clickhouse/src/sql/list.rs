@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use podwire_model::{Attribute, Clause, Condition, Kind, Test};
 
-use super::view::{End, HAS_PORTS, Party, View};
+use super::view::{End, HAS_PORTS, Party, RecordSql};
 use super::{Query, any};
 use crate::native::mapped;
 
@@ -14,7 +14,7 @@ const FEW: usize = 8;
 /// Whether the set holds for one end, and the conditions that it leaves out.
 pub(super) fn look_up<'a>(
     clause: &'a Clause,
-    view: &View,
+    view: &RecordSql,
     who: &Party,
     addresses: &[&End],
     query: &mut Query,

@@ -2,7 +2,7 @@
 
 use podwire_model::{Field, Outcome, Query, Ranking};
 
-use super::view::View;
+use super::view::RecordSql;
 
 /// `ORDER BY` and `LIMIT`, for joined connections.
 pub(crate) fn of_records(asked: &Query) -> String {
@@ -10,7 +10,7 @@ pub(crate) fn of_records(asked: &Query) -> String {
         let limit = asked.limit.map(|limit| format!(" LIMIT {limit}")).unwrap_or_default();
         return format!("ORDER BY NOT final, if(final, end, start), node, id{limit}");
     };
-    let stored = View::stored();
+    let stored = RecordSql::stored();
     let key = match order.key() {
         "bytes" => "tx_bytes + rx_bytes".to_owned(),
         "sent" => "tx_bytes".to_owned(),

@@ -4,7 +4,7 @@ use podwire_model::Scope;
 use podwire_model::export::{Field, Role};
 
 use super::Query;
-use super::view::View;
+use super::view::RecordSql;
 use crate::tables::{empty, party_fields};
 
 pub(crate) fn shows(scope: &Scope, namespace: &str, query: &mut Query) -> String {
@@ -28,7 +28,7 @@ pub(crate) fn redacted(connections: String, scope: &Scope, query: &mut Query) ->
     if scope.is_everything() {
         return connections;
     }
-    let stored = View::stored();
+    let stored = RecordSql::stored();
     let facts = format!(
         "NOT {} AS is_stranger,
          outcome = 'established' OR direction = 'in' OR peer_service != '' AND (peer_kind = 'service' OR {}) AS took_part,

@@ -2,7 +2,7 @@
 
 use podwire_model::{GroupBy, Grouping, Kind};
 
-use super::view::{Party, View, choose};
+use super::view::{Party, RecordSql, choose};
 use super::{Query, filter, included};
 
 /// A subquery over `connections`, with their counts: `sends`, `receives` and `connects` say which counts belong in the total,
@@ -18,7 +18,7 @@ pub(crate) fn shares(
     is_new: &str,
     query: &mut Query,
 ) -> String {
-    let (stored, by, scope) = (View::stored(), asked.group_by.as_ref(), &asked.scope);
+    let (stored, by, scope) = (RecordSql::stored(), asked.group_by.as_ref(), &asked.scope);
     let far_end = stored.far_end();
     let has_far_end = included(asked, &far_end.behind_the_service("reached_an_unknown_pod"), query);
     let has_near_end = included(asked, &far_end.far_end(), query);
@@ -61,7 +61,7 @@ pub(crate) fn shares(
     );
     // The hop only stands in for the target, which could not see who sent this.
     let peer = Party::choose("owner_node != ''", &stored.owner, &Party::of_kind(Kind::External));
-    let target = View {
+    let target = RecordSql {
         owner: far_end.owner.clone().set("node", "''"),
         peer,
         remote: stored.local.clone(),

@@ -12,7 +12,7 @@ pub(super) const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
 
 /// Its protocol and outcome are always the columns of those names.
 #[derive(Clone)]
-pub(crate) struct View {
+pub(crate) struct RecordSql {
     pub(crate) node: String,
     pub(crate) direction: String,
     pub(crate) dns: String,
@@ -46,7 +46,7 @@ pub(crate) fn choose(condition: &str, then: &str, otherwise: &str) -> String {
     }
 }
 
-impl View {
+impl RecordSql {
     /// The row itself.
     pub(crate) fn stored() -> Self {
         let [local, remote, outside, backend, origin] = ENDS.map(|name| End {

@@ -14,7 +14,7 @@ use podwire_model::{
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::verdict::Evidence;
-use super::{Asker, gap, named_gaps};
+use super::{Inquiry, gap, named_gaps};
 use crate::agents::Agent;
 use crate::{Cluster, Hub, now};
 
@@ -27,22 +27,21 @@ const ARCHIVE_TIME: Duration = Duration::from_secs(12);
 const MAX_ALIKE: usize = 16;
 const UNKNOWN_TO_IT: &str = "ClickHouse has nothing of it";
 
-impl<C: Cluster> Hub<C> {
+impl<C: Cluster> Inquiry<'_, C> {
     /// Asks about `only` one node, or about whichever had the address. Where ClickHouse has a gap, the
     /// node's agent is asked too. `None` if ClickHouse cannot have the answer.
     pub(super) async fn ask_archive(
         &self,
         question: Question,
         only: Option<&str>,
-        asker: Asker<'_>,
     ) -> Option<Result<Evidence, Failure>> {
-        let (archive, when) = self.archive.as_ref().zip(question.when)?;
+        let (archive, when) = self.hub.archive.as_ref().zip(question.when)?;
         let asked = timeout_at(
-            asker.deadline.min(Instant::now() + ARCHIVE_TIME),
-            archive.whois(&question, when, only, asker.scope),
+            self.deadline.min(Instant::now() + ARCHIVE_TIME),
+            archive.whois(&question, when, only, self.scope),
         );
         Some(match asked.await.unwrap_or_else(|_| Err(too_slow())) {
-            Ok(answers) => Ok(self.complete(answers, question, when, only, asker).await),
+            Ok(answers) => Ok(self.complete(answers, question, when, only).await),
             Err(failure) => Err(failure),
         })
     }
@@ -53,11 +52,10 @@ impl<C: Cluster> Hub<C> {
         question: Question,
         when: When,
         only: Option<&str>,
-        asker: Asker<'_>,
     ) -> Evidence {
         let (Answers { mut nodes, is_for_everyone, gaps }, window) = (answers, when.window());
-        let departures = self.departures(window);
-        let members = if is_for_everyone { self.members(window) } else { Vec::new() };
+        let departures = self.hub.departures(window);
+        let members = if is_for_everyone { self.hub.members(window) } else { Vec::new() };
         for (node, life) in members.into_iter().chain(only.map(|node| (node.to_owned(), window))) {
             let missing = || vec![Gap { from: life.since, to: life.until, reason: UNKNOWN_TO_IT.to_owned() }];
             nodes
@@ -77,9 +75,9 @@ impl<C: Cluster> Hub<C> {
             answer.gaps.iter().all(|gap| gap.is_passing_unseen() || gap.reason == Gap::NOT_HELD)
         };
         let unsure = nodes.iter().filter(|(_, answer)| !is_whole(answer));
-        let agents = unsure.filter_map(|(node, _)| self.agents.get(node)).collect();
-        let ask = |agent: Agent| async move { agent.within(asker.scope).client.whois(question).await };
-        let mut heard = self.ask_each(agents, asker.deadline, ask);
+        let agents = unsure.filter_map(|(node, _)| self.hub.agents.get(node)).collect();
+        let ask = |agent: Agent| async move { agent.within(self.scope).client.whois(question).await };
+        let mut heard = self.hub.ask_each(agents, self.deadline, ask);
         while let Some((agent, answer)) = heard.next().await {
             // An agent with a new disk, or a short retention, may know less.
             if let (Ok(answer), Some(archived)) = (answer, nodes.get_mut(&*agent.node))
@@ -88,11 +86,13 @@ impl<C: Cluster> Hub<C> {
                 *archived = answer;
             }
         }
-        let mut evidence = Evidence::new(&question, asker.scope, gaps);
+        let mut evidence = Evidence::new(&question, self.scope, gaps);
         nodes.into_iter().for_each(|(node, answer)| evidence.add(&node.into(), answer));
         evidence
     }
+}
 
+impl<C: Cluster> Hub<C> {
     /// ClickHouse and its coverage, unless the agents are the ones to ask.
     pub(crate) async fn archive_for(&self, asked: Window, scope: &Scope) -> Option<(&Archive, Coverage)> {
         let archive = self.archive.as_deref()?;

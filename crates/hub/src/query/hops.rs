@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use podwire_model::{Direction, Endpoint, Gap, Kind, Match, Question, Record, When};
 
-use super::Asker;
+use super::Inquiry;
 use super::verdict::Evidence;
-use crate::{Cluster, Hub};
+use crate::Cluster;
 
 /// Each costs a question. Further ones stay unjoined, and so make the answer ambiguous.
 pub(super) const MAX_JOINED: usize = 64;
@@ -33,15 +33,15 @@ struct Path {
     gaps: Vec<Gap>,
 }
 
-impl<C: Cluster> Hub<C> {
+impl<C: Cluster> Inquiry<'_, C> {
     /// Puts the record of its own end in the place of each forwarded match, which becomes a hop.
-    pub(super) async fn join_hops(&self, question: &Question, evidence: &mut Evidence, asker: Asker<'_>) {
+    pub(super) async fn join_hops(&self, question: &Question, evidence: &mut Evidence) {
         let public = evidence.public_address;
         let question = &question.behind(public.as_slice()).map_or(*question, |(inside, _)| inside);
         let leads_to_a_stranger = |Match { record, .. }: &Match| {
             let is_target =
                 record.direction == Direction::Forward && side_of(question, record) == Toward::Target;
-            !asker
+            !self
                 .scope
                 .shows(if is_target { &record.peer.identity } else { &record.owner.identity }, record.start)
         };
@@ -57,8 +57,8 @@ impl<C: Cluster> Hub<C> {
                 && (blind <= MAX_BLIND || next_node(record, side_of(question, record)).is_some())
         };
         let hops = evidence.ends.take(is_followed);
-        let entered = self.entry_hops(question, evidence, asker);
-        let followed = join_all(hops.into_iter().map(|hop| self.follow_hop(question, hop, asker)));
+        let entered = self.entry_hops(question, evidence);
+        let followed = join_all(hops.into_iter().map(|hop| self.follow_hop(question, hop)));
         let (entered, followed) = tokio::join!(entered, followed);
         evidence.hops.extend(entered);
         for mut found in followed {
@@ -68,7 +68,7 @@ impl<C: Cluster> Hub<C> {
         }
     }
 
-    async fn follow_hop(&self, question: &Question, first: Match, asker: Asker<'_>) -> Path {
+    async fn follow_hop(&self, question: &Question, first: Match) -> Path {
         // An end is no surer than the least sure step on the way to it.
         let Match { mut fit, record: mut hop } = first;
         let (toward, mut path) = (side_of(question, &hop), Path::default());
@@ -79,9 +79,9 @@ impl<C: Cluster> Hub<C> {
             };
             let next = about(question, &hop, ours, theirs);
             let mut found = match next_node(&hop, toward) {
-                Some(node) => self.ask_node(node, next, asker).await,
+                Some(node) => self.ask_node(node, next).await,
                 None if is_outside(&hop, toward) => break,
-                None => self.ask_all(next, asker).await,
+                None => self.ask_all(next).await,
             };
             let is_new = |it: &Match| path.hops.iter().chain([&hop]).all(|seen| seen.node != it.record.node);
             let (mut further, mut ends): (Vec<_>, Vec<_>) =
@@ -110,12 +110,12 @@ impl<C: Cluster> Hub<C> {
 
     /// The hops behind which masquerade hid the clients of `ends`. They add to an answer and never change
     /// its owner, so a node that cannot give one is no gap.
-    async fn entry_hops(&self, question: &Question, evidence: &Evidence, asker: Asker<'_>) -> Vec<Record> {
+    async fn entry_hops(&self, question: &Question, evidence: &Evidence) -> Vec<Record> {
         let is_hidden =
             |end: &&Record| end.direction == Direction::In && end.peer.identity.kind == Kind::Node;
         let find = async |end: &Record| {
             let node = end.peer.node.as_ref().filter(|node| **node != end.node)?;
-            let mut heard = self.ask_node(node, about(question, end, end.remote, end.seen_as()), asker).await;
+            let mut heard = self.ask_node(node, about(question, end, end.remote, end.seen_as())).await;
             let mut found =
                 heard.ends.take(|it| it.fit.is_sure() && it.record.direction == Direction::Forward);
             keep_nearest(&mut found, end);

@@ -13,13 +13,13 @@ use tokio::time::timeout;
 use super::*;
 use crate::Timing;
 use crate::agents::Agents;
-use crate::direct::Nowhere;
+use crate::direct::NoCluster;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn hub(archive: Option<Archive>) -> Hub<Nowhere> {
+fn hub(archive: Option<Archive>) -> Hub<NoCluster> {
     Hub {
-        cluster: Arc::new(Nowhere),
+        cluster: Arc::new(NoCluster),
         agents: Agents::default(),
         timing: Timing { node_timeout: Duration::from_secs(5), recheck_interval: HOUR },
         started: now(),
@@ -82,7 +82,7 @@ fn a_large_cluster_is_told_which_nodes_are_left_out_if_the_hub_has_seen_them_all
     assert_eq!(["n0", "n1", "gone"].map(|node| earlier.has(node)), [false, true, false]);
 }
 
-async fn hub_with_clickhouse() -> (Hub<Nowhere>, TcpListener) {
+async fn hub_with_clickhouse() -> (Hub<NoCluster>, TcpListener) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = HttpUrl::of_clickhouse(&format!("http://{}", listener.local_addr().unwrap())).unwrap();
     (hub(Some(Archive::new(Settings { url, password: Secret::None, ca: None }).unwrap())), listener)
@@ -108,11 +108,8 @@ async fn a_silent_clickhouse_is_given_up_after_12_s() {
     let (hub, clickhouse) = hub_with_clickhouse().await;
     let when = Some(When::new(now() - HOUR, When::DEFAULT_WITHIN));
     let question = Question { address: "192.0.2.11:40000".parse().ok(), when, ..Question::default() };
-    let evidence = unanswered(
-        &clickhouse,
-        hub.ask_archive(question, None, Asker { scope: &Scope::EVERYTHING, deadline: Instant::now() + HOUR }),
-    )
-    .await;
+    let inquiry = Inquiry { hub: &hub, scope: &Scope::EVERYTHING, deadline: Instant::now() + HOUR };
+    let evidence = unanswered(&clickhouse, inquiry.ask_archive(question, None)).await;
     assert_eq!(evidence.unwrap().err().unwrap().problem, "ClickHouse gave no answer in 12s");
 
     let (hub, clickhouse) = hub_with_clickhouse().await;

@@ -10,36 +10,35 @@ use podwire_model::{
 };
 
 use super::verdict::Evidence;
-use super::{Asker, NO_LINK, deadline, gap, in_time, named_gaps, present};
+use super::{Inquiry, NO_LINK, deadline, gap, in_time, named_gaps, present};
 use crate::agents::Agent;
 use crate::{Cluster, Hub, now};
 
 impl<C: Cluster> Hub<C> {
     pub(crate) async fn whois(&self, question: Question, scope: &Scope) -> Answer {
-        let asker = Asker { scope, deadline: deadline() };
+        let inquiry = Inquiry { hub: self, scope, deadline: deadline() };
         let agents = async {
-            match self.ask_holder(question, asker).await {
+            match inquiry.ask_holder(question).await {
                 Some(evidence) => evidence,
-                None => self.ask_every_agent(question, asker).await,
+                None => inquiry.ask_every_agent(question).await,
             }
         };
-        let mut evidence = self.archived_or(question, None, asker, agents).await;
-        self.join_hops(&question, &mut evidence, asker).await;
-        let held = question
-            .address
-            .map(|end| self.shown_holder(end.ip, window_of(&question).until.min(now()), scope));
+        let mut evidence = inquiry.archived_or(question, None, agents).await;
+        inquiry.join_hops(&question, &mut evidence).await;
+        let held =
+            question.address.map(|end| inquiry.shown_holder(end.ip, window_of(&question).until.min(now())));
         evidence.service = held.and_then(|found| found.peer.service_name());
         evidence.judge()
     }
 
     /// From ClickHouse alone, whose failure is then an error.
     pub(crate) async fn archived_whois(&self, question: Question) -> Option<Result<Answer, Failure>> {
-        let asker = Asker { scope: &Scope::EVERYTHING, deadline: deadline() };
-        let mut evidence = match self.ask_archive(question, None, asker).await? {
+        let inquiry = Inquiry { hub: self, scope: &Scope::EVERYTHING, deadline: deadline() };
+        let mut evidence = match inquiry.ask_archive(question, None).await? {
             Ok(evidence) => evidence,
             Err(failure) => return Some(Err(failure)),
         };
-        self.join_hops(&question, &mut evidence, asker).await;
+        inquiry.join_hops(&question, &mut evidence).await;
         Some(Ok(evidence.judge()))
     }
 
@@ -72,20 +71,29 @@ impl<C: Cluster> Hub<C> {
         Answer { namespaces: scope.clone(), ..answer }
     }
 
+    pub(super) fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
+        let end = FarEnd { proto: Proto::TCP, address: Endpoint::new(ip, None), backend: None };
+        let mut found =
+            self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], ..Lookups::default() });
+        found.far_ends.pop().unwrap_or_else(|| nobody(at))
+    }
+}
+
+impl<C: Cluster> Inquiry<'_, C> {
     /// `None` unless the address is one node's alone, so that no other node's gap matters.
-    async fn ask_holder(&self, question: Question, asker: Asker<'_>) -> Option<Evidence> {
+    async fn ask_holder(&self, question: Question) -> Option<Evidence> {
         let (ip, window) = (question.address?.ip, window_of(&question));
-        let then = self.shown_holder(ip, window.until.min(now()), asker.scope);
+        let then = self.shown_holder(ip, window.until.min(now()));
         let is_vouched = then.is_final && then.since <= window.since && then.peer.node.is_some();
         // Where the hub has not seen the whole of that time, the present holder is worth asking first.
         let Party { identity, node, .. } =
-            if is_vouched { then.peer } else { self.shown_holder(ip, now(), asker.scope).peer };
+            if is_vouched { then.peer } else { self.shown_holder(ip, now()).peer };
         let is_of_a_pod = node.is_some() && identity.kind != Kind::Node;
         if is_of_a_pod && !is_vouched && question.when.is_some() {
             return None;
         }
         let node = node.or_else(|| self.only_agent_at(ip).map(|agent| agent.node))?;
-        let evidence = self.ask_agent(&node, question, asker).await;
+        let evidence = self.ask_agent(&node, question).await;
         // A node's address can move before its Node says so, and only the agent knows when it had it.
         let is_enough = match evidence.holder {
             _ if is_of_a_pod && is_vouched => true,
@@ -97,32 +105,25 @@ impl<C: Cluster> Hub<C> {
         is_enough.then_some(evidence)
     }
 
-    pub(super) fn holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
-        let end = FarEnd { proto: Proto::TCP, address: Endpoint::new(ip, None), backend: None };
-        let mut found =
-            self.cluster.look_up("", &Lookups { far_ends: vec![(end, at)], ..Lookups::default() });
-        found.far_ends.pop().unwrap_or_else(|| nobody(at))
-    }
-
     /// To ask only the node of another's pod would show, by its gaps, which node that is.
-    fn shown_holder(&self, ip: IpAddr, at: Timestamp, scope: &Scope) -> Finding {
+    fn shown_holder(&self, ip: IpAddr, at: Timestamp) -> Finding {
         let is_shown = |Finding { peer, .. }: &Finding| {
-            peer.identity.kind == Kind::Node || scope.shows(&peer.identity, at)
+            peer.identity.kind == Kind::Node || self.scope.shows(&peer.identity, at)
         };
-        Some(self.holder(ip, at)).filter(is_shown).unwrap_or_else(|| nobody(at))
+        Some(self.hub.holder(ip, at)).filter(is_shown).unwrap_or_else(|| nobody(at))
     }
 
     fn only_agent_at(&self, ip: IpAddr) -> Option<Agent> {
-        let mut agents = self.agents.linked().into_iter().filter(|agent| agent.source == ip);
+        let mut agents = self.hub.agents.linked().into_iter().filter(|agent| agent.source == ip);
         agents.next().filter(|_| agents.next().is_none() && !ip.is_loopback())
     }
 
-    pub(super) async fn ask_node(&self, node: &str, question: Question, asker: Asker<'_>) -> Evidence {
-        self.archived_or(question, Some(node), asker, self.ask_agent(node, question, asker)).await
+    pub(super) async fn ask_node(&self, node: &str, question: Question) -> Evidence {
+        self.archived_or(question, Some(node), self.ask_agent(node, question)).await
     }
 
-    pub(super) async fn ask_all(&self, question: Question, asker: Asker<'_>) -> Evidence {
-        self.archived_or(question, None, asker, self.ask_every_agent(question, asker)).await
+    pub(super) async fn ask_all(&self, question: Question) -> Evidence {
+        self.archived_or(question, None, self.ask_every_agent(question)).await
     }
 
     /// If ClickHouse fails, that matters only where the `agents` leave a gap.
@@ -130,10 +131,9 @@ impl<C: Cluster> Hub<C> {
         &self,
         question: Question,
         only: Option<&str>,
-        asker: Asker<'_>,
         agents: impl Future<Output = Evidence>,
     ) -> Evidence {
-        let failure = match self.ask_archive(question, only, asker).await {
+        let failure = match self.ask_archive(question, only).await {
             Some(Ok(evidence)) => return evidence,
             Some(Err(failure)) => Some(failure),
             None => None,
@@ -147,14 +147,14 @@ impl<C: Cluster> Hub<C> {
         evidence
     }
 
-    async fn ask_agent(&self, node: &str, question: Question, asker: Asker<'_>) -> Evidence {
-        let mut evidence = Evidence::new(&question, asker.scope, Vec::new());
-        let answer = match self.agents.get(node) {
+    async fn ask_agent(&self, node: &str, question: Question) -> Evidence {
+        let mut evidence = Evidence::new(&question, self.scope, Vec::new());
+        let answer = match self.hub.agents.get(node) {
             Some(agent) => {
                 in_time(
-                    self.timing.node_timeout,
-                    asker.deadline,
-                    agent.within(asker.scope).client.whois(question),
+                    self.hub.timing.node_timeout,
+                    self.deadline,
+                    agent.within(self.scope).client.whois(question),
                 )
                 .await
             }
@@ -167,11 +167,11 @@ impl<C: Cluster> Hub<C> {
         evidence
     }
 
-    async fn ask_every_agent(&self, question: Question, asker: Asker<'_>) -> Evidence {
-        let (agents, window) = (self.agents.linked(), window_of(&question));
-        let mut evidence = Evidence::new(&question, asker.scope, self.absences(window, &agents));
-        let ask = |agent: Agent| async move { agent.within(asker.scope).client.whois(question).await };
-        let mut answers = self.ask_each(agents, asker.deadline, ask);
+    async fn ask_every_agent(&self, question: Question) -> Evidence {
+        let (agents, window) = (self.hub.agents.linked(), window_of(&question));
+        let mut evidence = Evidence::new(&question, self.scope, self.hub.absences(window, &agents));
+        let ask = |agent: Agent| async move { agent.within(self.scope).client.whois(question).await };
+        let mut answers = self.hub.ask_each(agents, self.deadline, ask);
         while let Some((agent, answer)) = answers.next().await {
             match answer {
                 Ok(answer) => evidence.add(&agent.node, answer),

@@ -21,6 +21,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use self::follow::{Paused, Subscription};
+use super::link::Link;
 use crate::access;
 use crate::{Cluster, Credential, Hub, Right, User};
 
@@ -94,7 +95,7 @@ impl<C: Cluster> Routes<C> {
         access::admit(&*self.hub.cluster, &credential, &node).await?;
         let (hub, source) = (self.hub.clone(), caller.source);
         self.spawn(async move {
-            let Err(cause) = hub.hold_link(upgrade, &node, source, credential).await;
+            let Err(cause) = Link::new(&hub, &node, credential).hold(upgrade, source).await;
             hub.agents.tidy(&node);
             tracing::info!(%node, %source, "a link ended: {cause}");
         });

@@ -32,7 +32,7 @@ impl History {
         let share =
             if share == 0.0 && covered.share() > 0.0 { "under 0.1".to_owned() } else { share.to_string() };
         output::note(&format!(
-            "window {}, of which {share}% has no gap",
+            "window {}: {share}% of this time was recorded",
             time::span(window.since, window.until)
         ));
         self.search.namespaces.iter().for_each(|names| output::note(&output::describe_scope(names)));

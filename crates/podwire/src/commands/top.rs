@@ -22,7 +22,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use self::feed::{Feed, Period};
 use self::terminal::Terminal;
-use self::view::{Action, View};
+use self::view::{Action, Navigation};
 use crate::args::{Cli, TopArgs};
 use crate::output::{Format, Screen};
 use crate::time;
@@ -44,7 +44,7 @@ pub(crate) async fn run(cli: &Cli, args: &TopArgs) -> anyhow::Result<u8> {
         until = client.end_of_copy(time::now()).await?.map(|end| end.to_string());
     }
     let period = is_past.then(|| Period { clock, since: args.since.clone(), until });
-    let mut view = View::new(args.by, args.sort, args.filters.0.clone());
+    let mut view = Navigation::new(args.by, args.sort, args.filters.0.clone());
     let mut feed = Feed::open(client, period, view.filter()).await?;
 
     let listen = |number| signal(SignalKind::from_raw(number));

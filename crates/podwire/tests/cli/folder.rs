@@ -74,7 +74,7 @@ fn the_bill_covers_all_of_history_and_says_how_much_of_it_was_recorded() {
     let folder = history();
     let prices = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/prices.example.toml");
     let ran = ask(&folder, &format!("cost -o json --until 2026-01-06T09:50:00Z --prices {prices}"));
-    assert!(ran.err.contains("09:10:00 to 09:50:00 UTC, of which 50% has no gap"), "{ran:?}");
+    assert!(ran.err.contains("09:10:00 to 09:50:00 UTC: 50% of this time was recorded"), "{ran:?}");
     let flows = ask(&folder, "flows -o json --since 2026-01-06 --group-by proto").json();
     let bytes =
         |rows: &[serde_json::Value]| rows.iter().map(|row| row["bytes"].as_u64().unwrap()).sum::<u64>();

@@ -13,7 +13,7 @@ use ratatui::widgets::{Paragraph, Wrap};
 use self::table::{Table, per_second, size};
 use super::feed::{Reading, State};
 use super::meter::Traffic;
-use super::view::{Tables, View};
+use super::view::{Navigation, Tables};
 use crate::args::{TopBy, TopSort};
 use crate::output::records::owner_name;
 use crate::output::{describe_scope, or_empty, text};
@@ -36,7 +36,7 @@ its clients have the new connections. An opened row counts both directions.
 [name] is a process, and a name with ? is not confirmed by the runtime.";
 
 pub(super) struct Scene<'a> {
-    pub(super) view: &'a View,
+    pub(super) view: &'a Navigation,
     pub(super) tables: Tables,
     pub(super) reading: &'a Reading,
     pub(super) source: SourceKind,

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::draw::Scene;
 use super::feed::{Reading, State};
 use super::meter::{MAX_CONNECTIONS, MAX_CONVERSATIONS, Meter};
-use super::view::{Action, View};
+use super::view::{Action, Navigation};
 use crate::args::{TopBy, TopSort};
 
 /// Its owner sent 1,000 bytes and got 20,000.
@@ -37,16 +37,16 @@ fn meter(records: impl IntoIterator<Item = Record>) -> Meter {
     meter
 }
 
-fn view() -> View {
-    View::new(TopBy::Workload, TopSort::Bytes, Filter::default())
+fn view() -> Navigation {
+    Navigation::new(TopBy::Workload, TopSort::Bytes, Filter::default())
 }
 
-fn rates(view: &mut View, meter: &Meter) -> Vec<String> {
+fn rates(view: &mut Navigation, meter: &Meter) -> Vec<String> {
     let rows = view.tables(meter).rows;
     rows.iter().map(|row| format!("{}: {:.0} {:.1}", row.name, row.rate.bytes(), row.rate.opened)).collect()
 }
 
-fn press(view: &mut View, keys: &str) -> Option<Action> {
+fn press(view: &mut Navigation, keys: &str) -> Option<Action> {
     let code = |key| if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) };
     keys.chars().map(|key| view.take(&Event::Key(code(key).into()))).reduce(|_, last| last)
 }
@@ -127,7 +127,7 @@ fn a_scan_is_named_in_full_and_pushes_nobody_out() {
 #[test]
 fn a_typed_condition_replaces_its_flag_and_a_bad_one_stays_to_be_corrected() {
     let flags = ["port=80", "proto=tcp"].map(|flag| flag.parse().unwrap()).to_vec();
-    let mut view = View::new(TopBy::Pod, TopSort::Bytes, flags.into());
+    let mut view = Navigation::new(TopBy::Pod, TopSort::Bytes, flags.into());
     assert_eq!(press(&mut view, "/Cart --port=443,8443\n"), Some(Action::Refilter));
     assert_eq!(json!(view.filter()), json!(["proto=tcp", "port=443", "port=8443"]));
     assert_eq!(view.level.words, ["cart"]);

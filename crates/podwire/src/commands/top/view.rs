@@ -19,7 +19,7 @@ pub(super) enum Action {
     Quit,
 }
 
-pub(super) struct View {
+pub(super) struct Navigation {
     pub(super) by: TopBy,
     pub(super) sort: TopSort,
     /// The levels above the one on the screen: a group, and then one of its partners.
@@ -51,7 +51,7 @@ pub(super) struct Tables {
     pub(super) preview: Option<Vec<Row>>,
 }
 
-impl View {
+impl Navigation {
     pub(super) fn new(by: TopBy, sort: TopSort, flags: Filter) -> Self {
         Self {
             by,

@@ -11,13 +11,13 @@ const NO_CURE: &str =
     "nothing is needed for right answers; for more exact ones, let netfilter do the node's NAT";
 
 #[derive(Default)]
-pub(crate) struct Beyond {
+pub(crate) struct OtherNat {
     cilium: CiliumNat,
     /// Why the wire is not being checked.
     pub wire_problem: Option<String>,
 }
 
-impl Beyond {
+impl OtherNat {
     pub(crate) fn consult(&mut self, tracker: &mut Tracker, saw_every_packet: bool, now: Clock) {
         self.cilium.refresh();
         if self.cilium.is_open() {
