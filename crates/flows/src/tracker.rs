@@ -192,7 +192,7 @@ impl Tracker {
 
     /// The entries whose counters it is time to look up: all of them, for the last round.
     pub fn due_for_polling(&mut self, now: Clock, is_last_round: bool) -> Vec<Key> {
-        let sends = self.unseen_sends.to_poll(&self.flows, &self.nat);
+        let sends = self.unseen_sends.due_for_polling(&self.flows, &self.nat);
         self.nat.due_for_polling(sends, now, is_last_round)
     }
 

@@ -60,7 +60,7 @@ impl UnseenSends {
         }
     }
 
-    pub(crate) fn to_poll(&mut self, flows: &FlowTable, nat: &NatTable) -> Vec<Key> {
+    pub(crate) fn due_for_polling(&mut self, flows: &FlowTable, nat: &NatTable) -> Vec<Key> {
         let Self { sockets, polled_until } = self;
         let due = sockets.keys().filter(|key| Some(**key) > *polled_until).take(POLLS_PER_ROUND);
         let due: Vec<_> = due.copied().collect();

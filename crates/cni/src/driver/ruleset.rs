@@ -82,7 +82,7 @@ fn shared_chains() -> Vec<Chain> {
     let (loopback4, loopback6) =
         (net([127, 0, 0, 0].into(), 8), net(std::net::Ipv6Addr::LOCALHOST.into(), 128));
     let from_bridge = |comment| Rule::new(comment).in_set(&[Field::InputName], BRIDGES);
-    let to_ports = || Rule::new("port maps").to_this_host().then(Verdict::Jump("ports"));
+    let to_ports = || Rule::new("port maps").for_this_host().then(Verdict::Jump("ports"));
     let marks = |comment, on| {
         let from_loopback = Rule::new(comment).within(Field::Source, loopback4);
         [from_bridge(comment), from_loopback].map(|rule| rule.set_mark_bits(MASQUERADE_MARK, on))

@@ -125,7 +125,7 @@ impl Rule {
         self.load(&[field]).bitwise(&bits.to_ne_bytes(), &[0; 4]).compare(false, &[0; 4])
     }
 
-    pub(crate) fn to_this_host(self) -> Self {
+    pub(crate) fn for_this_host(self) -> Self {
         self.is(Field::DestinationType, &RTN_LOCAL.to_ne_bytes())
     }
 
