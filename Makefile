@@ -77,9 +77,8 @@ bench-net: ## Measure attaching, beside cnitool
 	@PODWIRE_FULL=1 scripts/setup-engines.sh
 	cargo bench $(AS_ROOT) -p podwire --bench net -- $(ARGS)
 
-bench-history: ## Measure the store: bytes a connection, and queries (PODWIRE_FULL=1 for ten million)
-	@scripts/setup.sh build
-	cargo bench -p podwire-store --bench history -- $(ARGS)
+bench-history: release ## Measure the history beside DuckDB (PODWIRE_FULL=1 for ten million, PODWIRE_KEEP=DIR keeps it)
+	scripts/bench-history.sh "$(TARGET)/release/podwire" $(ARGS)
 
 bench-listing: ## Measure flows as CSV and JSON, and whois --file (PODWIRE_FULL=1 for ten million connections)
 	@scripts/setup.sh build lab

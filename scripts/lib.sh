@@ -65,6 +65,12 @@ from_pypi() {
   python3 -m pip install --quiet --disable-pip-version-check --upgrade --only-binary :all: --target "$@"
 }
 
+# The peer of `make bench-history`, and an outside reader of the history's files. The lab looks in the same place.
+duckdb=$tools/receivers/python
+need_duckdb() {
+  [ -e "$duckdb/duckdb" ] || from_pypi "$duckdb" duckdb
+}
+
 # from_conda FOLDER PACKAGE...: conda-forge's packages into a folder of their own. A failure leaves no folder.
 from_conda() {
   say "installing from conda-forge into $1: ${*:2}"

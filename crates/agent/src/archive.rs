@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use podwire_api::{Backend, Batch, Client, EachAnswer, Failure};
 use podwire_model::{Answer, Gap, Query, Question, Record, Scope, Status, Totals, Window};
-use podwire_store::KeepGoing;
+use podwire_store::{KeepGoing, Reader};
 use tokio::sync::broadcast;
 
 use crate::Error;
@@ -18,7 +18,7 @@ const ONLY_THE_PAST: &str =
 
 /// A client for the history in `dir`, which may be a copy, or a running agent's own. Needs a runtime.
 pub fn open_history(dir: &Path) -> Result<Client, Error> {
-    let history = History::new(dir, PublicAddresses::new(&[]));
+    let history = History::new(dir, Reader::new(dir), PublicAddresses::new(&[]));
     history.summary()?;
     Ok(Client::in_process(dir, Arc::new(Archive(history))))
 }

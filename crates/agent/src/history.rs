@@ -27,9 +27,9 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn new(folder: &Path, public: PublicAddresses) -> Self {
+    pub(crate) fn new(folder: &Path, reader: Reader, public: PublicAddresses) -> Self {
         let turns = Arc::new(Semaphore::new(MAX_SEARCHES));
-        Self { folder: folder.to_owned(), reader: Reader::new(folder), public, turns }
+        Self { folder: folder.to_owned(), reader, public, turns }
     }
 
     pub(crate) fn public_addresses(&self) -> Vec<PublicAddress> {
@@ -137,7 +137,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_search_too_many_waits_until_another_ends() {
-        let history = Arc::new(History::new(Path::new("/nonexistent"), PublicAddresses::new(&[])));
+        let history = Arc::new(History::new(
+            Path::new("/nonexistent"),
+            Reader::new("/nonexistent"),
+            PublicAddresses::new(&[]),
+        ));
         let (begin, mut begun) = mpsc::channel::<()>(5);
         let mut holds = Vec::new();
         for _ in 0..5 {

@@ -86,7 +86,10 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     core.lock().tracker.ask_again(&writer.take_unconfirmed(), started);
     // Before the compactor, which must know where the exporters are.
     let (exporters, metrics) = exports::start(&config.exports, &config.data_dir, &node, &mut writer)?;
-    let compaction = Compaction::spawn(writer.compactor())?;
+    [podwire_ident::KEY_FILE, podwire_clickhouse::HISTORY_FILE]
+        .into_iter()
+        .for_each(|name| writer.preserve(name));
+    let (compaction, reader) = (Compaction::spawn(writer.compactor())?, writer.reader());
     let recorder = Recorder::spawn(writer, config.data_dir.clone(), public.clone())?;
     let recorder_state = recorder.state();
     let engine = Engine::new(core.clone(), counter, addresses, directory.clone(), recorder);
@@ -100,7 +103,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         rounds: engine.rounds.clone(),
         directory,
         cluster,
-        history: History::new(&config.data_dir, public.clone()),
+        history: History::new(&config.data_dir, reader, public.clone()),
         recorder: recorder_state,
         ident: ident.as_ref().map(podwire_ident::Server::status),
         exports: exporters.statuses(),

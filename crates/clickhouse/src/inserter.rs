@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use podwire_export::{Delivery, Failure, Refusal, Sink, Traffic, charged_traffic, now};
 use podwire_model::{Identity, Timestamp, Window};
-use podwire_store::{Compacted, Sealed};
+use podwire_store::{Compacted, Sealed, checked_line};
 use siphasher::sip::SipHasher13;
 
 use self::known::Known;
@@ -38,7 +38,7 @@ use crate::{Settings, native};
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The server gives up on a query before the agent does.
 const QUERY_TIME: Setting = ("max_execution_time", "50");
-const HISTORY_FILE: &str = "history.id";
+pub const HISTORY_FILE: &str = "history.id";
 
 /// A row's `seq` and `id`.
 type Key = (u64, u64);
@@ -432,12 +432,18 @@ fn history_id(folder: &Path) -> Result<u64, Failure> {
     let kept = || {
         let text = fs::read(&path)
             .or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(Vec::new()) } else { Err(cause) })?;
-        if let Ok(id) = u64::from_str_radix(String::from_utf8_lossy(&text).trim(), 16) {
+        let text = String::from_utf8_lossy(&text);
+        // The first release wrote no checksum.
+        if let Ok(id) = u64::from_str_radix(checked_line::read(&text).unwrap_or(text.trim()), 16) {
             return Ok(id);
+        } else if !text.is_empty() {
+            tracing::warn!("{} is damaged, so ClickHouse takes this for a new history", path.display());
         }
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
         let id = fastrand::u64(..);
-        writeln!(file, "{id:016x}").and_then(|()| file.sync_all()).map(|()| id)
+        writeln!(file, "{}", checked_line::write(&format!("{id:016x}")))
+            .and_then(|()| file.sync_all())
+            .map(|()| id)
     };
     kept().map_err(|cause| {
         Failure::new(format!("cannot keep {}: {cause}", path.display()), "check the disk under --data-dir")

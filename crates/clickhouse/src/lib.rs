@@ -21,7 +21,7 @@ pub use podwire_export::Failure;
 use podwire_export::{HttpUrl, Secret};
 
 pub use crate::archive::{Answers, Archive, Listing, NodeCoverage, Survey};
-pub use crate::inserter::Inserter;
+pub use crate::inserter::{HISTORY_FILE, Inserter};
 pub use crate::schema::schema;
 
 /// The way to a database.

@@ -1,14 +1,15 @@
 //! An exporter's place in the history, on disk.
 //!
-//! The file is one line of fixed length, and then the exporter's URL for people to read. The line is
+//! The file is one line of fixed length with its checksum, and then the exporter's URL for people to read. The line is
 //! overwritten in place, which needs no free space.
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use podwire_model::Timestamp;
+use podwire_store::checked_line;
 use siphasher::sip::SipHasher13;
 
 use crate::Failure;
@@ -36,13 +37,13 @@ impl Cursor {
     /// With its place, if it has one.
     pub(crate) fn open(folder: &Path, name: &str) -> Result<(Self, Option<Place>), Failure> {
         let path = folder.join(format!("export-{:016x}.cursor", SipHasher13::new().hash(name.as_bytes())));
-        let file =
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
-        let file = file.map_err(|cause| failure(&path, &cause))?;
+        let file = open(&path)?;
         let mut line = [0; LINE_BYTES];
         let length = file.read_at(&mut line, 0).map_err(|cause| failure(&path, &cause))?;
         let line = String::from_utf8_lossy(&line[..length]);
-        let numbers: Vec<u64> = line.split_whitespace().map_while(|word| word.parse().ok()).collect();
+        // The first release wrote no checksum.
+        let words = checked_line::read(&line).unwrap_or(&line).split_whitespace();
+        let numbers: Vec<u64> = words.map(str::parse).collect::<Result<_, _>>().unwrap_or_default();
         let place = match numbers[..] {
             [] if length == 0 => None,
             [format, delivered, attempted, time] if format == u64::from(FORMAT) => {
@@ -63,8 +64,14 @@ impl Cursor {
     }
 
     /// Outlives a kill. Only after [`sync`](Self::sync) does it outlive a power cut.
-    pub(crate) fn save(&self, Place { delivered, attempted, current_at }: Place) -> Result<(), Failure> {
-        let line = format!("{FORMAT} {delivered} {attempted} {}", current_at.millis());
+    pub(crate) fn save(&mut self, Place { delivered, attempted, current_at }: Place) -> Result<(), Failure> {
+        // The folder may have been emptied. Until the agent has made it again, the place is kept in memory.
+        if self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+            && let Ok(file) = open(&self.path)
+        {
+            self.file = file;
+        }
+        let line = checked_line::write(&format!("{FORMAT} {delivered} {attempted} {}", current_at.millis()));
         let text = format!("{line:0$}\n{1}\n", LINE_BYTES - 1, self.name);
         self.file.write_all_at(text.as_bytes(), 0).map_err(|cause| failure(&self.path, &cause))
     }
@@ -72,6 +79,11 @@ impl Cursor {
     pub(crate) fn sync(&self) -> Result<(), Failure> {
         self.file.sync_data().map_err(|cause| failure(&self.path, &cause))
     }
+}
+
+fn open(path: &Path) -> Result<File, Failure> {
+    let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
+    file.map_err(|cause| failure(path, &cause))
 }
 
 fn failure(path: &Path, cause: &io::Error) -> Failure {
@@ -102,5 +114,25 @@ mod tests {
         assert_eq!(open(), Ok(Some(Place::default())));
         fs::write(&path, "2 1 1 1").unwrap();
         assert!(open().unwrap_err().fix.contains("upgrade"));
+    }
+
+    #[test]
+    fn it_is_made_again_once_deleted_and_no_flipped_bit_moves_it_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Cursor::open(folder.path(), "ipfix://collector:4739").unwrap();
+        let place =
+            Place { delivered: 1 << 32, attempted: 1 << 33, current_at: Timestamp::from_millis(1 << 40) };
+        let (mut cursor, _) = open();
+        fs::remove_file(&cursor.path).unwrap();
+        cursor.save(place).unwrap();
+        assert_eq!(open().1, Some(place));
+
+        let whole = fs::read(&cursor.path).unwrap();
+        for bit in 0..8 * LINE_BYTES {
+            let mut bytes = whole.clone();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            fs::write(&cursor.path, bytes).unwrap();
+            assert!([Some(place), Some(Place::default())].contains(&open().1), "bit {bit}");
+        }
     }
 }

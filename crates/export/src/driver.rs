@@ -110,7 +110,7 @@ impl<S: Sink> Driver<S> {
         if let (Some(silence), None, Some(_)) = (self.sink.wants_idle(), &idle, portion.complete_until) {
             *idle = Some(self.tail.idle(read_at - silence, read_at)?);
         }
-        if let Some(cursor) = self.cursor.as_ref().filter(|_| !portion.rows.is_empty()) {
+        if let Some(cursor) = self.cursor.as_mut().filter(|_| !portion.rows.is_empty()) {
             self.tail.sync(portion)?;
             cursor.save(Place { attempted: portion.through, ..self.place })?;
             cursor.sync()?;
@@ -134,14 +134,14 @@ impl<S: Sink> Driver<S> {
         let has_moved = (before.delivered, before.attempted) != (portion.through, portion.through);
         let has_more = was_in_hand || (portion.complete_until.is_none() && has_moved);
         *in_hand = None;
-        self.cursor.iter().try_for_each(|cursor| cursor.save(self.place))?;
+        self.cursor.iter_mut().try_for_each(|cursor| cursor.save(self.place))?;
         Ok(if has_more { Step::HasMore } else { Step::CaughtUp })
     }
 
     fn rewind(&mut self, seq: u64, current_at: Timestamp) -> Result<(), Failure> {
         self.tail.rewind(seq, current_at);
         self.place = Place { delivered: self.tail.place(), attempted: self.tail.place(), current_at };
-        self.cursor.iter().try_for_each(|cursor| cursor.save(self.place).and_then(|()| cursor.sync()))
+        self.cursor.iter_mut().try_for_each(|cursor| cursor.save(self.place).and_then(|()| cursor.sync()))
     }
 
     fn read(&mut self) -> Result<Delivery, Failure> {

@@ -44,7 +44,7 @@ impl Exporters {
 
     /// `name` finds its cursor again in the next run.
     pub fn spawn<S: Sink>(&mut self, name: &str, sink: S, writer: &Writer) -> Result<(), Failure> {
-        let (cursor, saved) = Cursor::open(&self.folder, name)?;
+        let (mut cursor, saved) = Cursor::open(&self.folder, name)?;
         let tail = writer.tail(match saved {
             Some(place) => Start::After { seq: place.delivered, time: place.current_at },
             None if S::BACKFILLS => Start::Oldest,

@@ -31,7 +31,7 @@ pub use rule::Rule;
 pub use server::Server;
 pub use status::StatusHandle;
 pub use template::Template;
-pub use token::Tokens;
+pub use token::{KEY_FILE, Tokens};
 
 /// Knows whose each connection is.
 pub trait Owners: Send + Sync + 'static {

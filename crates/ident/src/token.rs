@@ -11,7 +11,8 @@ use siphasher::sip::SipHasher24;
 
 use crate::Error;
 
-const KEY_FILE: &str = "ident.key";
+/// Its name in the data folder.
+pub const KEY_FILE: &str = "ident.key";
 /// The most that every known client keeps.
 const LENGTH: usize = 10;
 const LETTERS: u64 = 26;

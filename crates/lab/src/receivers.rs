@@ -1,6 +1,6 @@
 //! Real receivers for the exporters, as `scripts/setup-receivers.sh` unpacked them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::requirements::require;
@@ -13,7 +13,7 @@ pub struct Receivers {
 }
 
 impl Receivers {
-    /// Of `prometheus`, `promtool`, `nfcapd`, `nfdump`, `rotel-agent`, `chdb` and `clickhouse-server`.
+    /// Of `prometheus`, `promtool`, `nfcapd`, `nfdump`, `rotel-agent`, `chdb`, `duckdb` and `clickhouse-server`.
     /// Returns `None`, having reported a [`skip`](crate::skip), if one of `programs` is missing.
     #[track_caller]
     pub fn find(programs: &[&str]) -> Option<Self> {
@@ -44,6 +44,18 @@ impl Receivers {
         let path = self.path(program).ok_or("it was not unpacked").must(format_args!("find {program}"));
         let pipe = ["sh", "-c", r#"printf %s "$0" | "$@""#, input];
         Process::spawn(program, self.command(None).args(pipe).arg(path).args(args)).finish()
+    }
+
+    /// Runs SQL in DuckDB, in `folder`. Returns the last statement's rows, as JSON.
+    #[track_caller]
+    pub fn duckdb(&self, folder: &Path, sql: &str) -> String {
+        let script =
+            "import duckdb, json, sys; print(json.dumps(duckdb.sql(sys.argv[1]).fetchall(), default=str))";
+        let mut command = self.command(None);
+        command.current_dir(folder).arg(format!("PYTHONPATH={}", self.root.join("python").display()));
+        let output = Process::spawn("DuckDB", command.args(["python3", "-S", "-c", script, sql])).finish();
+        assert!(output.status.success(), "{sql}: {output:?}");
+        output.stdout
     }
 
     /// ClickHouse's engine behind an HTTP front, with its data in `folder`. `settings` are the front's:

@@ -13,7 +13,7 @@ pub use self::field::{Cell, Field};
 pub use self::party::{PartyField, Role};
 use self::value::{Slot, count, ip, port};
 pub use self::value::{Type, Value};
-use crate::{Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp};
+use crate::{Counts, Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp};
 
 /// What a column holds once two rows of one connection have become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,12 @@ macro_rules! columns {
                 match self { $(Self::$variant => get!($lens, record, $($path).+),)+ }
             }
 
+            /// Its part of the counts, if it [adds up](Merge::Sum).
+            #[inline]
+            pub fn count(self, counts: &mut Counts) -> Option<&mut u64> {
+                match self { $(Self::$variant => part!($lens, counts, $($path).+),)+ }
+            }
+
             /// `None` if the column cannot hold `value`. An address is set before its port.
             #[inline]
             pub fn set(self, record: &mut Record, value: &Value<'_>) -> Option<()> {
@@ -78,6 +84,15 @@ macro_rules! set {
     (field, $record:ident, $($path:ident).+, $value:ident) => { $record.$($path).+.set($value) };
     (count, $record:ident, $name:ident, $value:ident) => { count(&mut $record.counts, |counts| &mut counts.$name, $value) };
     ($part:ident, $record:ident, $end:ident, $value:ident) => { $part::set(&mut $record.$end, $value) };
+}
+
+macro_rules! part {
+    (count, $counts:ident, $name:ident) => {
+        Some(&mut $counts.$name)
+    };
+    ($lens:ident, $counts:ident, $($path:ident).+) => {
+        None
+    };
 }
 
 columns! {
@@ -113,6 +128,11 @@ columns! {
     OutsideUnknown "outside_unknown" Flag    Latest Low  field(outside_unknown);
     BackendUnknown "backend_unknown" Flag    Latest Low  field(backend_unknown);
     Tunnel         "tunnel"          Flag    Latest Low  field(tunnel);
+}
+
+impl Column {
+    /// The addresses that a record may lack. Which of them it has says what NAT did.
+    pub const OPTIONAL_ENDS: [Self; 3] = [Self::OutsideIp, Self::BackendIp, Self::OriginIp];
 }
 
 impl Record {

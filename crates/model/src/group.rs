@@ -169,7 +169,12 @@ impl Totals {
     /// Adds `counts` in the step in which they `moved`. One row of each connection `is_whole`, and adds the
     /// connection in the step of its start.
     pub fn add(&mut self, counted: &Counted, counts: Counts, moved: Timestamp, is_whole: bool) {
-        let (like, sum) = (&*counted.like, counted.share.of(counts, is_whole.into()));
+        self.add_many(counted, counts, moved, is_whole.into());
+    }
+
+    /// The same for several connections that are alike.
+    pub fn add_many(&mut self, counted: &Counted, counts: Counts, moved: Timestamp, connections: u64) {
+        let (like, sum) = (&*counted.like, counted.share.of(counts, connections));
         if let Some(sighting) = &counted.unplaced {
             self.unplaced.note(sighting, like.start, counts.rx_bytes > 0);
         }

@@ -44,7 +44,7 @@ pub use net::{Endpoint, Proto, Tuple};
 pub use order::{Order, Ranking};
 pub use owner::{Identity, Kind, NamedPort, Party};
 pub use profile::{PASSING_LABELS, PeerNetwork, Profile};
-pub use query::{Query, QueryError};
+pub use query::{Query, QueryError, Term};
 pub use range::{NamedRange, Ranges};
 pub use reach::{Holders, Reach, Sighting, Unplaced};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};

@@ -1,9 +1,12 @@
 //! A question about the history. It is the same for a command, the page, a hub and an agent.
 
+mod classes;
+
 use std::borrow::Cow;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+pub use self::classes::Term;
 use crate::filter::MAX_ALIKE;
 use crate::share::share;
 use crate::{

@@ -1,100 +1,82 @@
 //! What readers remember of each slice, so that a query opens only those that it needs.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use podwire_model::Gap;
 
+use crate::connection::Span;
 use crate::error::Error;
-use crate::folder::{Folder, Stamp};
-use crate::schema::Meta;
-use crate::view::View;
-use crate::{gaps, snapshot};
+use crate::folder::{Folder, Stamp, private_file};
+use crate::gaps;
+use crate::metadata::Metadata;
+use crate::slice::{LogFile, Slice};
 
-pub(crate) struct Card {
-    pub(crate) number: u32,
-    pub(crate) meta: Meta,
-    pub(crate) gaps: Vec<Gap>,
-    /// The times of rows that have been evicted.
-    pub(crate) evictions: Vec<Gap>,
-    /// Rows, here or in the slice before, that are no longer final. Packing applies them.
-    pub(crate) superseded: HashSet<i64>,
-}
-
-impl Card {
-    pub(crate) fn of(view: &mut View) -> Result<Self, Error> {
-        let (number, meta, is_packed) = (view.number, view.meta, view.is_packed());
-        let evictions = if is_packed { view.evictions()?.into_values().collect() } else { Vec::new() };
-        view.read(|db, _| {
-            let superseded = if is_packed { HashSet::new() } else { snapshot::superseded(db)? };
-            Ok(Self { number, meta, gaps: gaps::load(db)?, evictions, superseded })
-        })
-    }
-}
+/// The newest slice's, and the one before it while that waits to be packed.
+const LOGS_KEPT: usize = 2;
 
 pub(crate) struct Catalog {
     pub(crate) folder: Folder,
     memory: Mutex<Memory>,
+    logs: Mutex<BTreeMap<u32, LogFile>>,
 }
 
 #[derive(Default)]
 struct Memory {
-    cards: BTreeMap<u32, (Stamp, Arc<Card>)>,
+    metadata: BTreeMap<u32, (Stamp, Arc<Metadata>)>,
     /// For a copied folder, in which nothing is set aside.
-    damaged: BTreeSet<u32>,
+    unreadable: BTreeSet<u32>,
+    /// The times of the damaged row groups that queries have met, by slice.
+    damage: BTreeMap<u32, Vec<Gap>>,
 }
 
 impl Catalog {
     pub(crate) fn new(folder: Folder) -> Self {
-        Self { folder, memory: Mutex::default() }
+        Self { folder, memory: Mutex::default(), logs: Mutex::default() }
     }
 
     /// All slices, oldest first, and at least one.
     pub(crate) fn numbers(&self) -> Result<Vec<u32>, Error> {
         self.folder.check_format()?;
-        let numbers = if self.folder.0.exists() { self.folder.numbers()? } else { Vec::new() };
+        let numbers = self.folder.numbers()?;
         let oldest = *numbers.first().ok_or_else(|| Error::NoHistory { dir: self.folder.0.clone() })?;
-        let mut memory = self.memory();
-        memory.damaged.retain(|number| *number >= oldest);
-        memory.cards.retain(|number, _| *number >= oldest);
+        let mut memory = self.memory.lock();
+        memory.unreadable.retain(|number| *number >= oldest);
+        memory.metadata.retain(|number, _| *number >= oldest);
+        memory.damage.retain(|number, _| *number >= oldest);
         Ok(numbers)
     }
 
-    /// The card of a slice that is no longer written.
-    pub(crate) fn card(&self, number: u32) -> Result<Option<Arc<Card>>, Error> {
-        // Taken first, so that a card is never older than its stamp.
+    /// That of a slice that is no longer written.
+    pub(crate) fn metadata(&self, number: u32) -> Result<Option<Arc<Metadata>>, Error> {
+        // Taken first, so that what is read is never older than its stamp.
         let stamp = self.folder.stamp(number);
-        if let Some((_, card)) = self.memory().cards.get(&number).filter(|known| Some(known.0) == stamp) {
-            return Ok(Some(card.clone()));
+        if let Some((_, known)) =
+            self.memory.lock().metadata.get(&number).filter(|known| Some(known.0) == stamp)
+        {
+            return Ok(Some(known.clone()));
         }
-        let Some(mut view) = self.open(number)? else { return Ok(None) };
-        let card = self.unless_damaged(number, Card::of(&mut view))?.map(Arc::new);
-        self.memory().cards.extend(stamp.zip(card.clone()).map(|known| (number, known)));
-        Ok(card)
+        let metadata = self.open(number)?.map(|slice| slice.metadata);
+        let mut memory = self.memory.lock();
+        if let Some(known) = stamp.zip(metadata.clone())
+            && memory.metadata.insert(number, known).is_some()
+        {
+            // It has been rewritten with the gap, or put back from a copy.
+            memory.damage.remove(&number);
+        }
+        Ok(metadata)
     }
 
-    /// `None` if the slice is gone or damaged.
-    pub(crate) fn open(&self, number: u32) -> Result<Option<View>, Error> {
-        if self.memory().damaged.contains(&number) {
+    /// `None` if the slice is gone, or cannot be opened.
+    pub(crate) fn open(&self, number: u32) -> Result<Option<Slice>, Error> {
+        if self.memory.lock().unreadable.contains(&number) {
             return Ok(None);
         }
-        Ok(self.unless_damaged(number, View::open(&self.folder, number))?.flatten())
-    }
-
-    pub(crate) fn is_damaged(&self, number: u32) -> bool {
-        self.memory().damaged.contains(&number) || self.folder.is_set_aside(number)
-    }
-
-    /// Turns damage into `None`. A folder that an agent is recording in has the slice set aside.
-    pub(crate) fn unless_damaged<T>(
-        &self,
-        number: u32,
-        result: Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
-        let Err(error @ Error::Damaged { .. }) = result else { return result.map(Some) };
-        self.memory().cards.remove(&number);
-        if self.memory().damaged.insert(number) {
-            tracing::warn!(%error, "part of the history cannot be read, and shows as a gap");
+        let opened = self.open_any_form(number);
+        let Err(error @ Error::Damaged { .. }) = opened else { return opened };
+        if self.memory.lock().unreadable.insert(number) {
+            warn(&error);
         }
         if self.folder.has_writer()
             && let Err(error) = self.folder.set_aside(number)
@@ -104,7 +86,71 @@ impl Catalog {
         Ok(None)
     }
 
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn is_unreadable(&self, number: u32) -> bool {
+        self.memory.lock().unreadable.contains(&number) || self.folder.is_set_aside(number)
     }
+
+    /// Turns damage to a part of a slice into `None`, and into a gap over `span`.
+    pub(crate) fn unless_damaged<T>(
+        &self,
+        slice: u32,
+        span: Span,
+        result: Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let Err(error @ Error::Damaged { .. }) = result else { return result.map(Some) };
+        let (mut memory, gap) = (self.memory.lock(), gaps::damaged(span));
+        let known = memory.damage.entry(slice).or_default();
+        if !known.contains(&gap) {
+            warn(&error);
+            known.push(gap);
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn damage(&self) -> Vec<Gap> {
+        self.memory.lock().damage.values().flatten().cloned().collect()
+    }
+
+    /// Lets go of a slice's log, once it has been packed.
+    pub(crate) fn forget_log(&self, number: u32) {
+        self.logs.lock().remove(&number);
+    }
+
+    fn open_any_form(&self, number: u32) -> Result<Option<Slice>, Error> {
+        // A slice's next file appears before its last one goes, so a second look finds what the first missed.
+        for _ in 0..2 {
+            if let Some(packed) = Slice::open_packed(&self.folder, number)? {
+                self.forget_log(number);
+                return Ok(Some(packed));
+            }
+            if let Some(live) = self.open_live(number)? {
+                return Ok(Some(live));
+            }
+        }
+        Ok(None)
+    }
+
+    fn open_live(&self, number: u32) -> Result<Option<Slice>, Error> {
+        let mut logs = self.logs.lock();
+        let mut known = logs.remove(&number);
+        if !known.as_mut().map_or(Ok(false), |file| file.catch_up(&self.folder, number))? {
+            drop(known);
+            known = LogFile::open(&self.folder, number)?;
+        }
+        let Some(mut file) = known else { return Ok(None) };
+        if file.log.metadata.is_damaged && self.folder.has_writer() {
+            // Otherwise the writer finds out at its next checkpoint.
+            let _ = private_file(&self.folder.stop(number));
+        }
+        let slice = file.slice(&self.folder, number);
+        logs.insert(number, file);
+        if logs.len() > LOGS_KEPT {
+            logs.pop_first();
+        }
+        slice
+    }
+}
+
+fn warn(error: &Error) {
+    tracing::warn!(%error, "part of the history cannot be read, and shows as a gap");
 }

@@ -11,24 +11,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::plan::{Job, Shares};
+use self::rewrite::Rewrite;
+use crate::buffers::Reuse;
 use crate::catalog::Catalog;
 use crate::error::{Context, Error};
-use crate::folder::{Folder, private_file};
-use crate::packed::draft::Draft;
-use crate::schema::Form;
+use crate::folder::write_draft;
+use crate::metadata::Form;
 use crate::shelf::SharedShelf;
-use crate::snapshot::Pulse;
+use crate::snapshot::CancelCheck;
 
 /// Works beside the [`Writer`](crate::Writer) that made it, on any thread, until that is gone.
 pub struct Compactor {
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     shelf: Arc<SharedShelf>,
     shares: Shares,
 }
 
 impl Compactor {
-    pub(crate) fn new(folder: Folder, shelf: Arc<SharedShelf>) -> Self {
-        Self { catalog: Catalog::new(folder), shelf, shares: Shares::new() }
+    pub(crate) fn new(catalog: Arc<Catalog>, shelf: Arc<SharedShelf>) -> Self {
+        Self { catalog, shelf, shares: Shares::new() }
     }
 
     /// Works on one slice, and says whether there was anything to do. With nothing, it does no I/O.
@@ -46,11 +47,10 @@ impl Compactor {
                 _ => return Ok(false),
             }
         };
-        let pulse = || if stop.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) };
-        let done = pulse().and_then(|()| self.run(number, &job, &pulse));
-        match self.catalog.unless_damaged(number, done) {
-            Ok(Some(true)) => {}
-            Ok(Some(false) | None) => shared.lock().note_lost(number),
+        let check = || if stop.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) };
+        match check().and_then(|()| self.run(number, &job, &check)) {
+            Ok(true) => {}
+            Ok(false) => shared.lock().note_lost(number),
             Err(Error::Cancelled) => return Ok(false),
             Err(error) => return Err(error),
         }
@@ -58,24 +58,27 @@ impl Compactor {
     }
 
     /// False if the slice is gone.
-    fn run(&mut self, number: u32, job: &Job, pulse: Pulse) -> Result<bool, Error> {
-        let Some(mut view) = self.catalog.open(number)? else {
-            return if matches!(job, Job::Delete) { self.delete(number) } else { Ok(false) };
-        };
+    fn run(&mut self, number: u32, job: &Job, check: CancelCheck) -> Result<bool, Error> {
+        if matches!(job, Job::Delete) {
+            return self.shelf.lock().delete_through(number).map(|()| true);
+        }
+        let Some(slice) = self.catalog.open(number)? else { return Ok(false) };
         self.shares.remove(&number);
-        let (draft, form) = match job {
-            Job::Pack => (rewrite::pack(&mut view, &self.catalog, pulse)?, Form::Packed),
-            Job::Compact => (rewrite::compact(&mut view, pulse)?, Form::Compacted),
-            Job::Evict(tenant) => (rewrite::evict(&mut view, tenant, pulse)?, Form::Compacted),
-            Job::Fade(tenant) => (rewrite::fade(&mut view, tenant)?, Form::Compacted),
-            Job::Weigh => {
-                self.shares.insert(number, view.shares()?);
+        let _buffers = Reuse::begin();
+        let mut rewrite = Rewrite::new(slice, check)?;
+        match job {
+            Job::Pack => rewrite.pack(&self.catalog)?,
+            Job::Migrate => rewrite.copy()?,
+            Job::Compact => rewrite.compact()?,
+            Job::Evict(tenant) => rewrite.evict(tenant)?,
+            Job::Fade(tenant) => rewrite.fade(tenant)?,
+            Job::Weigh | Job::Delete => {
+                self.shares.insert(number, rewrite.shares(self.catalog.folder.bytes(number))?);
                 return Ok(true);
             }
-            Job::Delete => return self.delete(number),
-        };
-        drop(view);
-        let published = self.publish(number, draft, form);
+        }
+        let (bytes, form) = rewrite.finish()?;
+        let published = self.publish(number, &bytes, form);
         // Gives the space back, if it has not become the slice.
         let _ = fs::remove_file(self.catalog.folder.packed_draft());
         self.shelf.lock().release(number);
@@ -85,27 +88,18 @@ impl Compactor {
         published.map(|()| true)
     }
 
-    fn delete(&self, number: u32) -> Result<bool, Error> {
-        self.shelf.lock().delete_through(number).map(|()| true)
-    }
-
-    fn publish(&self, number: u32, mut draft: Draft, form: Form) -> Result<(), Error> {
+    fn publish(&self, number: u32, bytes: &[u8], form: Form) -> Result<(), Error> {
         let folder = &self.catalog.folder;
-        let (temporary, path) = (folder.packed_draft(), folder.packed(number));
-        let bytes = draft.finish().during("write", &path)?;
-        if !self.shelf.lock().reserve(number, bytes)? {
+        let (draft, path) = (folder.packed_draft(), folder.table(number));
+        if !self.shelf.lock().reserve(number, bytes.len() as u64)? {
             return Ok(());
         }
-        let file = private_file(&temporary)?;
-        let absolute =
-            file.set_len(0).and_then(|()| std::path::absolute(&temporary)).during("write", &path)?;
-        // Whatever SQLite calls this failure, the slice that was read is not at fault.
-        draft.write_to(&absolute).during("write", &path).map_err(Error::not_damage)?;
-        file.sync_all().during("write", &path)?;
+        write_draft(&draft, &path, bytes)?;
         // The writer deletes under this lock, so a slice that has expired is not brought back.
-        if self.shelf.lock().replace(number, form, || fs::rename(&temporary, &path).during("write", &path))? {
+        if self.shelf.lock().replace(number, form, || fs::rename(&draft, &path).during("write", &path))? {
             folder.sync();
-            folder.delete_rows(number)?;
+            self.catalog.forget_log(number);
+            folder.delete_sources(number)?;
         }
         Ok(())
     }

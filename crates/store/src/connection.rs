@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use podwire_model::{Change, Counts, Record, Timestamp, Window};
+use serde::{Deserialize, Serialize};
 
 use crate::bucket;
 
@@ -28,10 +29,15 @@ pub(crate) struct Connection {
     pub(crate) anchor: Option<u64>,
     pub(crate) span: Span,
     pub(crate) unsealed: Vec<Tally>,
+    /// Its place in the log, and whether the record that the log has of it is out of date.
+    pub(crate) slot: Option<u32>,
+    pub(crate) has_changed: bool,
+    /// Rows of it may have been sealed, under the names that it had then.
+    pub(crate) has_rows: bool,
 }
 
 /// Holds every time that a connection was ever given. A stepped clock makes it wider than its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Span {
     pub(crate) earliest: Timestamp,
     pub(crate) latest: Timestamp,
@@ -74,20 +80,40 @@ pub(crate) struct Tally {
 impl Connection {
     /// A connection with no counts yet, ready to [`absorb`](Self::absorb) its first change.
     pub(crate) fn before(change: &Change) -> Self {
+        let record = Record { counts: Some(Counts::default()), ..change.record.clone() };
         Self {
-            record: Record { counts: Some(Counts::default()), ..change.record.clone() },
             last_seen: change.last_seen,
-            anchor: None,
             span: Span::at(change.last_seen),
-            unsealed: Vec::new(),
+            has_rows: false,
+            ..Self::resumed(record)
         }
     }
 
-    pub(crate) fn absorb(&mut self, change: &Change, now: Timestamp) {
+    /// One that an earlier run followed.
+    pub(crate) fn resumed(record: Record) -> Self {
+        let (last_seen, span, unsealed) = (record.start, Span::of(&record), Vec::new());
+        Self {
+            record,
+            last_seen,
+            anchor: None,
+            span,
+            unsealed,
+            slot: None,
+            has_changed: false,
+            has_rows: true,
+        }
+    }
+
+    /// Returns whether rows that have been sealed now have old names.
+    pub(crate) fn absorb(&mut self, change: &Change, now: Timestamp) -> bool {
         let Change { record, last_seen, anchor } = change;
         let end = record.end.map(|end| end.max(record.start));
-        self.record = Record { end, counts: sum(self.record.counts, record.counts), ..record.clone() };
-        (self.last_seen, self.anchor) = (*last_seen, *anchor);
+        let latest = Record { end, counts: sum(self.record.counts, record.counts), ..record.clone() };
+        self.has_changed |= (self.record.end, self.anchor) != (end, *anchor);
+        (self.record.end, self.record.counts) = (end, latest.counts);
+        let is_renamed = self.record != latest;
+        self.has_changed |= is_renamed;
+        (self.record, self.last_seen, self.anchor) = (latest, *last_seen, *anchor);
         self.span = self.span.joined(Span::of(&self.record)).with(*last_seen);
 
         let counts = record.counts.unwrap_or_default();
@@ -101,6 +127,7 @@ impl Connection {
                 self.unsealed.push(Tally { last_seen: *last_seen, first_written: now, counts });
             }
         }
+        is_renamed && self.has_rows
     }
 
     pub(crate) fn has_rows_due(&self, now: Timestamp, sealing: Sealing) -> bool {
@@ -109,14 +136,11 @@ impl Connection {
 
     /// Removes the rows that are ready to be sealed.
     pub(crate) fn take_rows_due(&mut self, now: Timestamp, sealing: Sealing) -> Vec<Tally> {
-        let due = self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now, sealing)).collect();
+        let due: Vec<_> =
+            self.unsealed.extract_if(.., |tally| tally.is_due(&self.record, now, sealing)).collect();
+        self.has_rows |= !due.is_empty();
         self.unsealed.shrink_to_fit();
         due
-    }
-
-    pub(crate) fn span_if_open_until(&self, time: Timestamp) -> Span {
-        let latest = if self.record.end.is_none() { self.span.latest.max(time) } else { self.span.latest };
-        Span { latest, ..self.span }
     }
 
     /// Whether it has ended, and all its rows are sealed.
@@ -126,6 +150,11 @@ impl Connection {
 }
 
 impl Tally {
+    /// Counts nothing.
+    pub(crate) fn idle(last_seen: Timestamp) -> Self {
+        Self { last_seen, first_written: last_seen, counts: Counts::default() }
+    }
+
     // Both tests look in both directions, so that a clock stepped back holds no row up.
     fn is_due(&self, record: &Record, now: Timestamp, sealing: Sealing) -> bool {
         let is_ripe = match sealing {

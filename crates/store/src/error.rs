@@ -3,9 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rusqlite::ErrorCode;
+use rustix::io::Errno;
 
-use crate::schema::FORMAT;
+use crate::metadata::FORMAT;
 
 /// A failure of the history. Its text is one line with the file, the cause and the cure.
 #[derive(Debug, thiserror::Error)]
@@ -34,19 +34,9 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, cause: String, cure: &'static str },
 }
 
-impl Error {
-    /// For a file that was being made: it cannot be damaged, so the failure is the system's.
-    pub(crate) fn not_damage(self) -> Self {
-        match self {
-            Self::Damaged { path, cause } => Self::Io { action: "write", path, cause, cure: CHECK_DISK },
-            other => other,
-        }
-    }
-}
-
 const FREE_SPACE: &str = "free some space on its disk, or lower --max-disk";
 const GET_ACCESS: &str = "run as the folder's owner on a writable disk, or choose another --data-dir";
-const CHECK_DISK: &str = "check the folder, its disk and the disk's free space";
+pub(crate) const CHECK_DISK: &str = "check the folder, its disk and the disk's free space";
 
 /// Turns a bare failure into one that names its file.
 pub(crate) trait Context<T> {
@@ -56,6 +46,13 @@ pub(crate) trait Context<T> {
 impl<T> Context<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> Result<T, Error> {
         self.map_err(|error| {
+            // A sector that the disk cannot read is damage too.
+            if action == "read"
+                && (error.kind() == io::ErrorKind::UnexpectedEof
+                    || Errno::from_io_error(&error) == Some(Errno::IO))
+            {
+                return Error::Damaged { path: path.to_owned(), cause: error.to_string() };
+            }
             let cure = match error.kind() {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE,
                 io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => GET_ACCESS,
@@ -66,29 +63,23 @@ impl<T> Context<T> for io::Result<T> {
     }
 }
 
-impl<T> Context<T> for rusqlite::Result<T> {
-    fn during(self, action: &'static str, path: &Path) -> Result<T, Error> {
-        self.map_err(|error| {
-            let (path, cause) = (path.to_owned(), error.to_string());
-            let cure = match error.sqlite_error_code() {
-                // Our statements are fixed, so a missing table or a value of the wrong type is the
-                // file's fault.
-                None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
-                    return Error::Damaged { path, cause };
-                }
-                Some(ErrorCode::DiskFull) => FREE_SPACE,
-                Some(ErrorCode::PermissionDenied | ErrorCode::ReadOnly) => GET_ACCESS,
-                Some(ErrorCode::DatabaseBusy) => "close the other program that has it open",
-                Some(_) => CHECK_DISK,
-            };
-            Error::Io { action, path, cause, cure }
-        })
+/// Stored bytes that no writer would have stored. It names the part that is wrong.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("wrong {0}")]
+pub(crate) struct Malformed(pub(crate) &'static str);
+
+impl<T> Context<T> for Result<T, Malformed> {
+    fn during(self, _: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Damaged { path: path.to_owned(), cause: cause.to_string() })
     }
 }
 
-/// The error for a stored value that no writer would have stored.
-#[cold]
-pub(crate) fn malformed(what: &str) -> rusqlite::Error {
-    let corrupt = rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_CORRUPT);
-    rusqlite::Error::SqliteFailure(corrupt, Some(format!("malformed {what}")))
+/// The crate is given only bytes in memory, so a failure to read them is theirs.
+impl<T> Context<T> for parquet::errors::Result<T> {
+    fn during(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|error| match (action, path.to_owned(), error.to_string()) {
+            ("read", path, cause) => Error::Damaged { path, cause },
+            (action, path, cause) => Error::Io { action, path, cause, cure: "report this as a bug" },
+        })
+    }
 }

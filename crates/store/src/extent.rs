@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use podwire_model::{Gap, Timestamp, Window};
 
-use crate::catalog::Card;
 use crate::coverage::{Coverage, IN_FLIGHT, State};
-use crate::schema::Form;
-use crate::survey::Survey;
+use crate::metadata::{Form, Metadata};
+use crate::snapshot::Snapshot;
 use crate::{bucket, gaps};
 
 /// A row is sealed within a bucket and the wait for its owner. Until then only the next slice has it.
@@ -22,36 +21,46 @@ pub(crate) struct Extent {
     pub(crate) gaps: Vec<Gap>,
 }
 
-impl Survey<'_> {
+impl Snapshot<'_> {
     pub(crate) fn extent(&self) -> Extent {
-        let from = self.cards.values().next().map_or(Timestamp::MAX, |card| card.meta.began);
-        let first_is_lost = self.numbers.first().is_some_and(|first| self.catalog.is_damaged(*first));
-        let reason = if first_is_lost { gaps::DAMAGED } else { Gap::BEFORE_HISTORY };
-        let gaps = vec![gaps::between(Timestamp::MIN, from, reason)];
+        let first = self.slices.values().next();
+        let from = first.map_or(Timestamp::MAX, |first| first.began);
+        let first_is_lost = self
+            .numbers
+            .first()
+            .is_some_and(|first| !self.slices.contains_key(first) && self.catalog.is_unreadable(*first));
+        // The first slice of a folder that was emptied tells of the history before it.
+        let emptied = first.iter().flat_map(|first| &first.gaps).filter(|gap| gap.reason == gaps::DAMAGED);
+        let began = emptied.map(|gap| gap.from).fold(from, Ord::min);
+        let mut gaps = self.catalog.damage();
+        gaps.push(gaps::between(
+            Timestamp::MIN,
+            began,
+            if first_is_lost { gaps::DAMAGED } else { Gap::BEFORE_HISTORY },
+        ));
         let mut extent = Extent { from, until: Timestamp::MIN, is_recording: false, gaps };
-        for card in self.cards.values() {
-            extent.gaps.extend_from_slice(&card.gaps);
-            match self.after(card.number) {
-                Some(next) if next.number == card.number + 1 => {}
-                Some(next) => {
-                    extent.gaps.push(gaps::between(whole_until(card), next.meta.began, gaps::DAMAGED))
+        for (&number, slice) in &self.slices {
+            extent.gaps.extend_from_slice(&slice.gaps);
+            match self.after(number) {
+                None => self.end_with(number, slice, &mut extent),
+                Some(next) if self.is_cut_off(number) => {
+                    extent.gaps.push(gaps::between(slice.covered - UNSEALED, next.began, gaps::DAMAGED));
                 }
-                None => self.end_with(card, &mut extent),
+                Some(_) => {}
             }
         }
         extent
     }
 
     pub(crate) fn evictions(&self) -> impl Iterator<Item = Gap> {
-        self.cards.values().flat_map(|card| card.evictions.iter().cloned())
+        self.slices.values().flat_map(|slice| slice.eviction_gaps())
     }
 
     /// Widens `window` to whole buckets, and an edge that cuts a compacted slice to a whole hour.
     pub(crate) fn align(&self, window: Window) -> Window {
         let (fine, coarse) = (bucket::align(window), bucket::align_to_hours(window));
-        let cuts = |edge| {
-            self.cards.values().any(|card| card.meta.form == Form::Compacted && card.meta.is_cut_at(edge))
-        };
+        let cuts =
+            |edge| self.slices.values().any(|slice| slice.form == Form::Compacted && slice.is_cut_at(edge));
         if fine.since >= fine.until {
             return fine;
         }
@@ -62,22 +71,17 @@ impl Survey<'_> {
     }
 
     /// Adds the gap after the newest readable slice, unless it is being written.
-    fn end_with(&self, card: &Card, extent: &mut Extent) {
+    fn end_with(&self, number: u32, slice: &Metadata, extent: &mut Extent) {
         let folder = &self.catalog.folder;
-        let coverage = Coverage::read(folder, card.number, &card.meta);
+        let coverage = Coverage::read(folder, number, slice);
         extent.until = coverage.until;
         let (from, reason) = match coverage.state {
-            _ if card.meta.form != Form::Rows => (whole_until(card), gaps::DAMAGED),
-            _ if self.newest() != card.number => (coverage.sure_until(), gaps::DAMAGED),
+            _ if self.is_cut_off(number) => (slice.covered - UNSEALED, gaps::DAMAGED),
+            _ if slice.is_damaged => (slice.covered - IN_FLIGHT, gaps::DAMAGED),
             State::Running if folder.has_writer() => return extent.is_recording = true,
             State::Failing if folder.has_writer() => (coverage.sure_until(), gaps::FAILING),
             _ => (coverage.sure_until(), gaps::STOPPED),
         };
         extent.gaps.push(gaps::between(from, Timestamp::MAX, reason));
     }
-}
-
-/// How far a slice can do without its successor.
-fn whole_until(card: &Card) -> Timestamp {
-    card.meta.covered - if card.meta.form == Form::Rows { IN_FLIGHT } else { UNSEALED }
 }

@@ -1,22 +1,26 @@
 //! The files of a history: their names, its format and its lock.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use crate::error::{Context, Error};
-use crate::schema::FORMAT;
+use crate::format1;
+use crate::metadata::FORMAT;
 
-/// A slice, and the files that SQLite keeps beside it.
-const SLICE_FILES: [&str; 4] = ["db", "db-wal", "db-shm", "db-journal"];
 /// A file system's own, and the usual `--state-dir` of `podwire net`.
 const EXPECTED_FOLDERS: [&str; 2] = ["lost+found", "net"];
 const STICKY: u32 = 0o1000;
-const PACKED_FILE: &str = "pack";
-const SET_ASIDE_FILES: [&str; 2] = ["damaged", "damaged-wal"];
+const LOG: &str = "log";
+const PART: &str = "part";
+const TABLE: &str = "parquet";
+const SET_ASIDE: &str = "damaged";
+/// An empty file, by which a reader tells the writer that its log is damaged.
+const STOP: &str = "stop";
 /// A reader holds the lock for an instant, to see whether an agent runs.
 const LOCK_TRIES: u32 = 20;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
@@ -30,7 +34,7 @@ pub(crate) type Stamp = (u64, u64, i64, i64);
 impl Folder {
     /// Makes the folder if need be, and locks it for as long as the returned file is open.
     pub(crate) fn claim(&self) -> Result<File, Error> {
-        let has_format = self.check_format()?;
+        self.check_format()?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0).during("make", &self.0)?;
         self.make_private();
         let lock = self.lock()?;
@@ -38,14 +42,24 @@ impl Folder {
             // Left by a crash. One that stays is overwritten later.
             let _ = fs::remove_file(draft);
         }
-        if !has_format {
-            let (draft, path) = (self.draft(), self.0.join("format"));
-            let mut file = private_file(&draft)?;
-            let written = file.set_len(0).and_then(|()| writeln!(file, "{FORMAT}"));
-            written.during("write", &path)?;
-            self.publish_draft(&path)?;
+        self.state_format().map(|()| lock)
+    }
+
+    /// In place, which needs no free space. It comes before any file of this format, so that an older podwire
+    /// refuses the folder.
+    pub(crate) fn state_format(&self) -> Result<(), Error> {
+        if self.check_format()? {
+            return Ok(());
         }
-        Ok(lock)
+        let (path, line) = (self.0.join("format"), format!("{FORMAT}\n"));
+        let file = private_file(&path)?;
+        let written = file.write_all_at(line.as_bytes(), 0).and_then(|()| file.set_len(line.len() as u64));
+        written.and_then(|()| file.sync_all()).during("write", &path)
+    }
+
+    /// Whether `lock` is still the folder's, as it is not once the folder has been emptied.
+    pub(crate) fn is_locked_by(&self, lock: &File) -> bool {
+        is_at(lock, &self.0.join("lock"))
     }
 
     /// A kubelet, an engine or `mkdir` makes a folder that all can list. One that is shared, as /tmp and /var/lib
@@ -67,7 +81,7 @@ impl Folder {
         }
     }
 
-    /// Refuses a newer format. False if the folder states none.
+    /// Refuses a newer format. False unless the folder states this one.
     pub(crate) fn check_format(&self) -> Result<bool, Error> {
         let path = self.0.join("format");
         let bytes = match fs::read(&path) {
@@ -77,7 +91,7 @@ impl Folder {
         match String::from_utf8_lossy(&bytes).trim().parse() {
             Ok(found) if found > FORMAT => Err(Error::NewerFormat { path, found }),
             // Each slice states its format too, so a garbled file can safely be written again.
-            parsed => Ok(parsed.is_ok()),
+            parsed => Ok(parsed == Ok(FORMAT)),
         }
     }
 
@@ -88,81 +102,96 @@ impl Folder {
 
     /// The numbers of all slices, those set aside included, oldest first.
     pub(crate) fn numbers(&self) -> Result<Vec<u32>, Error> {
-        let mut numbers = Vec::new();
         // One listing can miss both files of a slice that is packed meanwhile. That happens only once.
-        for _ in 0..2 {
-            for entry in fs::read_dir(&self.0).during("list", &self.0)? {
-                let name = entry.during("list", &self.0)?.file_name();
-                let parts = name.to_str().and_then(|name| name.strip_prefix("slice-")?.split_once('.'));
-                if let Some((number, "db" | PACKED_FILE | "damaged")) = parts {
-                    // The upper bound keeps sequence numbers positive.
-                    numbers.extend(number.parse::<u32>().ok().filter(|number| *number < 1 << 30));
-                }
-            }
-        }
+        let mut numbers: Vec<_> =
+            self.files()?.into_iter().chain(self.files()?).map(|(number, _)| number).collect();
         numbers.sort_unstable();
         numbers.dedup();
         Ok(numbers)
     }
 
-    pub(crate) fn slice(&self, number: u32) -> PathBuf {
-        self.file(number, "db")
+    pub(crate) fn numbers_with_several_files(&self) -> Result<Vec<u32>, Error> {
+        let mut numbers: Vec<_> = self.files()?.into_iter().map(|(number, _)| number).collect();
+        numbers.sort_unstable();
+        Ok(numbers.chunk_by(PartialEq::eq).filter(|files| files.len() > 1).map(|files| files[0]).collect())
     }
 
-    /// It has a name of its own, since SQLite would apply a log left by the other file to it.
-    pub(crate) fn packed(&self, number: u32) -> PathBuf {
-        self.file(number, PACKED_FILE)
-    }
-
-    pub(crate) fn stamp(&self, number: u32) -> Option<Stamp> {
-        let file = fs::metadata(self.packed(number)).or_else(|_| fs::metadata(self.slice(number))).ok()?;
-        Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    /// What each slice takes.
+    pub(crate) fn sizes(&self) -> BTreeMap<u32, u64> {
+        let mut sizes = BTreeMap::new();
+        for (number, file) in self.files().unwrap_or_default() {
+            *sizes.entry(number).or_default() += file.metadata().map_or(0, |file| file.len());
+        }
+        sizes
     }
 
     pub(crate) fn bytes(&self, number: u32) -> u64 {
-        self.files(number).filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum()
+        let files = self.files_of(number).unwrap_or_default();
+        files.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
+    }
+
+    pub(crate) fn log(&self, number: u32) -> PathBuf {
+        self.file(number, LOG)
+    }
+
+    pub(crate) fn part(&self, number: u32, nth: usize) -> PathBuf {
+        self.file(number, &format!("{:02}.{PART}", nth + 1))
+    }
+
+    pub(crate) fn table(&self, number: u32) -> PathBuf {
+        self.file(number, TABLE)
+    }
+
+    pub(crate) fn stamp(&self, number: u32) -> Option<Stamp> {
+        let file = self.main_files(number).find_map(|path| fs::metadata(path).ok())?;
+        Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
     }
 
     pub(crate) fn delete(&self, number: u32) -> Result<(), Error> {
-        self.files(number).try_for_each(|path| if_present(fs::remove_file(&path)).during("delete", &path))
+        self.delete_but(number, &[])
     }
 
-    /// Deletes what a packed slice was made from.
-    pub(crate) fn delete_rows(&self, number: u32) -> Result<(), Error> {
-        let mut files = SLICE_FILES.into_iter().map(|extension| self.file(number, extension));
-        files.try_for_each(|path| if_present(fs::remove_file(&path)).during("delete", &path))
+    /// Deletes what a slice's present file was made from.
+    pub(crate) fn delete_sources(&self, number: u32) -> Result<(), Error> {
+        match [self.table(number), self.log(number)].map(|path| path.exists()) {
+            [true, _] => self.delete_but(number, &[TABLE]),
+            [_, true] => self.delete_but(number, &[TABLE, LOG, PART, STOP]),
+            _ => Ok(()),
+        }
     }
 
-    /// Keeps a damaged slice for whoever wants to salvage it, under a name that is never read.
+    /// Keeps a slice that cannot be opened for whoever wants to salvage it, under a name that is never read.
     pub(crate) fn set_aside(&self, number: u32) -> Result<(), Error> {
-        SLICE_FILES.into_iter().zip(SET_ASIDE_FILES).chain([(PACKED_FILE, "damaged")]).try_for_each(
-            |(from, to)| {
-                let from = self.file(number, from);
-                if_present(fs::rename(&from, self.file(number, to))).during("set aside", &from)
-            },
-        )
+        let aside = self.file(number, SET_ASIDE);
+        let mut files = self.main_files(number).rev();
+        files.try_for_each(|path| if_present(fs::rename(&path, &aside)).during("set aside", &path))
     }
 
     pub(crate) fn is_set_aside(&self, number: u32) -> bool {
-        self.file(number, "damaged").exists()
+        self.file(number, SET_ASIDE).exists()
     }
 
-    /// Where a new file is made, so that it appears whole or not at all.
+    pub(crate) fn stop(&self, number: u32) -> PathBuf {
+        self.file(number, STOP)
+    }
+
+    /// Where the writer makes a new file, so that it appears whole or not at all.
     pub(crate) fn draft(&self) -> PathBuf {
         self.0.join("draft")
-    }
-
-    pub(crate) fn publish_draft(&self, path: &Path) -> Result<(), Error> {
-        let draft = self.draft();
-        File::open(&draft).and_then(|file| file.sync_all()).during("write", path)?;
-        fs::rename(&draft, path).during("write", path)?;
-        self.sync();
-        Ok(())
     }
 
     /// The compactor's own, since it works beside the writer.
     pub(crate) fn packed_draft(&self) -> PathBuf {
         self.0.join("draft.pack")
+    }
+
+    /// Puts a file of the writer's in place, and returns it open.
+    pub(crate) fn publish(&self, path: &Path, bytes: &[u8]) -> Result<File, Error> {
+        let draft = self.draft();
+        let published = write_draft(&draft, path, bytes)
+            .and_then(|file| fs::rename(&draft, path).during("write", path).map(|()| file));
+        // Gives the space back. The next attempt would overwrite the file anyway.
+        published.inspect(|_| self.sync()).inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
     /// Follows a rename. The file is in place, so failing now would only have it made twice.
@@ -172,14 +201,11 @@ impl Folder {
         }
     }
 
-    /// Makes a slice's commits outlast a power cut. SQLite has no lock on the log that closing it could drop.
+    /// Makes a slice's commits outlast a power cut.
     pub(crate) fn sync_log(&self, number: u32) -> Result<(), Error> {
-        let path = self.file(number, "db-wal");
-        match File::open(&path) {
-            // It has been folded into the slice, which was synced then.
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-            log => log.and_then(|log| log.sync_data()).during("sync", &path),
-        }
+        let path = self.log(number);
+        // If it is gone, the slice has been packed, and was synced then.
+        if_present(File::open(&path).and_then(|log| log.sync_data())).during("sync", &path)
     }
 
     fn lock(&self) -> Result<File, Error> {
@@ -200,16 +226,65 @@ impl Folder {
         Err(Error::InUse { dir: self.0.clone(), pid })
     }
 
-    fn file(&self, number: u32, extension: &str) -> PathBuf {
+    pub(crate) fn file(&self, number: u32, extension: &str) -> PathBuf {
         self.0.join(format!("slice-{number:08}.{extension}"))
     }
 
-    fn files(&self, number: u32) -> impl Iterator<Item = PathBuf> {
-        SLICE_FILES
+    /// Those that a slice can be opened from. Each wins over the ones after it.
+    fn main_files(&self, number: u32) -> impl DoubleEndedIterator<Item = PathBuf> {
+        [TABLE, format1::PACKED, LOG, format1::ROWS]
             .into_iter()
-            .chain([PACKED_FILE])
-            .chain(SET_ASIDE_FILES)
             .map(move |extension| self.file(number, extension))
+    }
+
+    /// Each slice's files, by its number.
+    fn files(&self) -> Result<Vec<(u32, fs::DirEntry)>, Error> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>).during("list", &self.0)?,
+        };
+        let number = |name: &str| {
+            let (number, extension) = name.strip_prefix("slice-")?.split_once('.')?;
+            let is_a_part =
+                extension.split_once('.').is_some_and(|(nth, end)| end == PART && nth.parse::<u8>().is_ok());
+            let is_ours = is_a_part
+                || [LOG, TABLE, SET_ASIDE, STOP].iter().chain(&format1::FILES).any(|it| *it == extension);
+            // The upper bound keeps sequence numbers below those of open connections.
+            number.parse::<u32>().ok().filter(|number| is_ours && *number < 1 << 30)
+        };
+        Ok(entries
+            .into_iter()
+            .filter_map(|entry| Some((number(entry.file_name().to_str()?)?, entry)))
+            .collect())
+    }
+
+    fn files_of(&self, number: u32) -> Result<Vec<PathBuf>, Error> {
+        Ok(self.files()?.into_iter().filter(|(of, _)| *of == number).map(|(_, file)| file.path()).collect())
+    }
+
+    fn delete_but(&self, number: u32, kept: &[&str]) -> Result<(), Error> {
+        let mut files = self.files_of(number)?;
+        files
+            .retain(|path| !kept.iter().any(|extension| path.extension().is_some_and(|it| it == *extension)));
+        // A log or a database goes before the files that it needs, so that no reader takes them for lost.
+        files.sort_by_key(|path| self.main_files(number).all(|main| main != *path));
+        files.iter().try_for_each(|path| if_present(fs::remove_file(path)).during("delete", path))
+    }
+}
+
+/// Writes and syncs what is to become `path`.
+pub(crate) fn write_draft(draft: &Path, path: &Path, bytes: &[u8]) -> Result<File, Error> {
+    let file = private_file(draft)?;
+    let written = file.set_len(0).and_then(|()| file.write_all_at(bytes, 0)).and_then(|()| file.sync_all());
+    written.during("write", path).map(|()| file)
+}
+
+/// Whether `file` has not been deleted or replaced.
+pub(crate) fn is_at(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::metadata(path)) {
+        (Ok(held), Ok(there)) => (held.dev(), held.ino()) == (there.dev(), there.ino()),
+        (_, Err(error)) => error.kind() != ErrorKind::NotFound,
+        _ => true,
     }
 }
 

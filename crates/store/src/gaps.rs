@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use podwire_model::{Gap, Timestamp, Window};
-use rusqlite::{Connection as Db, Result};
+
+use crate::connection::Span;
 
 pub(crate) const STOPPED: &str = "agent stopped";
 pub(crate) const DAMAGED: &str = "a history file is damaged or missing";
@@ -13,28 +14,20 @@ pub(crate) const FAILING: &str = "the history cannot be written";
 /// Gaps of one reason this close together are one: a fault is reported once in each write.
 const ADJACENT: Duration = Duration::from_secs(1);
 /// Past this many in a slice, a gap widens the latest of its reason, however far off that is.
-const MAX_PER_SLICE: i64 = 256;
+const MAX_PER_SLICE: usize = 256;
 
-pub(crate) fn store(db: &Db, gap: &Gap) -> Result<()> {
-    let (since, until) = (gap.from.min(gap.to).millis(), gap.from.max(gap.to).millis());
-    let mut widen = db.prepare_cached(
-        "UPDATE gaps SET since = min(since, ?1), until = max(until, ?2)
-         WHERE rowid = (SELECT max(rowid) FROM gaps WHERE reason = ?3)
-           AND (since <= ?2 + ?4 AND until >= ?1 - ?4 OR (SELECT max(rowid) FROM gaps) >= ?5)",
-    )?;
-    if widen.execute((since, until, &gap.reason, ADJACENT.as_millis() as i64, MAX_PER_SLICE))? == 0 {
-        db.prepare_cached("INSERT INTO gaps VALUES (?, ?, ?)")?.execute((since, until, &gap.reason))?;
+pub(crate) fn store(stored: &mut Vec<Gap>, gap: &Gap) {
+    let (gap, is_full) = (between(gap.from, gap.to, &gap.reason), stored.len() >= MAX_PER_SLICE);
+    match stored.iter_mut().rfind(|each| each.reason == gap.reason) {
+        Some(last) if is_full || last.from <= gap.to + ADJACENT && gap.from <= last.to + ADJACENT => {
+            (last.from, last.to) = (last.from.min(gap.from), last.to.max(gap.to));
+        }
+        _ => stored.push(gap),
     }
-    Ok(())
 }
 
-pub(crate) fn load(db: &Db) -> Result<Vec<Gap>> {
-    let mut select = db.prepare("SELECT * FROM gaps")?;
-    let gaps = select.query_map([], |row| {
-        let time = |column| row.get(column).map(Timestamp::from_millis);
-        Ok(Gap { from: time(0usize)?, to: time(1)?, reason: row.get(2)? })
-    })?;
-    gaps.collect()
+pub(crate) fn damaged(span: Span) -> Gap {
+    between(span.earliest, span.latest, DAMAGED)
 }
 
 /// The gap between two times, which a stepped clock may have put in either order.

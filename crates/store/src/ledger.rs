@@ -4,13 +4,13 @@
 //! write can be tried again.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::mem;
 
+use foldhash::{HashMap, HashMapExt, HashSet};
 use podwire_model::{Change, Counts, FlowId, Gap, Timestamp};
 
 use crate::connection::{Connection, Sealing, Span, Tally};
-use crate::holdings::Holdings;
+use crate::metadata::{Corrections, Notes};
 use crate::row::Row;
 
 /// Past this, a new connection is stored as ended, under a gap.
@@ -38,15 +38,11 @@ struct Finished {
     total: Option<Counts>,
 }
 
-/// All that one transaction stores.
+/// All that one commit stores.
 #[derive(Default)]
 pub(crate) struct Batch {
     pub(crate) steps: Vec<Step>,
-    /// Rows that were sealed as their connection's last, and no longer are.
-    pub(crate) superseded: Vec<i64>,
-    pub(crate) gaps: Vec<Gap>,
-    /// The node's addresses, if they have changed.
-    pub(crate) holdings: Option<Holdings>,
+    pub(crate) notes: Notes,
     second: i64,
 }
 
@@ -59,7 +55,7 @@ pub(crate) struct Step {
 
 impl Batch {
     pub(crate) fn is_empty(&self) -> bool {
-        self.steps.is_empty() && self.gaps.is_empty() && self.holdings.is_none()
+        self.steps.is_empty() && self.notes.is_empty()
     }
 }
 
@@ -77,6 +73,13 @@ impl Ledger {
         all
     }
 
+    /// Gives them the slots of a new log, which has them in that order.
+    pub(crate) fn renumber(&mut self) {
+        let mut all: Vec<_> = self.followed.values_mut().collect();
+        all.sort_unstable_by_key(|connection| connection.record.id);
+        (0..).zip(all).for_each(|(slot, connection)| connection.slot = Some(slot));
+    }
+
     /// When the oldest row that is not sealed was first written.
     pub(crate) fn unsealed_since(&self) -> Option<Timestamp> {
         let waiting = self.waiting.iter().filter_map(|id| self.followed.get(id));
@@ -88,11 +91,13 @@ impl Ledger {
         let mut places = HashMap::with_capacity(changes.len());
         for change in changes {
             let place = *places.entry(change.record.id).or_insert_with(|| {
-                let step = self.first_step(change, &mut batch.superseded);
+                let step = self.first_step(change, &mut batch.notes.corrections);
                 batch.steps.push(step);
                 batch.steps.len() - 1
             });
-            batch.steps[place].connection.absorb(change, now);
+            if batch.steps[place].connection.absorb(change, now) {
+                batch.notes.corrections.renamed.insert(change.record.id);
+            }
         }
         if batch.second != self.swept_second || matches!(self.sealing, Sealing::Now) {
             let untouched = self.waiting.iter().filter(|id| !places.contains_key(id));
@@ -100,7 +105,7 @@ impl Ledger {
                 .filter_map(|id| self.followed.get(id))
                 .filter(|each| each.has_rows_due(now, self.sealing));
             batch.steps.extend(due.map(|connection| Step::new(connection.clone(), true)));
-            // In the table's own order, a sweep visits each page once.
+            // So that the same changes always make the same rows.
             batch.steps[places.len()..].sort_unstable_by_key(|step| step.connection.record.id);
         }
         for step in &mut batch.steps {
@@ -136,7 +141,8 @@ impl Ledger {
 
     /// Lets a final row of the last run be corrected. Returns whether there was room for it.
     pub(crate) fn recall(&mut self, row: &Row) -> bool {
-        let finished = Finished { final_seq: row.seq, span: row.span, total: row.record.counts };
+        let finished =
+            Finished { final_seq: row.seq, span: row.span, total: row.whole.or(row.record.counts) };
         self.recent.len() < MAX_RECENT && self.recent.insert(row.record.id, finished).is_none()
     }
 
@@ -146,8 +152,8 @@ impl Ledger {
         self.less_recent.retain(|_, finished| finished.final_seq >= seq);
     }
 
-    /// Keeps only the fact that connections are open. After a damaged slice, readers take unsealed
-    /// rows from the slice before it, so these must not be stored again.
+    /// Keeps only the fact that connections are open. A slice that has been lost may have sealed
+    /// their other rows, and given them to exporters.
     pub(crate) fn drop_unsealed(&mut self) {
         self.forget_before(i64::MAX);
         for id in self.waiting.drain() {
@@ -160,14 +166,16 @@ impl Ledger {
         }
     }
 
-    fn first_step(&self, change: &Change, superseded: &mut Vec<i64>) -> Step {
+    fn first_step(&self, change: &Change, corrections: &mut Corrections) -> Step {
         let id = change.record.id;
         if let Some(connection) = self.followed.get(&id) {
             return Step::new(connection.clone(), true);
         }
         let mut connection = Box::new(Connection::before(change));
         if let Some(finished) = self.recent.get(&id).or_else(|| self.less_recent.get(&id)) {
-            superseded.push(finished.final_seq);
+            corrections.superseded.insert(finished.final_seq);
+            corrections.renamed.insert(id);
+            connection.has_rows = true;
             (connection.span, connection.record.counts) = (finished.span, finished.total);
         }
         Step::new(connection, false)
@@ -200,7 +208,11 @@ impl Batch {
             to_seal.append(&mut connection.unsealed);
             from = Some(connection.last_seen.min(from.unwrap_or(now)));
         }
-        self.gaps.extend(from.map(|from| Gap { from, to: now, reason: "too many open connections".into() }));
+        self.notes.gaps.extend(from.map(|from| Gap {
+            from,
+            to: now,
+            reason: "too many open connections".into(),
+        }));
     }
 }
 
@@ -232,7 +244,7 @@ mod tests {
         let finished: Vec<_> = batch.steps.iter().map(|step| step.connection.is_finished()).collect();
         assert_eq!(finished, [false, false, true]);
         assert_eq!(batch.steps[2].to_seal[0].counts.tx_bytes, 100);
-        assert_eq!(batch.gaps[0].reason, "too many open connections");
+        assert_eq!(batch.notes.gaps[0].reason, "too many open connections");
     }
 
     #[test]
@@ -240,8 +252,9 @@ mod tests {
         let mut ledger = Ledger::default();
         let batch = ledger.plan(&changes(0..56_001, Some(NOW)), NOW);
         ledger.apply(batch, 1);
-        let superseded = |id: u64| ledger.plan(&changes(id..id + 1, Some(NOW)), NOW).superseded;
-        assert_eq!(superseded(28_000), [28_001]);
+        let superseded =
+            |id: u64| ledger.plan(&changes(id..id + 1, Some(NOW)), NOW).notes.corrections.superseded;
+        assert_eq!(superseded(28_000), [28_001].into());
         assert!(superseded(27_999).is_empty());
     }
 }

@@ -1,4 +1,4 @@
-//! The history: flow records in sliced SQLite files, and the queries over them.
+//! The history: flow records in a log and in Parquet files, and the queries over them.
 //!
 //! One [`Writer`] owns a folder. Its [`Compactor`] and any number of [`Reader`]s and [`Tail`]s work beside it.
 //! Nothing here reads a clock or starts a thread. `docs/history.md` has the files and the rules.
@@ -7,31 +7,39 @@
 #![forbid(unsafe_code)]
 
 mod bucket;
+mod buffers;
 mod catalog;
-mod columns;
+pub mod checked_line;
+mod chunk;
 mod compactor;
 mod connection;
+mod corrector;
 mod coverage;
+mod dictionary;
 mod error;
+mod evicted;
 mod extent;
 mod folder;
+mod format1;
+mod frame;
 mod gaps;
 mod holdings;
+mod in_order;
 mod ledger;
-mod names;
-mod packed;
+mod live;
+mod log;
+mod metadata;
 mod query;
 mod reader;
 mod recovery;
 mod row;
-mod schema;
+mod row_group;
 mod shelf;
 mod slice;
 mod snapshot;
-mod survey;
+mod table;
 mod tail;
 mod varint;
-mod view;
 mod writer;
 
 pub use compactor::Compactor;

@@ -2,5 +2,6 @@
 
 pub(crate) mod flows;
 pub(crate) mod latest;
+mod select;
 pub(crate) mod totals;
 pub(crate) mod whois;

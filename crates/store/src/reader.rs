@@ -13,8 +13,7 @@ use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
 use crate::query::{flows, latest, totals, whois};
-use crate::snapshot::Search;
-use crate::survey::Survey;
+use crate::snapshot::Snapshot;
 
 const LATEST_GAPS: usize = 10;
 
@@ -39,16 +38,22 @@ pub struct Summary {
 impl Reader {
     /// Touches nothing until it is asked.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
-        Self { catalog: Arc::new(Catalog::new(Folder(dir.into()))) }
+        Self::of(Arc::new(Catalog::new(Folder(dir.into()))))
+    }
+
+    pub(crate) fn of(catalog: Arc<Catalog>) -> Self {
+        Self { catalog }
     }
 
     /// Whose connection was this? A question without a time is about the end of the history.
     pub fn whois(&self, question: &Question, scope: &Scope, keep_going: KeepGoing) -> Result<Answer, Error> {
-        let pulse = pulse(keep_going);
-        Survey::settled(&self.catalog, |survey| whois::answer(survey, question, scope, &pulse))
+        let mut only = None;
+        self.whois_many(&[*question], scope, keep_going, &mut |_, answer| only = Some(answer))?;
+        only.ok_or(Error::Cancelled)
     }
 
-    /// Answers in the order of the questions' times, and gives each answer with the place of its question.
+    /// Gives each answer with its question's place, in the order of their times. Questions that are close in time
+    /// share most of their cost.
     pub fn whois_many(
         &self,
         questions: &[Question],
@@ -56,23 +61,18 @@ impl Reader {
         keep_going: KeepGoing,
         each: &mut dyn FnMut(usize, Answer),
     ) -> Result<(), Error> {
-        let mut sorted = Vec::from_iter(questions.iter().enumerate());
-        sorted.sort_by_key(|(_, question)| question.when.map(|when| when.at));
-        for (place, question) in sorted {
-            each(place, self.whois(question, scope, keep_going)?);
-        }
-        Ok(())
+        whois::answer(&mut Snapshot::take(&self.catalog)?, questions, scope, &cancel_check(keep_going), each)
     }
 
     /// The window that [`flows`](Self::flows) and [`totals`](Self::totals) really use: whole
     /// minutes, and whole hours where the history is compacted.
     pub fn align(&self, window: Window) -> Result<Window, Error> {
-        Ok(Survey::take(&self.catalog)?.align(window))
+        Ok(Snapshot::take(&self.catalog)?.align(window))
     }
 
-    /// Streams one record for each connection end that lived in the aligned window, with its latest
-    /// names and end, and its counts inside the window. They come in the order in which they
-    /// ended, and then the open ones, oldest first.
+    /// Streams one record for each connection end that lived in the aligned window and that the query selects, with
+    /// its latest names and end, and its counts inside the window. They come in the order in which they ended, and then
+    /// the open ones, oldest first. Now and then `each` gets `None`, so that it can break off a long search.
     ///
     /// Damage is skipped and becomes a gap, so ask for [`gaps`](Self::gaps) afterwards.
     pub fn flows(
@@ -80,50 +80,47 @@ impl Reader {
         query: &Query,
         mut each: impl FnMut(Option<&Record>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let mut survey = Survey::take(&self.catalog)?;
-        let search = Search::new(survey.align(query.window), &|| Ok(()));
-        match flows::list(&mut survey, search, |record| each(query.select(&record).as_deref())) {
+        let mut snapshot = Snapshot::take(&self.catalog)?;
+        let query = Query { window: snapshot.align(query.window), ..query.clone() };
+        match flows::list(&mut snapshot, &query, &mut each) {
             Err(Error::Cancelled) => Ok(()),
             listed => listed,
         }
     }
 
-    /// Adds up the [`flows`](Self::flows) that pass `filter`, from rollups wherever they allow it.
-    /// Those also hold what has been evicted.
+    /// Adds up the same records, and what rollups have of those that were evicted.
     pub fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Error> {
-        let pulse = pulse(keep_going);
-        Survey::settled(&self.catalog, |survey| {
-            totals::add_up(survey, Search::new(survey.align(query.window), &pulse), query)
-        })
+        let mut snapshot = Snapshot::take(&self.catalog)?;
+        let query = Query { window: snapshot.align(query.window), ..query.clone() };
+        totals::add_up(&mut snapshot, &query, &cancel_check(keep_going))
     }
 
-    /// The latest record whose owner is `wanted`, which is asked about once for each identity.
+    /// The latest record whose owner is `wanted`, which is asked about once for each owner.
     pub fn latest_of(
         &self,
         wanted: &mut dyn FnMut(&Identity) -> bool,
         keep_going: KeepGoing,
     ) -> Result<Option<Record>, Error> {
-        let pulse = pulse(keep_going);
-        Survey::settled(&self.catalog, |survey| latest::find(survey, wanted, &pulse))
+        latest::find(&mut Snapshot::take(&self.catalog)?, wanted, &cancel_check(keep_going))
     }
 
     /// The gaps that touch `window` as given, oldest first. They include the time before the
     /// history, and the time after it when nothing is being recorded; those end at the window's edge.
     /// [`Gap::PASSING_UNSEEN`] is not among them, since it bears only on `whois`.
     pub fn gaps(&self, window: Window) -> Result<Vec<Gap>, Error> {
-        let survey = Survey::take(&self.catalog)?;
-        let gaps = survey.extent().gaps.into_iter().filter(|gap| !gap.is_passing_unseen());
-        Ok(gaps::touching(gaps.chain(survey.evictions()).collect(), window))
+        let snapshot = Snapshot::take(&self.catalog)?;
+        let gaps = snapshot.extent().gaps.into_iter().filter(|gap| !gap.is_passing_unseen());
+        Ok(gaps::touching(gaps.chain(snapshot.evictions()).collect(), window))
     }
 
     /// A gap that is still going on reaches to [`Timestamp::MAX`].
     pub fn summary(&self) -> Result<Summary, Error> {
-        let survey = Survey::take(&self.catalog)?;
-        let extent = survey.extent();
-        let mut gaps = gaps::merged(extent.gaps.into_iter().chain(survey.evictions()).collect());
+        let snapshot = Snapshot::take(&self.catalog)?;
+        let extent = snapshot.extent();
+        let mut gaps = gaps::merged(extent.gaps.into_iter().chain(snapshot.evictions()).collect());
         gaps.retain(|gap| gap.to >= extent.from && gap.reason != Gap::BEFORE_HISTORY);
         gaps.drain(..gaps.len().saturating_sub(LATEST_GAPS));
-        let disk_bytes = survey.numbers.iter().map(|number| self.catalog.folder.bytes(*number)).sum();
+        let disk_bytes = self.catalog.folder.sizes().into_values().sum();
         Ok(Summary { history_from: extent.from, disk_bytes, gaps })
     }
 }
@@ -135,7 +132,7 @@ impl fmt::Debug for Reader {
 }
 
 /// The caller's check, in a form that the parts of a query can share.
-fn pulse(keep_going: KeepGoing) -> impl Fn() -> Result<(), Error> {
+fn cancel_check(keep_going: KeepGoing) -> impl Fn() -> Result<(), Error> {
     let keep_going = RefCell::new(keep_going);
     move || keep_going.borrow_mut()().continue_value().ok_or(Error::Cancelled)
 }

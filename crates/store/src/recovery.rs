@@ -1,85 +1,82 @@
 //! Takes over what the last run left.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use podwire_model::{Change, Window};
+use podwire_model::{Change, Column, Timestamp, Window};
 
-use crate::bucket::ALL_TIME;
+use crate::catalog::Catalog;
+use crate::dictionary::Names;
 use crate::error::Error;
-use crate::folder::Folder;
-use crate::holdings::Holdings;
+use crate::in_order::InOrder;
 use crate::ledger::Ledger;
-use crate::row::PEER_UNRESOLVED;
-use crate::schema::{Form, Meta};
-use crate::snapshot::Search;
-use crate::view::View;
+use crate::metadata::{Form, Metadata};
+use crate::row::Stored;
+use crate::row_group::{Bounds, RowGroup};
+use crate::slice::LogFile;
 
 /// How long before a run's end a connection may have ended, and still have been waiting for its peer's name.
 const WAITING: Duration = Duration::from_secs(60);
 
+#[derive(Default)]
 pub(crate) struct Recovered {
-    pub(crate) readable: Vec<(u32, Meta)>,
+    pub(crate) readable: Vec<(u32, Arc<Metadata>)>,
     /// Both as the newest readable slice has them.
     pub(crate) ledger: Ledger,
-    pub(crate) holdings: Holdings,
+    pub(crate) parts: Vec<Bounds>,
     /// The connections that had ended, and whose peers were not confirmed.
     pub(crate) unconfirmed: Vec<Change>,
 }
 
-/// Sets damaged slices aside.
-pub(crate) fn recover(folder: &Folder, numbers: &[u32]) -> Result<Recovered, Error> {
-    let (mut readable, mut damaged, mut newest) = (Vec::new(), Vec::new(), None);
-    for &number in numbers.iter().rev() {
-        let read = View::open(folder, number).and_then(|view| {
-            let Some(mut view) = view else { return Ok(()) };
-            if newest.is_none() {
-                let everything = Search::new(ALL_TIME, &|| Ok(()));
-                let live = if view.is_packed() { Vec::new() } else { view.snapshot(everything, true)?.live };
-                let mut ledger = Ledger::of(live);
-                let unconfirmed = unconfirmed(&mut view, &mut ledger)?;
-                newest = Some((ledger, view.read(|db, _| Holdings::load(db))?, unconfirmed));
-            }
-            readable.push((number, view.meta));
-            Ok(())
-        });
-        match read {
-            Err(error @ Error::Damaged { .. }) => damaged.push((number, error)),
-            read => read?,
-        }
+/// Sets aside the slices that cannot be opened.
+pub(crate) fn recover(catalog: &Catalog, numbers: &[u32]) -> Result<Recovered, Error> {
+    let (folder, mut recovered) = (&catalog.folder, Recovered::default());
+    for &number in numbers {
+        recovered.readable.extend(catalog.metadata(number)?.map(|metadata| (number, metadata)));
     }
-    // Only now that no slice has turned out to be of a newer format.
-    for (number, error) in damaged {
-        tracing::warn!(%error, "setting a damaged slice aside");
-        folder.set_aside(number)?;
+    // A crash may have come between a file's arrival and the end of those that it was made from.
+    for number in folder.numbers_with_several_files()? {
+        folder.delete_sources(number)?;
     }
-    for (number, _) in readable.iter().filter(|(_, meta)| meta.form != Form::Rows) {
-        // A crash may have come between the packed file's arrival and this.
-        folder.delete_rows(*number)?;
+    if let Some((number, _)) = recovered.readable.last().filter(|(_, metadata)| metadata.form == Form::Live)
+        && let Some(LogFile { log, .. }) = LogFile::open(folder, *number)?
+    {
+        (recovered.ledger, recovered.parts) = (Ledger::of(log.connections()?), log.parts.clone());
+        recovered.unconfirmed = unconfirmed(catalog, *number, &mut recovered.ledger)?;
     }
-    readable.reverse();
-    let (ledger, holdings, unconfirmed) = newest.unwrap_or_default();
-    Ok(Recovered { readable, ledger, holdings, unconfirmed })
+    Ok(recovered)
 }
 
 /// A run with exporters seals its last rows without waiting. Those can be corrected again too.
-fn unconfirmed(view: &mut View, ledger: &mut Ledger) -> Result<Vec<Change>, Error> {
+fn unconfirmed(catalog: &Catalog, number: u32, ledger: &mut Ledger) -> Result<Vec<Change>, Error> {
     let waiting = ledger.connections().into_iter();
     let waiting = waiting.filter(|each| each.record.end.is_some() && each.record.peer_unresolved);
     let mut changes: Vec<_> = waiting
         .map(|each| Change { record: each.record.clone(), last_seen: each.last_seen, anchor: None })
         .collect();
-    if view.is_packed() {
-        return Ok(changes);
-    }
-    let window = Window { since: view.meta.covered - WAITING, until: ALL_TIME.until };
-    let condition = &format!("flags & {PEER_UNRESOLVED}");
-    let search = Search { condition, ..Search::new(window, &|| Ok(())) };
-    let snapshot = view.snapshot(search, false)?;
-    view.sealed(&snapshot, search, &mut |row| {
-        if row.is_final && ledger.recall(row) {
-            changes.push(Change { record: row.record.clone(), last_seen: row.last_seen, anchor: None });
+    let Some(slice) = catalog.open(number)? else { return Ok(changes) };
+    let window = Window { since: slice.metadata.covered - WAITING, until: Timestamp::MAX };
+    let mut rows = InOrder::new(slice.sealed.into_iter().filter(|group| group.bounds.span.touches(window)));
+    let mut pick = |group: &RowGroup, _: &mut Names| {
+        Ok(group.texts(Stored::Record(Column::PeerUnresolved))?.rows_where(|code| code != 0))
+    };
+    let mut names = Names::default();
+    loop {
+        match rows.next(&mut names, i64::MAX, &mut pick) {
+            Ok(None) => return Ok(changes),
+            Ok(Some(row)) => {
+                let is_last = row.is_final && !slice.metadata.corrections.superseded.contains(&row.seq);
+                if is_last && row.span.touches(window) && ledger.recall(row) {
+                    changes.push(Change {
+                        record: row.whole_record().into_owned(),
+                        last_seen: row.last_seen,
+                        anchor: None,
+                    });
+                }
+            }
+            // Queries will show the gap.
+            Err(Error::Damaged { .. }) => {}
+            Err(error) => return Err(error),
         }
-        Ok(())
-    })?;
-    Ok(changes)
+    }
 }

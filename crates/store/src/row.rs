@@ -1,109 +1,246 @@
-//! A sealed row, whichever way it is stored.
+//! A sealed row, and the columns in which it is stored.
 
-use podwire_model::{Counts, Direction, Outcome, Proto, Record, Timestamp, Window};
-use rusqlite::Result;
+use std::borrow::Cow;
+use std::sync::LazyLock;
 
-use crate::connection::Span;
-use crate::error::malformed;
+use foldhash::HashMap;
+use podwire_model::{Cardinality, Column, Counts, Merge, Record, Timestamp, Type, Value};
 
-// `flags` is the protocol's number above these bits. Directions and outcomes are stored as their
-// places in the two lists, so neither may be reordered.
-const FINAL: i64 = 1;
-const UNRESOLVED: i64 = 1 << 1;
-const TUNNEL: i64 = 1 << 2;
-const DIRECTION_SHIFT: u32 = 3;
-const OUTCOME_SHIFT: u32 = 5;
-pub(crate) const PEER_UNRESOLVED: i64 = 1 << 7;
-const PROTO_SHIFT: u32 = 8;
-pub(crate) const OUTSIDE_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 8);
-pub(crate) const BACKEND_UNKNOWN: i64 = 1 << (PROTO_SHIFT + 9);
-const DIRECTIONS: [Direction; 4] = [Direction::Out, Direction::In, Direction::Forward, Direction::Unknown];
-const OUTCOMES: [Outcome; 3] = [Outcome::Established, Outcome::Refused, Outcome::NoReply];
+use crate::connection::{Connection, Span, Tally};
+use crate::error::Malformed;
 
-/// A sealed row: a connection's record, and its counts in one bucket.
+/// A connection's record, with its counts in one bucket.
 #[derive(Clone, Debug)]
 pub(crate) struct Row {
     /// Store-wide.
     pub(crate) seq: i64,
-    /// In a final row, with the counts of its whole life.
     pub(crate) record: Record,
+    /// In a final row, the counts of the connection's whole life, if it had others too.
+    pub(crate) whole: Option<Counts>,
     pub(crate) last_seen: Timestamp,
-    pub(crate) in_bucket: Counts,
+    /// No row of its connection follows. To a query, a connection that is still open has such a row too.
     pub(crate) is_final: bool,
     /// The connection's in a final row, and otherwise just `last_seen`.
     pub(crate) span: Span,
 }
 
 impl Row {
+    pub(crate) fn blank() -> Self {
+        let (record, last_seen) = (Record::blank(), Timestamp::MIN);
+        Self { seq: 0, record, whole: None, last_seen, is_final: false, span: Span::at(last_seen) }
+    }
+
+    pub(crate) fn of(connection: &Connection, tally: &Tally, is_final: bool) -> Self {
+        let (record, last_seen, span) = (connection.record.clone(), tally.last_seen, connection.span);
+        let mut row = Self { seq: 0, record, whole: None, last_seen, is_final, span };
+        row.count(connection.record.counts, tally, is_final.then_some(span));
+        row
+    }
+
+    /// Makes it the row of `tally`, of a connection with these counts in all. Only a final one is given its `life`.
+    pub(crate) fn count(&mut self, whole: Option<Counts>, tally: &Tally, life: Option<Span>) {
+        self.record.counts = whole.and(Some(tally.counts));
+        self.whole = whole.filter(|whole| life.is_some() && *whole != tally.counts);
+        (self.last_seen, self.is_final) = (tally.last_seen, life.is_some());
+        self.span = life.unwrap_or(Span::at(tally.last_seen));
+    }
+
     /// Makes a final row one that others follow.
     pub(crate) fn reopen(&mut self) {
-        (self.is_final, self.span) = (false, Span::at(self.last_seen));
-        self.record.counts = self.record.counts.and(Some(self.in_bucket));
+        (self.is_final, self.whole, self.span) = (false, None, Span::at(self.last_seen));
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        self.record.counts.unwrap_or_default()
+    }
+
+    /// With the counts of its whole life, if the row is final.
+    pub(crate) fn whole_record(&self) -> Cow<'_, Record> {
+        match self.whole {
+            None => Cow::Borrowed(&self.record),
+            counts => Cow::Owned(Record { counts, ..self.record.clone() }),
+        }
+    }
+
+    /// Its span, which has no end while the connection is open.
+    pub(crate) fn life(&self) -> Span {
+        if self.is_final && self.record.end.is_none() { self.span.with(Timestamp::MAX) } else { self.span }
     }
 
     /// What its span is, unless the clock was stepped.
     pub(crate) fn plain_span(&self) -> Span {
         if self.is_final { Span::of(&self.record) } else { Span::at(self.last_seen) }
     }
+}
 
-    pub(crate) fn counts_in(&self, window: Window) -> Counts {
-        if Span::at(self.last_seen).touches(window) { self.in_bucket } else { Counts::default() }
+/// A column of a row. Most are the record's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stored {
+    Record(Column),
+    Seq,
+    Final,
+    /// Null where it is the record's end.
+    LastSeen,
+    /// Both are null where they are those of [`Row::plain_span`].
+    Earliest,
+    Latest,
+    Whole(Column),
+}
+
+const OWN: [Stored; 5] = [Stored::Seq, Stored::Final, Stored::LastSeen, Stored::Earliest, Stored::Latest];
+
+static ALL: LazyLock<Vec<Stored>> = LazyLock::new(|| {
+    let record = Column::ALL.iter().copied().map(Stored::Record);
+    record.chain(OWN).chain(sums().map(Stored::Whole)).collect()
+});
+
+/// How many columns add up.
+pub(crate) const SUMS: usize = {
+    let (mut nth, mut sums) = (0, 0);
+    while nth < Column::ALL.len() {
+        sums += matches!(Column::ALL[nth].merge(), Merge::Sum) as usize;
+        nth += 1;
     }
+    sums
+};
+
+/// The columns that add up.
+pub(crate) fn sums() -> impl Iterator<Item = Column> {
+    Column::ALL.iter().copied().filter(|column| column.merge() == Merge::Sum)
 }
 
-/// What some counts of a connection add to a total, and how many connections they add.
-pub(crate) fn counted_once(record: &Record, counts: Counts, is_whole: bool) -> (Counts, u64) {
-    let connections = u64::from(is_whole && record.counts_as_connection());
-    if record.counts == Some(counts) {
-        return (record.counted_once(), connections);
+/// `values` are in the order of [`sums`].
+pub(crate) fn counts_of(values: impl Iterator<Item = u64>) -> Counts {
+    let mut counts = Counts::default();
+    for (column, value) in sums().zip(values) {
+        column.count(&mut counts).into_iter().for_each(|count| *count = value);
     }
-    (Record { counts: Some(counts), ..record.clone() }.counted_once(), connections)
+    counts
 }
 
-/// A record's protocol, direction, outcome and marks, and whether its row is final.
-pub(crate) fn flags(record: &Record, is_final: bool) -> i64 {
-    (i64::from(record.proto.number()) << PROTO_SHIFT)
-        | (place(&OUTCOMES, record.outcome) << OUTCOME_SHIFT)
-        | (place(&DIRECTIONS, record.direction) << DIRECTION_SHIFT)
-        | (i64::from(record.tunnel) * TUNNEL)
-        | (i64::from(record.unresolved) * UNRESOLVED)
-        | (i64::from(record.peer_unresolved) * PEER_UNRESOLVED)
-        | (i64::from(record.outside_unknown) * OUTSIDE_UNKNOWN)
-        | (i64::from(record.backend_unknown) * BACKEND_UNKNOWN)
-        | (i64::from(is_final) * FINAL)
-}
+impl Stored {
+    /// One more than the highest [`place`](Self::place).
+    pub(crate) const PLACES: usize = 2 * Column::ALL.len() + OWN.len();
 
-/// What [`flags`] holds.
-pub(crate) struct Flags {
-    pub(crate) proto: Proto,
-    pub(crate) direction: Direction,
-    pub(crate) outcome: Outcome,
-    pub(crate) unresolved: bool,
-    pub(crate) peer_unresolved: bool,
-    pub(crate) outside_unknown: bool,
-    pub(crate) backend_unknown: bool,
-    pub(crate) tunnel: bool,
-    pub(crate) is_final: bool,
-}
+    /// In the order in which they must be set.
+    pub(crate) fn all() -> &'static [Self] {
+        &ALL
+    }
 
-impl Flags {
-    pub(crate) fn new(flags: i64) -> Result<Self> {
-        Ok(Self {
-            proto: Proto::from_number((flags >> PROTO_SHIFT) as u8),
-            direction: DIRECTIONS[(flags >> DIRECTION_SHIFT) as usize & 3],
-            outcome: *OUTCOMES
-                .get((flags >> OUTCOME_SHIFT) as usize & 3)
-                .ok_or_else(|| malformed("outcome"))?,
-            unresolved: flags & UNRESOLVED != 0,
-            peer_unresolved: flags & PEER_UNRESOLVED != 0,
-            outside_unknown: flags & OUTSIDE_UNKNOWN != 0,
-            backend_unknown: flags & BACKEND_UNKNOWN != 0,
-            tunnel: flags & TUNNEL != 0,
-            is_final: flags & FINAL != 0,
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        static BY_NAME: LazyLock<HashMap<Cow<str>, Stored>> =
+            LazyLock::new(|| ALL.iter().map(|it| (it.name(), *it)).collect());
+        BY_NAME.get(name).copied()
+    }
+
+    #[inline]
+    pub(crate) fn place(self) -> usize {
+        let own = Column::ALL.len();
+        match self {
+            Self::Record(column) => column as usize,
+            Self::Seq => own,
+            Self::Final => own + 1,
+            Self::LastSeen => own + 2,
+            Self::Earliest => own + 3,
+            Self::Latest => own + 4,
+            Self::Whole(column) => own + OWN.len() + column as usize,
+        }
+    }
+
+    pub(crate) fn name(self) -> Cow<'static, str> {
+        Cow::Borrowed(match self {
+            Self::Record(column) => column.name(),
+            Self::Seq => "seq",
+            Self::Final => "final",
+            Self::LastSeen => "last_seen",
+            Self::Earliest => "earliest",
+            Self::Latest => "latest",
+            Self::Whole(column) => return format!("total_{}", column.name()).into(),
         })
     }
+
+    #[inline]
+    pub(crate) fn value_type(self) -> Type {
+        match self {
+            Self::Record(column) | Self::Whole(column) => column.value_type(),
+            Self::Seq => Type::Number,
+            Self::Final => Type::Flag,
+            Self::LastSeen | Self::Earliest | Self::Latest => Type::Time,
+        }
+    }
+
+    /// Whether its values are kept as they are, and not as codes.
+    #[inline]
+    pub(crate) fn is_numeric(self) -> bool {
+        matches!(self.value_type(), Type::Number | Type::Id | Type::Time)
+    }
+
+    /// Whether rows are sorted by it.
+    pub(crate) fn is_shared(self) -> bool {
+        self == Self::Final
+            || matches!(self, Self::Record(column) if column.cardinality() == Cardinality::Low)
+    }
+
+    /// Whether a null in it stands for the value of another column.
+    pub(crate) fn is_derived(self) -> bool {
+        matches!(self, Self::LastSeen | Self::Earliest | Self::Latest)
+    }
+
+    #[inline]
+    pub(crate) fn get(self, row: &Row) -> Value<'_> {
+        let unless = |time, plain| if Some(time) == plain { Value::Null } else { Value::Time(time) };
+        match self {
+            Self::Record(column) => column.get(&row.record),
+            Self::Seq => Value::Number(row.seq.cast_unsigned()),
+            Self::Final => Value::Flag(row.is_final),
+            Self::LastSeen => unless(row.last_seen, row.record.end),
+            Self::Earliest => unless(row.span.earliest, Some(row.plain_span().earliest)),
+            Self::Latest => unless(row.span.latest, Some(row.plain_span().latest)),
+            Self::Whole(column) => row
+                .whole
+                .and_then(|mut whole| column.count(&mut whole).copied())
+                .map_or(Value::Null, Value::Number),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn set(self, row: &mut Row, value: &Value<'_>) -> Result<(), Malformed> {
+        let time = if let Value::Time(time) = value { Some(*time) } else { None };
+        match (self, value) {
+            (Self::Record(column), _) => {
+                return column.set(&mut row.record, value).ok_or(Malformed(column.name()));
+            }
+            (Self::Seq, Value::Number(seq)) => row.seq = seq.cast_signed(),
+            (Self::Seq, _) => row.seq = 0,
+            (Self::Final, _) => row.is_final = matches!(value, Value::Flag(true)),
+            (Self::LastSeen, _) => row.last_seen = time.or(row.record.end).ok_or(Malformed("last_seen"))?,
+            (Self::Earliest, _) => row.span.earliest = time.unwrap_or(row.plain_span().earliest),
+            (Self::Latest, _) => row.span.latest = time.unwrap_or(row.plain_span().latest),
+            (Self::Whole(column), Value::Number(number)) => {
+                *column.count(row.whole.get_or_insert_default()).ok_or(Malformed(column.name()))? = *number;
+            }
+            (Self::Whole(_), _) => row.whole = None,
+        }
+        Ok(())
+    }
+
+    /// The value that a numeric column keeps as `number`.
+    #[inline]
+    pub(crate) fn value_of(self, number: Option<i64>) -> Value<'static> {
+        match (number, self.value_type()) {
+            (None, _) => Value::Null,
+            (Some(millis), Type::Time) => Value::Time(Timestamp::from_millis(millis)),
+            (Some(number), _) => Value::Number(number.cast_unsigned()),
+        }
+    }
 }
 
-fn place<T: PartialEq>(list: &[T], value: T) -> i64 {
-    list.iter().take_while(|each| **each != value).count() as i64
+/// How a numeric column keeps `value`.
+#[inline]
+pub(crate) fn number_of(value: &Value<'_>) -> Option<i64> {
+    match value {
+        Value::Number(number) => Some(number.cast_signed()),
+        Value::Time(time) => Some(time.millis()),
+        _ => None,
+    }
 }

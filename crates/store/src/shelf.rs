@@ -1,22 +1,25 @@
 //! The slices that are no longer written, and the limits that delete them.
 
 use std::collections::VecDeque;
+use std::sync::Weak;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::Error;
 use crate::folder::Folder;
-use crate::schema::Form;
+use crate::format1;
+use crate::metadata::Form;
 use crate::tail::Head;
 
 /// A slice holds at most this part of either limit, so deleting one keeps most of the history.
 const SHARES: u32 = 8;
 const SHORTEST_SLICE: Duration = Duration::from_secs(1);
 const LONGEST_SLICE: Duration = Duration::from_secs(3600);
-/// An empty slice takes 52 KiB, which a smaller one would not be worth.
+/// A packed slice takes 6 KB for each row group, which a smaller one would not be worth.
 const SMALLEST_SLICE: u64 = 64 << 10;
-/// Totals read the newest slices row by row, and the compactor holds a packed one in memory.
+/// The compactor holds a packed slice in memory.
 const USUAL_SLICE: u64 = 12 << 20;
 /// A slice grows to this many times its copy of the open connections, so that copying stays cheap.
 const TIMES_CARRIED: u64 = 4;
@@ -25,7 +28,6 @@ const LARGEST_SLICE: u64 = 256 << 20;
 const FREE_PARTS: u64 = 6;
 /// However full others have made the disk, if this is no more than a sixteenth of it.
 const ALWAYS_ALLOWED: u64 = 1 << 30;
-const LARGEST_WAL: u64 = 4 << 20;
 
 /// How much history is kept. The newest slice always is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,10 +48,6 @@ impl Limits {
         (self.max_disk / u64::from(SHARES)).clamp(SMALLEST_SLICE, wanted)
     }
 
-    pub(crate) fn wal_bytes(self) -> u64 {
-        (self.slice_bytes(0) / 4).min(LARGEST_WAL)
-    }
-
     /// Above this the compactor makes room fairly, before the writer has to delete whole slices.
     pub(crate) fn comfortable_bytes(self) -> u64 {
         self.max_disk.saturating_sub((2 * self.slice_bytes(0)).max(self.max_disk / 16))
@@ -68,12 +66,12 @@ impl SharedShelf {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Shelf> {
-        self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shelf.lock()
     }
 
     /// `None` while another compactor is at work.
     pub(crate) fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
-        self.turn.try_lock().ok()
+        self.turn.try_lock()
     }
 }
 
@@ -103,6 +101,7 @@ pub(crate) struct Shelved {
     pub(crate) number: u32,
     /// `None` if it cannot be read.
     pub(crate) form: Option<Form>,
+    pub(crate) is_format_1: bool,
     pub(crate) bytes: u64,
     /// The store's age when the slice was last written.
     age: i64,
@@ -138,8 +137,15 @@ impl Shelf {
         places.any(|place| matches!(number.checked_sub(place.load(Ordering::Acquire)), Some(0 | 1)))
     }
 
-    pub(crate) fn add(&mut self, number: u32, form: Option<Form>, age: i64) {
-        self.slices.push_back(Shelved { number, form, bytes: self.folder.bytes(number), age });
+    pub(crate) fn add(&mut self, number: u32, form: Option<Form>, bytes: u64, age: i64) {
+        let is_format_1 = format1::is_packed(&self.folder, number);
+        self.slices.push_back(Shelved { number, form, is_format_1, bytes, age });
+    }
+
+    /// Forgets the slices whose files someone has deleted.
+    pub(crate) fn take_stock(&mut self) {
+        let sizes = self.folder.sizes();
+        self.slices.retain(|slice| sizes.contains_key(&slice.number));
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -215,7 +221,7 @@ impl Shelf {
         }
         let Some(slice) = self.get(number) else { return Ok(false) };
         rename()?;
-        slice.form = Some(form);
+        (slice.form, slice.is_format_1) = (Some(form), false);
         Ok(true)
     }
 

@@ -1,229 +1,145 @@
-//! The newest slice, the only one that is written.
+//! A slice, opened for reading.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::fs::File;
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::sync::Arc;
 
-use podwire_model::{Counts, Timestamp};
-use rusqlite::{Connection as Db, OpenFlags};
-
-use crate::columns::Encoder;
-use crate::connection::{Connection, Span};
+use crate::dictionary::Names;
 use crate::error::{Context, Error};
-use crate::folder::{Folder, private_file};
-use crate::holdings::Holdings;
-use crate::ledger::{Batch, Step};
-use crate::names::Interner;
-use crate::schema::{self, COMMON_TABLES, FORMAT, Meta, ROW_TABLES};
-use crate::{bucket, gaps};
+use crate::evicted::{Rollup, Summary, SummaryBuilder};
+use crate::folder::{Folder, is_at};
+use crate::format1;
+use crate::in_order::InOrder;
+use crate::log::Log;
+use crate::metadata::{Form, Metadata};
+use crate::row_group::{GroupRef, Source, Unreadable};
+use crate::table::Table;
 
-const PAGE_BYTES: u64 = 4096;
-/// Readers delay only the switch into WAL mode, and only for one of their short reads.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
-
-const SEAL: &str = "INSERT INTO sealed VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?, ?)";
-const FOLLOW: &str = "REPLACE INTO live VALUES (?,?, ?,?,?,?,?,?,?,?,?, ?,?,?,?,?,?,?,?,?, ?,?, ?,?,?)";
-const WIDEN_BUCKET: &str =
-    "INSERT INTO buckets VALUES (?1, ?2, ?3) ON CONFLICT (bucket) DO UPDATE SET last_seq = ?3";
-
+/// It goes on showing the files that it opened, whatever the writer and the compactor do.
 pub(crate) struct Slice {
     pub(crate) number: u32,
-    /// As last committed.
-    pub(crate) meta: Meta,
-    path: PathBuf,
-    wal_bytes: u64,
-    /// Opened by the first commit, so that a full disk fails a write, which is retried.
-    session: Option<Session>,
-}
-
-struct Session {
-    db: Db,
-    /// Dropped by a failed commit, which takes back the numbers that it gave out.
-    names: Option<Interner>,
+    pub(crate) metadata: Arc<Metadata>,
+    pub(crate) sealed: Vec<GroupRef>,
+    /// The connections that were open at its end, until it is packed.
+    pub(crate) open: Vec<GroupRef>,
+    pub(crate) source: Arc<dyn Source>,
 }
 
 impl Slice {
-    pub(crate) fn existing(folder: &Folder, number: u32, meta: Meta, wal_bytes: u64) -> Self {
-        Self { number, meta, path: folder.slice(number), wal_bytes, session: None }
+    /// `None` unless it is packed.
+    pub(crate) fn open_packed(folder: &Folder, number: u32) -> Result<Option<Self>, Error> {
+        let Some(table) = Table::open(&folder.table(number))? else {
+            return format1::open_packed(folder, number);
+        };
+        let (metadata, sealed) = (table.metadata.clone(), table.groups(number).collect());
+        Ok(Some(Self { number, metadata, sealed, open: Vec::new(), source: table }))
     }
 
-    /// Makes a slice that holds the `carried` connections. It appears whole or not at all.
-    pub(crate) fn create(
-        folder: &Folder,
-        number: u32,
-        meta: Meta,
-        carried: &[&Connection],
-        holdings: &Holdings,
-    ) -> Result<(), Error> {
-        let (draft, path) = (folder.draft(), folder.slice(number));
-        private_file(&draft)?.set_len(0).during("write", &path)?;
-        let fill = || {
-            let db = Db::open(&draft)?;
-            db.execute_batch(&format!(
-                "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-                 BEGIN; PRAGMA user_version = {FORMAT}; {COMMON_TABLES} {ROW_TABLES}"
-            ))?;
-            meta.save(&db)?;
-            holdings.store(&db, meta.began)?;
-            let mut encoder = Encoder { db: &db, names: &mut Interner::default(), began: meta.began };
-            let mut follow = db.prepare(FOLLOW)?;
-            for connection in carried {
-                encoder.bind_live(&mut follow, connection)?;
-                follow.raw_execute()?;
+    /// Of its evicted rows, and of the connections that went on into the next slice.
+    pub(crate) fn summaries(&self) -> Result<Vec<Summary>, Error> {
+        if self.metadata.form != Form::Live {
+            return self.source.summaries();
+        }
+        let (mut rows, mut names) = (InOrder::new(self.open.iter().cloned()), Names::default());
+        let mut handed_over = SummaryBuilder::new();
+        while let Some(row) = rows.next_row(&mut names)? {
+            handed_over.add(&row.record, row.span.with(self.metadata.covered));
+        }
+        Ok(Vec::from_iter((handed_over.rows > 0).then(|| handed_over.finish(None))))
+    }
+
+    pub(crate) fn rollups(&self) -> Result<Vec<Rollup>, Error> {
+        self.source.rollups()
+    }
+}
+
+/// A slice's log as far as it has been read, and its parts.
+pub(crate) struct LogFile {
+    pub(crate) log: Arc<Log>,
+    /// `None` for one of format 1, which no longer grows.
+    file: Option<File>,
+    /// `None` until they are needed.
+    parts: Option<Vec<GroupRef>>,
+}
+
+impl LogFile {
+    /// `None` if the slice has no log.
+    pub(crate) fn open(folder: &Folder, number: u32) -> Result<Option<Self>, Error> {
+        // A frame that is written again, after a write that failed, can look damaged for an instant.
+        match Self::read(folder, number)? {
+            Some(first) if first.log.metadata.is_damaged => Self::read(folder, number),
+            first => Ok(first),
+        }
+    }
+
+    /// Takes in what has been appended. False if it must be opened again.
+    pub(crate) fn catch_up(&mut self, folder: &Folder, number: u32) -> Result<bool, Error> {
+        let (path, mut more) = (folder.log(number), Vec::new());
+        let Some(file) = &mut self.file else { return Ok(format1::is_at_rest(folder, number)) };
+        let length = self.log.len() as u64;
+        if self.log.metadata.is_damaged
+            || !is_at(file, &path)
+            || file.metadata().during("read", &path)?.len() < length
+        {
+            return Ok(false);
+        }
+        file.seek(SeekFrom::Start(length)).and_then(|_| file.read_to_end(&mut more)).during("read", &path)?;
+        if !more.is_empty() {
+            Arc::make_mut(&mut self.log).extend(&more);
+        }
+        Ok(!self.log.metadata.is_damaged)
+    }
+
+    /// `None` if it has been packed meanwhile.
+    pub(crate) fn slice(&mut self, folder: &Folder, number: u32) -> Result<Option<Slice>, Error> {
+        let parts = match &mut self.parts {
+            Some(parts) => parts,
+            unopened => {
+                let mut groups = Vec::new();
+                for (nth, &bounds) in self.log.parts.iter().enumerate() {
+                    let path = folder.part(number, nth);
+                    let cause = match Table::open(&path) {
+                        Ok(Some(table)) => {
+                            groups.extend(table.groups(number));
+                            continue;
+                        }
+                        Ok(None) if !folder.log(number).exists() => return Ok(None),
+                        Ok(None) => "it has been deleted".to_owned(),
+                        Err(Error::Damaged { cause, .. }) => cause,
+                        Err(error) => return Err(error),
+                    };
+                    groups.push(GroupRef {
+                        slice: number,
+                        source: Arc::new(Unreadable(path, cause)),
+                        index: 0,
+                        bounds,
+                    });
+                }
+                unopened.insert(groups)
             }
-            db.execute_batch("COMMIT")
         };
-        fill().during("write", &path).and_then(|()| folder.publish_draft(&path)).inspect_err(|_| {
-            // Gives the space back. The next attempt would overwrite the file anyway.
-            let _ = fs::remove_file(&draft);
-        })
+        Ok(Some(Slice {
+            number,
+            metadata: self.log.metadata.clone(),
+            sealed: parts.iter().cloned().chain(self.log.sealed_groups(number)).collect(),
+            open: self.log.open_groups(number).collect(),
+            source: self.log.clone(),
+        }))
     }
 
-    /// Stores all of `batch` or none of it. Returns the sequence number of its first sealed row.
-    pub(crate) fn commit(&mut self, batch: &Batch, now: Timestamp, age: i64) -> Result<i64, Error> {
-        // SQLite would go on writing to a deleted file, for nobody to read.
-        if matches!(self.path.try_exists(), Ok(false)) {
-            return Err(Error::Damaged { path: self.path.clone(), cause: "it has been deleted".into() });
-        }
-        let mut meta = Meta {
-            covered: now,
-            clock_low: self.meta.clock_low.min(now),
-            clock_high: self.meta.clock_high.max(now),
-            age,
-            commits: self.meta.commits.wrapping_add(1),
-            ..self.meta
+    fn read(folder: &Folder, number: u32) -> Result<Option<Self>, Error> {
+        let (path, mut bytes) = (folder.log(number), Vec::new());
+        let mut file = match File::open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return Ok(format1::open_rows(folder, number)?.map(|log| Self {
+                    log: log.into(),
+                    file: None,
+                    parts: None,
+                }));
+            }
+            file => file.during("open", &path)?,
         };
-        let session = match self.session.take() {
-            Some(session) => session,
-            None => self.connect().during("open", &self.path)?,
-        };
-        let first_seq = self.session.insert(session).commit(batch, &mut meta).during("write", &self.path)?;
-        self.meta = meta;
-        Ok(schema::store_wide(self.number, first_seq))
-    }
-
-    /// Syncs the slice, and folds its log into it, so that it opens on a read-only disk too.
-    pub(crate) fn rest(&mut self) {
-        let Some(Session { db, .. }) = self.session.take() else { return };
-        let folded = db
-            .busy_timeout(Duration::ZERO)
-            .and_then(|()| db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA journal_mode = DELETE"));
-        // A reader has it open. With its log beside it, the slice is just as whole.
-        if let Err(error) = folded {
-            tracing::debug!(%error, path = %self.path.display(), "the slice keeps its log");
-        }
-    }
-
-    /// Lets go of a damaged slice.
-    pub(crate) fn abandon(&mut self) {
-        self.session = None;
-    }
-
-    fn connect(&self) -> rusqlite::Result<Session> {
-        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let db = Db::open_with_flags(&self.path, flags)?;
-        db.busy_timeout(BUSY_TIMEOUT)?;
-        db.execute_batch(&format!(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-             PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {}",
-            (self.wal_bytes / PAGE_BYTES).max(1),
-            self.wal_bytes,
-        ))?;
-        Ok(Session { db, names: None })
-    }
-}
-
-impl Session {
-    fn commit(&mut self, batch: &Batch, meta: &mut Meta) -> rusqlite::Result<i64> {
-        let mut names = self.names.take().map_or_else(|| Interner::load(&self.db), Ok)?;
-        let transaction = self.db.transaction()?;
-        let mut encoder = Encoder { db: &transaction, names: &mut names, began: meta.began };
-        let first_seq = seal(&mut encoder, &batch.steps, meta)?;
-        follow(&mut encoder, &batch.steps)?;
-        for seq in &batch.superseded {
-            transaction.prepare_cached("REPLACE INTO superseded VALUES (?)")?.execute([seq])?;
-        }
-        batch.gaps.iter().try_for_each(|gap| gaps::store(&transaction, gap))?;
-        batch.holdings.iter().try_for_each(|holdings| holdings.store(&transaction, meta.covered))?;
-        meta.save(&transaction)?;
-        transaction.commit()?;
-        self.names = Some(names);
-        Ok(first_seq)
-    }
-}
-
-/// Appends rows to `sealed`, and notes where a query will find them. Returns the first's number.
-fn seal(encoder: &mut Encoder, steps: &[Step], meta: &mut Meta) -> rusqlite::Result<i64> {
-    let db = encoder.db;
-    let mut select = db.prepare_cached("SELECT ifnull(max(seq), 0) + 1 FROM sealed")?;
-    let first_seq = select.query_row([], |row| row.get(0))?;
-    let mut insert = db.prepare_cached(SEAL)?;
-    let mut buckets = BTreeMap::new();
-    let newest_id = || steps.iter().map(|step| step.connection.record.id.0).max().unwrap_or(0).cast_signed();
-    let rows = steps.iter().flat_map(|step| (1..).zip(&step.to_seal).map(move |row| (step, row)));
-
-    for (seq, (Step { connection, to_seal, .. }, (nth, tally))) in (first_seq..).zip(rows) {
-        let Connection { record, span: Span { earliest, latest }, .. } = &**connection;
-        let is_final = connection.is_finished() && nth == to_seal.len();
-        let id = record.id.0.cast_signed().wrapping_sub(*meta.id_base.get_or_insert_with(newest_id));
-        insert.raw_bind_parameter(1, seq)?;
-        insert.raw_bind_parameter(2, id)?;
-        encoder.bind_sealed(&mut insert, connection, tally, is_final)?;
-        insert.raw_execute()?;
-        meta.span = meta.span.joined(if is_final { connection.span } else { Span::at(tally.last_seen) });
-        meta.counted_from = meta.counted_from.min(tally.last_seen);
-
-        // A query needs the rows with counts in its window, and the last row of each connection
-        // that lived then. `buckets` finds the former, and the latter for the shortest lives.
-        let fits_a_bucket = bucket::of(*earliest) == bucket::of(*latest);
-        if tally.counts != Counts::default() || (is_final && fits_a_bucket) {
-            buckets.entry(bucket::of(tally.last_seen)).or_insert((seq, seq)).1 = seq;
-        }
-        if is_final && !fits_a_bucket {
-            let span = (earliest.millis(), seq, latest.millis());
-            db.prepare_cached("INSERT INTO spans VALUES (?, ?, ?)")?.execute(span)?;
-        }
-    }
-    for (bucket, (first, last)) in buckets {
-        db.prepare_cached(WIDEN_BUCKET)?.execute((bucket, first, last))?;
-    }
-    Ok(first_seq)
-}
-
-/// Brings `live` up to date.
-fn follow(encoder: &mut Encoder, steps: &[Step]) -> rusqlite::Result<()> {
-    let mut replace = encoder.db.prepare_cached(FOLLOW)?;
-    let mut delete = encoder.db.prepare_cached("DELETE FROM live WHERE id = ?")?;
-    for Step { connection, was_followed, .. } in steps {
-        if !connection.is_finished() {
-            encoder.bind_live(&mut replace, connection)?;
-            replace.raw_execute()?;
-        } else if *was_followed {
-            delete.execute([connection.record.id.0.cast_signed()])?;
-        }
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_disk_is_named_with_its_cure() {
-        let dir = tempfile::tempdir().unwrap();
-        let (folder, meta) = (Folder(dir.path().to_owned()), Meta::new(Timestamp::MIN, 0));
-        Slice::create(&folder, 1, meta, &[], &Holdings::default()).unwrap();
-        let mut slice = Slice::existing(&folder, 1, meta, 1 << 20);
-        let session = slice.connect().unwrap();
-        session.db.execute_batch("PRAGMA max_page_count = 1").unwrap();
-        slice.session = Some(session);
-
-        let mut batch = Batch::default();
-        batch.gaps.push(gaps::between(meta.began, meta.began, &"long".repeat(5000)));
-        let message = slice.commit(&batch, meta.began, 0).unwrap_err().to_string();
-        let cause_and_cure = "database or disk is full; free some space on its disk, or lower --max-disk";
-        assert_eq!(message, format!("cannot write {}: {cause_and_cure}", folder.slice(1).display()));
+        file.read_to_end(&mut bytes).during("read", &path)?;
+        Ok(Some(Self { log: Log::parse(&path, bytes)?.into(), file: Some(file), parts: None }))
     }
 }

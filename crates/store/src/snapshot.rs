@@ -1,150 +1,123 @@
-//! Reads a slice that is not packed.
-//!
-//! Sealed rows never change, so they are read in short runs, with no transaction left open while
-//! the caller works. A slow client therefore cannot make the writer's log grow.
+//! The slices as one query sees them.
 
-use std::collections::HashSet;
-use std::ops::RangeInclusive;
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
 
-use podwire_model::{Endpoint, Window};
-use rusqlite::{Connection as Db, Result};
+use podwire_model::Window;
 
-use crate::bucket;
-use crate::columns::{self, Decoder};
-use crate::connection::Connection;
-use crate::error::{Context, Error};
-use crate::row::Row;
-use crate::schema::{self, Meta};
-use crate::view::View;
+use crate::buffers::Reuse;
+use crate::catalog::Catalog;
+use crate::error::Error;
+use crate::metadata::{Corrections, Ending, Form, Metadata};
+use crate::row_group::{GroupRef, RowGroup};
+use crate::slice::Slice;
 
-const ROWS_AT_ONCE: i64 = 1024;
+/// How often a query starts again because the slices changed under it.
+const TRIES: u32 = 4;
 
 /// Called between short pieces of work. Its error ends the work.
-pub(crate) type Pulse<'a> = &'a dyn Fn() -> Result<(), Error>;
+pub(crate) type CancelCheck<'a> = &'a dyn Fn() -> Result<(), Error>;
 
-/// What a query looks for. It may be given more.
-#[derive(Clone, Copy)]
-pub(crate) struct Search<'a> {
-    pub(crate) window: Window,
-    /// A row passes each of these.
-    pub(crate) ends: &'a [Ends],
-    /// An SQL condition on the columns of a record.
-    pub(crate) condition: &'a str,
-    pub(crate) pulse: Pulse<'a>,
+pub(crate) struct Snapshot<'a> {
+    pub(crate) catalog: &'a Catalog,
+    pub(crate) numbers: Vec<u32>,
+    /// Those that can be read.
+    pub(crate) slices: BTreeMap<u32, Arc<Metadata>>,
+    /// The newest two are held open. Packing drops what a query needs of the one, its open
+    /// connections, and applies to the other corrections that the query has not seen.
+    held: BTreeMap<u32, Arc<Slice>>,
+    _buffers: Reuse,
 }
 
-/// A row passes if it has one of the `listed` ends, or meets one of the `others`, which are SQL conditions.
-#[derive(Default)]
-pub(crate) struct Ends {
-    pub(crate) listed: Vec<Endpoint>,
-    pub(crate) others: Vec<String>,
-}
-
-impl<'a> Search<'a> {
-    pub(crate) fn new(window: Window, pulse: Pulse<'a>) -> Self {
-        Self { window, ends: &[], condition: "true", pulse }
-    }
-}
-
-/// What a search needs of a slice, as it was at one instant.
-pub(crate) struct Snapshot {
-    /// The sealed rows to read, in order.
-    runs: Vec<RangeInclusive<i64>>,
-    select: String,
-    /// Store-wide numbers of rows, here or in the slice before, that are no longer final.
-    pub(crate) superseded: HashSet<i64>,
-    pub(crate) live: Vec<Connection>,
-}
-
-impl View {
-    pub(crate) fn snapshot(&mut self, search: Search, with_live: bool) -> Result<Snapshot, Error> {
-        let (meta, snapshot) = self.read(|db, names| {
-            let _instant = db.unchecked_transaction()?;
-            let (meta, condition) = (Meta::load(db)?, condition(db, search)?);
-            let mut live = Vec::new();
-            if with_live {
-                let mut decoder = Decoder { db, names, began: meta.began };
-                let mut select =
-                    db.prepare(&format!("SELECT * FROM live WHERE start + earliest < ? AND {condition}"))?;
-                let until = search.window.until.millis() - meta.began.millis();
-                live = select.query_map([until], |row| decoder.live(row))?.collect::<Result<_>>()?;
+impl<'a> Snapshot<'a> {
+    pub(crate) fn take(catalog: &'a Catalog) -> Result<Self, Error> {
+        let mut snapshot = Self::take_once(catalog)?;
+        for _ in 1..TRIES {
+            // Only a list that has gone stale, or a folder that has lost files, ends in a packed slice.
+            if snapshot.slices.get(&snapshot.newest()).is_none_or(|newest| newest.form == Form::Live) {
+                break;
             }
-            let select = format!("SELECT * FROM sealed WHERE seq BETWEEN ? AND ? AND {condition}");
-            Ok((meta, Snapshot { runs: runs(db, search.window)?, select, superseded: superseded(db)?, live }))
-        })?;
-        self.meta = meta;
+            drop(snapshot);
+            snapshot = Self::take_once(catalog)?;
+        }
         Ok(snapshot)
     }
 
-    /// Gives the rows of `snapshot` in the order in which they were sealed.
-    pub(crate) fn sealed(
-        &mut self,
-        snapshot: &Snapshot,
-        search: Search,
-        each: &mut dyn FnMut(&Row) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let mut decoder = Decoder { db: &self.db, names: &mut self.names, began: self.meta.began };
-        let id_base = self.meta.id_base.unwrap_or(0);
-        let mut select = self.db.prepare(&snapshot.select).during("read", &self.path)?;
-        let mut rows = Vec::new();
-        for run in &snapshot.runs {
-            (search.pulse)()?;
-            let found = select.query_map(run.clone().into_inner(), |row| {
-                let seq = schema::store_wide(self.number, row.get(0)?);
-                let mut row = decoder.sealed(row, seq, id_base.wrapping_add(row.get(1)?))?;
-                if snapshot.superseded.contains(&seq) {
-                    row.reopen();
-                }
-                Ok(row)
-            });
-            let read = found.and_then(|mut found| found.try_for_each(|row| row.map(|row| rows.push(row))));
-            read.during("read", &self.path)?;
-            rows.iter().try_for_each(&mut *each)?;
-            rows.clear();
+    pub(crate) fn newest(&self) -> u32 {
+        self.numbers.last().copied().unwrap_or(0)
+    }
+
+    /// The next slice that can be read.
+    pub(crate) fn after(&self, number: u32) -> Option<&Metadata> {
+        self.slices.range((Bound::Excluded(number), Bound::Unbounded)).next().map(|(_, slice)| &**slice)
+    }
+
+    /// Whether what became of the connections that were open at a slice's end is lost.
+    pub(crate) fn is_cut_off(&self, number: u32) -> bool {
+        self.slices.get(&number).is_some_and(|slice| match number == self.newest() {
+            true => slice.form != Form::Live,
+            false => slice.ended == Ending::Nothing || !self.slices.contains_key(&(number + 1)),
+        })
+    }
+
+    /// The slices that may have rows in `window`, oldest first.
+    pub(crate) fn touching(&self, window: Window) -> Vec<u32> {
+        let is_wanted = |number: u32, slice: &Metadata| slice.span.touches(window) || number == self.newest();
+        let slices = self
+            .slices
+            .iter()
+            .filter(|(number, slice)| window.since < window.until && is_wanted(**number, slice));
+        slices.map(|(number, _)| *number).collect()
+    }
+
+    /// `None` if the slice turns out to be gone. It then counts as a gap.
+    pub(crate) fn open(&mut self, number: u32) -> Result<Option<Arc<Slice>>, Error> {
+        if let Some(held) = self.held.get(&number) {
+            return Ok(Some(held.clone()));
         }
-        Ok(())
+        let slice = self.catalog.open(number)?;
+        if slice.is_none() {
+            self.slices.remove(&number);
+        }
+        Ok(slice.map(Arc::new))
+    }
+
+    /// A slice's row groups that touch `window`. Those of the newest include the open connections.
+    pub(crate) fn groups(&self, slice: &Slice, window: Window) -> Vec<GroupRef> {
+        let open = slice.open.iter().filter(|_| slice.number == self.newest());
+        slice.sealed.iter().chain(open).filter(|group| group.bounds.span.touches(window)).cloned().collect()
+    }
+
+    /// Those that packing has not yet applied.
+    pub(crate) fn corrections(&self) -> Corrections {
+        let mut all = Corrections::default();
+        self.slices.values().for_each(|slice| all.add(&slice.corrections));
+        all
+    }
+
+    fn take_once(catalog: &'a Catalog) -> Result<Self, Error> {
+        let numbers = catalog.numbers()?;
+        let (mut slices, mut held) = (BTreeMap::new(), BTreeMap::new());
+        for (nth, &number) in numbers.iter().enumerate() {
+            if nth + 2 < numbers.len() {
+                slices.extend(catalog.metadata(number)?.map(|metadata| (number, metadata)));
+            } else if let Some(slice) = catalog.open(number)? {
+                slices.insert(number, slice.metadata.clone());
+                held.insert(number, Arc::new(slice));
+            }
+        }
+        Ok(Self { catalog, numbers, slices, held, _buffers: Reuse::begin() })
     }
 }
 
-pub(crate) fn superseded(db: &Db) -> Result<HashSet<i64>> {
-    db.prepare("SELECT seq FROM superseded")?.query_map([], |row| row.get(0))?.collect()
-}
-
-/// Lets SQLite pass over most rows, which is many times quicker than decoding them.
-fn condition(db: &Db, search: Search) -> Result<String> {
-    let mut all = vec![search.condition.to_owned()];
-    for ends in search.ends {
-        let mut any = vec!["false".to_owned()];
-        any.extend_from_slice(&ends.others);
-        for end in &ends.listed {
-            any.extend(columns::tests_for(db, *end)?);
-        }
-        all.push(format!("({})", any.join(" OR ")));
+impl Catalog {
+    /// `None` if the group turns out to be damaged. It then counts as a gap.
+    pub(crate) fn read<T>(
+        &self,
+        group: &GroupRef,
+        read: impl FnOnce(RowGroup) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.unless_damaged(group.slice, group.bounds.span, group.open().and_then(read))
     }
-    Ok(all.join(" AND "))
-}
-
-fn runs(db: &Db, window: Window) -> Result<Vec<RangeInclusive<i64>>> {
-    let buckets = bucket::align(window);
-    // As `u32`, so that a damaged number cannot ask for endless runs.
-    let (first, last): (u32, u32) = db.query_row(
-        "SELECT ifnull(min(first_seq), 1), ifnull(max(last_seq), 0) FROM buckets WHERE bucket >= ? AND bucket < ?",
-        [bucket::of(buckets.since), bucket::of(buckets.until)],
-        |row| Ok((row.get(0)?, row.get(1)?)),
-    )?;
-    // No bucket lists a row that has nothing to count, and packing must keep those too.
-    let all = || {
-        db.query_row("SELECT 1, ifnull(max(seq), 0) FROM sealed", [], |row| Ok((row.get(0)?, row.get(1)?)))
-    };
-    let (first, last) = if window == bucket::ALL_TIME { all()? } else { (first, last) };
-    let (first, last) = (i64::from(first), i64::from(last));
-    let mut select =
-        db.prepare("SELECT seq FROM spans WHERE earliest < ? AND latest >= ? AND seq NOT BETWEEN ? AND ?")?;
-    let bounds = [window.until.millis(), window.since.millis(), first, last];
-    let singles = select.query_map(bounds, |row| row.get(0).map(|seq: i64| seq..=seq))?;
-    let mut runs = singles.collect::<Result<Vec<_>>>()?;
-    let starts = (first..=last).step_by(ROWS_AT_ONCE as usize);
-    runs.extend(starts.map(|start| start..=last.min(start + ROWS_AT_ONCE - 1)));
-    runs.sort_unstable_by_key(|run| *run.start());
-    Ok(runs)
 }

@@ -10,21 +10,17 @@ use podwire_model::{Gap, Timestamp};
 
 use self::intervals::Intervals;
 pub use self::intervals::Sealed;
-use crate::bucket::ALL_TIME;
 use crate::catalog::Catalog;
-use crate::columns::Decoder;
+use crate::dictionary::Names;
 use crate::error::Error;
 use crate::extent::UNSEALED;
-use crate::folder::Folder;
 use crate::gaps;
-use crate::holdings::{self, Held};
-use crate::names::Lookup;
-use crate::packed::read::InOrder;
-use crate::row::Row;
-use crate::schema::{Form, Meta, store_wide};
+use crate::holdings::Held;
+use crate::in_order::InOrder;
+use crate::metadata::{Form, Metadata, store_wide};
+use crate::row::{Row, Stored};
+use crate::row_group::RowGroup;
 use crate::shelf::SharedShelf;
-use crate::snapshot::Search;
-use crate::view::View;
 
 const GONE: &str = "records left the node's history before they were exported";
 /// Of the rows before the start, which are read only to learn which connections are under way.
@@ -80,8 +76,7 @@ pub struct Compacted {
 
 /// Works beside the [`Writer`](crate::Writer) that made it, and after it.
 pub struct Tail {
-    folder: Folder,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     shelf: Arc<SharedShelf>,
     /// The slice of the latest portion, which the compactor leaves alone.
     hold: Arc<AtomicU32>,
@@ -92,36 +87,32 @@ pub struct Tail {
     reached: Option<Timestamp>,
     is_astray: bool,
     lost: Vec<Gap>,
+    /// Those of the slice that it is in.
+    told: Vec<Gap>,
     intervals: Intervals,
-    /// A packed slice stays open. One of rows does not, so that its writer can fold its log.
-    packed: Option<(View, InOrder)>,
-    names: Lookup,
+    /// The slice as it was when it was opened, until its rows run out.
+    open: Option<(Arc<Metadata>, InOrder)>,
+    names: Names,
 }
 
 impl Tail {
     pub(crate) fn new(
-        folder: Folder,
+        catalog: Arc<Catalog>,
         shelf: Arc<SharedShelf>,
         newest: u32,
         start: Start,
     ) -> Result<Self, Error> {
-        let catalog = Catalog::new(folder.clone());
-        let select = "SELECT ifnull(max(seq), 0) FROM sealed";
-        let last = catalog
-            .open(newest)?
-            .map(|mut view| view.read(|db, _| db.query_row(select, [], |row| row.get(0))));
-        let last = last.map(|last| catalog.unless_damaged(newest, last)).transpose()?.flatten();
-        let end = store_wide(newest, last.unwrap_or(0));
+        let metadata = catalog.open(newest)?.map(|slice| slice.metadata);
+        let end = metadata.as_ref().map_or(store_wide(newest, 0), |metadata| metadata.last_seq);
         let (given, reached) = match start {
             Start::Oldest => (0, None),
-            Start::Now => (end, Some(catalog.open(newest)?.map_or(Timestamp::MIN, |view| view.meta.covered))),
+            Start::Now => (end, Some(metadata.map_or(Timestamp::MIN, |it| it.covered))),
             // A folder that was put back from a copy lacks the last rows, and gives their numbers out again.
             Start::After { seq, time } => (end.min(seq.cast_signed()), Some(time).filter(|_| seq > 0)),
         };
         let hold = Arc::new(AtomicU32::new(slice_of(given)));
         shelf.lock().tails.push(Arc::downgrade(&hold));
         Ok(Self {
-            folder,
             catalog,
             shelf,
             hold,
@@ -130,9 +121,10 @@ impl Tail {
             reached,
             is_astray: false,
             lost: Vec::new(),
+            told: Vec::new(),
             intervals: Intervals::default(),
-            packed: None,
-            names: Lookup::default(),
+            open: None,
+            names: Names::default(),
         })
     }
 
@@ -163,10 +155,7 @@ impl Tail {
                 Some(through) => (limit, through.cast_signed()),
                 None => (limit, i64::MAX),
             };
-            let read = self.read_slice(number, limit, through);
-            let Some(Reading { meta, rows, is_exhausted, mut portion }) =
-                self.catalog.unless_damaged(number, read)?.flatten()
-            else {
+            let Some((meta, rows)) = self.read_slice(number, limit, through)? else {
                 if number >= head.slice {
                     return Ok(Portion {
                         through: self.place(),
@@ -182,16 +171,21 @@ impl Tail {
                 continue;
             };
             self.intervals.begin_at(if number == 1 || self.given == 0 { Timestamp::MIN } else { meta.began });
+            if meta.is_damaged && number < head.slice && rows.len() < limit && self.position >= self.given {
+                let next = self.catalog.metadata(number + 1)?.map_or(head.sealed_until, |next| next.began);
+                self.note_lost([gaps::between(meta.covered - UNSEALED, next, gaps::DAMAGED)].into_iter());
+            }
             if let Some(reached) = self.reached.filter(|_| mem::take(&mut self.is_astray)) {
                 self.lost.push(gaps::between(reached.min(meta.began) - UNSEALED, meta.began, GONE));
             }
             self.position = rows.last().map_or(self.position, |row| row.seq);
+            let (is_exhausted, mut portion) = (rows.len() < limit, Portion::of(number, &meta));
             portion.rows = rows.into_iter().map(|row| self.intervals.of(row)).collect();
             if is_exhausted && number < head.slice && through >= store_wide(number + 1, 0) {
                 self.enter(number + 1);
             } else if is_exhausted && is_skipping {
                 self.position = self.given;
-            } else if is_exhausted && through == i64::MAX {
+            } else if is_exhausted && through == i64::MAX && !meta.is_damaged {
                 portion.complete_until = Some(head.sealed_until);
             }
             if is_skipping {
@@ -209,88 +203,100 @@ impl Tail {
         portion
             .rows
             .last()
-            .map_or(Ok(()), |row| self.folder.sync_log(slice_of(row.interval.seq.cast_signed())))
+            .map_or(Ok(()), |row| self.catalog.folder.sync_log(slice_of(row.interval.seq.cast_signed())))
     }
 
     /// The open connections that have been silent since `since`, as intervals at `now` with no counts.
     pub fn idle(&mut self, since: Timestamp, now: Timestamp) -> Result<Vec<Sealed>, Error> {
         let newest = self.shelf.lock().head.slice;
-        let Some(mut view) = self.catalog.open(newest)?.filter(|view| !view.is_packed()) else {
-            return Ok(Vec::new());
+        let mut rows = InOrder::new(self.catalog.open(newest)?.into_iter().flat_map(|slice| slice.open));
+        let mut is_silent = |group: &RowGroup, _: &mut Names| {
+            let times = group.times()?;
+            Ok((0..group.rows as u32).filter(|row| times.last_seen(*row as usize) < since).collect())
         };
-        let condition =
-            format!("ended IS NULL AND start + seen < {}", since.millis() - view.meta.began.millis());
-        let search = Search { condition: &condition, ..Search::new(ALL_TIME, &|| Ok(())) };
-        let snapshot = self.catalog.unless_damaged(newest, view.snapshot(search, true))?;
-        let open = snapshot.into_iter().flat_map(|snapshot| snapshot.live);
-        Ok(open.map(|connection| Sealed::idle(connection, self.place(), now)).collect())
+        let (mut idle, place) = (Vec::new(), self.place());
+        while let Some(row) = rows.next(&mut self.names, i64::MAX, &mut is_silent)? {
+            idle.extend((row.is_final && row.record.end.is_none()).then(|| Sealed::idle(row, place, now)));
+        }
+        Ok(idle)
     }
 
     fn enter(&mut self, number: u32) {
-        (self.position, self.packed, self.names) = (store_wide(number, 0), None, Lookup::default());
+        (self.position, self.open, self.told) = (store_wide(number, 0), None, Vec::new());
     }
 
-    /// `None` if the slice is gone.
-    fn read_slice(&mut self, number: u32, limit: usize, through: i64) -> Result<Option<Reading>, Error> {
-        let (mut view, mut in_order) = match self.packed.take() {
-            Some(open) => open,
-            None => match self.catalog.open(number)? {
-                Some(mut view) if view.is_packed() => {
+    /// Fewer rows than `limit` only if the slice has no more up to `through`. `None` if it is gone.
+    fn read_slice(
+        &mut self,
+        number: u32,
+        limit: usize,
+        through: i64,
+    ) -> Result<Option<(Arc<Metadata>, Vec<Row>)>, Error> {
+        let mut rows: Vec<Row> = Vec::new();
+        loop {
+            let position = rows.last().map_or(self.position, |row| row.seq);
+            let (is_new, (metadata, mut in_order)) = match self.open.take() {
+                Some(open) => (false, open),
+                None => {
+                    let Some(slice) = self.catalog.open(number)? else { return Ok(None) };
                     if self.position >= self.given || number == slice_of(self.given) {
-                        self.lost.extend(view.evictions()?.into_values());
+                        self.note_lost(slice.metadata.eviction_gaps());
                     }
-                    InOrder::new(&mut view, ALL_TIME).map(|in_order| (view, in_order))?
+                    let left = slice.sealed.into_iter().filter(|group| group.bounds.last_seq > position);
+                    (true, (slice.metadata, InOrder::new(left)))
                 }
-                Some(view) => return self.read_rows(view, limit, through).map(Some),
-                None => return Ok(None),
-            },
-        };
-        let mut rows = Vec::new();
-        while rows.len() < limit && in_order.peek().is_some_and(|seq| seq <= through) {
-            rows.extend(in_order.next(&mut view)?.filter(|row| row.seq > self.position));
+            };
+            let mut is_left = |group: &RowGroup, _: &mut Names| {
+                let seq = group.numbers(Stored::Seq)?;
+                Ok((0..group.rows as u32).filter(|row| seq.get(*row as usize) > Some(position)).collect())
+            };
+            while rows.len() < limit {
+                match in_order.next(&mut self.names, through, &mut is_left) {
+                    Ok(Some(row)) => rows.push(row.clone()),
+                    Ok(None) => break,
+                    Err(error) => {
+                        self.catalog.unless_damaged::<()>(number, in_order.span, Err(error))?;
+                        self.note_lost([gaps::damaged(in_order.span)].into_iter());
+                    }
+                }
+            }
+            // One that is still written may have grown since it was opened.
+            let may_have_more = rows.len() < limit && metadata.form == Form::Live;
+            if !may_have_more {
+                self.open = Some((metadata.clone(), in_order));
+            }
+            if is_new || !may_have_more {
+                return Ok(Some((metadata, rows)));
+            }
         }
-        let reading = Reading::of(&mut view, rows, limit)?;
-        self.packed = Some((view, in_order));
-        Ok(Some(reading))
     }
 
-    fn read_rows(&mut self, mut view: View, limit: usize, through: i64) -> Result<Reading, Error> {
-        let (number, base) = (view.number, store_wide(view.number, 0));
-        let rows = view.read(|db, _| {
-            let _instant = db.unchecked_transaction()?;
-            let meta = Meta::load(db)?;
-            let mut decoder = Decoder { db, names: &mut self.names, began: meta.began };
-            let mut select =
-                db.prepare("SELECT * FROM sealed WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?")?;
-            let rows = select.query_map((self.position - base, through - base, limit as i64), |row| {
-                let id = meta.id_base.unwrap_or(0).wrapping_add(row.get(1)?);
-                decoder.sealed(row, store_wide(number, row.get(0)?), id)
-            })?;
-            rows.collect()
-        })?;
-        Reading::of(&mut view, rows, limit)
+    /// A slice can be opened many times, and each loss is told once.
+    fn note_lost(&mut self, gaps: impl Iterator<Item = Gap>) {
+        for gap in gaps {
+            if !self.told.contains(&gap) {
+                self.told.push(gap.clone());
+                self.lost.push(gap);
+            }
+        }
     }
 }
 
-struct Reading {
-    meta: Meta,
-    rows: Vec<Row>,
-    /// It has no more up to the place that was asked for.
-    is_exhausted: bool,
+impl Portion {
     /// Without its rows.
-    portion: Portion,
-}
-
-impl Reading {
-    fn of(view: &mut View, rows: Vec<Row>, limit: usize) -> Result<Self, Error> {
-        let (gaps, addresses) = view.read(|db, _| Ok((gaps::load(db)?, holdings::all(db)?)))?;
-        let compacted = (view.meta.form == Form::Compacted).then(|| Compacted {
-            after: store_wide(view.number, 0).cast_unsigned(),
-            from: view.meta.counted_from,
-            to: view.meta.span.latest,
+    fn of(number: u32, slice: &Metadata) -> Self {
+        let compacted = (slice.form == Form::Compacted).then(|| Compacted {
+            after: store_wide(number, 0).cast_unsigned(),
+            from: slice.counted_from,
+            to: slice.span.latest,
         });
-        let portion = Portion { began: view.meta.began, gaps, addresses, compacted, ..Portion::default() };
-        Ok(Self { meta: view.meta, is_exhausted: rows.len() < limit, rows, portion })
+        Self {
+            began: slice.began,
+            gaps: slice.gaps.clone(),
+            addresses: slice.holdings.clone(),
+            compacted,
+            ..Self::default()
+        }
     }
 }
 

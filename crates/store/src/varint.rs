@@ -1,9 +1,8 @@
 //! Numbers in as few bytes as they need: LEB128, and zigzag for differences.
 
-use podwire_model::{Counts, Timestamp};
-use rusqlite::Result;
+use podwire_model::Timestamp;
 
-use crate::error::malformed;
+use crate::error::Malformed;
 
 /// The bytes of the largest number.
 const MAX_NUMBER: usize = 10;
@@ -11,18 +10,15 @@ const MAX_NUMBER: usize = 10;
 pub(crate) trait Put {
     fn number(&mut self, number: u64);
 
+    /// Follows its length.
+    fn part(&mut self, bytes: &[u8]);
+
     fn difference(&mut self, difference: i64) {
         self.number(((difference << 1) ^ (difference >> 63)).cast_unsigned());
     }
 
     fn time(&mut self, time: Timestamp, base: Timestamp) {
         self.difference(time.millis() - base.millis());
-    }
-
-    fn counts(&mut self, counts: Counts) {
-        for number in [counts.tx_bytes, counts.rx_bytes, counts.tx_packets, counts.rx_packets] {
-            self.number(number);
-        }
     }
 }
 
@@ -34,68 +30,58 @@ impl Put for Vec<u8> {
         }
         self.push(number as u8);
     }
+
+    fn part(&mut self, bytes: &[u8]) {
+        self.number(bytes.len() as u64);
+        self.extend_from_slice(bytes);
+    }
 }
 
 /// Reads what [`Put`] wrote.
-#[derive(Default)]
-pub(crate) struct Bytes {
-    bytes: Vec<u8>,
-    read: usize,
-}
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a>(pub(crate) &'a [u8]);
 
-impl Bytes {
-    pub(crate) fn new(bytes: Vec<u8>) -> Self {
-        Self { bytes, read: 0 }
-    }
-
+impl<'a> Input<'a> {
     pub(crate) fn is_empty(&self) -> bool {
-        self.read == self.bytes.len()
-    }
-
-    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let array = *self.bytes[self.read..].first_chunk().ok_or_else(|| malformed("packed value"))?;
-        self.read += N;
-        Ok(array)
-    }
-
-    /// Follows its length.
-    pub(crate) fn text(&mut self) -> Result<&str> {
-        let length = self.number()? as usize;
-        let text = self.bytes[self.read..].get(..length).and_then(|bytes| str::from_utf8(bytes).ok());
-        self.read += text.map_or(0, str::len);
-        text.ok_or_else(|| malformed("packed text"))
+        self.0.is_empty()
     }
 
     #[inline]
-    pub(crate) fn number(&mut self) -> Result<u64> {
+    pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..length).ok_or(Malformed("length"))
+    }
+
+    #[inline]
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        self.take(N)?.try_into().map_err(|_| Malformed("length"))
+    }
+
+    #[inline]
+    pub(crate) fn part(&mut self) -> Result<&'a [u8], Malformed> {
+        let length = self.number()?;
+        self.take(length as usize)
+    }
+
+    #[inline]
+    pub(crate) fn number(&mut self) -> Result<u64, Malformed> {
         let mut number = 0;
-        for (place, byte) in self.bytes[self.read..].iter().take(MAX_NUMBER).enumerate() {
+        for (place, byte) in self.0.iter().take(MAX_NUMBER).enumerate() {
             number |= u64::from(byte & 0x7f) << (7 * place);
             if *byte < 0x80 {
-                self.read += place + 1;
+                self.0 = &self.0[place + 1..];
                 return Ok(number);
             }
         }
-        Err(malformed("packed number"))
+        Err(Malformed("number"))
     }
 
     #[inline]
-    pub(crate) fn difference(&mut self) -> Result<i64> {
+    pub(crate) fn difference(&mut self) -> Result<i64, Malformed> {
         self.number().map(|number| (number >> 1).cast_signed() ^ -(number & 1).cast_signed())
     }
 
     #[inline]
-    pub(crate) fn time(&mut self, base: Timestamp) -> Result<Timestamp> {
+    pub(crate) fn time(&mut self, base: Timestamp) -> Result<Timestamp, Malformed> {
         self.difference().map(|millis| Timestamp::from_millis(base.millis().saturating_add(millis)))
-    }
-
-    #[inline]
-    pub(crate) fn counts(&mut self) -> Result<Counts> {
-        Ok(Counts {
-            tx_bytes: self.number()?,
-            rx_bytes: self.number()?,
-            tx_packets: self.number()?,
-            rx_packets: self.number()?,
-        })
     }
 }

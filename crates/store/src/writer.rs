@@ -1,26 +1,28 @@
 //! Records the history.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_model::{Change, Gap, PublicAddress, Timestamp, Unfinished};
 
+use crate::catalog::Catalog;
 use crate::compactor::Compactor;
 use crate::connection::Sealing;
 use crate::coverage::{Coverage, CoverageFile, IN_FLIGHT, State};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
-use crate::holdings::{self, Holding, Holdings};
+use crate::holdings::{self, Holding};
 use crate::ledger::{Batch, Ledger};
+use crate::live::LiveSlice;
+use crate::metadata::{Ending, Form, Metadata, store_wide};
+use crate::reader::Reader;
 use crate::recovery::{Recovered, recover};
-use crate::schema::{self, Form, Meta};
 use crate::shelf::{Limits, SharedShelf, Shelf};
-use crate::slice::Slice;
 use crate::tail::{Head, Start, Tail};
 
 /// A longer jump between two writes is a step of the clock, and makes no slice older.
@@ -33,16 +35,15 @@ pub struct Writer {
     folder: Folder,
     limits: Limits,
     ledger: Ledger,
-    holdings: Holdings,
-    /// What they are to become with the next write.
+    /// What the node's addresses are to become with the next write.
     addresses: Option<BTreeSet<Holding>>,
+    catalog: Arc<Catalog>,
     shelf: Arc<SharedShelf>,
     previous_is_settled: bool,
-    slice: Slice,
-    /// The slice's size on disk, now and when it held only the connections carried into it.
-    bytes: u64,
-    carried_bytes: u64,
+    slice: LiveSlice,
     slice_is_damaged: bool,
+    /// When the history began, as far as this run knows.
+    began: Timestamp,
     /// The latest `now`, and the same instant on the store's own clock.
     clock: Timestamp,
     age: i64,
@@ -54,11 +55,12 @@ pub struct Writer {
     covered: Timestamp,
     is_failing: bool,
     coverage_file: CoverageFile,
-    /// The time since the last run, until it is stored.
-    downtime: Option<Gap>,
+    /// Gaps of its own finding, until they are stored.
+    unstored: Vec<Gap>,
     unconfirmed: Vec<Change>,
+    preserved: Vec<(PathBuf, Vec<u8>)>,
     /// Last, so that it is released after all else is closed.
-    _lock: File,
+    lock: File,
 }
 
 impl Writer {
@@ -66,59 +68,71 @@ impl Writer {
     pub fn open(dir: &Path, limits: Limits, now: Timestamp) -> Result<Self, Error> {
         let folder = Folder(dir.to_owned());
         let lock = folder.claim()?;
-        let numbers = folder.numbers()?;
-        let Recovered { readable, mut ledger, holdings, mut unconfirmed } = recover(&folder, &numbers)?;
+        let (numbers, catalog) = (folder.numbers()?, Arc::new(Catalog::new(folder.clone())));
+        let Recovered { readable, mut ledger, parts, mut unconfirmed } = recover(&catalog, &numbers)?;
 
-        let last_run = readable.last().map(|(number, meta)| (*meta, Coverage::read(&folder, *number, meta)));
-        let away = last_run.map_or(Duration::ZERO, |(meta, _)| now.since(meta.clock_high));
-        let age = last_run.map_or(0, |(meta, _)| meta.age.saturating_add(millis(away.min(LONGEST_PAUSE))));
-        let (number, meta, downtime) = match (readable.last(), last_run) {
-            (Some((number, _)), Some((meta, coverage)))
-                if numbers.last() == Some(number) && meta.form == Form::Rows =>
+        let last_run =
+            readable.last().map(|(number, meta)| (*number, meta, Coverage::read(&folder, *number, meta)));
+        let away = last_run.map_or(Duration::ZERO, |(_, meta, _)| now.since(meta.clock_high));
+        let age = last_run.map_or(0, |(_, meta, _)| meta.age.saturating_add(millis(away.min(LONGEST_PAUSE))));
+        let (slice, covered, downtime) = match last_run {
+            Some((number, meta, coverage))
+                if numbers.last() == Some(&number) && meta.form == Form::Live && !meta.is_damaged =>
             {
-                (*number, meta, Some(gaps::between(coverage.sure_until(), now, gaps::STOPPED)))
+                let downtime = gaps::between(coverage.sure_until(), now, gaps::STOPPED);
+                (
+                    LiveSlice::existing(&folder, number, Metadata::clone(meta), parts),
+                    coverage.until,
+                    Some(downtime),
+                )
             }
-            // Readers show the hole in the slices' numbers as a gap, which spans the downtime too.
+            // Readers show what is missing before a slice as a gap, which spans the downtime too.
             _ => {
                 // A packed slice once had a successor, whose number is not used again.
-                let packed = readable.last().filter(|(_, meta)| meta.form != Form::Rows);
-                let used = numbers.last().copied().max(packed.map(|(number, _)| number + 1));
-                let (number, meta) = (used.map_or(1, |last| last + 1), Meta::new(now, age));
+                let packed = last_run.filter(|(_, meta, _)| meta.form != Form::Live);
+                let number = numbers
+                    .last()
+                    .copied()
+                    .max(packed.map(|(number, ..)| number + 1))
+                    .map_or(1, |used| used + 1);
+                let holdings =
+                    last_run.map(|(_, meta, _)| holdings::current(&meta.holdings)).unwrap_or_default();
                 ledger.drop_unsealed();
                 unconfirmed.clear();
-                Slice::create(&folder, number, meta, &ledger.connections(), &holdings)?;
-                (number, meta, None)
+                let metadata = Metadata { holdings, ..Metadata::new(number, now, age) };
+                (LiveSlice::create(&folder, number, metadata, &mut ledger)?, now, None)
             }
         };
 
-        let mut shelf = Shelf::new(folder.clone(), limits, age);
-        for &old in numbers.iter().filter(|old| **old != number) {
+        let (mut shelf, sizes) = (Shelf::new(folder.clone(), limits, age), folder.sizes());
+        for (&old, &bytes) in sizes.range(..slice.number) {
             // A damaged slice is kept as long as the next readable one.
             let next_readable = readable.get(readable.partition_point(|(number, _)| *number < old));
             let form = next_readable.filter(|(number, _)| *number == old).map(|(_, meta)| meta.form);
-            shelf.add(old, form, next_readable.map_or(age, |(_, meta)| meta.age));
+            shelf.add(old, form, bytes, next_readable.map_or(age, |(_, meta)| meta.age));
         }
+        catalog.forget_log(slice.number);
         let mut writer = Self {
-            slice: Slice::existing(&folder, number, meta, limits.wal_bytes()),
-            bytes: folder.bytes(number),
-            carried_bytes: 0,
+            slice,
             slice_is_damaged: false,
             is_failing: false,
+            began: readable.first().map_or(now, |(_, first)| first.began),
             clock: now,
-            covered: last_run.filter(|_| downtime.is_some()).map_or(now, |(_, coverage)| coverage.until),
+            covered,
             coverage_file: CoverageFile::open(&folder)?,
-            _lock: lock,
+            preserved: Vec::new(),
+            lock,
             folder,
             limits,
             ledger,
-            holdings,
             addresses: None,
+            catalog,
             shelf: Arc::new(SharedShelf::new(shelf)),
             previous_is_settled: false,
             age,
             doubtful_age: away.saturating_sub(LONGEST_PAUSE),
             age_at_start: age,
-            downtime,
+            unstored: Vec::from_iter(downtime),
             unconfirmed,
         };
         // A full disk must not keep the agent from starting. The next write reports it.
@@ -156,14 +170,25 @@ impl Writer {
         self.shelf.lock().max_disk_if_free = Some(self.limits.max_disk);
     }
 
+    /// Remembers a small file of the folder, if it is there, and puts it back should the folder be emptied.
+    pub fn preserve(&mut self, name: &str) {
+        let path = self.folder.0.join(name);
+        self.preserved.extend(fs::read(&path).map(|bytes| (path, bytes)));
+    }
+
     /// To be run on a thread of its own, so that it never holds up a write.
     pub fn compactor(&self) -> Compactor {
-        Compactor::new(self.folder.clone(), self.shelf.clone())
+        Compactor::new(self.catalog.clone(), self.shelf.clone())
+    }
+
+    /// It shares what it has read with the compactor and the tails.
+    pub fn reader(&self) -> Reader {
+        Reader::of(self.catalog.clone())
     }
 
     /// Follows the sealed rows, from any thread.
     pub fn tail(&self, start: Start) -> Result<Tail, Error> {
-        let tail = Tail::new(self.folder.clone(), self.shelf.clone(), self.slice.number, start)?;
+        let tail = Tail::new(self.catalog.clone(), self.shelf.clone(), self.slice.number, start)?;
         self.tell_tails(IN_FLIGHT);
         Ok(tail)
     }
@@ -183,7 +208,7 @@ impl Writer {
 
         let written = match self.store(changes, gaps, now) {
             Err(error @ Error::Damaged { .. }) => {
-                tracing::warn!(%error, "setting a damaged slice aside");
+                tracing::warn!(%error, "the history goes on in a new slice");
                 self.slice_is_damaged = true;
                 self.store(changes, gaps, now)
             }
@@ -200,7 +225,7 @@ impl Writer {
         }
         // Also after a failure, for which this may be the cure. Its own failure is not returned,
         // since the caller would then send the stored changes again.
-        if let Err(error) = self.shelf.lock().trim(self.age, self.bytes) {
+        if let Err(error) = self.shelf.lock().trim(self.age, self.slice.bytes()) {
             tracing::warn!(%error, "the history is past its limits");
         }
         written
@@ -210,82 +235,105 @@ impl Writer {
     /// If the latest write failed, the run ends at the last one that did not.
     pub fn close(mut self, now: Timestamp) -> Result<(), Error> {
         if self.is_failing {
-            self.slice.rest();
-            return Ok(());
+            return self.slice.sync();
         }
         // The node may be about to go, with its disk.
         if self.shelf.lock().has_tails() {
             self.ledger.sealing = Sealing::Now;
         }
         self.write(&[], &[], now)?;
-        self.slice.commit(&Batch::default(), now, self.age)?;
-        self.slice.rest();
+        self.end(now, self.age, Ending::Run)?;
         self.note(State::Closed);
         self.tell_tails(Duration::ZERO);
         Ok(())
     }
 
     fn store(&mut self, changes: &[Change], gaps: &[Gap], now: Timestamp) -> Result<(), Error> {
+        if !self.folder.is_locked_by(&self.lock) {
+            tracing::warn!("{} has been emptied or removed, and is made again", self.folder.0.display());
+            self.lock = self.folder.claim()?;
+            self.restore_files()?;
+        }
         if self.slice_is_damaged {
-            self.slice.abandon();
-            self.folder.set_aside(self.slice.number)?;
-            self.ledger.drop_unsealed();
-            self.start_slice(now, self.age)?;
-        } else if self.slice_is_full() {
-            if self.slice.meta.age_began >= self.age_at_start {
+            self.start_over(now)?;
+        }
+        self.slice.check()?;
+        if self.slice_is_full() {
+            if self.slice.metadata.age_began >= self.age_at_start {
                 self.age = self.age.saturating_add(millis(std::mem::take(&mut self.doubtful_age)));
             }
             // After a long downtime, the slice is as old as what it holds.
-            let age = self.age.saturating_sub(millis(now.since(self.covered))).max(self.slice.meta.age);
-            self.slice.commit(&Batch::default(), self.covered, age)?;
+            let age = self.age.saturating_sub(millis(now.since(self.covered))).max(self.slice.metadata.age);
             // Synced first, so that no power cut leaves the new slice without all of the old one.
-            self.slice.rest();
+            self.end(self.covered, age, Ending::Slice)?;
             self.start_slice(now, age)?;
         }
+        self.slice.checkpoint_if_due(&mut self.ledger)?;
         let mut batch = self.ledger.plan(changes, now);
-        batch.gaps.extend(self.downtime.iter().chain(gaps).cloned());
-        batch.holdings = self.holdings.changed(self.addresses.as_ref(), now);
-        // A slice's first commit puts it in WAL mode, after which no reader can delay the writer.
-        if !batch.is_empty() || self.slice.meta.commits == 0 {
-            let first_seq = self.slice.commit(&batch, now, self.age)?;
-            if let Some(holdings) = batch.holdings.take() {
-                self.holdings = holdings;
-            }
+        batch.notes.gaps.extend(self.unstored.iter().chain(gaps).cloned());
+        batch.notes.holdings = holdings::changed(&self.slice.metadata.holdings, self.addresses.as_ref(), now);
+        if !batch.is_empty() {
+            let first_seq = self.slice.commit(&mut batch, now, self.age, Ending::Nothing)?;
             self.ledger.apply(batch, first_seq);
-            self.downtime = None;
-            self.bytes = self.folder.bytes(self.slice.number);
+            self.unstored.clear();
         }
         self.addresses = None;
         Ok(())
     }
 
     fn slice_is_full(&self) -> bool {
-        self.age.saturating_sub(self.slice.meta.age_began) >= self.limits.slice_millis()
-            || self.bytes.saturating_sub(self.carried_bytes) >= self.limits.slice_bytes(self.carried_bytes)
+        let copied = self.slice.copied_bytes();
+        self.age.saturating_sub(self.slice.metadata.age_began) >= self.limits.slice_millis()
+            || self.slice.bytes().saturating_sub(copied) >= self.limits.slice_bytes(copied)
+            || !self.slice.has_room_for_parts()
+    }
+
+    fn end(&mut self, now: Timestamp, age: i64, ends: Ending) -> Result<(), Error> {
+        self.slice.checkpoint_if_due(&mut self.ledger)?;
+        self.slice.commit(&mut Batch::default(), now, age, ends)?;
+        self.slice.sync()
+    }
+
+    fn restore_files(&mut self) -> Result<(), Error> {
+        self.folder.state_format()?;
+        self.coverage_file = CoverageFile::open(&self.folder)?;
+        let mut missing = self.preserved.iter().filter(|(path, _)| !path.exists());
+        missing.try_for_each(|(path, bytes)| self.folder.publish(path, bytes).map(drop))
+    }
+
+    /// Leaves a slice that is damaged or gone, as the rest of the folder may be.
+    fn start_over(&mut self, now: Timestamp) -> Result<(), Error> {
+        self.restore_files()?;
+        self.shelf.lock().take_stock();
+        // With no slice before it, readers would take the new one for the history's beginning.
+        let is_all_gone = self.folder.numbers()?.is_empty();
+        let lost = gaps::between(self.began.max(now - self.limits.retention).min(now), now, gaps::DAMAGED);
+        self.ledger.forget_before(i64::MAX);
+        self.start_slice(now, self.age)?;
+        self.unstored.extend(is_all_gone.then_some(lost));
+        Ok(())
     }
 
     fn start_slice(&mut self, now: Timestamp, age_of_old: i64) -> Result<(), Error> {
-        let (old, meta) = (self.slice.number, Meta { covered: self.covered, ..Meta::new(now, self.age) });
-        Slice::create(&self.folder, old + 1, meta, &self.ledger.connections(), &self.holdings)?;
-        self.slice = Slice::existing(&self.folder, old + 1, meta, self.limits.wal_bytes());
-        let form = (!self.slice_is_damaged).then_some(Form::Rows);
+        let (old, holdings) = (self.slice.number, holdings::current(&self.slice.metadata.holdings));
+        let metadata = Metadata { covered: self.covered, holdings, ..Metadata::new(old + 1, now, self.age) };
+        self.slice = LiveSlice::create(&self.folder, old + 1, metadata, &mut self.ledger)?;
         (self.slice_is_damaged, self.previous_is_settled) = (false, false);
-        self.bytes = self.folder.bytes(old + 1);
-        self.carried_bytes = self.bytes;
         let mut shelf = self.shelf.lock();
-        shelf.add(old, form, age_of_old);
-        shelf.newest_bytes = self.bytes;
+        shelf.add(old, Some(Form::Live), self.folder.bytes(old), age_of_old);
+        shelf.newest_bytes = self.slice.bytes();
         // Readers look for a row's correction no further than the next slice.
-        self.ledger.forget_before(schema::store_wide(old, 0));
+        self.ledger.forget_before(store_wide(old, 0));
         Ok(())
     }
 
     /// Tells the compactor which slices can no longer change.
     fn settle(&mut self) {
         let number = self.slice.number;
-        if !self.previous_is_settled && self.age.saturating_sub(self.slice.meta.age_began) >= millis(SETTLING)
+        if !self.previous_is_settled
+            && self.age.saturating_sub(self.slice.metadata.age_began) >= millis(SETTLING)
         {
-            self.ledger.forget_before(schema::store_wide(number, 0));
+            self.ledger.forget_before(store_wide(number, 0));
             self.previous_is_settled = true;
         }
         self.shelf.lock().settled_before =
@@ -301,7 +349,11 @@ impl Writer {
     }
 
     fn note(&self, state: State) {
-        self.coverage_file.note(self.slice.number, &self.slice.meta, Coverage { until: self.covered, state });
+        self.coverage_file.note(
+            self.slice.number,
+            &self.slice.metadata,
+            Coverage { until: self.covered, state },
+        );
     }
 }
 

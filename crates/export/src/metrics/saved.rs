@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use podwire_model::{Kind, Timestamp};
-use podwire_store::Start;
+use podwire_store::{Start, checked_line};
 use tokio::time::Instant;
 
 use super::series::{Counter, Series};
@@ -38,8 +38,10 @@ pub(super) struct Saved {
 impl Saved {
     /// Puts what an earlier run left into `series`, and says where to go on.
     pub(super) fn open(folder: &Path, series: &mut Series) -> (Self, Start) {
-        let saved = Self { path: folder.join("metrics.json"), written: None };
-        let stored = fs::read(&saved.path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        let saved = Self { path: folder.join("metrics.state"), written: None };
+        let stored = fs::read_to_string(&saved.path)
+            .ok()
+            .and_then(|text| serde_json::from_str(checked_line::read(&text)?).ok());
         let is_usable = |(format, _, time, ..): &Stored<String>| *format == FORMAT && *time + MAX_AGE > now();
         let Some((_, seq, time, overflow, pairs)) = stored.filter(is_usable) else {
             return (saved, Start::Now);
@@ -82,7 +84,7 @@ impl Saved {
         let stored: Stored<_> =
             (FORMAT, delivery.portion.through, now(), counts(&series.overflow), pairs.collect());
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(draft)?;
-        file.write_all(&serde_json::to_vec(&stored)?)?;
+        writeln!(file, "{}", checked_line::write(&serde_json::to_string(&stored)?))?;
         file.sync_data()?;
         fs::rename(draft, &self.path)?;
         self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())

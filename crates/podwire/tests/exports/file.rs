@@ -103,5 +103,5 @@ fn a_row_is_on_disk_before_it_leaves_so_that_no_power_cut_frees_its_number() {
         let calls = node.sh(r#"grep -l 'out.jsonl>, "{' /run/calls.* | xargs -r cat"#);
         Some(calls.split_once(r#"out.jsonl>, "{"#)?.0.to_owned())
     });
-    assert!(before.lines().any(|call| call.contains("sync(") && call.contains(".db-wal>")), "{before}");
+    assert!(before.lines().any(|call| call.contains("sync(") && call.contains(".log>")), "{before}");
 }

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod clickhouse;
+mod duckdb;
 mod file;
 mod ipfix;
 mod otlp;

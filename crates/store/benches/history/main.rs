@@ -1,20 +1,19 @@
 //! What the history costs, and how quickly it answers, beside a plain scan in the same run.
 //!
-//! The argument is the number of connections: 500,000, or 10 million with `PODWIRE_FULL` set.
+//! The argument is the number of connections: 500,000, or 10 million with `PODWIRE_FULL` set. `PODWIRE_KEEP` names a
+//! folder to leave the history in.
 
+mod heartbeats;
 mod insight;
 mod traffic;
 
 use std::error::Error;
-use std::hint::black_box;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use podwire_model::{
-    Direction, Endpoint, Filter, Query, Question, Record, Scope, Timestamp, Totals, When, Window,
-};
+use podwire_model::{Direction, Endpoint, Query, Question, Record, Scope, Timestamp, Totals, When, Window};
 use podwire_store::{Limits, Reader, Writer};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -35,10 +34,16 @@ fn main() -> Result<()> {
     let size: u64 = size.map_or(Ok(usual), |size| size.replace(['_', ','], "").parse())?;
     costs(tempfile::tempdir()?.path(), (size / 10).clamp(1000, 360_000))?;
 
-    let dir = tempfile::tempdir()?;
-    let mut run = Run::new(dir.path())?;
+    heartbeats::measure()?;
+
+    let temporary = tempfile::tempdir()?;
+    let dir = &std::env::var_os("PODWIRE_KEEP").map_or_else(|| temporary.path().to_owned(), PathBuf::from);
+    if dir.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(format!("{} is not empty; give PODWIRE_KEEP a new folder", dir.display()).into());
+    }
+    let mut run = Run::new(dir)?;
     run.record(size, size / 1000, SECONDS, true)?;
-    let reader = Reader::new(dir.path());
+    let reader = Reader::new(dir);
     let bytes = reader.summary()?.disk_bytes;
     println!("\n{size} connections in three days, {} of them open for hours", size / 1000);
     println!("  on disk: {} MB, {:.1} bytes each", bytes / 1_000_000, bytes as f64 / size as f64);
@@ -52,11 +57,10 @@ fn main() -> Result<()> {
     let scan = began.elapsed();
     println!("  plain scan, adding up by pod: {scan:.2?}");
     if !reader.totals(&by_pod, &mut go_on)?.finish().eq(scanned.finish()) {
-        return Err("the rollups differ from the scan".into());
+        return Err("the totals differ from the scan".into());
     }
     println!("{:56} {:>9} {:>9} {:>12}", "", "median", "worst", "scan/median");
-    whois(dir.path(), &run, scan)?;
-    totals(&reader, scan)?;
+    whois(dir, &run, scan)?;
     insight::measure(&reader, scan)
 }
 
@@ -65,10 +69,8 @@ fn costs(dir: &Path, count: u64) -> Result<()> {
     let (mut run, reader) = (Run::new(dir)?, Reader::new(dir));
     run.record(count, 0, count / 100, false)?;
     let each = |total: f64| total / count as f64;
-    let (written, bare) = (each(run.writing.as_secs_f64() * 1e6), bare_insert(&dir.join("bare"))?);
     println!("{count} short connections at 100 a second");
-    println!("  writer: {written:.1} µs of CPU each, or {:.1} bare SQLite inserts", written / bare);
-    // Begins the next slice, so that the log of this one is folded in.
+    println!("  writer: {:.1} µs of CPU each", each(run.writing.as_secs_f64() * 1e6));
     run.idle(1)?;
     println!("  as written: {:.1} bytes each", each(reader.summary()?.disk_bytes as f64));
     for (form, hours) in [("packed", 2), ("compacted", 24)] {
@@ -125,30 +127,6 @@ fn whois(dir: &Path, run: &Run, scan: Duration) -> Result<()> {
             });
             report(&format!("whois, {part}: {form}"), times.collect::<Result<_>>()?, scan);
         }
-    }
-    Ok(())
-}
-
-fn totals(reader: &Reader, scan: Duration) -> Result<()> {
-    for (conditions, by) in [
-        ("", "namespace"),
-        ("", "pod"),
-        ("", "owner,peer-pod"),
-        ("namespace=team-1", "process"),
-        ("port=443", "pod"),
-        ("", "port"),
-        ("", "remote-ip"),
-    ] {
-        let filter: Vec<_> =
-            conditions.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?;
-        let query =
-            Query { filter: Filter::from(filter), group_by: Some(by.parse()?), ..Query::new(ALL_TIME) };
-        let times = (0..3).map(|_| {
-            let began = Instant::now();
-            black_box(reader.totals(&query, &mut go_on)?.finish().count());
-            Ok(began.elapsed())
-        });
-        report(&format!("totals by {by} {conditions}"), times.collect::<Result<_>>()?, scan);
     }
     Ok(())
 }
@@ -225,24 +203,6 @@ impl Run {
         while compactor.step(&AtomicBool::new(false))? {}
         Ok(())
     }
-}
-
-/// Microseconds of CPU for a row of 23 integers, at 100 in a transaction.
-fn bare_insert(path: &Path) -> Result<f64> {
-    let db = rusqlite::Connection::open(path)?;
-    let columns: Vec<_> = (0..23).map(|n| format!("c{n}")).collect();
-    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
-    db.execute_batch(&format!("CREATE TABLE bare ({})", columns.join(",")))?;
-    let mut insert = db.prepare(&format!("INSERT INTO bare VALUES ({})", ["?"; 23].join(",")))?;
-    let spent = cpu(|| {
-        for _ in 0..1000 {
-            db.execute_batch("BEGIN")?;
-            (0..100).try_for_each(|n| insert.execute([n; 23]).map(drop))?;
-            db.execute_batch("COMMIT")?;
-        }
-        Ok(())
-    })?;
-    Ok(spent.as_secs_f64() * 10.0)
 }
 
 fn cpu(work: impl FnOnce() -> Result<()>) -> Result<Duration> {

@@ -64,6 +64,13 @@ impl Traffic {
         record
     }
 
+    /// One that stays open, with the counts of a heartbeat.
+    pub(crate) fn lasting(&mut self, now: Timestamp) -> Change {
+        let counts = Some(Counts { tx_bytes: 104, rx_bytes: 52, tx_packets: 1, rx_packets: 1 });
+        let record = Record { counts, ..self.record(now) };
+        Change { anchor: Some(record.id.0 >> 3), record, last_seen: now }
+    }
+
     pub(crate) fn take_due(&mut self, now: Timestamp) -> Vec<Change> {
         let later = self.due.split_off(&(now.millis() / 1000));
         std::mem::replace(&mut self.due, later).into_values().flatten().collect()

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::packed::read::Share;
-use crate::schema::Form;
+use crate::metadata::Form;
 use crate::shelf::Shelf;
 
 /// How long counts are kept by the minute, unless the disk runs short.
@@ -16,6 +15,8 @@ const TRACE_PARTS: u64 = 4;
 
 pub(super) enum Job {
     Pack,
+    /// Rewrites a packed slice of format 1.
+    Migrate,
     Compact,
     Evict(String),
     Fade(String),
@@ -24,18 +25,29 @@ pub(super) enum Job {
     Delete,
 }
 
+/// What a tenant takes up in a slice and could give back, in bytes.
+pub(super) struct Share {
+    pub(super) tenant: String,
+    pub(super) rows: u64,
+    /// What is left of evicted rows, beyond the least that is kept.
+    pub(super) traces: u64,
+}
+
 /// The shares of compacted slices, as far as they have been read.
 pub(super) type Shares = BTreeMap<u32, Vec<Share>>;
 
 /// What loses nothing comes first, and then what loses least.
 pub(super) fn next(shelf: &Shelf, shares: &Shares) -> Option<(u32, Job)> {
     let of_form = |form| shelf.slices.iter().filter(move |slice| slice.form == Some(form));
-    if let Some(slice) = of_form(Form::Rows).next().filter(|slice| slice.number < shelf.settled_before) {
+    if let Some(slice) = of_form(Form::Live).next().filter(|slice| slice.number < shelf.settled_before) {
         return Some((slice.number, Job::Pack));
+    }
+    if let Some(slice) = shelf.slices.iter().rfind(|slice| slice.is_format_1 && slice.form.is_some()) {
+        return Some((slice.number, Job::Migrate));
     }
     let is_short = shelf.bytes() > shelf.limits.comfortable_bytes();
     if let Some(slice) = of_form(Form::Packed).find(|slice| !shelf.is_being_followed(slice.number)) {
-        let detailed = of_form(Form::Rows).chain(of_form(Form::Packed)).map(|slice| slice.bytes).sum::<u64>();
+        let detailed = of_form(Form::Live).chain(of_form(Form::Packed)).map(|slice| slice.bytes).sum::<u64>();
         let is_too_much = detailed + shelf.newest_bytes > shelf.limits.max_disk / FULL_DETAIL_PARTS;
         if shelf.has_kept(slice, FULL_DETAIL) || (is_short && is_too_much) {
             return Some((slice.number, Job::Compact));
@@ -59,7 +71,7 @@ fn make_room(shelf: &Shelf, slices: &[(u32, &[Share])], all_bytes: u64) -> Optio
         let (bytes, traces) = tenants.entry(&share.tenant).or_default();
         (*bytes, *traces) = (*bytes + share.rows + share.traces, *traces + share.traces);
     }
-    // Names, rollups and pages are freed only with their slice, and must not crowd out the rows.
+    // Rollups and footers are freed only with their slice, and must not crowd out the rows.
     let fixed = all_bytes.saturating_sub(tenants.values().map(|(bytes, _)| bytes).sum());
     let oldest_has_rows = slices.first()?.1.iter().any(|share| share.rows > 0);
     if fixed > all_bytes / 4 * if oldest_has_rows { 3 } else { 1 } {

@@ -1,176 +1,202 @@
-//! The ways in which a slice is rewritten. Each reads one file and returns a draft of its successor.
+//! The ways in which a slice is rewritten. Each reads it and makes a draft of its successor.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::mem;
 
-use podwire_model::{Counts, FlowId, Record, Timestamp, Window};
+use foldhash::HashMap;
+use podwire_model::{Column, Counts, Value};
 
-use crate::bucket::{self, ALL_TIME};
+use super::plan::Share;
 use crate::catalog::Catalog;
 use crate::connection::Span;
+use crate::corrector::Corrector;
+use crate::dictionary::Names;
 use crate::error::{Context, Error};
-use crate::packed::draft::Draft;
-use crate::packed::read::Pick;
-use crate::packed::sieve::SieveBuilder;
-use crate::packed::{self, PARTS};
-use crate::row::Row;
-use crate::schema::Form;
-use crate::snapshot::{Pulse, Search};
-use crate::view::View;
+use crate::evicted::{Detail, Rollup, Summary, SummaryBuilder, tenant};
+use crate::in_order::InOrder;
+use crate::metadata::{Corrections, Form, Metadata};
+use crate::row::{Row, Stored};
+use crate::slice::Slice;
+use crate::snapshot::CancelCheck;
+use crate::table::{Draft, class};
+use crate::{bucket, gaps};
 
 /// A summary ends with its minute, once it has this many rows. Ports are soon used again, so a
 /// longer one would match every question.
 const ROWS_IN_A_SUMMARY: usize = 256;
+/// What a row group takes, whatever its rows.
+const GROUP_BYTES: u64 = 6000;
 
-/// Keeps every sealed row, and adds the rollups.
-///
-/// Each row gets the latest names of its connection, the next slice's included. Its counts then add
-/// to the right group with no need to join it to the connection's other rows.
-pub(super) fn pack(view: &mut View, catalog: &Catalog, pulse: Pulse) -> Result<Draft, Error> {
-    let (search, path, covered) = (Search::new(ALL_TIME, pulse), view.path.clone(), view.meta.covered);
-    let mut snapshot = view.snapshot(search, true)?;
-    let sequel = Sequel::read(view, catalog, pulse)?;
-    snapshot.superseded.extend(sequel.superseded);
-
-    let (mut latest, mut unfinished, mut hostnames) = (HashMap::new(), HashSet::new(), HashMap::new());
-    view.sealed(&snapshot, search, &mut |row| {
-        let id = row.record.id;
-        if let Some(name) = &row.record.dns {
-            *hostnames.entry(name.clone()).or_default() += 1;
-        }
-        if !row.is_final {
-            unfinished.insert(id);
-        }
-        if !row.is_final || unfinished.remove(&id) {
-            latest.insert(id, row.record.clone());
-        }
-        Ok(())
-    })?;
-    let mut handed_over = SieveBuilder::new();
-    for record in unfinished.iter().filter_map(|id| latest.get(id)) {
-        handed_over.add(record, Span::of(record).with(covered));
-    }
-    for connection in std::mem::take(&mut snapshot.live) {
-        handed_over.add(&connection.record, connection.span.with(covered));
-        latest.insert(connection.record.id, connection.record);
-    }
-    latest.extend(sequel.records);
-
-    let mut draft = view.read(|db, _| Draft::without_rows(db, Form::Packed))?;
-    draft.share_hostnames(hostnames).during("pack", &path)?;
-    view.sealed(&snapshot, search, &mut |row| {
-        let renamed = latest
-            .get(&row.record.id)
-            .filter(|_| !row.is_final)
-            .map(|latest| Row { record: Record { counts: row.record.counts, ..latest.clone() }, ..*row });
-        draft.push(renamed.as_ref().unwrap_or(row)).during("pack", &path)
-    })?;
-    if handed_over.rows > 0 {
-        draft.note_missing(None, handed_over.span, handed_over.finish()).during("pack", &path)?;
-    }
-    Ok(draft)
+/// What cannot be read is left out, and the new file has a gap in its place.
+pub(super) struct Rewrite<'a> {
+    slice: Slice,
+    metadata: Metadata,
+    draft: Draft,
+    names: Names,
+    check: CancelCheck<'a>,
 }
 
-/// What the next slice says about the connections of the one that is being packed.
-#[derive(Default)]
-struct Sequel {
-    superseded: HashSet<i64>,
-    records: HashMap<FlowId, Record>,
-}
-
-impl Sequel {
-    fn read(before: &View, catalog: &Catalog, pulse: Pulse) -> Result<Self, Error> {
-        let Some(mut view) = catalog.open(before.number + 1)?.filter(|view| !view.is_packed()) else {
-            return Ok(Self::default());
-        };
-        let until = before.meta.span.latest + Duration::from_millis(1);
-        let search = Search::new(Window { since: Timestamp::MIN, until }, pulse);
-        let sequel = view.snapshot(search, true).and_then(|snapshot| {
-            let mut records = HashMap::new();
-            view.sealed(&snapshot, search, &mut |row| {
-                // The search gives whole minutes, which on a busy node hold most of the slice.
-                if row.record.start < until {
-                    records.insert(row.record.id, row.record.clone());
-                }
-                Ok(())
-            })?;
-            records.extend(
-                snapshot.live.into_iter().map(|connection| (connection.record.id, connection.record)),
-            );
-            Ok(Self { superseded: snapshot.superseded, records })
-        });
-        Ok(catalog.unless_damaged(before.number + 1, sequel)?.unwrap_or_default())
+impl<'a> Rewrite<'a> {
+    pub(super) fn new(slice: Slice, check: CancelCheck<'a>) -> Result<Self, Error> {
+        let (mut metadata, mut draft) = (Metadata::clone(&slice.metadata), Draft::default());
+        draft.summaries = or_gap(slice.summaries(), metadata.reach(), &mut metadata)?;
+        draft.rollups = or_gap(slice.rollups(), metadata.span, &mut metadata)?;
+        Ok(Self { slice, metadata, draft, names: Names::default(), check })
     }
-}
 
-/// Merges each connection's rows of one hour into the last of them.
-pub(super) fn compact(view: &mut View, pulse: Pulse) -> Result<Draft, Error> {
-    let (search, path) = (Search::new(ALL_TIME, pulse), view.path.clone());
-    let key = |row: &Row| (row.record.id, bucket::hour(row.last_seen));
-    let mut merged = HashMap::<_, (i64, Counts)>::new();
-    view.in_order(search, &mut |row| {
-        // A connection's only row needs no entry.
-        let entry =
-            if row.is_final { merged.get_mut(&key(row)) } else { Some(merged.entry(key(row)).or_default()) };
-        if let Some((last, counts)) = entry {
-            *last = row.seq;
-            *counts += row.in_bucket;
+    pub(super) fn finish(self) -> Result<(Vec<u8>, Form), Error> {
+        let form = self.metadata.form;
+        Ok((self.draft.finish(self.metadata).during("rewrite", self.slice.source.path())?, form))
+    }
+
+    pub(super) fn copy(&mut self) -> Result<(), Error> {
+        self.each_row(|row, draft| draft.push(row))
+    }
+
+    /// Each row gets the latest names of its connection, the next slice's included. Its counts then add
+    /// to the right group with no need to join it to the connection's other rows.
+    pub(super) fn pack(&mut self, catalog: &Catalog) -> Result<(), Error> {
+        let next = catalog.open(self.slice.number + 1)?.filter(|next| next.metadata.form == Form::Live);
+        let mut corrections = mem::replace(&mut self.metadata.corrections, Corrections::default());
+        next.iter().for_each(|next| corrections.add(&next.metadata.corrections));
+        let mut corrector = Corrector::new(corrections);
+        if !corrector.is_needless() {
+            next.iter()
+                .chain([&self.slice])
+                .try_for_each(|slice| corrector.learn(catalog, slice, &mut self.names))?;
         }
-        Ok(())
-    })?;
+        self.metadata.form = self.metadata.form.max(Form::Packed);
+        self.each_row(|row, draft| draft.push(&corrector.apply(row)))
+    }
 
-    let mut draft = view.read(|db, _| Draft::without_rows(db, Form::Compacted))?;
-    view.in_order(search, &mut |row| {
-        let pushed = match merged.get(&key(row)) {
-            Some(&(last, in_bucket)) if last == row.seq => {
-                let mut row = Row { in_bucket, ..row.clone() };
-                if !row.is_final {
-                    row.record.counts = Some(in_bucket);
-                }
-                if row.is_final || in_bucket != Counts::default() { draft.push(&row) } else { Ok(()) }
+    /// Merges each connection's rows of one hour into the last of them.
+    pub(super) fn compact(&mut self) -> Result<(), Error> {
+        let key = |row: &Row| (row.record.id, bucket::hour(row.last_seen));
+        let mut merged = HashMap::<_, (i64, Counts)>::default();
+        self.each_row(|row, _| {
+            // A connection's only row needs no entry.
+            let entry = if row.is_final {
+                merged.get_mut(&key(row))
+            } else {
+                Some(merged.entry(key(row)).or_default())
+            };
+            if let Some((last, counts)) = entry {
+                *last = row.seq;
+                *counts += row.counts();
             }
-            Some(&(last, _)) if last > row.seq => Ok(()),
+            Ok(())
+        })?;
+        self.metadata.form = Form::Compacted;
+        self.each_row(|row, draft| match merged.get(&key(row)) {
+            Some(&(last, counts)) if last == row.seq && (row.is_final || counts != Counts::default()) => {
+                let mut row = row.clone();
+                row.whole = row.whole.or(row.record.counts).filter(|whole| row.is_final && *whole != counts);
+                row.record.counts =
+                    Some(counts).filter(|_| counts != Counts::default() || row.record.counts.is_some());
+                draft.push(&row)
+            }
+            Some(&(last, _)) if last >= row.seq => Ok(()),
             _ => draft.push(row),
-        };
-        pushed.during("compact", &path)
-    })?;
-    Ok(draft)
-}
+        })
+    }
 
-/// Replaces a tenant's rows with summaries of them.
-pub(super) fn evict(view: &mut View, tenant: &str, pulse: Pulse) -> Result<Draft, Error> {
-    let (draft, path) = (view.read(|db, _| Draft::copy_of(db))?, view.path.clone());
-    let note = |sieve: SieveBuilder| {
-        draft.note_missing(Some(tenant), sieve.span, sieve.finish()).during("trim", &path)
-    };
-    let mut sieves = BTreeMap::new();
-    view.blocks(
-        Search::new(ALL_TIME, pulse),
-        Pick { tenant: Some(tenant), only_final: false },
-        &mut |row| {
-            let class = packed::class(row);
-            let sieve = sieves.entry(class).or_insert_with(SieveBuilder::new);
-            if class == PARTS {
-                sieve.add_time(row.span);
+    /// Replaces a tenant's rows with summaries and a rollup of them.
+    pub(super) fn evict(&mut self, evicted: &str) -> Result<(), Error> {
+        let (mut rollup, mut rows) =
+            (Rollup::new(evicted.to_owned(), Detail::Addresses, None, Vec::new()), 0);
+        let mut summaries = BTreeMap::new();
+        self.each_row(|row, draft| {
+            if tenant(&row.record.owner.identity) != evicted {
+                return draft.push(row);
+            }
+            rows += 1;
+            rollup.add(row);
+            let summary = summaries.entry(class(row)).or_insert_with(SummaryBuilder::new);
+            if !row.is_final {
+                summary.add_time(row.span);
                 return Ok(());
             }
-            if sieve.rows >= ROWS_IN_A_SUMMARY && bucket::of(row.span.latest) > bucket::of(sieve.span.latest)
+            if summary.rows >= ROWS_IN_A_SUMMARY
+                && bucket::of(row.span.latest) > bucket::of(summary.span.latest)
             {
-                note(std::mem::replace(sieve, SieveBuilder::new()))?;
+                draft.summaries.push(mem::replace(summary, SummaryBuilder::new()).finish(Some(evicted)));
             }
-            sieve.add(&row.record, row.span);
+            summary.add(&row.record, row.span);
             Ok(())
-        },
-    )?;
-    sieves.into_values().try_for_each(note)?;
-    draft.drop_rows(tenant).during("trim", &path)?;
-    Ok(draft)
+        })?;
+        self.draft.summaries.extend(summaries.into_values().map(|summary| summary.finish(Some(evicted))));
+        let of_tenant =
+            self.draft.summaries.iter().filter(|summary| summary.tenant.as_deref() == Some(evicted));
+        let span = of_tenant.map(|summary| summary.span).reduce(Span::joined);
+        self.metadata.evictions.extend(span.map(|span| (evicted.to_owned(), span)));
+        rollup.fit_to(rows);
+        self.draft.rollups.push(rollup);
+        Ok(())
+    }
+
+    /// Keeps the least of a tenant's evicted rows: one small summary, and a rollup with no ports or addresses.
+    pub(super) fn fade(&mut self, tenant: &str) -> Result<(), Error> {
+        let Draft { summaries, rollups, .. } = &mut self.draft;
+        let faded: Vec<_> =
+            summaries.extract_if(.., |summary| summary.tenant.as_deref() == Some(tenant)).collect();
+        summaries.extend((!faded.is_empty()).then(|| Summary::faded(tenant, &faded)));
+        for rollup in rollups.iter_mut().filter(|rollup| rollup.tenant == tenant) {
+            while rollup.detail > Detail::Parties && rollup.coarsen() {}
+        }
+        self.copy()
+    }
+
+    /// Of a file of `bytes`. Tenants share its row groups, so each is held to have paid by its number of rows.
+    pub(super) fn shares(&mut self, bytes: u64) -> Result<Vec<Share>, Error> {
+        let mut tenants = BTreeMap::<String, (u64, u64)>::new();
+        for group in &self.slice.sealed {
+            let counted = group.open().and_then(|group| {
+                let (owners, mut start) = (group.texts(Stored::Record(Column::Owner))?, 0);
+                for run in owners.runs() {
+                    if let Value::Party(owner) = &*group.checked(owners.value(run.code, &mut self.names))? {
+                        tenants.entry(tenant(&owner.identity)).or_default().0 += u64::from(run.end - start);
+                    }
+                    start = run.end;
+                }
+                Ok(())
+            });
+            or_gap(counted, group.bounds.span, &mut self.metadata)?;
+        }
+        for summary in &self.draft.summaries {
+            summary
+                .tenant
+                .iter()
+                .for_each(|tenant| tenants.entry(tenant.clone()).or_default().1 += summary.spare_bytes());
+        }
+        let (all_rows, traces) = tenants.values().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1));
+        let in_rows = bytes.saturating_sub(traces + GROUP_BYTES * self.slice.sealed.len() as u64).max(1);
+        let share = |(tenant, (rows, traces)): (String, (u64, u64))| Share {
+            tenant,
+            rows: (rows * in_rows).div_ceil(all_rows.max(1)),
+            traces,
+        };
+        Ok(tenants.into_iter().map(share).collect())
+    }
+
+    fn each_row(
+        &mut self,
+        mut each: impl FnMut(&Row, &mut Draft) -> parquet::errors::Result<()>,
+    ) -> Result<(), Error> {
+        let mut rows = InOrder::new(self.slice.sealed.iter().cloned());
+        loop {
+            (self.check)()?;
+            match rows.next_row(&mut self.names) {
+                Ok(Some(row)) => each(row, &mut self.draft).during("rewrite", self.slice.source.path())?,
+                Ok(None) => return Ok(()),
+                Err(error) => or_gap(Err(error), rows.span, &mut self.metadata)?,
+            }
+        }
+    }
 }
 
-/// Shrinks what is left of a tenant's evicted rows.
-pub(super) fn fade(view: &mut View, tenant: &str) -> Result<Draft, Error> {
-    view.read(|db, _| {
-        let draft = Draft::copy_of(db)?;
-        draft.fade(tenant).map(|()| draft)
-    })
+fn or_gap<T: Default>(read: Result<T, Error>, span: Span, metadata: &mut Metadata) -> Result<T, Error> {
+    let Err(error @ Error::Damaged { .. }) = read else { return read };
+    tracing::warn!(%error, "part of the history cannot be read, and becomes a gap");
+    gaps::store(&mut metadata.gaps, &gaps::damaged(span));
+    Ok(T::default())
 }

@@ -3,127 +3,150 @@
 //! A connection is held only from its first counts in the window until its final row, so memory
 //! follows the number that were open at once, not the number in the window.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use podwire_model::{Counts, FlowId, Record, Timestamp, Window};
+use foldhash::HashMap;
+use podwire_model::{Column, Counts, FlowId, Query, Record, Window};
 
-use crate::connection::{Connection, Span};
+use super::select::Selector;
+use crate::connection::Span;
+use crate::dictionary::Names;
 use crate::error::Error;
-use crate::row::Row;
-use crate::snapshot::Search;
-use crate::survey::{Survey, Visitor};
-use crate::view::View;
+use crate::in_order::InOrder;
+use crate::row::{Row, Stored, counts_of, sums};
+use crate::row_group::{Counters, RowGroup};
+use crate::snapshot::Snapshot;
 
 /// A `Break` from `each` ends it with [`Error::Cancelled`].
 pub(crate) fn list(
-    survey: &mut Survey,
-    search: Search,
-    each: impl FnMut(Record) -> ControlFlow<()>,
+    snapshot: &mut Snapshot,
+    query: &Query,
+    each: &mut dyn FnMut(Option<&Record>) -> ControlFlow<()>,
 ) -> Result<(), Error> {
-    if search.window.since >= search.window.until {
-        return Ok(());
+    let mut give = |record: Option<&Record>| {
+        each(record.and_then(|record| query.select(record)).as_deref())
+            .continue_value()
+            .ok_or(Error::Cancelled)
+    };
+    let (window, superseded) = (query.window, snapshot.corrections().superseded);
+    let mut join =
+        Join { query, window, superseded, selector: Selector::new(query), pending: HashMap::default() };
+    let mut names = Names::default();
+    for number in snapshot.touching(window) {
+        give(None)?;
+        let Some(slice) = snapshot.open(number)? else { continue };
+        let mut rows = InOrder::new(snapshot.groups(&slice, window).into_iter());
+        loop {
+            match rows.next(&mut names, i64::MAX, &mut |group, names| join.pick(group, names)) {
+                Ok(Some(row)) => join.row(row).map_or(Ok(()), |record| give(Some(&record)))?,
+                Ok(None) => break,
+                Err(error) => _ = snapshot.catalog.unless_damaged::<()>(number, rows.span, Err(error))?,
+            }
+        }
     }
-    let mut listing = Listing { join: Join::new(search.window), each };
-    survey.walk(search, &mut listing)?;
-    let _ = listing.join.rest().into_iter().try_for_each(listing.each);
-    Ok(())
+    join.rest().iter().try_for_each(|record| give(Some(record)))
 }
 
-struct Listing<F> {
-    join: Join,
-    each: F,
-}
-
-impl<F: FnMut(Record) -> ControlFlow<()>> Visitor for Listing<F> {
-    fn row(&mut self, row: &Row) -> Result<(), Error> {
-        let Some(in_window) = self.join.row(row) else { return Ok(()) };
-        (self.each)(with_counts(row.record.clone(), in_window)).continue_value().ok_or(Error::Cancelled)
-    }
-
-    fn live(&mut self, connection: Connection, cut_off: Option<Timestamp>) -> Result<(), Error> {
-        self.join.live(connection, cut_off);
-        Ok(())
-    }
-
-    fn packed(&mut self, view: &mut View, search: Search, _: bool) -> Result<(), Error> {
-        view.in_order(search, &mut |row| self.row(row))
-    }
-}
-
-pub(crate) struct Join {
+struct Join<'a> {
+    query: &'a Query,
     window: Window,
+    superseded: BTreeSet<i64>,
+    /// Whether rows are selected, and whether they are final.
+    selector: Selector<'a, (bool, bool)>,
     pending: HashMap<FlowId, Pending>,
 }
 
+#[derive(Default)]
 struct Pending {
-    record: Record,
     in_window: Counts,
-    span: Span,
-    /// Its end, should the rest of it turn out to be lost. `None` for one that is open.
-    last_known: Option<Timestamp>,
+    /// As it is to be shown, should the rest of it turn out to be lost. `None` if it was not selected.
+    last_known: Option<Box<Record>>,
 }
 
-impl Join {
-    pub(crate) fn new(window: Window) -> Self {
-        Self { window, pending: HashMap::new() }
+impl Join<'_> {
+    /// The rows that must be read whole. Of the others, only the counts matter, since a connection's last names decide.
+    fn pick(&mut self, group: &RowGroup, names: &mut Names) -> Result<Vec<u32>, Error> {
+        if self.selector.is_full() {
+            self.selector.forget();
+        }
+        let (query, window) = (self.query, self.window);
+        let judge = |row: &Row| Some((query.select(&row.record).is_some(), row.is_final));
+        let stretches = self.selector.select(group, names, judge)?;
+        let times = (!group.is_within(window)).then(|| group.times()).transpose()?;
+        let lives_then =
+            |row, is_final| times.as_ref().is_none_or(|times| times.life(row, is_final).touches(window));
+        let bounds = group.at.bounds;
+        let has_superseded =
+            self.superseded.range(bounds.first_seq..).next().is_some_and(|seq| *seq <= bounds.last_seq);
+        let wholes: Vec<_> =
+            sums().take(1).map(|sum| group.numbers(Stored::Whole(sum))).collect::<Result<_, _>>()?;
+
+        let (mut picked, mut counters) = (Vec::new(), None);
+        for (rows, (is_selected, is_final)) in stretches {
+            if is_selected || (is_final && has_superseded) {
+                picked.extend(rows.filter(|row| lives_then(*row, is_final)).map(|row| row as u32));
+            } else if is_final {
+                // It ends what earlier rows have begun.
+                for whole in wholes.iter().filter(|whole| !whole.values.is_empty()) {
+                    picked.extend(rows.clone().filter(|row| whole.get(*row).is_some()).map(|row| row as u32));
+                }
+            } else {
+                let ids = group.numbers(Stored::Record(Column::Id))?;
+                let counters = match &mut counters {
+                    Some(counters) => counters,
+                    unread => unread.insert(group.counters()?),
+                };
+                for rows in Counters::blocks(rows) {
+                    let block = counters.read(rows.clone());
+                    for (nth, row) in rows.enumerate().filter(|(_, row)| lives_then(*row, false)) {
+                        if block.iter().any(|column| column[nth] > 0) {
+                            let pending = self
+                                .pending
+                                .entry(FlowId(ids.get(row).unwrap_or(0).cast_unsigned()))
+                                .or_default();
+                            pending.in_window += counts_of(block.iter().map(|column| column[nth]));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(picked)
     }
 
-    /// If this row completes a connection that the window has, returns its counts inside it.
-    pub(crate) fn row(&mut self, row: &Row) -> Option<Counts> {
-        let mut in_window = row.counts_in(self.window);
-        if !row.is_final {
+    /// If this row completes a connection that the window has, returns it with its counts inside the window.
+    fn row<'r>(&mut self, row: &'r Row) -> Option<Cow<'r, Record>> {
+        let record = &row.record;
+        let mut in_window =
+            if Span::at(row.last_seen).touches(self.window) { row.counts() } else { Counts::default() };
+        if !row.is_final || self.superseded.contains(&row.seq) {
             if in_window != Counts::default() {
-                let (record, last_known) = (row.record.clone(), Some(row.last_seen));
-                self.hold(Pending { record, in_window, span: row.span, last_known });
+                let pending = self.pending.entry(record.id).or_default();
+                pending.in_window += in_window;
+                let end = record.end.or(Some(row.last_seen.max(record.start)));
+                pending.last_known = Some(Box::new(Record { end, ..record.clone() }));
             }
             return None;
         }
-        if let Some(earlier) = self.pending.remove(&row.record.id) {
-            in_window += earlier.in_window;
+        self.pending.remove(&record.id).into_iter().for_each(|earlier| in_window += earlier.in_window);
+        if in_window == Counts::default() && !row.life().touches(self.window) {
+            return None;
         }
-        (row.span.touches(self.window) || in_window != Counts::default()).then_some(in_window)
+        // Counts that were never known stay unknown.
+        let counts = (in_window != Counts::default() || record.counts.is_some()).then_some(in_window);
+        Some(if counts == record.counts {
+            Cow::Borrowed(record)
+        } else {
+            Cow::Owned(Record { counts, ..record.clone() })
+        })
     }
 
-    pub(crate) fn live(&mut self, connection: Connection, cut_off: Option<Timestamp>) {
-        let mut in_window = Counts::default();
-        let inside =
-            connection.unsealed.iter().filter(|tally| Span::at(tally.last_seen).touches(self.window));
-        inside.for_each(|tally| in_window += tally.counts);
-        let span = connection.span_if_open_until(cut_off.unwrap_or(Timestamp::MAX));
-        self.hold(Pending { record: connection.record, in_window, span, last_known: cut_off });
-    }
-
-    /// The connections that have no final row, oldest first.
-    pub(crate) fn rest(self) -> Vec<Record> {
-        let pending = self.pending.into_values();
-        let inside =
-            pending.filter(|each| each.span.touches(self.window) || each.in_window != Counts::default());
-        let records = inside.map(|Pending { mut record, in_window, last_known, .. }| {
-            record.end = record.end.or(last_known.map(|time| time.max(record.start)));
-            with_counts(record, in_window)
-        });
-        let mut records: Vec<Record> = records.collect();
+    /// The connections whose final rows are lost, oldest first.
+    fn rest(self) -> Vec<Record> {
+        let record = |each: Pending| Some(Record { counts: Some(each.in_window), ..*each.last_known? });
+        let mut records: Vec<_> = self.pending.into_values().filter_map(record).collect();
         records.sort_unstable_by_key(|record| (record.start, record.id));
         records
     }
-
-    fn hold(&mut self, mut latest: Pending) {
-        match self.pending.entry(latest.record.id) {
-            Entry::Occupied(mut earlier) => {
-                latest.in_window += earlier.get().in_window;
-                earlier.insert(latest);
-            }
-            Entry::Vacant(place) => {
-                place.insert(latest);
-            }
-        }
-    }
-}
-
-/// Counts that were never known stay unknown.
-fn with_counts(record: Record, in_window: Counts) -> Record {
-    let counts = (in_window != Counts::default() || record.counts.is_some()).then_some(in_window);
-    Record { counts, ..record }
 }

@@ -1,109 +1,69 @@
 //! The latest record of an owner.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
-
-use podwire_model::{Identity, Record, Timestamp};
-use rusqlite::Connection as Db;
+use foldhash::HashMap;
+use podwire_model::{Column, Identity, Record, Timestamp, Value};
 
 use crate::bucket::ALL_TIME;
-use crate::error::{Error, malformed};
-use crate::names::Lookup;
-use crate::packed::{self, read::Pick};
-use crate::snapshot::{Pulse, Search};
-use crate::survey::Survey;
-use crate::view::View;
+use crate::dictionary::Names;
+use crate::error::Error;
+use crate::row::Stored;
+use crate::row_group::{RowGroup, RowReader};
+use crate::snapshot::{CancelCheck, Snapshot};
 
-/// Past this, the verdicts on identities are forgotten and asked for again.
+/// Past this, the verdicts on owners are forgotten and asked for again.
 const MAX_JUDGED: usize = 14_000;
 
 pub(crate) fn find(
-    survey: &mut Survey,
+    snapshot: &mut Snapshot,
     wanted: &mut dyn FnMut(&Identity) -> bool,
-    pulse: Pulse,
+    check: CancelCheck,
 ) -> Result<Option<Record>, Error> {
-    let mut judge = Judge { wanted, judged: HashMap::new() };
-    for number in survey.cards.clone().into_keys().rev() {
-        pulse()?;
-        let with_live = !survey.cards.contains_key(&(number + 1));
-        let found = survey.read(number, |view| {
-            let parties = view.read(|db, names| judge.parties(db, names))?;
-            if parties.is_empty() { Ok(None) } else { latest_in(view, &parties, with_live, pulse) }
-        })?;
-        if let Some(record) = found.flatten() {
+    let mut search = Search { wanted, judged: HashMap::default(), names: Names::default(), latest: None };
+    for number in snapshot.touching(ALL_TIME).into_iter().rev() {
+        let Some(slice) = snapshot.open(number)? else { continue };
+        for group in snapshot.groups(&slice, ALL_TIME) {
+            check()?;
+            snapshot.catalog.read(&group, |group| search.look_in(group))?;
+        }
+        if let Some((_, record)) = search.latest {
             return Ok(Some(record));
         }
     }
     Ok(None)
 }
 
-struct Judge<'a> {
+struct Search<'a> {
     wanted: &'a mut dyn FnMut(&Identity) -> bool,
-    /// By their stored text, which most slices share.
-    judged: HashMap<Arc<str>, bool>,
+    judged: HashMap<u32, bool>,
+    names: Names,
+    /// With its end, its start and its row's number.
+    latest: Option<((Timestamp, Timestamp, i64), Record)>,
 }
 
-impl Judge<'_> {
-    /// The numbers of a slice's wanted parties.
-    fn parties(&mut self, db: &Db, names: &mut Lookup) -> rusqlite::Result<Vec<i64>> {
-        let mut select = db.prepare("SELECT id, identity FROM parties")?;
-        let all = select.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        let mut parties = Vec::new();
-        for (party, identity) in all.collect::<rusqlite::Result<Vec<(i64, i64)>>>()? {
-            let text = names.text(db, identity)?;
-            if !self.judged.contains_key(&text) {
-                if self.judged.len() >= MAX_JUDGED {
-                    self.judged.clear();
-                }
-                let identity = serde_json::from_str(&text).map_err(|_| malformed("identity"))?;
-                self.judged.insert(text.clone(), (self.wanted)(&identity));
+impl Search<'_> {
+    fn look_in(&mut self, group: RowGroup) -> Result<(), Error> {
+        let (owners, mut is_wanted) = (group.texts(Stored::Record(Column::Owner))?, vec![false]);
+        for code in 1..=owners.last_code() {
+            if self.judged.len() >= MAX_JUDGED {
+                self.judged.clear();
             }
-            parties.extend(self.judged[&text].then_some(party));
-        }
-        Ok(parties)
-    }
-}
-
-fn latest_in(
-    view: &mut View,
-    parties: &[i64],
-    with_live: bool,
-    pulse: Pulse,
-) -> Result<Option<Record>, Error> {
-    let mut latest: Option<Record> = None;
-    let mut offer = |record: &Record| {
-        let rank = |record: &Record| (record.end.unwrap_or(Timestamp::MAX), record.start);
-        if latest.as_ref().is_none_or(|latest| rank(latest) <= rank(record)) {
-            latest = Some(record.clone());
-        }
-    };
-    let search = Search::new(ALL_TIME, pulse);
-    if view.is_packed() {
-        let owners = view.read(|db, names| {
-            parties
-                .iter()
-                .map(|party| Ok(names.party(db, *party)?.identity))
-                .collect::<rusqlite::Result<Vec<_>>>()
-        })?;
-        for tenant in owners.iter().map(|owner| packed::tenant(owner)).collect::<BTreeSet<_>>() {
-            view.blocks(search, Pick { tenant: Some(&tenant), ..Pick::FINAL }, &mut |row| {
-                if owners.contains(&row.record.owner.identity) {
-                    offer(&row.record);
-                }
-                Ok(())
-            })?;
-        }
-    } else {
-        let numbers: Vec<String> = parties.iter().map(i64::to_string).collect();
-        let search = Search { condition: &format!("owner IN ({})", numbers.join(",")), ..search };
-        let snapshot = view.snapshot(search, with_live)?;
-        view.sealed(&snapshot, search, &mut |row| {
-            if row.is_final {
-                offer(&row.record);
+            let number = self.names.number(owners.dictionary.get(code).unwrap_or_default());
+            if !self.judged.contains_key(&number) {
+                let owner = group.checked(owners.value(code, &mut self.names))?;
+                self.judged
+                    .insert(number, matches!(&*owner, Value::Party(it) if (self.wanted)(&it.identity)));
             }
-            Ok(())
-        })?;
-        snapshot.live.iter().for_each(|connection| offer(&connection.record));
+            is_wanted.push(self.judged[&number]);
+        }
+        let rows = owners.rows_where(|code| is_wanted[code as usize]);
+        let mut reader = RowReader::new(group);
+        for index in rows {
+            let row = reader.row(index as usize, &mut self.names)?;
+            let rank = (row.record.end.unwrap_or(Timestamp::MAX), row.record.start, row.seq);
+            if row.is_final && self.latest.as_ref().is_none_or(|(latest, _)| *latest <= rank) {
+                self.latest = Some((rank, row.whole_record().into_owned()));
+            }
+        }
+        Ok(())
     }
-    Ok(latest)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use podwire_model::{Counts, FlowId, Interval, Record, Timestamp};
 
 use crate::bucket;
-use crate::connection::{Connection, Span};
+use crate::connection::Span;
 use crate::extent::UNSEALED;
 use crate::row::Row;
 
@@ -32,16 +32,15 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    pub(super) fn idle(connection: Connection, seq: u64, now: Timestamp) -> Self {
-        let record =
-            Record { counts: connection.record.counts.map(|_| Counts::default()), ..connection.record };
+    pub(super) fn idle(row: &Row, seq: u64, now: Timestamp) -> Self {
+        let record = Record { counts: row.record.counts.map(|_| Counts::default()), ..row.record.clone() };
         Self {
             interval: Interval { seq, from: now, to: now, is_final: false, record },
             is_first: false,
             is_correction: false,
-            last_seen: connection.last_seen,
-            earliest: connection.span.earliest,
-            latest: connection.span.latest.max(now),
+            last_seen: row.last_seen,
+            earliest: row.span.earliest,
+            latest: row.span.latest.max(now),
         }
     }
 }
@@ -62,14 +61,15 @@ impl Intervals {
     }
 
     pub(super) fn of(&mut self, row: Row) -> Sealed {
-        let Row { seq, record, last_seen, in_bucket, is_final, span } = row;
+        let Row { seq, record, whole, last_seen, is_final, span } = row;
         let (open, finished) = (self.open.take(record.id), self.finished.take(record.id));
-        let is_whole = is_final && record.counts == Some(in_bucket) && in_bucket != Counts::default();
+        let is_whole =
+            is_final && whole.is_none() && record.counts.is_some_and(|counts| counts != Counts::default());
         let is_first = open.or(finished).is_none()
             && (is_whole || self.seen_from.is_none_or(|from| record.start + UNSEALED >= from));
         let beginning = if is_first { record.start } else { bucket::start(last_seen).max(record.start) };
         let from = open.or(finished).unwrap_or(beginning);
-        // Packing gives every row the connection's latest names, and its end with them.
+        // A row that waited for its names, or was corrected, may have an end and not be the last.
         let end = record.end.filter(|_| is_final);
         // The interval is half open, and holds its latest packet.
         let to = (last_seen.max(end.unwrap_or(last_seen)) + Duration::from_millis(1)).max(from);
@@ -79,7 +79,7 @@ impl Intervals {
             self.open.insert(record.id, to, MAX_OPEN);
         }
         let Span { earliest, latest } = span.with(record.start).with(last_seen);
-        let record = Record { end, counts: record.counts.map(|_| in_bucket), ..record };
+        let record = Record { end, ..record };
         Sealed {
             interval: Interval { seq: seq.cast_unsigned(), from, to, is_final, record },
             is_first,

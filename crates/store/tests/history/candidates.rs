@@ -76,7 +76,8 @@ fn evicted_candidates_leave_their_gap() {
     let mut compactor = writer.compactor();
     let is_evicted = |nth: u64| {
         let now = 1000 + 10 * nth.cast_signed();
-        let flood: Vec<_> = (0..500).map(|each| ended(100 + 500 * nth + each, now, now, 1 << 40)).collect();
+        let flood: Vec<_> =
+            (0..500).map(|each| bulky(ended(100 + 500 * nth + each, now, now, 1 << 40))).collect();
         writer.write(&flood, &[], at(now)).unwrap();
         catch_up(&mut compactor);
         history.gaps(0, 500).iter().any(|gap| gap.contains("shop were evicted"))

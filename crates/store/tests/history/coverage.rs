@@ -20,7 +20,7 @@ fn the_time_before_the_history_and_between_runs_is_a_gap() {
 fn an_idle_writer_leaves_the_slice_alone_and_its_kill_leaves_a_tight_gap() {
     let (history, mut writer) = History::started();
     writer.write(&[open(1, 1, 1, 5)], &[], at(60)).unwrap();
-    let log = history.slices()[0].with_extension("db-wal");
+    let log = history.slices().remove(0);
     let before = fs::read(&log).unwrap();
     (61..=900).for_each(|now| writer.write(&[], &[], at(now)).unwrap());
     assert!(fs::read(&log).unwrap() == before);
@@ -52,7 +52,6 @@ fn a_long_overload_is_one_gap() {
     }
     writer.write(&[], &[gap(3700, 3701, "overflow")], at(3701)).unwrap();
     assert_eq!(history.gaps(1, DAY), ["3594..3604 overflow", "3595..3604 dropped", "3700..3701 overflow"]);
-    assert_eq!(history.count("gaps"), 5);
 }
 
 #[test]

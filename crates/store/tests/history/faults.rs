@@ -5,10 +5,8 @@ use podwire_store::{Error, Writer};
 
 use crate::fixture::*;
 
-const DAMAGED: &str = "a history file is damaged or missing";
-
 /// Three slices of an hour, each with a short connection, and connection 9 open throughout.
-fn three_slices() -> History {
+pub(crate) fn three_slices() -> History {
     let (history, mut writer) = History::started();
     for (id, now) in [(1, 0), (2, HOUR), (3, 2 * HOUR)] {
         writer.write(&[ended(id, now, now, 1)], &[], at(now)).unwrap();
@@ -24,7 +22,7 @@ fn only_the_owner_may_read_the_history() {
     writer.write(&[ended(1, 1, 1, 1)], &[], at(1)).unwrap();
     let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(mode(&history.dir), 0o700);
-    assert_eq!(history.files().iter().map(|file| mode(file)).collect::<Vec<_>>(), [0o600; 6]);
+    assert_eq!(history.files().iter().map(|file| mode(file)).collect::<Vec<_>>(), [0o600; 4]);
 }
 
 #[test]
@@ -54,16 +52,12 @@ fn a_second_agent_is_refused_with_the_folder_and_the_pid() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let history = three_slices();
-    fs::write(history.dir.join("format"), "2\n").unwrap();
+    fs::write(history.dir.join("format"), "3\n").unwrap();
     let contents = || history.files().iter().map(|file| fs::read(file).unwrap()).collect::<Vec<_>>();
     let before = contents();
-    assert!(matches!(Writer::open(&history.dir, ROOMY, at(DAY)), Err(Error::NewerFormat { found: 2, .. })));
-    assert!(matches!(history.reader.summary(), Err(Error::NewerFormat { found: 2, .. })));
-    assert!(contents() == before);
-
-    fs::write(history.dir.join("format"), "1\n").unwrap();
-    sql(&history.slices()[0], "PRAGMA user_version = 3");
     assert!(matches!(Writer::open(&history.dir, ROOMY, at(DAY)), Err(Error::NewerFormat { found: 3, .. })));
+    assert!(matches!(history.reader.summary(), Err(Error::NewerFormat { found: 3, .. })));
+    assert!(contents() == before);
 }
 
 #[test]
@@ -94,64 +88,4 @@ fn closing_after_a_failed_write_does_not_cover_what_was_lost() {
     writer.close(at(50)).unwrap();
     let _writer = history.writer(60);
     assert_eq!(history.gaps(1, 100), ["8..60 agent stopped"]);
-}
-
-#[test]
-fn a_damaged_slice_is_set_aside_and_shows_as_a_gap() {
-    for (nth, gap, left) in [
-        (0, "1..3600", [(2, 1), (3, 1), (9, 30)]),
-        (1, "3597..7200", [(1, 1), (3, 1), (9, 30)]),
-        (2, "7197..10800", [(1, 1), (2, 1), (9, 20)]),
-    ] {
-        let history = three_slices();
-        let slice = history.slices().remove(nth);
-        fs::write(&slice, "not a database").unwrap();
-        // First as a copied folder, and then with an agent.
-        for with_agent in [false, true] {
-            let mut writer = with_agent.then(|| history.writer(3 * HOUR));
-            writer.iter_mut().for_each(|writer| writer.write(&[], &[], at(3 * HOUR + 120)).unwrap());
-            assert_eq!(history.bytes(ALL_TIME), left);
-            assert_eq!(history.gaps(1, 3 * HOUR)[0], format!("{gap} {DAMAGED}"));
-            assert_eq!(slice.with_extension("damaged").exists(), with_agent);
-        }
-    }
-}
-
-#[test]
-fn damage_that_a_query_meets_becomes_a_gap() {
-    let history = three_slices();
-    sql(&history.slices()[1], "DELETE FROM addresses");
-    assert_eq!(history.bytes(ALL_TIME), [(1, 1), (3, 1), (9, 20)]);
-    assert_eq!(history.gaps(1, 2 * HOUR), [format!("3597..7200 {DAMAGED}")]);
-}
-
-#[test]
-fn recording_goes_on_when_the_newest_slice_is_damaged_or_deleted() {
-    for delete in [false, true] {
-        let history = three_slices();
-        let mut writer = history.writer(3 * HOUR - 1);
-        let slice = history.slices().remove(2);
-        if delete {
-            fs::remove_file(slice).unwrap()
-        } else {
-            sql(&slice, "DROP TABLE sealed")
-        }
-        writer.write(&[ended(4, 3 * HOUR - 1, 3 * HOUR - 1, 1)], &[], at(3 * HOUR - 1)).unwrap();
-        assert_eq!(history.bytes(ALL_TIME), [(1, 1), (2, 1), (4, 1), (9, 20)]);
-        assert_eq!(history.gaps(1, DAY), [format!("7197..10799 {DAMAGED}")]);
-    }
-}
-
-#[test]
-fn no_overwritten_page_stops_a_reader_or_a_writer() {
-    let whole = three_slices();
-    let bytes = fs::read(&whole.slices()[2]).unwrap();
-    for page in 0..bytes.len() / 4096 {
-        let (history, mut bytes) = (whole.copy(), bytes.clone());
-        bytes[page * 4096..][..4096].fill(0xa5);
-        fs::write(&history.slices()[2], bytes).unwrap();
-        let is_whole = history.bytes(ALL_TIME) == [(1, 1), (2, 1), (3, 1), (9, 30)];
-        assert!(is_whole || !history.gaps(2 * HOUR, 2 * HOUR + 1).is_empty(), "page {page}");
-        history.writer(3 * HOUR - 1).write(&[ended(4, 0, 90, 1)], &[], at(3 * HOUR - 1)).unwrap();
-    }
 }

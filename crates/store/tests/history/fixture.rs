@@ -1,7 +1,10 @@
 //! A throw-away history, and changes to put in it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::mem::ManuallyDrop;
 use std::ops::ControlFlow;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -58,6 +61,15 @@ pub(crate) fn of(namespace: &str, port: u16, mut change: Change) -> Change {
     record.owner.identity =
         Arc::new(Identity { namespace: Some(namespace.into()), ..(*record.owner.identity).clone() });
     record.outside.as_mut().unwrap().port = Some(port);
+    change
+}
+
+/// Rows that are all alike would take next to no room. This one takes some 20 bytes, as real ones do.
+pub(crate) fn bulky(mut change: Change) -> Change {
+    let (mut random, counts) =
+        (fastrand::Rng::with_seed(change.record.id.0), change.record.counts.as_mut().unwrap());
+    [counts.tx_packets, counts.rx_packets] = [(); 2].map(|()| random.u64(..1 << 45));
+    (change.record.peer.pid, change.record.local.port) = (Some(random.u32(..)), Some(random.u16(32_768..)));
     change
 }
 
@@ -155,9 +167,9 @@ impl History {
     pub(crate) fn in_each_form(&self, writer: &mut Writer, mut now: i64, check: impl Fn()) {
         let newest = self.slices().pop().unwrap();
         check();
-        for (hours, form) in [(2, 1), (24, 2)] {
+        for (hours, form) in [(2, "packed"), (24, "compacted")] {
             now = idle(writer, now, hours);
-            assert_eq!(number(&newest.with_extension("pack"), "SELECT form FROM meta"), form);
+            assert_eq!(form_of(&newest.with_extension("parquet")), form);
             check();
         }
     }
@@ -189,7 +201,11 @@ impl History {
 
     /// Those that are not packed.
     pub(crate) fn slices(&self) -> Vec<PathBuf> {
-        self.with_extension("db")
+        self.with_extension("log")
+    }
+
+    pub(crate) fn packed(&self) -> Vec<PathBuf> {
+        self.with_extension("parquet")
     }
 
     pub(crate) fn with_extension(&self, extension: &str) -> Vec<PathBuf> {
@@ -210,24 +226,61 @@ impl History {
         copy
     }
 
-    /// Runs `write` while the newest slice refuses the last statement of every transaction.
+    /// Runs `ask` as a user who may write nothing in the folder.
+    pub(crate) fn read_only<T: Send>(&self, ask: impl FnOnce(&Self) -> T + Send) -> T {
+        let allow = |path: &Path, mode| fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+        self.files().iter().for_each(|file| allow(file, 0o444));
+        allow(&self.dir, 0o555);
+        allow(self.dir.parent().unwrap(), 0o755);
+        let ask = || {
+            // Root may write anywhere. On Linux this changes the one thread alone.
+            if rustix::process::geteuid().is_root() {
+                rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65_534)).unwrap();
+            }
+            ask(self)
+        };
+        let answer = std::thread::scope(|scope| scope.spawn(ask).join());
+        allow(&self.dir, 0o700);
+        answer.unwrap()
+    }
+
+    /// Runs `write` while the disk refuses: no file can be made, and the writer's descriptor of its log is read-only.
     pub(crate) fn refusing<T>(&self, write: impl FnOnce() -> T) -> T {
-        let slice = self.slices().pop().unwrap();
-        sql(&slice, "CREATE TRIGGER refuse BEFORE UPDATE ON meta BEGIN SELECT raise(FAIL, 'refused'); END");
+        let (log, obstacle) = (self.slices().pop().unwrap(), self.dir.join("draft"));
+        let is_the_writers = |link: &PathBuf| {
+            let is_writable = link.symlink_metadata().is_ok_and(|it| it.permissions().mode() & 0o200 != 0);
+            is_writable && fs::read_link(link).is_ok_and(|target| target == log)
+        };
+        let link =
+            fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.path()).find(is_the_writers);
+        let number = link.unwrap().file_name().unwrap().to_str().unwrap().parse().unwrap();
+        #[allow(unsafe_code, reason = "nothing else makes one file's writes fail, without root")]
+        // SAFETY: the writer holds it open throughout, since it can make no other log, and it is not closed here.
+        let mut descriptor = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number) });
+        let writable = descriptor.try_clone().unwrap();
+        rustix::io::dup2(File::open(&log).unwrap(), &mut descriptor).unwrap();
+        fs::create_dir(&obstacle).unwrap();
         let result = write();
-        sql(&slice, "DROP TRIGGER refuse");
+        fs::remove_dir(&obstacle).unwrap();
+        rustix::io::dup2(writable, &mut descriptor).unwrap();
         result
     }
-
-    pub(crate) fn count(&self, table: &str) -> i64 {
-        self.slices().iter().map(|slice| number(slice, &format!("SELECT count(*) FROM {table}"))).sum()
-    }
 }
 
-pub(crate) fn number(slice: &Path, select: &str) -> i64 {
-    rusqlite::Connection::open(slice).unwrap().query_row(select, [], |row| row.get(0)).unwrap()
+/// As its header has it.
+pub(crate) fn form_of(slice: &Path) -> String {
+    let text = String::from_utf8_lossy(&fs::read(slice).unwrap()).into_owned();
+    text.split_once("\"form\":\"").unwrap().1.split('"').next().unwrap().to_owned()
 }
 
-pub(crate) fn sql(slice: &Path, statement: &str) {
-    rusqlite::Connection::open(slice).unwrap().execute_batch(statement).unwrap();
+pub(crate) fn flip(file: &Path, bit: usize) {
+    let mut bytes = fs::read(file).unwrap();
+    bytes[bit / 8] ^= 1 << (bit % 8);
+    fs::write(file, bytes).unwrap();
+}
+
+/// Flips a bit in the last place where `file` has `text`.
+pub(crate) fn garble(file: &Path, text: &str) {
+    let place = fs::read(file).unwrap().windows(text.len()).rposition(|bytes| bytes == text.as_bytes());
+    flip(file, 8 * place.unwrap());
 }

@@ -4,6 +4,8 @@
 mod candidates;
 mod compaction;
 mod coverage;
+mod damage;
+mod executor;
 mod faults;
 mod fixture;
 mod limits;

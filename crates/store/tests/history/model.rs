@@ -73,7 +73,7 @@ fn event() -> impl Strategy<Value = Event> {
 /// A run of the writer, and a slice.
 type Epoch = (u32, PathBuf);
 
-/// A filter and a grouping for each level of rollup, and some that only rows can answer.
+/// Filters and groupings that read each sort of column.
 const TOTALS: [(&str, &str); 7] = [
     ("", "pod,direction"),
     ("namespace=n1", "owner,peer-pod"),

@@ -2,8 +2,14 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Query, Record};
+use podwire_store::{Start, Writer};
 
 use crate::fixture::*;
+use crate::tail::drain;
+
+fn sealed_rows(writer: &Writer) -> usize {
+    drain(&mut writer.tail(Start::Oldest).unwrap(), 100).rows.len()
+}
 
 #[test]
 fn every_field_reads_back() {
@@ -105,11 +111,11 @@ fn a_row_is_sealed_when_its_bucket_ends_and_waits_a_minute_for_its_owner() {
     };
     let changes = [open(1, 30, 30, 1), unresolved(ended(2, 30, 30, 1)), unresolved(ended(3, 30, 30, 1))];
     writer.write(&changes, &[], at(30)).unwrap();
-    assert_eq!((history.count("sealed"), history.flows(ALL_TIME).len()), (0, 3));
+    assert_eq!((sealed_rows(&writer), history.flows(ALL_TIME).len()), (0, 3));
     writer.write(&[ended(2, 30, 30, 0)], &[], at(31)).unwrap();
     for (now, sealed) in [(59, 1), (60, 2), (89, 2), (90, 3)] {
         writer.write(&[], &[], at(now)).unwrap();
-        assert_eq!(history.count("sealed"), sealed, "at {now}");
+        assert_eq!(sealed_rows(&writer), sealed, "at {now}");
     }
 }
 
@@ -122,7 +128,7 @@ fn a_row_waits_a_minute_for_its_peer_and_then_keeps_its_mark() {
     writer.write(&[ended(1, 30, 30, 0)], &[], at(33)).unwrap();
     for (now, sealed) in [(89, 1), (90, 2)] {
         writer.write(&[], &[], at(now)).unwrap();
-        assert_eq!(history.count("sealed"), sealed, "at {now}");
+        assert_eq!(sealed_rows(&writer), sealed, "at {now}");
     }
     let marks: Vec<_> = history.flows(ALL_TIME).iter().map(|record| record.peer_unresolved).collect();
     assert_eq!(marks, [false, true]);
@@ -139,15 +145,6 @@ fn a_correction_after_the_last_row_was_sealed_makes_no_second_record() {
 }
 
 #[test]
-fn names_and_addresses_are_stored_once_across_a_restart() {
-    let (history, mut writer) = History::started();
-    writer.write(&[ended(1, 1, 1, 1), ended(2, 1, 1, 1)], &[], at(1)).unwrap();
-    writer.close(at(2)).unwrap();
-    history.writer(3).write(&[ended(3, 3, 3, 1)], &[], at(3)).unwrap();
-    assert_eq!(["texts", "parties", "addresses"].map(|table| history.count(table)), [4, 2, 3]);
-}
-
-#[test]
 fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
     let (history, mut writer) = History::started();
     writer.write(&[ended(1, 1, 1, 1), ended(2, 1, 1, 2), open(3, 1, 1, 3)], &[], at(1)).unwrap();
@@ -155,7 +152,9 @@ fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
     let mut seen = Vec::new();
     let read = history.reader.flows(&Query::default(), |record| {
         seen.extend(record.map(|record| record.counts));
-        writer.write(&[open(3, 1, 1, 100)], &[], at(HOUR * seen.len() as i64)).unwrap();
+        record
+            .iter()
+            .for_each(|_| writer.write(&[open(3, 1, 1, 100)], &[], at(HOUR * seen.len() as i64)).unwrap());
         ControlFlow::Continue(())
     });
     read.unwrap();
@@ -174,7 +173,7 @@ fn a_query_stops_when_told_and_sees_one_instant_while_the_writer_goes_on() {
 fn the_next_run_can_name_the_peers_that_the_last_was_waiting_for() {
     for has_exporter in [false, true] {
         let (history, mut writer) = History::started();
-        let _tail = has_exporter.then(|| writer.tail(podwire_store::Start::Oldest).unwrap());
+        let _tail = has_exporter.then(|| writer.tail(Start::Oldest).unwrap());
         let mut waiting = ended(1, 30, 30, 7);
         waiting.record.peer_unresolved = true;
         writer.write(&[waiting, ended(2, 30, 30, 1)], &[], at(30)).unwrap();

@@ -16,7 +16,7 @@ fn round(round: i64) -> Vec<Change> {
     let tiny = (round * FLOOD..(round + 1) * FLOOD).map(|n| {
         tiny.record.id.0 = 1000 + n as u64;
         tiny.record.outside.as_mut().unwrap().port = Some(10_000 + (n % 50_000) as u16);
-        tiny.clone()
+        bulky(tiny.clone())
     });
     tiny.chain([of("quiet", 1000 + round as u16, ended(round as u64, now, now, 1 << 30))]).collect()
 }

@@ -1,10 +1,10 @@
-//! The stored folder that has every field of a record in every form of a slice, as a kill left it.
+//! The folder of format 1 that has every field of a record in every form of a slice, as a kill left it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use podwire_model::{Change, Direction, Field, FlowId, Gap, Kind, Outcome, Proto, Question, Record, When};
+use podwire_model::{Change, Direction, Field, FlowId, Kind, Outcome, Proto, Question, Record, When};
 use podwire_store::{Start, Writer};
 use serde_json::json;
 
@@ -13,8 +13,7 @@ use crate::tail::drain;
 
 /// When the same traffic begins in the compacted slice, in the packed one, and in the one of rows.
 const ROUNDS: [i64; 3] = [100, 26 * HOUR + 100, 27 * HOUR + 400];
-const LAST: i64 = ROUNDS[2];
-const KILLED: i64 = LAST + 130;
+const KILLED: i64 = ROUNDS[2] + 130;
 const STILL_OPEN: u64 = 7;
 const LOST: &str = "a table was full";
 /// The rows' sequence numbers as they were first given out. Exporters' cursors hold them.
@@ -90,17 +89,6 @@ fn still_open() -> Change {
     open(STILL_OPEN, KILLED, KILLED, 9)
 }
 
-fn write_round(writer: &mut Writer, began: i64) {
-    let so_far = |seen: i64, tx_bytes: u64| open(id(began, 21).0, began, seen, tx_bytes);
-    let mut first = short_ones(began);
-    first.extend([so_far(began, 100), corrected(began, Outcome::Established, 5)]);
-    let gap = Gap { from: at(began + 3), to: at(began + 4), reason: LOST.to_owned() };
-    writer.write(&first, &[gap], at(began + 5)).unwrap();
-    let second = [so_far(began + 70, 20), corrected(began, Outcome::Refused, 10)];
-    writer.write(&second, &[], at(began + 70)).unwrap();
-    writer.write(&[long_one(began, 3)], &[], at(began + 130)).unwrap();
-}
-
 /// What was written, by id.
 fn written() -> Vec<Record> {
     let mut changes = vec![still_open()];
@@ -143,13 +131,17 @@ fn assert_is_whole(history: &History) {
 #[test]
 fn every_field_of_the_stored_folder_is_read_and_carried_on() {
     let history = History::copy_of(&stored_folder());
-    let forms: Vec<_> =
-        history.with_extension("pack").iter().map(|slice| number(slice, "SELECT form FROM meta")).collect();
-    assert_eq!((forms, history.with_extension("db-wal").len()), (vec![2, 2, 1], 1));
     assert_is_whole(&history);
 
     let mut writer = history.writer(KILLED);
     assert_eq!(writer.unfinished().unwrap(), [still_open()]);
+    assert_eq!(sequence(&writer), fs::read_to_string(history.dir.join(SEQUENCE)).unwrap());
+    catch_up(&mut writer.compactor());
+    assert_eq!(
+        (history.packed().len(), history.with_extension("pack").len(), history.with_extension("db").len()),
+        (3, 0, 0)
+    );
+    assert_is_whole(&history);
     assert_eq!(sequence(&writer), fs::read_to_string(history.dir.join(SEQUENCE)).unwrap());
     // A day later all is compacted, by today's code from the stored rows.
     idle(&mut writer, KILLED, 26);
@@ -157,27 +149,64 @@ fn every_field_of_the_stored_folder_is_read_and_carried_on() {
 }
 
 #[test]
-#[ignore = "overwrites the stored folder, which must not change once its format has been released"]
-fn make_the_folder_with_every_field() {
-    let (history, mut writer) = History::started();
-    write_round(&mut writer, ROUNDS[0]);
-    [HOUR - 1, HOUR, HOUR + 300].into_iter().for_each(|now| writer.write(&[], &[], at(now)).unwrap());
-    writer.close(at(HOUR + 300)).unwrap();
+fn it_answers_from_a_read_only_disk() {
+    History::copy_of(&stored_folder()).read_only(assert_is_whole);
+}
 
-    let mut writer = history.writer(26 * HOUR);
-    write_round(&mut writer, ROUNDS[1]);
-    writer.write(&[], &[], at(27 * HOUR)).unwrap();
-    write_round(&mut writer, LAST);
-    writer.write(&[still_open()], &[], at(KILLED)).unwrap();
-    catch_up(&mut writer.compactor());
+#[test]
+fn a_cursor_of_format_1_goes_on_from_its_row_before_and_after_the_migration() {
+    let expected = fs::read_to_string(stored_folder().join(SEQUENCE)).unwrap();
+    let numbers: Vec<u64> =
+        expected.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect();
+    let history = History::copy_of(&stored_folder());
+    let writer = history.writer(KILLED);
+    for _ in ["before", "after"] {
+        for (nth, &seq) in numbers.iter().enumerate().step_by(4) {
+            let rest = drain(&mut writer.tail(Start::After { seq, time: at(0) }).unwrap(), 7);
+            assert_eq!(
+                (Vec::from_iter(rest.rows.iter().map(|row| row.interval.seq)), rest.lost),
+                (numbers[nth + 1..].to_vec(), vec![])
+            );
+        }
+        catch_up(&mut writer.compactor());
+    }
+}
 
-    let _ = fs::remove_dir_all(stored_folder());
-    fs::create_dir_all(stored_folder()).unwrap();
-    for file in history.files() {
-        let name = file.file_name().unwrap().to_str().unwrap();
-        if name != "lock" && !name.ends_with("-shm") {
-            fs::write(stored_folder().join(name), fs::read(&file).unwrap()).unwrap();
+/// A kill leaves the files of one step, with any of those of the next: a draft, the new file, or its old ones not all gone.
+#[test]
+fn a_kill_at_any_point_of_the_migration_loses_and_repeats_nothing() {
+    let history = History::copy_of(&stored_folder());
+    let mut steps = vec![history.copy()];
+    let writer = history.writer(KILLED);
+    steps.push(history.copy());
+    while writer.compactor().step(&false.into()).unwrap() {
+        steps.push(history.copy());
+    }
+    assert_eq!(steps.len(), 5);
+    for (before, after) in steps.iter().zip(&steps[1..]) {
+        let is_new = |file: &PathBuf| !before.dir.join(file.file_name().unwrap()).exists();
+        let mut new: Vec<_> = after.files().into_iter().filter(is_new).collect();
+        // A part is written before the log that names it.
+        new.sort_by_key(|file| file.extension().is_some_and(|it| it == "log"));
+        for arrived in 0..=new.len() {
+            let killed = before.copy();
+            fs::write(killed.dir.join("format"), "2\n").unwrap();
+            ["draft", "draft.pack"]
+                .iter()
+                .for_each(|draft| fs::write(killed.dir.join(draft), "PAR1").unwrap());
+            new[..arrived]
+                .iter()
+                .for_each(|file| _ = fs::copy(file, killed.dir.join(file.file_name().unwrap())).unwrap());
+            assert_eq!(killed.flows(ALL_TIME), steps[0].flows(ALL_TIME));
+            let writer = killed.writer(KILLED);
+            catch_up(&mut writer.compactor());
+            assert_eq!(killed.flows(ALL_TIME), steps[0].flows(ALL_TIME));
+            assert_eq!(sequence(&writer), fs::read_to_string(killed.dir.join(SEQUENCE)).unwrap());
+            assert_eq!(
+                [killed.with_extension("pack"), killed.with_extension("db"), killed.with_extension("db-wal")]
+                    .concat(),
+                [] as [PathBuf; 0]
+            );
         }
     }
-    fs::write(stored_folder().join(SEQUENCE), sequence(&writer)).unwrap();
 }

@@ -5,7 +5,7 @@ use podwire_model::{Endpoint, Total};
 use crate::fixture::*;
 
 #[test]
-fn common_totals_need_no_rows_and_count_a_long_connection_once() {
+fn a_connection_that_lives_through_several_slices_counts_once() {
     let (history, mut writer) = History::started();
     for hour in 0..4 {
         let now = hour * HOUR + 10;
@@ -17,7 +17,6 @@ fn common_totals_need_no_rows_and_count_a_long_connection_once() {
     let windows = [ALL_TIME, window(HOUR, 3 * HOUR)];
     let records = windows.map(|window| history.flows(window));
     assert_eq!(records.each_ref().map(Vec::len), [5, 3]);
-    history.with_extension("pack").iter().for_each(|slice| sql(slice, "DELETE FROM blocks"));
 
     for by in
         ["namespace", "pod,container,label:app", "owner,process", "peer-pod,proto,direction", "port", "peer"]
@@ -51,12 +50,11 @@ fn over_time_bytes_count_when_they_moved_and_a_connection_when_it_began() {
     let now = idle(&mut writer, HOUR + 20, 2);
     assert_eq!(steps(ALL_TIME, "time:1m"), by_minute);
     idle(&mut writer, now, 24);
-    history.with_extension("pack").iter().for_each(|slice| sql(slice, "DELETE FROM blocks"));
     assert_eq!(steps(ALL_TIME, "time:1h"), ["08:00 21 1", "09:00 300 0"]);
 }
 
 #[test]
-fn a_scan_leaves_the_rollups_small_and_the_sums_whole() {
+fn a_scan_takes_little_room_and_leaves_the_sums_whole() {
     let (history, mut writer) = History::started();
     let probe = |n: u16| {
         let mut change = ended(n.into(), 1, 1, 60);
@@ -66,9 +64,7 @@ fn a_scan_leaves_the_rollups_small_and_the_sums_whole() {
     writer.write(&(0..20_000).map(probe).collect::<Vec<_>>(), &[], at(1)).unwrap();
     idle(&mut writer, 1, 2);
 
-    let packed = &history.with_extension("pack")[0];
-    assert!(number(packed, "SELECT sum(length(data)) FROM rollups") < 200);
-    assert!(packed.metadata().unwrap().len() < 20_000 * 40);
+    assert!(history.packed()[0].metadata().unwrap().len() < 20_000 * 20);
     for (by, groups) in [("pod", 1), ("port", 20_000)] {
         let totals = history.totals(ALL_TIME, "", by);
         assert_eq!((totals.len(), totals.iter().map(|total| total.sum.bytes).sum()), (groups, 1_200_000));

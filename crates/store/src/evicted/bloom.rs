@@ -1,17 +1,17 @@
 //! What is remembered of rows that are gone: two Bloom filters, over their addresses and their ports.
 //!
-//! A sieve may wrongly say that a question could have matched, but never that it could not.
+//! A summary may wrongly say that a question could have matched, but never that it could not.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use podwire_model::{Direction, Endpoint, Question, Record};
-use rusqlite::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use podwire_model::{Direction, Endpoint, Gap, Question, Record};
+use serde::{Deserialize, Serialize};
 
-use super::block::put_address;
-use super::{checked, with_checksum};
 use crate::connection::Span;
-use crate::error::malformed;
+use crate::gaps;
 
 /// With these two, about one look-up in 300 is wrong at worst, until a filter reaches its largest size.
 const BITS_PER_KEY: usize = 12;
@@ -35,14 +35,14 @@ enum Role {
     TheirsUnknown = 5,
 }
 
-pub(crate) struct SieveBuilder {
+pub(crate) struct SummaryBuilder {
     pub(crate) span: Span,
     pub(crate) rows: usize,
     addresses: HashSet<u64>,
     ports: HashSet<u64>,
 }
 
-impl SieveBuilder {
+impl SummaryBuilder {
     pub(crate) fn new() -> Self {
         Self { span: Span::EMPTY, rows: 0, addresses: HashSet::new(), ports: HashSet::new() }
     }
@@ -73,8 +73,13 @@ impl SieveBuilder {
         self.addresses.extend(marks.into_iter().flatten().flatten());
     }
 
-    pub(crate) fn finish(self) -> Sieve {
-        Sieve { addresses: Bloom::of(&self.addresses), ports: Some(Bloom::of(&self.ports)) }
+    pub(crate) fn finish(self, tenant: Option<&str>) -> Summary {
+        Summary {
+            tenant: tenant.map(str::to_owned),
+            span: self.span,
+            addresses: Bloom::of(&self.addresses),
+            ports: Some(Bloom::of(&self.ports)),
+        }
     }
 
     fn note(&mut self, role: Role, end: Endpoint) {
@@ -83,28 +88,37 @@ impl SieveBuilder {
     }
 }
 
-pub(crate) struct Sieve {
-    addresses: Bloom,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Summary {
+    /// Whose rows were evicted. `None` for the connections that went on into the next slice.
+    pub(crate) tenant: Option<String>,
+    pub(crate) span: Span,
+    pub(crate) addresses: Bloom,
     /// `None` stands for every port.
-    ports: Option<Bloom>,
+    pub(crate) ports: Option<Bloom>,
 }
 
-impl Sieve {
-    pub(crate) fn stored(addresses: Vec<u8>, ports: Option<Vec<u8>>) -> Result<Self> {
-        Ok(Self { addresses: Bloom::stored(addresses)?, ports: ports.map(Bloom::stored).transpose()? })
-    }
-
-    pub(crate) fn into_columns(self) -> (Vec<u8>, Option<Vec<u8>>) {
-        (with_checksum(self.addresses.0), self.ports.map(|ports| with_checksum(ports.0)))
-    }
-
-    /// One of the smallest size for all of `sieves`, which knows no ports.
-    pub(crate) fn faded(sieves: &[Self]) -> Self {
+impl Summary {
+    /// One of the smallest size for all of a tenant's, which knows no ports.
+    pub(crate) fn faded(tenant: &str, all: &[Self]) -> Self {
         let mut folded = vec![0; SMALLEST];
-        for (place, byte) in sieves.iter().flat_map(|sieve| sieve.addresses.0.iter().enumerate()) {
+        for (place, byte) in all.iter().flat_map(|summary| summary.addresses.0.iter().enumerate()) {
             folded[place % SMALLEST] |= byte;
         }
-        Self { addresses: Bloom(folded), ports: None }
+        let span = all.iter().map(|summary| summary.span).fold(Span::EMPTY, Span::joined);
+        Self { tenant: Some(tenant.to_owned()), span, addresses: Bloom(folded), ports: None }
+    }
+
+    /// What fading it would free.
+    pub(crate) fn spare_bytes(&self) -> u64 {
+        self.ports.as_ref().map_or(0, |ports| ports.0.len() + self.addresses.0.len()) as u64
+    }
+
+    pub(crate) fn gap(&self) -> Gap {
+        match &self.tenant {
+            Some(tenant) => Gap::evicted(tenant, self.span.earliest, self.span.latest),
+            None => gaps::damaged(self.span),
+        }
     }
 
     pub(crate) fn may_match(&self, question: &Question, is_the_nodes: bool) -> bool {
@@ -136,7 +150,23 @@ fn unspecified(like: IpAddr) -> IpAddr {
     if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
-struct Bloom(Vec<u8>);
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Bloom(pub(crate) Vec<u8>);
+
+impl From<Bloom> for String {
+    fn from(bloom: Bloom) -> Self {
+        BASE64.encode(bloom.0)
+    }
+}
+
+impl TryFrom<String> for Bloom {
+    type Error = base64::DecodeError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        BASE64.decode(text).map(Self)
+    }
+}
 
 impl Bloom {
     fn of(keys: &HashSet<u64>) -> Self {
@@ -146,13 +176,8 @@ impl Bloom {
         Self(bytes)
     }
 
-    fn stored(bytes: Vec<u8>) -> Result<Self> {
-        let bytes = checked(bytes)?;
-        if bytes.len().is_power_of_two() { Ok(Self(bytes)) } else { Err(malformed("summary")) }
-    }
-
     fn has(&self, key: u64) -> bool {
-        bits(key, self.0.len()).all(|(place, bit)| self.0[place] & bit != 0)
+        self.0.is_empty() || bits(key, self.0.len()).all(|(place, bit)| self.0[place] & bit != 0)
     }
 }
 
@@ -165,7 +190,10 @@ fn bits(key: u64, size: usize) -> impl Iterator<Item = (usize, u8)> {
 fn key(role: Role, ip: IpAddr, port: Option<u16>) -> u64 {
     let mut bytes = Vec::with_capacity(20);
     bytes.push(role as u8);
-    put_address(&mut bytes, ip);
+    match ip {
+        IpAddr::V4(ip) => bytes.extend([4].into_iter().chain(ip.octets())),
+        IpAddr::V6(ip) => bytes.extend([16].into_iter().chain(ip.octets())),
+    }
     bytes.extend(port.into_iter().flat_map(u16::to_be_bytes));
     let fnv = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     let hash = bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, fnv);

@@ -1,0 +1,151 @@
+//! A Parquet file in the making. It is built in memory, so its size is known before the disk is touched.
+
+use std::cmp::Ordering;
+use std::mem;
+
+use parquet::errors::Result;
+use parquet::file::properties::{WriterProperties, WriterVersion};
+use parquet::file::writer::SerializedFileWriter;
+use podwire_model::Column;
+use serde::Serialize;
+
+use super::encode::{self, Encoded};
+use super::{GroupHeader, Header, TAIL};
+use crate::chunk::Chunk;
+use crate::evicted::{Rollup, Summary};
+use crate::frame;
+use crate::metadata::{Metadata, Versioned};
+use crate::row::{Row, Stored};
+use crate::row_group::{Bounds, Builder};
+
+/// Larger groups make totals quicker and files smaller. Smaller ones make `whois` quicker, and damage cheaper.
+const ROWS_IN_A_GROUP: usize = 80_000;
+/// A group costs some 6 KB, so the classes that have fewer rows than this in all share one.
+const FEWEST_ROWS: usize = 2048;
+
+#[derive(Default)]
+pub(crate) struct Draft {
+    classes: [Class; 4],
+    groups: Vec<(Bounds, Vec<Encoded>)>,
+    pub(crate) summaries: Vec<Summary>,
+    pub(crate) rollups: Vec<Rollup>,
+}
+
+#[derive(Default)]
+struct Class {
+    /// Its rows, for as long as they are few.
+    few: Vec<Row>,
+    open: Option<(Builder, Bounds)>,
+}
+
+/// Rows are kept apart by their length of life. One long life among short ones would have their group read for
+/// every time that it spans.
+pub(crate) fn class(row: &Row) -> usize {
+    match row.span.latest.since(row.span.earliest).as_secs() {
+        _ if !row.is_final => 0,
+        0..120 => 1,
+        120..3600 => 2,
+        _ => 3,
+    }
+}
+
+impl Draft {
+    /// Takes rows in the order in which they were sealed.
+    pub(crate) fn push(&mut self, row: &Row) -> Result<()> {
+        let Class { few, open } = &mut self.classes[class(row)];
+        let Some((builder, bounds)) = open else {
+            few.push(row.clone());
+            if few.len() == FEWEST_ROWS {
+                *open = Some(built(&mem::take(few)));
+            }
+            return Ok(());
+        };
+        builder.push(row);
+        *bounds = bounds.joined(Bounds::of(row));
+        if builder.rows == ROWS_IN_A_GROUP {
+            let full = (mem::replace(builder, Builder::new()), mem::replace(bounds, Bounds::EMPTY));
+            self.groups.push(encoded(full)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self, metadata: Metadata) -> Result<Vec<u8>> {
+        let mut rest = Vec::new();
+        let mut open = Vec::new();
+        for class in self.classes {
+            rest.extend(class.few);
+            open.extend(class.open);
+        }
+        for group in open.into_iter().chain([built(&rest)]).filter(|(builder, _)| builder.rows > 0) {
+            self.groups.push(encoded(group)?);
+        }
+        let header = |(bounds, chunks): &(Bounds, Vec<Encoded>)| GroupHeader {
+            bounds: *bounds,
+            checksums: chunks.iter().map(|chunk| crc32fast::hash(&chunk.bytes)).collect(),
+            empty: (0..).zip(chunks).filter(|(_, chunk)| chunk.is_empty).map(|(number, _)| number).collect(),
+        };
+        let mut frames = Vec::new();
+        Versioned::put(&Header { metadata, groups: self.groups.iter().map(header).collect() }, &mut frames);
+        attach(&self.summaries, &mut frames)?;
+        attach(&self.rollups, &mut frames)?;
+
+        let properties = WriterProperties::builder().set_writer_version(WriterVersion::PARQUET_2_0);
+        let (schema, properties) =
+            (encode::schema()?.root_schema_ptr(), properties.set_offset_index_disabled(true));
+        let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties.build().into())?;
+        writer.write_all(&frames)?;
+        for (_, chunks) in self.groups {
+            let mut group = writer.next_row_group()?;
+            chunks.into_iter().try_for_each(|chunk| group.append_column(&chunk.bytes, chunk.written))?;
+            group.close()?;
+        }
+        writer.write_all(&[0; 4])?;
+        let footer = writer.bytes_written();
+        let mut bytes = writer.into_inner()?;
+        let checksum = crc32fast::hash(&bytes[footer..bytes.len() - TAIL as usize]);
+        bytes[footer - 4..footer].copy_from_slice(&checksum.to_le_bytes());
+        Ok(bytes)
+    }
+}
+
+fn attach(value: &impl Serialize, frames: &mut Vec<u8>) -> Result<()> {
+    let json = serde_json::to_vec(value).map_err(std::io::Error::other)?;
+    frame::put(frames, &zstd::encode_all(&json[..], 0)?);
+    Ok(())
+}
+
+fn built(rows: &[Row]) -> (Builder, Bounds) {
+    let mut builder = Builder::new();
+    rows.iter().for_each(|row| builder.push(row));
+    (builder, rows.iter().map(Bounds::of).fold(Bounds::EMPTY, Bounds::joined))
+}
+
+fn encoded((builder, bounds): (Builder, Bounds)) -> Result<(Bounds, Vec<Encoded>)> {
+    let (chunks, schema) = (builder.finish(), encode::schema()?);
+    let order = order(&chunks, bounds.rows);
+    let columns = Stored::all().iter().zip(schema.columns());
+    let encode = |(column, field): (&Stored, &_)| {
+        encode::column(*column, Clone::clone(field), chunks[column.place()].as_ref(), &order)
+    };
+    Ok((bounds, columns.map(encode).collect::<Result<_>>()?))
+}
+
+/// Puts rows that share their names side by side, and keeps them in the order of time. The names then take next to
+/// no room, and a query judges each run of them once.
+fn order(chunks: &[Option<Chunk>], rows: u32) -> Vec<u32> {
+    let codes = |column: Stored| match &chunks[column.place()] {
+        Some(Chunk::Texts(texts)) => Some(texts.codes()),
+        _ => None,
+    };
+    let shared: Vec<_> =
+        Stored::all().iter().copied().filter(|column| column.is_shared()).filter_map(codes).collect();
+    let ends: Vec<_> = Column::OPTIONAL_ENDS.into_iter().map(Stored::Record).filter_map(codes).collect();
+    let mut order: Vec<u32> = (0..rows).collect();
+    order.sort_by(|&one, &other| {
+        let (one, other) = (one as usize, other as usize);
+        let by_names = shared.iter().map(|codes| codes[one].cmp(&codes[other]));
+        let by_ends = ends.iter().map(|codes| (codes[one] == 0).cmp(&(codes[other] == 0)));
+        by_names.chain(by_ends).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    });
+    order
+}

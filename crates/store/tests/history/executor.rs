@@ -1,0 +1,254 @@
+//! Random queries, against a plain scan of the changes that were written.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use fastrand::Rng;
+use podwire_model::{
+    Change, Condition, Counts, Direction, Distinct, Endpoint, Field, FlowId, Outcome, Party, Proto, Query,
+    Question, Reach, Record, Scope, Timestamp, Totals, When, Window,
+};
+use serde_json::json;
+
+use crate::fixture::*;
+
+const SECONDS: i64 = 2 * HOUR + 900;
+const ADDRESSES: [&str; 9] = [
+    "10.244.1.2",
+    "10.244.1.3",
+    "10.244.2.9",
+    "10.96.0.1",
+    "192.0.2.11",
+    "198.51.100.7",
+    "127.0.0.1",
+    "fd00::2",
+    "2001:db8::5",
+];
+const PORTS: [u16; 6] = [0, 53, 80, 443, 8080, 40_000];
+const CONDITIONS: &str = "namespace=n0 from-namespace=n1 to-namespace=n2 pod=n0/p pod=p1 workload=w0 service=n1/s1 \
+    fqdn=h1.example fqdn=*.example label=app=a1 ip=10.244.1.2 ip=10.0.0.0/8 from-ip=192.0.2.11 to-ip=fd00::/8 \
+    to-ip=198.51.100.0/24 port=80 port=1-1023 from-port=40000-50000 to-port=443 port=0 proto=udp direction=out \
+    direction=in direction=forward outcome=refused process=q1 pid=101 pid=70000 container=main unit=u1 kind=pod \
+    kind=external node=there";
+
+fn pick<T: Clone>(random: &mut Rng, all: &[T]) -> T {
+    all[random.usize(..all.len())].clone()
+}
+
+fn maybe<T>(random: &mut Rng, one_in: u8, value: impl FnOnce(&mut Rng) -> T) -> Option<T> {
+    (random.u8(..one_in) == 0).then(|| value(random))
+}
+
+fn parties() -> Vec<Party> {
+    let pod = |nth: usize| {
+        json!({
+            "kind": "pod", "namespace": format!("n{}", nth % 3), "name": format!("p{nth}"), "uid": format!("u{nth}"),
+            "container": "main", "workload": format!("w{}", nth % 2), "labels": {"app": format!("a{}", nth % 2)},
+            "zone": format!("z{}", nth % 2), "process": format!("q{}", nth % 2), "watched": nth % 4 == 1,
+            "node": (["here", "there", "far"][nth % 3]), "service": format!("s{nth}"), "service_namespace": format!("n{}", nth % 3),
+        })
+    };
+    let others = [
+        json!({"kind": "external"}),
+        json!({"kind": "external"}),
+        json!({"kind": "unknown"}),
+        json!({"kind": "range", "name": "vpc"}),
+        json!({"kind": "unit", "name": "u1.service", "watched": true}),
+        json!({"kind": "process", "process": "q1"}),
+        json!({"kind": "service", "name": "s1", "namespace": "n1", "served_by_pods": true}),
+    ];
+    (0..6).map(pod).chain(others).map(|party| serde_json::from_value(party).unwrap()).collect()
+}
+
+fn end(random: &mut Rng) -> Endpoint {
+    let port = if random.bool() { pick(random, &PORTS) } else { random.u16(32_768..) };
+    Endpoint::new(pick(random, &ADDRESSES).parse().unwrap(), Some(port).filter(|_| random.u8(..10) > 0))
+}
+
+/// What many connections share, so that the files have long runs as well as short ones.
+fn shape(random: &mut Rng, parties: &[Party]) -> Record {
+    Record {
+        node: "here".into(),
+        proto: pick(random, &[Proto::TCP, Proto::UDP]),
+        direction: pick(random, Direction::ALL),
+        outcome: pick(random, Outcome::ALL),
+        owner: Party { watched: false, ..pick(random, parties) },
+        peer: pick(random, parties),
+        outside: maybe(random, 2, end),
+        backend: maybe(random, 3, end),
+        origin: maybe(random, 5, end),
+        tunnel: random.u8(..30) == 0,
+        outside_unknown: random.u8(..30) == 0,
+        backend_unknown: random.u8(..30) == 0,
+        ..Record::blank()
+    }
+}
+
+/// Each connection's changes, the last of which has its true names.
+fn traffic(random: &mut Rng, count: u64) -> Vec<Vec<Change>> {
+    let parties = parties();
+    let shapes: Vec<_> = (0..150).map(|_| shape(random, &parties)).collect();
+    let connection = |id| {
+        let common = random.usize(1..=shapes.len());
+        let mut record = Record {
+            id: FlowId(id),
+            local: end(random),
+            remote: end(random),
+            ..pick(random, &shapes[..common])
+        };
+        for optional in [&mut record.outside, &mut record.backend, &mut record.origin].into_iter().flatten() {
+            *optional = end(random);
+        }
+        record.dns = maybe(random, 2, |random| format!("h{}.example", random.u8(..4)).into());
+        [record.owner.pid, record.peer.pid] =
+            [2, 4].map(|one_in| maybe(random, one_in, |it| pick(it, &[101, 102, 70_000])));
+        // Most begin in the first slice, so that its row groups are large.
+        let latest = if random.u8(..4) == 0 { SECONDS } else { HOUR };
+        record.start = at(0) + Duration::from_millis(random.u64(..1000 * latest as u64));
+        let (beats, is_counted, mut seen) =
+            (pick(random, &[1, 1, 1, 1, 2, 4]), random.u8(..20) > 0, record.start);
+        let guess = maybe(random, 10, |random| pick(random, &parties));
+        let change = |beat| {
+            let pause = pick(random, &[50, 20_000, 100_000, 900_000]);
+            seen = (seen + Duration::from_millis(random.u64(..pause))).min(at(SECONDS));
+            let [tx_bytes, rx_bytes, tx_packets, rx_packets] =
+                [9000, 1 << 40, 9, 2].map(|most| random.u64(..most));
+            let counts = is_counted.then_some(Counts { tx_bytes, rx_bytes, tx_packets, rx_packets });
+            let owner = guess.clone().filter(|_| beat < beats).unwrap_or(record.owner.clone());
+            let end = Some(seen).filter(|_| beat == beats && random.u8(..30) > 0);
+            Change { record: Record { counts, owner, end, ..record.clone() }, last_seen: seen, anchor: None }
+        };
+        (1..=beats).map(change).collect()
+    };
+    (0..count).map(connection).collect()
+}
+
+fn random_query(random: &mut Rng) -> Query {
+    let conditions: Vec<_> = CONDITIONS.split_whitespace().collect();
+    let condition = |random: &mut Rng| {
+        let condition: Condition = pick(random, &conditions).parse().unwrap();
+        if random.u8(..4) == 0 { condition.negate() } else { condition }
+    };
+    let filter: Vec<_> = (0..pick(random, &[0, 1, 1, 2, 3])).map(|_| condition(random)).collect();
+    let mut by: Vec<_> = (0..random.usize(1..4)).map(|_| pick(random, Field::ALL).name()).collect();
+    by.extend(maybe(random, 3, |random| pick(random, &["time:1m", "time:7m", "time:1h", "label:app"])));
+    let since = random.i64(-100..SECONDS);
+    let until = since + random.i64(1..SECONDS);
+    let beginning = at(random.i64(-HOUR..HOUR));
+    Query {
+        filter: filter.into(),
+        group_by: Some(by.join(",").parse().unwrap()),
+        distinct: Distinct::ALL.iter().copied().filter(|_| random.u8(..4) == 0).collect(),
+        scope: maybe(random, 4, |_| {
+            Scope::from_iter([("n0".to_owned(), beginning), ("n1".to_owned(), Timestamp::MIN)])
+        })
+        .unwrap_or_default(),
+        reach: pick(random, &[Reach::default(), Reach::every_node(), Reach::from_iter(["here", "there"])]),
+        ..Query::new(if random.bool() { ALL_TIME } else { window(since, until) })
+    }
+}
+
+/// The totals and the records of a query whose window is aligned.
+fn plain_scan(connections: &[Vec<Change>], query: &Query) -> (Totals, Vec<Record>) {
+    let (mut totals, mut records, Window { since, until }) = (Totals::new(query), Vec::new(), query.window);
+    for changes in connections {
+        let mut record = changes.last().unwrap().record.clone();
+        if record.start >= until || record.end.is_some_and(|end| end < since) {
+            continue;
+        }
+        let (counted, mut sum) = (query.count(&record), Counts::default());
+        counted.iter().for_each(|counted| totals.add(counted, Counts::default(), record.start, true));
+        for change in changes.iter().filter(|change| (since..until).contains(&change.last_seen)) {
+            let counts = change.record.counts.unwrap_or_default();
+            counted.iter().for_each(|counted| totals.add(counted, counts, change.last_seen, false));
+            sum += counts;
+        }
+        record.counts = record.counts.map(|_| sum);
+        records.extend(query.select(&record).map(|record| record.into_owned()));
+    }
+    (totals, records)
+}
+
+fn check_query(history: &History, connections: &[Vec<Change>], query: &Query) {
+    let (totals, expected) = plain_scan(
+        connections,
+        &Query { window: history.reader.align(query.window).unwrap(), ..query.clone() },
+    );
+    let added: Vec<_> = history.reader.totals(query, &mut go_on).unwrap().finish().collect();
+    assert!(added == Vec::from_iter(totals.finish()), "the totals of {query:?}");
+    let mut listed = Vec::new();
+    let each = |record: Option<&Record>| {
+        listed.extend(record.cloned());
+        ControlFlow::Continue(())
+    };
+    history.reader.flows(query, each).unwrap();
+    listed.sort_by_key(|record| record.id);
+    assert!(listed == expected, "the records of {query:?}");
+}
+
+/// A batch gives what a look at every record gives.
+fn check_whois(history: &History, connections: &[Vec<Change>], random: &mut Rng) {
+    let (_, records) = plain_scan(connections, &Query::default());
+    let question = |_| {
+        let record = &records[random.usize(..records.len())];
+        let some_end = |random: &mut Rng, ends: &[Endpoint]| Endpoint { port: None, ..pick(random, ends) };
+        let address = Some(pick(random, &[record.seen_as(), record.local]));
+        let peer = maybe(random, 2, |random| some_end(random, &[record.remote, record.true_remote()]));
+        Question { address, peer, proto: None, when: Some(When::new(record.start, Duration::from_secs(2))) }
+    };
+    let questions: Vec<_> = (0..40).map(question).collect();
+    let mut answered = 0;
+    let mut check = |place: usize, answer: podwire_model::Answer| {
+        let (question, when) = (questions[place], questions[place].when.unwrap());
+        let mut inquiry = podwire_model::Inquiry::new(&question, when, &[], &Scope::EVERYTHING);
+        records
+            .iter()
+            .for_each(|it| inquiry.consider(it, Window::through(it.start, it.end.unwrap_or(at(SECONDS)))));
+        let ids = |matches: Vec<Record>| {
+            std::collections::BTreeSet::from_iter(
+                matches.iter().map(|it| (it.id, it.counts.map(Counts::bytes))),
+            )
+        };
+        assert_eq!(ids(answer.matches), ids(inquiry.judge(Vec::new(), true).matches), "{question:?}");
+        answered += 1;
+    };
+    history.reader.whois_many(&questions, &Scope::EVERYTHING, &mut go_on, &mut check).unwrap();
+    assert_eq!(answered, questions.len());
+}
+
+#[test]
+fn the_executor_agrees_with_a_plain_scan() {
+    let (seeds, queries) = if std::env::var_os("PODWIRE_FULL").is_some() { (3, 60) } else { (1, 25) };
+    for seed in 0..seeds {
+        let random = &mut Rng::with_seed(seed);
+        let connections = traffic(random, 6000);
+        let mut rounds =
+            BTreeMap::<_, Vec<_>>::from_iter((0..=SECONDS / 10).map(|round| (round, Vec::new())));
+        for change in connections.iter().flatten() {
+            rounds
+                .entry((change.last_seen.millis() - at(0).millis() + 9999) / 10_000)
+                .or_default()
+                .push(change.clone());
+        }
+        let (history, mut writer) = History::started();
+        rounds.iter().for_each(|(round, changes)| writer.write(changes, &[], at(round * 10)).unwrap());
+        assert!(history.with_extension("part").len() > 3);
+
+        for hours in [None, Some(0), Some(27)] {
+            hours.into_iter().for_each(|hours| _ = idle(&mut writer, SECONDS, hours));
+            // Once it is compacted, bytes are known only by the hour.
+            let is_exact = |query: &Query| {
+                hours != Some(27)
+                    || query
+                        .group_by
+                        .as_ref()
+                        .and_then(|by| by.step())
+                        .is_none_or(|step| step.length().as_secs() == 3600)
+            };
+            let asked: Vec<_> = (0..queries).map(|_| random_query(random)).filter(is_exact).collect();
+            asked.iter().for_each(|query| check_query(&history, &connections, query));
+            check_whois(&history, &connections, random);
+        }
+    }
+}
