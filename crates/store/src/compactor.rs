@@ -57,7 +57,7 @@ impl Compactor {
         Ok(true)
     }
 
-    /// False if the slice is gone.
+    /// False if the slice is gone, or is better left as it is.
     fn run(&mut self, number: u32, job: &Job, check: CancelCheck) -> Result<bool, Error> {
         if matches!(job, Job::Delete) {
             return self.shelf.lock().delete_through(number).map(|()| true);
@@ -65,25 +65,30 @@ impl Compactor {
         let Some(slice) = self.catalog.open(number)? else { return Ok(false) };
         self.shares.remove(&number);
         let _buffers = Reuse::begin();
-        let mut rewrite = Rewrite::new(slice, check)?;
+        let mut rewrite = Rewrite::new(slice, &self.catalog, check)?;
         match job {
-            Job::Pack => rewrite.pack(&self.catalog)?,
+            Job::Pack => rewrite.pack()?,
             Job::Migrate => rewrite.copy()?,
             Job::Compact => rewrite.compact()?,
-            Job::Evict(tenant) => rewrite.evict(tenant)?,
-            Job::Fade(tenant) => rewrite.fade(tenant)?,
+            Job::Shrink { evict, fade } => rewrite.shrink(evict, fade)?,
             Job::Weigh | Job::Delete => {
                 self.shares.insert(number, rewrite.shares(self.catalog.folder.bytes(number))?);
                 return Ok(true);
             }
+        }
+        // Queries can still use the other columns of a damaged row group, which a new file would not have.
+        if rewrite.has_met_damage() && !matches!(job, Job::Pack | Job::Migrate) {
+            return Ok(false);
         }
         let (bytes, form) = rewrite.finish()?;
         let published = self.publish(number, &bytes, form);
         // Gives the space back, if it has not become the slice.
         let _ = fs::remove_file(self.catalog.folder.packed_draft());
         self.shelf.lock().release(number);
-        if let (Ok(()), Job::Evict(tenant)) = (&published, job) {
-            tracing::info!(tenant, slice = number, "evicted old records to stay within --max-disk");
+        if let (Ok(()), Job::Shrink { evict, .. }) = (&published, job) {
+            evict.iter().for_each(|tenant| {
+                tracing::info!(tenant, slice = number, "evicted old records to stay within --max-disk")
+            });
         }
         published.map(|()| true)
     }

@@ -3,8 +3,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::io::Errno;
-
 use crate::metadata::FORMAT;
 
 /// A failure of the history. Its text is one line with the file, the cause and the cure.
@@ -46,11 +44,7 @@ pub(crate) trait Context<T> {
 impl<T> Context<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> Result<T, Error> {
         self.map_err(|error| {
-            // A sector that the disk cannot read is damage too.
-            if action == "read"
-                && (error.kind() == io::ErrorKind::UnexpectedEof
-                    || Errno::from_io_error(&error) == Some(Errno::IO))
-            {
+            if action == "read" && error.kind() == io::ErrorKind::UnexpectedEof {
                 return Error::Damaged { path: path.to_owned(), cause: error.to_string() };
             }
             let cure = match error.kind() {

@@ -29,9 +29,7 @@ impl Snapshot<'_> {
             .numbers
             .first()
             .is_some_and(|first| !self.slices.contains_key(first) && self.catalog.is_unreadable(*first));
-        // The first slice of a folder that was emptied tells of the history before it.
-        let emptied = first.iter().flat_map(|first| &first.gaps).filter(|gap| gap.reason == gaps::DAMAGED);
-        let began = emptied.map(|gap| gap.from).fold(from, Ord::min);
+        let began = first.and_then(|first| first.emptied_since).unwrap_or(from);
         let mut gaps = self.catalog.damage();
         gaps.push(gaps::between(
             Timestamp::MIN,
@@ -40,7 +38,8 @@ impl Snapshot<'_> {
         ));
         let mut extent = Extent { from, until: Timestamp::MIN, is_recording: false, gaps };
         for (&number, slice) in &self.slices {
-            extent.gaps.extend_from_slice(&slice.gaps);
+            let emptied = slice.emptied_since.map(|since| gaps::between(since, slice.began, gaps::DAMAGED));
+            extent.gaps.extend(slice.gaps.iter().cloned().chain(slice.damage()).chain(emptied));
             match self.after(number) {
                 None => self.end_with(number, slice, &mut extent),
                 Some(next) if self.is_cut_off(number) => {

@@ -61,6 +61,10 @@ fn open<T>(
     if is_gone() {
         return Ok(None);
     }
+    if path.with_extension("db-journal").exists() {
+        // A kill left it, and only a writer can roll it back.
+        let _ = Db::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).and_then(begin);
+    }
     let opened = Db::open_with_flags(path, READ_ONLY).and_then(begin).or_else(|error| {
         let is_refused =
             matches!(error.sqlite_error_code(), Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly));

@@ -1,10 +1,9 @@
 //! The rows of several row groups, in the order in which they were sealed.
 
-use crate::connection::Span;
 use crate::dictionary::Names;
 use crate::error::Error;
 use crate::row::{Row, Stored};
-use crate::row_group::{GroupRef, RowGroup, RowReader};
+use crate::row_group::{Bounds, GroupRef, RowGroup, RowReader};
 
 /// Chooses rows of a group, by their places in it.
 type Pick<'a> = &'a mut dyn FnMut(&RowGroup, &mut Names) -> Result<Vec<u32>, Error>;
@@ -14,8 +13,8 @@ pub(crate) struct InOrder {
     /// With their first numbers, the next one last.
     waiting: Vec<(i64, GroupRef)>,
     active: Vec<Active>,
-    /// The time of the group that the latest call was at.
-    pub(crate) span: Span,
+    /// Those of the group that the latest call was at.
+    pub(crate) bounds: Bounds,
 }
 
 /// Its group has only the rows that were picked, in order.
@@ -32,7 +31,7 @@ impl InOrder {
         let mut waiting: Vec<_> = groups.map(|group| (first(&group), group)).collect();
         waiting.sort_by_key(|(first, _)| *first);
         waiting.reverse();
-        Self { waiting, active: Vec::new(), span: Span::EMPTY }
+        Self { waiting, active: Vec::new(), bounds: Bounds::EMPTY }
     }
 
     pub(crate) fn next_row(&mut self, names: &mut Names) -> Result<Option<&Row>, Error> {
@@ -47,7 +46,7 @@ impl InOrder {
             let next = heads.min().filter(|(seq, _)| *seq <= last);
             let until = next.map_or(last, |(seq, _)| seq);
             let Some((_, group)) = self.waiting.pop_if(|(first, _)| *first <= until) else { break next };
-            self.span = group.bounds.span;
+            self.bounds = group.bounds;
             let mut group = group.open()?;
             let mut rows = pick(&group, names)?;
             if !rows.is_empty() {
@@ -61,7 +60,7 @@ impl InOrder {
         let Some(Active { reader, next, seq }) = next.and_then(|(_, nth)| self.active.get_mut(nth)) else {
             return Ok(None);
         };
-        self.span = reader.group.at.bounds.span;
+        self.bounds = reader.group.at.bounds;
         *next += 1;
         *seq = reader.group.numbers(Stored::Seq)?.get(*next);
         reader.row(*next - 1, names).map(Some)

@@ -120,8 +120,7 @@ impl LiveSlice {
         if bounds.rows > 0 {
             // Until a log names it, no reader sees it, and the next attempt overwrites it.
             let part = self.folder.part(self.number, parts.len());
-            bytes =
-                draft.finish(Metadata::new(self.number, self.metadata.began, 0)).during("write", &part)?;
+            bytes = draft.finish(self.metadata.clone()).during("write", &part)?;
             self.folder.publish(&part, &bytes)?;
             parts.push(bounds);
         }

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! checkpoint = names entry*
-//! commit     = now age ending open_since notes rows [earliest latest counted_from] names sealed entry*
+//! commit     = now age ending open_since notes rows [earliest latest counted_from] names sealed* entry*
 //! entry      = (slot << 2 | RECORD) (anchor row) | (slot << 2 | STATE) state | (slot << 2 | CLOSED)
 //! state      = last_seen earliest latest has_counts counts (last_seen first_written counts)*
 //! ```
@@ -28,6 +28,9 @@ use crate::row_group::Bounds;
 const RECORD: u64 = 0;
 const STATE: u64 = 1;
 const CLOSED: u64 = 2;
+/// A commit has its rows in runs of this many, so that a query about one moment, and an exporter that has caught up,
+/// decode few.
+const SEALED_IN_A_GROUP: u32 = 2048;
 
 /// Above the number of any sealed row. To a query, open connections are rows from here on, the oldest first.
 pub(crate) const OPEN_SEQ: i64 = 1 << 62;

@@ -61,6 +61,8 @@ pub(crate) struct Metadata {
     /// Its log has been read up to a damaged frame.
     #[serde(skip)]
     pub(crate) is_damaged: bool,
+    /// Which connections were open at its last checkpoint is lost.
+    pub(crate) has_lost_the_open: bool,
     /// The number of its last sealed row.
     pub(crate) last_seq: i64,
     /// Holds the spans of all its sealed rows.
@@ -70,6 +72,10 @@ pub(crate) struct Metadata {
     /// No connection that has been open since its last checkpoint began before this.
     pub(crate) open_since: Timestamp,
     pub(crate) gaps: Vec<Gap>,
+    /// The times of rows that could not be read when it was packed.
+    pub(crate) dropped: Vec<Span>,
+    /// For the first slice of a folder that was emptied, when the history before it had begun.
+    pub(crate) emptied_since: Option<Timestamp>,
     pub(crate) holdings: Vec<Held>,
     /// Each tenant whose rows have been evicted, with their time.
     pub(crate) evictions: BTreeMap<String, Span>,
@@ -136,11 +142,14 @@ impl Metadata {
             commits: 0,
             ended: Ending::Nothing,
             is_damaged: false,
+            has_lost_the_open: false,
             last_seq: store_wide(number, 0),
             span: Span::EMPTY,
             counted_from: Timestamp::MAX,
             open_since: Timestamp::MAX,
             gaps: Vec::new(),
+            dropped: Vec::new(),
+            emptied_since: None,
             holdings: Vec::new(),
             evictions: BTreeMap::new(),
             corrections: Corrections::default(),
@@ -171,6 +180,17 @@ impl Metadata {
     /// Holds every connection that it knows of.
     pub(crate) fn reach(&self) -> Span {
         self.span.with(self.covered).with(self.open_since.min(self.covered))
+    }
+
+    /// Notes that its log is lost from the checkpoint on.
+    pub(crate) fn lose_the_open(&mut self) {
+        (self.is_damaged, self.ended, self.has_lost_the_open) = (true, Ending::Nothing, true);
+    }
+
+    /// The times of what it has lost to damage. Connections that began before it are known to the slice before.
+    pub(crate) fn damage(&self) -> impl Iterator<Item = Gap> {
+        let open = Span::at(self.covered).with(self.open_since.max(self.began).min(self.covered));
+        self.dropped.iter().copied().chain(self.has_lost_the_open.then_some(open)).map(gaps::damaged)
     }
 
     pub(crate) fn eviction_gaps(&self) -> impl Iterator<Item = Gap> {

@@ -9,10 +9,9 @@ use crate::error::{Context, Error};
 use crate::evicted::{Rollup, Summary, SummaryBuilder};
 use crate::folder::{Folder, is_at};
 use crate::format1;
-use crate::in_order::InOrder;
-use crate::log::Log;
+use crate::log::{Encoder, Log};
 use crate::metadata::{Form, Metadata};
-use crate::row_group::{GroupRef, Source, Unreadable};
+use crate::row_group::{Bounds, GroupRef, RowReader, Source, Unreadable};
 use crate::table::Table;
 
 /// It goes on showing the files that it opened, whatever the writer and the compactor do.
@@ -40,10 +39,13 @@ impl Slice {
         if self.metadata.form != Form::Live {
             return self.source.summaries();
         }
-        let (mut rows, mut names) = (InOrder::new(self.open.iter().cloned()), Names::default());
-        let mut handed_over = SummaryBuilder::new();
-        while let Some(row) = rows.next_row(&mut names)? {
-            handed_over.add(&row.record, row.span.with(self.metadata.covered));
+        let (mut handed_over, mut names) = (SummaryBuilder::new(), Names::default());
+        for group in &self.open {
+            let mut reader = RowReader::new(group.open()?);
+            for index in 0..reader.group.rows {
+                let row = reader.row(index, &mut names)?;
+                handed_over.add(&row.record, row.span.with(self.metadata.covered));
+            }
         }
         Ok(Vec::from_iter((handed_over.rows > 0).then(|| handed_over.finish(None))))
     }
@@ -56,7 +58,7 @@ impl Slice {
 /// A slice's log as far as it has been read, and its parts.
 pub(crate) struct LogFile {
     pub(crate) log: Arc<Log>,
-    /// `None` for one of format 1, which no longer grows.
+    /// `None` for a log that was made in memory.
     file: Option<File>,
     /// `None` until they are needed.
     parts: Option<Vec<GroupRef>>,
@@ -129,17 +131,38 @@ impl LogFile {
 
     fn read(folder: &Folder, number: u32) -> Result<Option<Self>, Error> {
         let (path, mut bytes) = (folder.log(number), Vec::new());
+        let made = |log: Log| Self { log: log.into(), file: None, parts: None };
         let mut file = match File::open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Ok(format1::open_rows(folder, number)?.map(|log| Self {
-                    log: log.into(),
-                    file: None,
-                    parts: None,
-                }));
+                let log = format1::open_rows(folder, number)?;
+                return Ok(if log.is_some() { log } else { from_parts(folder, number)? }.map(made));
             }
             file => file.during("open", &path)?,
         };
         file.read_to_end(&mut bytes).during("read", &path)?;
-        Ok(Some(Self { log: Log::parse(&path, bytes)?.into(), file: Some(file), parts: None }))
+        match Log::parse(&path, bytes) {
+            Ok(log) => Ok(Some(Self { file: Some(file), ..made(log) })),
+            Err(error @ Error::Damaged { .. }) => {
+                from_parts(folder, number)?.map(made).map(Some).ok_or(error)
+            }
+            Err(error) => Err(error),
+        }
     }
+}
+
+/// Stands in for a log that is lost. Each part has the slice's metadata as it was then.
+fn from_parts(folder: &Folder, number: u32) -> Result<Option<Log>, Error> {
+    let (mut parts, mut latest) = (Vec::new(), None);
+    while let Ok(Some(table)) = Table::open(&folder.part(number, parts.len())) {
+        parts.push(table.groups(number).map(|group| group.bounds).fold(Bounds::EMPTY, Bounds::joined));
+        latest = Some(Metadata::clone(&table.metadata));
+    }
+    // The log also goes once the slice is packed.
+    let Some(mut metadata) = latest.filter(|_| !folder.table(number).exists()) else { return Ok(None) };
+    let open_since = metadata.open_since;
+    let mut log = Log::parse(&folder.log(number), Encoder::begin(&mut metadata, &parts, &[]).1)?;
+    let metadata = Arc::make_mut(&mut log.metadata);
+    metadata.open_since = open_since;
+    metadata.lose_the_open();
+    Ok(Some(log))
 }

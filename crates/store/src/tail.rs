@@ -17,9 +17,9 @@ use crate::extent::UNSEALED;
 use crate::gaps;
 use crate::holdings::Held;
 use crate::in_order::InOrder;
-use crate::metadata::{Form, Metadata, store_wide};
+use crate::metadata::{Ending, Form, Metadata, store_wide};
 use crate::row::{Row, Stored};
-use crate::row_group::RowGroup;
+use crate::row_group::{RowGroup, RowReader};
 use crate::shelf::SharedShelf;
 
 const GONE: &str = "records left the node's history before they were exported";
@@ -171,7 +171,11 @@ impl Tail {
                 continue;
             };
             self.intervals.begin_at(if number == 1 || self.given == 0 { Timestamp::MIN } else { meta.began });
-            if meta.is_damaged && number < head.slice && rows.len() < limit && self.position >= self.given {
+            if meta.ended == Ending::Nothing
+                && number < head.slice
+                && rows.len() < limit
+                && self.position >= self.given
+            {
                 let next = self.catalog.metadata(number + 1)?.map_or(head.sealed_until, |next| next.began);
                 self.note_lost([gaps::between(meta.covered - UNSEALED, next, gaps::DAMAGED)].into_iter());
             }
@@ -209,14 +213,16 @@ impl Tail {
     /// The open connections that have been silent since `since`, as intervals at `now` with no counts.
     pub fn idle(&mut self, since: Timestamp, now: Timestamp) -> Result<Vec<Sealed>, Error> {
         let newest = self.shelf.lock().head.slice;
-        let mut rows = InOrder::new(self.catalog.open(newest)?.into_iter().flat_map(|slice| slice.open));
-        let mut is_silent = |group: &RowGroup, _: &mut Names| {
-            let times = group.times()?;
-            Ok((0..group.rows as u32).filter(|row| times.last_seen(*row as usize) < since).collect())
-        };
         let (mut idle, place) = (Vec::new(), self.place());
-        while let Some(row) = rows.next(&mut self.names, i64::MAX, &mut is_silent)? {
-            idle.extend((row.is_final && row.record.end.is_none()).then(|| Sealed::idle(row, place, now)));
+        for group in self.catalog.open(newest)?.into_iter().flat_map(|slice| slice.open) {
+            let mut reader = RowReader::new(group.open()?);
+            let times = reader.group.times()?;
+            for index in Vec::from_iter((0..reader.group.rows).filter(|row| times.last_seen(*row) < since)) {
+                let row = reader.row(index, &mut self.names)?;
+                idle.extend(
+                    (row.is_final && row.record.end.is_none()).then(|| Sealed::idle(row, place, now)),
+                );
+            }
         }
         Ok(idle)
     }
@@ -240,7 +246,7 @@ impl Tail {
                 None => {
                     let Some(slice) = self.catalog.open(number)? else { return Ok(None) };
                     if self.position >= self.given || number == slice_of(self.given) {
-                        self.note_lost(slice.metadata.eviction_gaps());
+                        self.note_lost(slice.metadata.eviction_gaps().chain(slice.metadata.damage()));
                     }
                     let left = slice.sealed.into_iter().filter(|group| group.bounds.last_seq > position);
                     (true, (slice.metadata, InOrder::new(left)))
@@ -255,8 +261,9 @@ impl Tail {
                     Ok(Some(row)) => rows.push(row.clone()),
                     Ok(None) => break,
                     Err(error) => {
-                        self.catalog.unless_damaged::<()>(number, in_order.span, Err(error))?;
-                        self.note_lost([gaps::damaged(in_order.span)].into_iter());
+                        self.catalog.unless_damaged::<()>(number, in_order.bounds.span, Err(error))?;
+                        let is_missed = in_order.bounds.last_seq > self.given;
+                        self.note_lost(is_missed.then(|| gaps::damaged(in_order.bounds.span)).into_iter());
                     }
                 }
             }

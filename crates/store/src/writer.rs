@@ -55,8 +55,8 @@ pub struct Writer {
     covered: Timestamp,
     is_failing: bool,
     coverage_file: CoverageFile,
-    /// Gaps of its own finding, until they are stored.
-    unstored: Vec<Gap>,
+    /// The time since the last run, until it is stored.
+    downtime: Option<Gap>,
     unconfirmed: Vec<Change>,
     preserved: Vec<(PathBuf, Vec<u8>)>,
     /// Last, so that it is released after all else is closed.
@@ -132,7 +132,7 @@ impl Writer {
             age,
             doubtful_age: away.saturating_sub(LONGEST_PAUSE),
             age_at_start: age,
-            unstored: Vec::from_iter(downtime),
+            downtime,
             unconfirmed,
         };
         // A full disk must not keep the agent from starting. The next write reports it.
@@ -266,16 +266,16 @@ impl Writer {
             let age = self.age.saturating_sub(millis(now.since(self.covered))).max(self.slice.metadata.age);
             // Synced first, so that no power cut leaves the new slice without all of the old one.
             self.end(self.covered, age, Ending::Slice)?;
-            self.start_slice(now, age)?;
+            self.start_slice(now, age, None)?;
         }
         self.slice.checkpoint_if_due(&mut self.ledger)?;
         let mut batch = self.ledger.plan(changes, now);
-        batch.notes.gaps.extend(self.unstored.iter().chain(gaps).cloned());
+        batch.notes.gaps.extend(self.downtime.iter().chain(gaps).cloned());
         batch.notes.holdings = holdings::changed(&self.slice.metadata.holdings, self.addresses.as_ref(), now);
         if !batch.is_empty() {
             let first_seq = self.slice.commit(&mut batch, now, self.age, Ending::Nothing)?;
             self.ledger.apply(batch, first_seq);
-            self.unstored.clear();
+            self.downtime = None;
         }
         self.addresses = None;
         Ok(())
@@ -306,17 +306,25 @@ impl Writer {
         self.restore_files()?;
         self.shelf.lock().take_stock();
         // With no slice before it, readers would take the new one for the history's beginning.
-        let is_all_gone = self.folder.numbers()?.is_empty();
-        let lost = gaps::between(self.began.max(now - self.limits.retention).min(now), now, gaps::DAMAGED);
+        let since = self.began.max(now - self.limits.retention).min(now);
+        let emptied_since = self.folder.numbers()?.is_empty().then_some(since);
         self.ledger.forget_before(i64::MAX);
-        self.start_slice(now, self.age)?;
-        self.unstored.extend(is_all_gone.then_some(lost));
-        Ok(())
+        self.start_slice(now, self.age, emptied_since)
     }
 
-    fn start_slice(&mut self, now: Timestamp, age_of_old: i64) -> Result<(), Error> {
+    fn start_slice(
+        &mut self,
+        now: Timestamp,
+        age_of_old: i64,
+        emptied_since: Option<Timestamp>,
+    ) -> Result<(), Error> {
         let (old, holdings) = (self.slice.number, holdings::current(&self.slice.metadata.holdings));
-        let metadata = Metadata { covered: self.covered, holdings, ..Metadata::new(old + 1, now, self.age) };
+        let metadata = Metadata {
+            covered: self.covered,
+            holdings,
+            emptied_since,
+            ..Metadata::new(old + 1, now, self.age)
+        };
         self.slice = LiveSlice::create(&self.folder, old + 1, metadata, &mut self.ledger)?;
         (self.slice_is_damaged, self.previous_is_settled) = (false, false);
         let mut shelf = self.shelf.lock();

@@ -110,7 +110,7 @@ fn kill_again_and_again(node: &Node, to: std::net::SocketAddr, kills: u64, seed:
 }
 
 fn slices(node: &Node) -> Vec<String> {
-    node.sh("cd /var/lib/podwire && ls slice-*.db").lines().map(str::to_owned).collect()
+    node.sh("cd /var/lib/podwire && ls slice-*.log").lines().map(str::to_owned).collect()
 }
 
 #[test]

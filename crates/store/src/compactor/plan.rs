@@ -1,6 +1,6 @@
 //! Decides what the compactor does next. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::metadata::Form;
@@ -12,14 +12,19 @@ const FULL_DETAIL: Duration = Duration::from_secs(86_400);
 const FULL_DETAIL_PARTS: u64 = 8;
 /// The traces of a tenant's evicted rows may take this part of its share.
 const TRACE_PARTS: u64 = 4;
+/// Of a plan that is made with the shelf locked.
+const MAX_STEPS: usize = 1000;
 
 pub(super) enum Job {
     Pack,
     /// Rewrites a packed slice of format 1.
     Migrate,
     Compact,
-    Evict(String),
-    Fade(String),
+    /// Takes some tenants' rows, and what can be spared of others' summaries.
+    Shrink {
+        evict: Vec<String>,
+        fade: Vec<String>,
+    },
     /// Reads the slice's shares, which are needed only once the disk runs short.
     Weigh,
     Delete,
@@ -33,7 +38,7 @@ pub(super) struct Share {
     pub(super) traces: u64,
 }
 
-/// The shares of compacted slices, as far as they have been read.
+/// The shares of compacted slices, as far as they have been read. Each has them in the order of their tenants.
 pub(super) type Shares = BTreeMap<u32, Vec<Share>>;
 
 /// What loses nothing comes first, and then what loses least.
@@ -77,10 +82,26 @@ fn make_room(shelf: &Shelf, slices: &[(u32, &[Share])], all_bytes: u64) -> Optio
     if fixed > all_bytes / 4 * if oldest_has_rows { 3 } else { 1 } {
         return Some((shelf.slices.front()?.number, Job::Delete));
     }
-    let (tenant, (bytes, traces)) = tenants.into_iter().max_by_key(|(_, (bytes, _))| *bytes)?;
-    let fades = traces > bytes / TRACE_PARTS;
-    let can_give =
-        |share: &Share| share.tenant == tenant && if fades { share.traces } else { share.rows } > 0;
-    let (number, _) = slices.iter().find(|(_, shares)| shares.iter().any(can_give))?;
-    Some((*number, if fades { Job::Fade } else { Job::Evict }(tenant.to_owned())))
+    // A rewrite costs the same whatever it takes, so it takes all that its slice would soon be asked for.
+    let max_disk = shelf.limits.max_disk;
+    let mut wanted = (shelf.bytes() + (shelf.limits.slice_bytes(0) / 2).min(max_disk / 32))
+        .saturating_sub(shelf.limits.comfortable_bytes());
+    let (mut chosen, mut evict, mut fade, mut taken) = (None, Vec::new(), Vec::new(), BTreeSet::new());
+    while wanted > 0 && taken.len() < MAX_STEPS {
+        let (tenant, (bytes, traces)) = tenants.iter_mut().max_by_key(|(_, (bytes, _))| *bytes)?;
+        let fades = *traces > *bytes / TRACE_PARTS;
+        let given = |(number, shares): &(u32, &[Share])| {
+            let share = shares.get(shares.binary_search_by_key(tenant, |share| &share.tenant).ok()?)?;
+            let freed = if fades { share.traces } else { share.rows };
+            (freed > 0 && !taken.contains(&(*number, *tenant, fades))).then_some((*number, freed))
+        };
+        let Some((number, freed)) = slices.iter().find_map(given) else { break };
+        taken.insert((number, *tenant, fades));
+        (wanted, *bytes, *traces) =
+            (wanted.saturating_sub(freed), *bytes - freed, *traces - if fades { freed } else { 0 });
+        if *chosen.get_or_insert(number) == number {
+            if fades { &mut fade } else { &mut evict }.push((*tenant).to_owned());
+        }
+    }
+    Some((chosen?, Job::Shrink { evict, fade }))
 }

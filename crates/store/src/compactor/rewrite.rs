@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use podwire_model::{Column, Counts, Value};
 
 use super::plan::Share;
+use crate::bucket;
 use crate::catalog::Catalog;
 use crate::connection::Span;
 use crate::corrector::Corrector;
@@ -19,7 +20,6 @@ use crate::row::{Row, Stored};
 use crate::slice::Slice;
 use crate::snapshot::CancelCheck;
 use crate::table::{Draft, class};
-use crate::{bucket, gaps};
 
 /// A summary ends with its minute, once it has this many rows. Ports are soon used again, so a
 /// longer one would match every question.
@@ -27,21 +27,27 @@ const ROWS_IN_A_SUMMARY: usize = 256;
 /// What a row group takes, whatever its rows.
 const GROUP_BYTES: u64 = 6000;
 
-/// What cannot be read is left out, and the new file has a gap in its place.
 pub(super) struct Rewrite<'a> {
     slice: Slice,
     metadata: Metadata,
     draft: Draft,
     names: Names,
+    catalog: &'a Catalog,
     check: CancelCheck<'a>,
 }
 
 impl<'a> Rewrite<'a> {
-    pub(super) fn new(slice: Slice, check: CancelCheck<'a>) -> Result<Self, Error> {
-        let (mut metadata, mut draft) = (Metadata::clone(&slice.metadata), Draft::default());
-        draft.summaries = or_gap(slice.summaries(), metadata.reach(), &mut metadata)?;
-        draft.rollups = or_gap(slice.rollups(), metadata.span, &mut metadata)?;
-        Ok(Self { slice, metadata, draft, names: Names::default(), check })
+    pub(super) fn new(slice: Slice, catalog: &'a Catalog, check: CancelCheck<'a>) -> Result<Self, Error> {
+        let (metadata, draft, names) = (Metadata::clone(&slice.metadata), Draft::default(), Names::default());
+        let mut rewrite = Self { slice, metadata, draft, names, catalog, check };
+        rewrite.draft.summaries = rewrite.or_dropped(rewrite.slice.summaries(), rewrite.metadata.reach())?;
+        rewrite.draft.rollups = rewrite.or_dropped(rewrite.slice.rollups(), rewrite.metadata.span)?;
+        Ok(rewrite)
+    }
+
+    /// Whether the draft lacks what could not be read.
+    pub(super) fn has_met_damage(&self) -> bool {
+        self.metadata.dropped.len() > self.slice.metadata.dropped.len()
     }
 
     pub(super) fn finish(self) -> Result<(Vec<u8>, Form), Error> {
@@ -55,7 +61,8 @@ impl<'a> Rewrite<'a> {
 
     /// Each row gets the latest names of its connection, the next slice's included. Its counts then add
     /// to the right group with no need to join it to the connection's other rows.
-    pub(super) fn pack(&mut self, catalog: &Catalog) -> Result<(), Error> {
+    pub(super) fn pack(&mut self) -> Result<(), Error> {
+        let catalog = self.catalog;
         let next = catalog.open(self.slice.number + 1)?.filter(|next| next.metadata.form == Form::Live);
         let mut corrections = mem::replace(&mut self.metadata.corrections, Corrections::default());
         next.iter().for_each(|next| corrections.add(&next.metadata.corrections));
@@ -100,16 +107,17 @@ impl<'a> Rewrite<'a> {
         })
     }
 
-    /// Replaces a tenant's rows with summaries and a rollup of them.
-    pub(super) fn evict(&mut self, evicted: &str) -> Result<(), Error> {
-        let (mut rollup, mut rows) =
-            (Rollup::new(evicted.to_owned(), Detail::Addresses, None, Vec::new()), 0);
-        let mut summaries = BTreeMap::new();
+    /// Replaces the rows of the tenants to `evict` with summaries and a rollup. Of those to `fade` it keeps the
+    /// least: one small summary, and a rollup with no ports or addresses.
+    pub(super) fn shrink(&mut self, evict: &[String], fade: &[String]) -> Result<(), Error> {
+        let new = |tenant: &String| {
+            (Rollup::new(tenant.clone(), Detail::Addresses, None, Vec::new()), 0, BTreeMap::new())
+        };
+        let mut evicted: BTreeMap<_, _> = evict.iter().map(|tenant| (tenant.clone(), new(tenant))).collect();
         self.each_row(|row, draft| {
-            if tenant(&row.record.owner.identity) != evicted {
-                return draft.push(row);
-            }
-            rows += 1;
+            let tenant = tenant(&row.record.owner.identity);
+            let Some((rollup, rows, summaries)) = evicted.get_mut(&tenant) else { return draft.push(row) };
+            *rows += 1;
             rollup.add(row);
             let summary = summaries.entry(class(row)).or_insert_with(SummaryBuilder::new);
             if !row.is_final {
@@ -119,37 +127,35 @@ impl<'a> Rewrite<'a> {
             if summary.rows >= ROWS_IN_A_SUMMARY
                 && bucket::of(row.span.latest) > bucket::of(summary.span.latest)
             {
-                draft.summaries.push(mem::replace(summary, SummaryBuilder::new()).finish(Some(evicted)));
+                draft.summaries.push(mem::replace(summary, SummaryBuilder::new()).finish(Some(&tenant)));
             }
             summary.add(&row.record, row.span);
             Ok(())
         })?;
-        self.draft.summaries.extend(summaries.into_values().map(|summary| summary.finish(Some(evicted))));
-        let of_tenant =
-            self.draft.summaries.iter().filter(|summary| summary.tenant.as_deref() == Some(evicted));
-        let span = of_tenant.map(|summary| summary.span).reduce(Span::joined);
-        self.metadata.evictions.extend(span.map(|span| (evicted.to_owned(), span)));
-        rollup.fit_to(rows);
-        self.draft.rollups.push(rollup);
-        Ok(())
-    }
-
-    /// Keeps the least of a tenant's evicted rows: one small summary, and a rollup with no ports or addresses.
-    pub(super) fn fade(&mut self, tenant: &str) -> Result<(), Error> {
         let Draft { summaries, rollups, .. } = &mut self.draft;
-        let faded: Vec<_> =
-            summaries.extract_if(.., |summary| summary.tenant.as_deref() == Some(tenant)).collect();
-        summaries.extend((!faded.is_empty()).then(|| Summary::faded(tenant, &faded)));
-        for rollup in rollups.iter_mut().filter(|rollup| rollup.tenant == tenant) {
-            while rollup.detail > Detail::Parties && rollup.coarsen() {}
+        for (tenant, (mut rollup, rows, last)) in evicted {
+            summaries.extend(last.into_values().map(|summary| summary.finish(Some(&tenant))));
+            let spans =
+                summaries.iter().filter(|it| it.tenant.as_ref() == Some(&tenant)).map(|summary| summary.span);
+            self.metadata.evictions.extend(spans.reduce(Span::joined).map(|span| (tenant, span)));
+            rollup.fit_to(rows);
+            rollups.push(rollup);
         }
-        self.copy()
+        for tenant in fade {
+            let faded: Vec<_> =
+                summaries.extract_if(.., |summary| summary.tenant.as_ref() == Some(tenant)).collect();
+            summaries.extend((!faded.is_empty()).then(|| Summary::faded(tenant, &faded)));
+            for rollup in rollups.iter_mut().filter(|rollup| rollup.tenant == *tenant) {
+                while rollup.detail > Detail::Parties && rollup.coarsen() {}
+            }
+        }
+        Ok(())
     }
 
     /// Of a file of `bytes`. Tenants share its row groups, so each is held to have paid by its number of rows.
     pub(super) fn shares(&mut self, bytes: u64) -> Result<Vec<Share>, Error> {
         let mut tenants = BTreeMap::<String, (u64, u64)>::new();
-        for group in &self.slice.sealed {
+        for group in self.slice.sealed.clone() {
             let counted = group.open().and_then(|group| {
                 let (owners, mut start) = (group.texts(Stored::Record(Column::Owner))?, 0);
                 for run in owners.runs() {
@@ -160,7 +166,7 @@ impl<'a> Rewrite<'a> {
                 }
                 Ok(())
             });
-            or_gap(counted, group.bounds.span, &mut self.metadata)?;
+            self.or_dropped(counted, group.bounds.span)?;
         }
         for summary in &self.draft.summaries {
             summary
@@ -188,15 +194,14 @@ impl<'a> Rewrite<'a> {
             match rows.next_row(&mut self.names) {
                 Ok(Some(row)) => each(row, &mut self.draft).during("rewrite", self.slice.source.path())?,
                 Ok(None) => return Ok(()),
-                Err(error) => or_gap(Err(error), rows.span, &mut self.metadata)?,
+                Err(error) => self.or_dropped(Err(error), rows.bounds.span)?,
             }
         }
     }
-}
 
-fn or_gap<T: Default>(read: Result<T, Error>, span: Span, metadata: &mut Metadata) -> Result<T, Error> {
-    let Err(error @ Error::Damaged { .. }) = read else { return read };
-    tracing::warn!(%error, "part of the history cannot be read, and becomes a gap");
-    gaps::store(&mut metadata.gaps, &gaps::damaged(span));
-    Ok(T::default())
+    fn or_dropped<T: Default>(&mut self, read: Result<T, Error>, span: Span) -> Result<T, Error> {
+        let read = self.catalog.unless_damaged(self.slice.number, span, read)?;
+        self.metadata.dropped.extend(read.is_none().then_some(span));
+        Ok(read.unwrap_or_default())
+    }
 }

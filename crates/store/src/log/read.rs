@@ -8,18 +8,17 @@ use std::sync::Arc;
 
 use podwire_model::{Column, Counts, Merge, Timestamp, Type, Value};
 
-use super::{CLOSED, Header, OPEN_SEQ, RECORD, STATE};
+use super::{CLOSED, Header, OPEN_SEQ, RECORD, SEALED_IN_A_GROUP, STATE};
 use crate::connection::{Connection, Span, Tally};
 use crate::dictionary::{Dictionary, Names};
 use crate::error::{Context, Error, Malformed};
+use crate::frame;
 use crate::metadata::{Commit, Ending, FORMAT, Metadata, Versioned};
 use crate::row::{Row, Stored};
 use crate::row_group::{Bounds, Builder, GroupRef, Source};
 use crate::varint::Input;
-use crate::{frame, gaps};
 
-/// A query about one moment, and an exporter that has caught up, decode a group or two.
-const SEALED_IN_A_GROUP: u32 = 2048;
+const SECTOR: usize = 512;
 const SLOTS_IN_A_GROUP: usize = 32_768;
 
 #[derive(Clone)]
@@ -80,10 +79,7 @@ impl Log {
         match log.take_checkpoint(&bytes, checkpoint) {
             Ok(end) => log.take_commits(bytes, end),
             Err(_) => {
-                // Nothing is known of the connections that were open, but when the oldest began.
-                let metadata = Arc::make_mut(&mut log.metadata);
-                metadata.gaps.push(gaps::between(metadata.open_since.min(log.base), log.base, gaps::DAMAGED));
-                (metadata.is_damaged, metadata.ended) = (true, Ending::Nothing);
+                Arc::make_mut(&mut log.metadata).lose_the_open();
                 log.slots.clear();
             }
         }
@@ -143,7 +139,7 @@ impl Log {
                 Ok(Some(payload)) if self.take_commit(payload, end + frame::HEAD + payload.len()).is_ok() => {
                     end += frame::HEAD + payload.len();
                 }
-                _ => break true,
+                _ => break !is_torn(&bytes, end),
             }
         };
         if is_damaged {
@@ -171,7 +167,11 @@ impl Log {
                 (input.time(base)?, input.time(base)?, input.time(base)?);
         }
         self.take_names(Input(input.part()?))?;
-        let sealed = input.part()?.len();
+        let mut places = Vec::new();
+        for _ in 0..rows.div_ceil(SEALED_IN_A_GROUP) {
+            let length = input.part()?.len();
+            places.push(end - input.0.len() - length..end - input.0.len());
+        }
         self.take_entries(input, end)?;
 
         let before = self.metadata.last_seq;
@@ -185,10 +185,14 @@ impl Log {
             counted_from,
             notes,
         });
-        if rows > 0 {
-            let bounds =
-                Bounds { rows, first_seq: before.wrapping_add(1), last_seq: self.metadata.last_seq, span };
-            let place = end - input.0.len() - sealed..end - input.0.len();
+        for (place, done) in places.into_iter().zip((0..rows).step_by(SEALED_IN_A_GROUP as usize)) {
+            let (rows, before) = ((rows - done).min(SEALED_IN_A_GROUP), before.wrapping_add(done.into()));
+            let bounds = Bounds {
+                rows,
+                first_seq: before.wrapping_add(1),
+                last_seq: before.wrapping_add(rows.into()),
+                span,
+            };
             match self.sealed.last_mut().filter(|(last, _)| last.rows < SEALED_IN_A_GROUP) {
                 Some((last, places)) => {
                     *last = last.joined(bounds);
@@ -340,6 +344,13 @@ impl Log {
         }
         Ok(copier.builder)
     }
+}
+
+/// Whether the frame at `at` runs into sectors that a power cut kept from being written, and that read as zeros.
+fn is_torn(bytes: &[u8], at: usize) -> bool {
+    let written = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    written <= at
+        || matches!(frame::payload(&bytes[at..written.next_multiple_of(SECTOR).min(bytes.len())]), Ok(None))
 }
 
 impl Source for Log {

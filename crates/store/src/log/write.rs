@@ -2,7 +2,7 @@
 
 use podwire_model::{Counts, Timestamp, Value};
 
-use super::{CLOSED, Header, RECORD, STATE};
+use super::{CLOSED, Header, RECORD, SEALED_IN_A_GROUP, STATE};
 use crate::connection::{Connection, Span, Tally};
 use crate::dictionary::Interner;
 use crate::frame;
@@ -22,7 +22,7 @@ pub(crate) struct Encoder {
 
 /// The commit that is being made.
 struct Pending {
-    sealed: Vec<u8>,
+    sealed: Vec<Vec<u8>>,
     rows: u32,
     span: Span,
     counted_from: Timestamp,
@@ -65,7 +65,12 @@ impl Encoder {
     /// Rows are numbered in the order of these calls.
     pub(crate) fn seal(&mut self, row: &Row) {
         let pending = &mut self.pending;
-        put_row(&mut pending.sealed, row, |column| column != Stored::Seq, &mut self.names, self.base);
+        if pending.rows.is_multiple_of(SEALED_IN_A_GROUP) {
+            pending.sealed.push(Vec::new());
+        }
+        if let Some(bytes) = pending.sealed.last_mut() {
+            put_row(bytes, row, |column| column != Stored::Seq, &mut self.names, self.base);
+        }
         pending.rows += 1;
         pending.span = pending.span.joined(row.span);
         pending.counted_from = pending.counted_from.min(row.last_seen);
@@ -96,7 +101,7 @@ impl Encoder {
     ) -> (Vec<u8>, Commit) {
         let Pending { sealed, rows, span, counted_from, entries, open_since } =
             std::mem::replace(&mut self.pending, Pending::EMPTY);
-        let (mut payload, mut bytes) = (Vec::with_capacity(sealed.len() + entries.len() + 64), Vec::new());
+        let (mut payload, mut bytes) = (Vec::new(), Vec::new());
         payload.time(now, self.base);
         payload.difference(age);
         payload.number(ends as u64);
@@ -109,7 +114,7 @@ impl Encoder {
                 .for_each(|time| payload.time(time, self.base));
         }
         payload.part(&self.new_names());
-        payload.part(&sealed);
+        sealed.iter().for_each(|rows| payload.part(rows));
         payload.extend(entries);
         frame::put(&mut bytes, &payload);
         (bytes, Commit { now, age, ends, open_since: open_since.min(now), rows, span, counted_from, notes })

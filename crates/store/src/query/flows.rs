@@ -42,7 +42,9 @@ pub(crate) fn list(
             match rows.next(&mut names, i64::MAX, &mut |group, names| join.pick(group, names)) {
                 Ok(Some(row)) => join.row(row).map_or(Ok(()), |record| give(Some(&record)))?,
                 Ok(None) => break,
-                Err(error) => _ = snapshot.catalog.unless_damaged::<()>(number, rows.span, Err(error))?,
+                Err(error) => {
+                    _ = snapshot.catalog.unless_damaged::<()>(number, rows.bounds.span, Err(error))?
+                }
             }
         }
     }

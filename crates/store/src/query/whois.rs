@@ -150,7 +150,8 @@ impl Finder<'_, '_> {
     /// The connections that went on into the next slice count among the missing if that is lost.
     fn find_missing(&mut self, cases: &mut [Case]) -> Result<(), Error> {
         for (number, metadata) in self.snapshot.slices.clone() {
-            let is_cut_off = self.snapshot.is_cut_off(number);
+            let is_cut_off = self.snapshot.is_cut_off(number)
+                || self.snapshot.after(number).is_some_and(|next| next.has_lost_the_open);
             let is_asked = |span: &Span| cases.iter().any(|case| span.touches(case.when.window()));
             if !is_cut_off && !metadata.evictions.values().any(is_asked) {
                 continue;

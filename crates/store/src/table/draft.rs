@@ -1,8 +1,8 @@
 //! A Parquet file in the making. It is built in memory, so its size is known before the disk is touched.
 
-use std::cmp::Ordering;
 use std::mem;
 
+use foldhash::HashMap;
 use parquet::errors::Result;
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::writer::SerializedFileWriter;
@@ -130,22 +130,34 @@ fn encoded((builder, bounds): (Builder, Bounds)) -> Result<(Bounds, Vec<Encoded>
     Ok((bounds, columns.map(encode).collect::<Result<_>>()?))
 }
 
-/// Puts rows that share their names side by side, and keeps them in the order of time. The names then take next to
-/// no room, and a query judges each run of them once.
+/// Puts rows that share their names side by side. The names then take next to no room, and a query judges each run of
+/// them once.
+///
+/// The other columns are mostly stored as differences, in blocks as wide as their largest. So runs lie beside those
+/// whose ports are alike, and then whose rows are as far apart in time; and they go forward and back in time by turns.
 fn order(chunks: &[Option<Chunk>], rows: u32) -> Vec<u32> {
     let codes = |column: Stored| match &chunks[column.place()] {
         Some(Chunk::Texts(texts)) => Some(texts.codes()),
         _ => None,
     };
-    let shared: Vec<_> =
-        Stored::all().iter().copied().filter(|column| column.is_shared()).filter_map(codes).collect();
     let ends: Vec<_> = Column::OPTIONAL_ENDS.into_iter().map(Stored::Record).filter_map(codes).collect();
-    let mut order: Vec<u32> = (0..rows).collect();
-    order.sort_by(|&one, &other| {
-        let (one, other) = (one as usize, other as usize);
-        let by_names = shared.iter().map(|codes| codes[one].cmp(&codes[other]));
-        let by_ends = ends.iter().map(|codes| (codes[one] == 0).cmp(&(codes[other] == 0)));
-        by_names.chain(by_ends).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    let shared = Stored::all().iter().copied().filter(|column| column.is_shared());
+    let shared: Vec<_> =
+        [Stored::Record(Column::Direction)].into_iter().chain(shared).filter_map(codes).collect();
+    let (mut runs, mut key) = (HashMap::<Vec<u32>, Vec<u32>>::default(), Vec::new());
+    for row in 0..rows {
+        key.clear();
+        key.extend(ends.iter().map(|codes| u32::from(codes[row as usize] != 0)));
+        key.extend(shared.iter().map(|codes| codes[row as usize]));
+        match runs.get_mut(&key) {
+            Some(run) => run.push(row),
+            None => _ = runs.insert(key.clone(), vec![row]),
+        }
+    }
+    let mut runs: Vec<_> = runs.into_iter().collect();
+    runs.sort_by_cached_key(|(key, rows)| {
+        (Vec::from_iter(key.iter().copied().take(ends.len() + 1)), rows.len().ilog2(), key.clone())
     });
-    order
+    runs.iter_mut().skip(1).step_by(2).for_each(|(_, rows)| rows.reverse());
+    runs.into_iter().flat_map(|(_, rows)| rows).collect()
 }

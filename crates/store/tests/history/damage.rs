@@ -79,7 +79,7 @@ fn is_alike(one: &Record, other: &Record) -> bool {
 }
 
 #[test]
-fn damage_to_a_row_group_costs_only_that_group_and_stays_a_gap_once_it_is_compacted() {
+fn damage_to_a_row_group_costs_only_that_group_and_only_the_queries_that_read_the_column() {
     let (history, mut writer) = History::started();
     let short = |id: u64| ended(id, 100, 100, 1);
     let long = |id: u64| {
@@ -102,7 +102,8 @@ fn damage_to_a_row_group_costs_only_that_group_and_stays_a_gap_once_it_is_compac
     assert_eq!((exported.rows.len(), exported.lost.len(), exported.lost[0].from), (3000, 1, at(200)));
     idle(&mut writer, now, 24);
     let copy = history.copy();
-    assert_eq!((copy.gaps(1, HOUR), copy.flows(ALL_TIME).len()), (gap, 3000));
+    assert_eq!(copy.totals(ALL_TIME, "", "pod")[0].sum.connections, 3005);
+    assert_eq!((copy.flows(ALL_TIME).len(), copy.gaps(1, HOUR)), (3000, gap));
 }
 
 #[test]
@@ -159,27 +160,30 @@ fn a_log_is_read_up_to_its_damage_and_recording_goes_on_in_a_new_slice() {
             (history.bytes(ALL_TIME), history.gaps(1, DAY)),
             (vec![(1, 1), (3, 1)], vec![format!("80..400 {DAMAGED}")])
         );
-        let exported = drain(&mut writer.tail(Start::Oldest).unwrap(), 10);
-        assert_eq!((exported.rows.len(), exported.lost.len()), (2, 1));
-        idle(&mut writer, 400, 2);
+        for hours in [0, 2] {
+            idle(&mut writer, 400, hours);
+            let exported = drain(&mut writer.tail(Start::Oldest).unwrap(), 10);
+            assert_eq!((exported.rows.len(), exported.lost.len()), (2, 1));
+        }
         assert_eq!(
-            (history.bytes(ALL_TIME), history.gaps(1, DAY)),
+            (history.bytes(ALL_TIME), history.copy().gaps(1, 400)),
             (vec![(1, 1), (3, 1)], vec![format!("80..400 {DAMAGED}")])
         );
     }
 }
 
 #[test]
-fn a_commit_that_a_kill_cut_short_is_no_damage() {
+fn a_commit_that_a_kill_or_a_power_cut_left_unfinished_is_no_damage() {
     let (history, mut writer) = History::started();
     writer.write(&[ended(1, 10, 10, 1)], &[], at(10)).unwrap();
     let (log, before) = (history.slices().remove(0), history.copy());
     let whole = log.metadata().unwrap().len() as usize;
     writer.write(&[ended(2, 11, 11, 1)], &[], at(11)).unwrap();
     let bytes = fs::read(&log).unwrap();
-    for length in (whole..bytes.len()).step_by(5) {
+    let zeros = [&bytes[..whole], &[0; 4000]].concat();
+    for left in (whole..bytes.len()).step_by(9).map(|length| &bytes[..length]).chain([&zeros[..]]) {
         let killed = before.copy();
-        fs::write(&killed.slices()[0], &bytes[..length]).unwrap();
+        fs::write(&killed.slices()[0], left).unwrap();
         let mut writer = killed.writer(20);
         writer.write(&[ended(3, 21, 21, 1)], &[], at(21)).unwrap();
         assert_eq!(
@@ -222,5 +226,37 @@ fn a_folder_that_is_emptied_or_removed_is_made_again_with_its_lock_and_a_gap() {
         assert_eq!(drain(&mut tail, 10).rows.last().unwrap().interval.record.id.0, 4);
         idle(&mut writer, 8100, 30);
         assert_eq!(history.copy().bytes(ALL_TIME), [(4, 1), (7, 1)]);
+    }
+}
+
+/// Connection 9 has been open since the slice before, and 8 since this one.
+#[test]
+fn a_lost_log_costs_neither_its_parts_nor_questions_about_earlier_slices() {
+    for deletes in [false, true] {
+        let (history, mut writer) = History::started();
+        writer.set_addresses(&["192.0.2.11".parse().unwrap()], &[]);
+        writer.write(&[of("a", 9, open(9, 0, 0, 0))], &[], at(0)).unwrap();
+        writer.write(&[], &[], at(HOUR)).unwrap();
+        for now in (HOUR + 1000..HOUR + 1700).step_by(10) {
+            let changes =
+                [of("a", 1, ended(now as u64, now, now, 1)), of("a", 8, open(8, HOUR + 900, now, 0))];
+            writer.write(&changes, &[], at(now)).unwrap();
+        }
+        drop(writer);
+        let log = history.slices().pop().unwrap();
+        if deletes {
+            fs::remove_file(log).unwrap()
+        } else {
+            flip(&log, 200)
+        }
+
+        let in_parts = || history.flows(ALL_TIME).iter().filter(|record| record.id.0 > 9).count();
+        let kept = in_parts();
+        assert!((10..70).contains(&kept), "{kept}");
+        let answers = [(5, 100), (9, 100), (8, HOUR + 950)]
+            .map(|(port, time)| history.whois(&format!("192.0.2.11:{port}"), "", time));
+        assert_eq!(answers, ["none", "not-recorded", "not-recorded"]);
+        idle(&mut history.writer(2 * HOUR), 2 * HOUR, 2);
+        assert_eq!(in_parts(), kept);
     }
 }

@@ -88,6 +88,23 @@ fn a_flood_evicts_its_own_history_first() {
 }
 
 #[test]
+fn many_like_tenants_are_evicted_in_few_rewrites() {
+    let history = History::new();
+    let mut writer = Writer::open(&history.dir, SMALL, at(0)).unwrap();
+    let (mut compactor, mut steps) = (writer.compactor(), 0);
+    for round in 0..ROUNDS {
+        let (now, ids) = (round * 10, (round * FLOOD..(round + 1) * FLOOD).map(i64::cast_unsigned));
+        let changes: Vec<_> =
+            ids.map(|id| bulky(of(&format!("n{}", id % 20), 1, ended(id, now, now, 1)))).collect();
+        writer.write(&changes, &[], at(now)).unwrap();
+        steps += (0..).take_while(|_| compactor.step(&false.into()).unwrap()).count();
+    }
+    let evicted = history.gaps(0, DAY).iter().filter(|gap| gap.contains("evicted")).count();
+    // Packing, compacting and weighing each of some 25 slices takes 75 steps.
+    assert!(evicted >= 20 && steps < 150, "{evicted} gaps, {steps} steps");
+}
+
+#[test]
 fn max_disk_holds_while_the_compactor_falls_behind() {
     let (history, _writer) = flooded(|nth| nth % 80 == 79);
     assert!(history.reader.summary().unwrap().history_from > at(0));
