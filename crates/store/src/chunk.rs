@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
 use std::iter::repeat_n;
 use std::net::IpAddr;
+use std::ops::Range;
 
 use podwire_model::{Type, Value};
 
@@ -19,6 +20,21 @@ pub(crate) enum Chunk {
 }
 
 impl Chunk {
+    /// Whether `rows` all have one value.
+    #[inline]
+    pub(crate) fn is_constant_in(&self, rows: &Range<usize>) -> bool {
+        fn is_constant<T: PartialEq>(all: &[T], rows: &Range<usize>) -> bool {
+            rows.start >= all.len()
+                || all.get(rows.clone()).is_some_and(|some| some.iter().all(|it| *it == some[0]))
+        }
+        match self {
+            Self::Numbers(numbers) => {
+                is_constant(&numbers.values, rows) && is_constant(&numbers.levels, rows)
+            }
+            Self::Texts(texts) => texts.is_constant() || is_constant(texts.codes(), rows),
+        }
+    }
+
     /// Keeps only `rows`, in that order.
     pub(crate) fn take(&mut self, rows: &[u32]) {
         fn taken<T: Copy + Default + buffers::Item>(all: &[T], rows: &[u32]) -> Vec<T> {

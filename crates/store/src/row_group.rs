@@ -1,5 +1,6 @@
 //! Rows as columns. Every query reads these, whichever file they come from.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::iter::repeat;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use crate::dictionary::{Interner, Names};
 use crate::error::{Context, Error, Malformed};
 use crate::evicted::{Rollup, Summary};
 use crate::row::{Row, SUMS, Stored, number_of, sums};
-use crate::table::Coded;
+use crate::table::{Coded, RunSums};
 
 /// What is known of a row group without reading it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -61,6 +62,10 @@ pub(crate) trait Source: Send + Sync {
     /// The same for numbers that can be read without decoding them all. `None` if these cannot.
     fn coded(&self, _group: usize, _column: Stored) -> Result<Option<Coded>, Error> {
         Ok(None)
+    }
+
+    fn run_sums(&self, _group: usize) -> RunSums {
+        RunSums::default()
     }
 
     /// The number of a group's first row, if its bounds do not have it.
@@ -174,10 +179,16 @@ impl RowGroup {
     }
 
     pub(crate) fn times(&self) -> Result<Times<'_>, Error> {
+        let (end, last_seen) = (self.numbers(Stored::Record(Column::End))?, self.numbers(Stored::LastSeen)?);
+        let either = |row| last_seen.get(row).or_else(|| end.get(row)).unwrap_or(0);
         Ok(Times {
-            start: self.numbers(Stored::Record(Column::Start))?,
-            end: self.numbers(Stored::Record(Column::End))?,
-            last_seen: self.numbers(Stored::LastSeen)?,
+            start: &self.numbers(Stored::Record(Column::Start))?.values,
+            end,
+            last_seen: if last_seen.values.is_empty() {
+                Cow::from(&end.values)
+            } else {
+                (0..self.rows).map(either).collect()
+            },
             earliest: self.numbers(Stored::Earliest)?,
             latest: self.numbers(Stored::Latest)?,
         })
@@ -235,22 +246,18 @@ impl Counters<'_> {
 
 /// The times of a group's rows, as [`Row`] has them.
 pub(crate) struct Times<'a> {
-    start: &'a Numbers,
+    /// These two are in milliseconds.
+    pub(crate) start: &'a [i64],
+    pub(crate) last_seen: Cow<'a, [i64]>,
     end: &'a Numbers,
-    last_seen: &'a Numbers,
     earliest: &'a Numbers,
     latest: &'a Numbers,
 }
 
 impl Times<'_> {
     #[inline]
-    pub(crate) fn start(&self, row: usize) -> Timestamp {
-        Timestamp::from_millis(self.start.get(row).unwrap_or(0))
-    }
-
-    #[inline]
     pub(crate) fn last_seen(&self, row: usize) -> Timestamp {
-        Timestamp::from_millis(self.last_seen.get(row).or_else(|| self.end.get(row)).unwrap_or(0))
+        Timestamp::from_millis(self.last_seen.get(row).copied().unwrap_or(0))
     }
 
     #[inline]
@@ -258,7 +265,7 @@ impl Times<'_> {
         if !is_final {
             return Span::at(self.last_seen(row));
         }
-        let start = self.start.get(row).unwrap_or(0);
+        let start = self.start.get(row).copied().unwrap_or(0);
         let latest = self.end.get(row).map_or(i64::MAX, |end| self.latest.get(row).unwrap_or(end.max(start)));
         let earliest =
             self.earliest.get(row).unwrap_or(self.end.get(row).map_or(start, |end| end.min(start)));

@@ -3,16 +3,17 @@
 //! Parquet lets a file hold bytes that its footer does not point at. Ours are in two places:
 //!
 //! ```text
-//! PAR1 | header | summaries | rollups | column chunks ... | footer's CRC-32 | footer | footer's length | PAR1
+//! PAR1 | header | summaries | rollups | run sums ... | column chunks ... | footer's CRC-32 | footer | length | PAR1
 //! ```
 //!
-//! The three after the magic are [frames](crate::frame). The header has the slice's metadata, and the bounds and the
+//! Those before the chunks are [frames](crate::frame). The header has the slice's metadata, and the bounds and the
 //! checksums of each row group, so that a query reads the footer only of a file whose rows it needs.
 
 mod decode;
 mod draft;
 mod encode;
 mod hybrid;
+mod run_sums;
 
 use std::fs::File;
 use std::io;
@@ -31,6 +32,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::draft::{Draft, class};
 pub(crate) use self::hybrid::Coded;
+pub(crate) use self::run_sums::RunSums;
 use crate::chunk::Chunk;
 use crate::error::{Context, Error, Malformed};
 use crate::evicted::{Rollup, Summary};
@@ -58,6 +60,8 @@ struct GroupHeader {
     checksums: Vec<u32>,
     /// The chunks that have only nulls, or only false, and so need not be read.
     empty: Vec<u16>,
+    /// How far after the header the frame with the sums of its runs begins.
+    run_sums: u64,
 }
 
 /// It goes on showing the file that it opened, whatever the compactor puts in its place.
@@ -179,6 +183,12 @@ impl Source for Table {
     fn chunk(&self, group: usize, column: Stored) -> Result<Option<Chunk>, Error> {
         let Some((chunk, pages, rows)) = self.pages(group, column)? else { return Ok(None) };
         decode::chunk(column, chunk, pages, rows).during("read", &self.path)
+    }
+
+    fn run_sums(&self, group: usize) -> RunSums {
+        let frame = self.reader().frame(self.after_header.saturating_add(self.groups[group].run_sums));
+        // Without them, the rows give the same.
+        frame.ok().and_then(|frame| RunSums::decode(&frame[frame::HEAD..]).ok()).unwrap_or_default()
     }
 
     fn coded(&self, group: usize, column: Stored) -> Result<Option<Coded>, Error> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use podwire_model::{Counts, Query, Totals};
 
-use self::cells::{Base, Cells};
+use self::cells::{Base, Cells, Reading};
 use super::select::Selector;
 use crate::connection::Span;
 use crate::corrector::Corrector;
@@ -98,7 +98,7 @@ impl Adder<'_> {
             Some(Verdict::Alike { base, is_final: row.is_final })
         })?;
         let corrected = corrector.map(|corrector| corrector.rows_of(&group)).transpose()?.unwrap_or_default();
-        let (mut singles, mut reading) = (corrected.clone(), self.cells.read(&group));
+        let (mut singles, mut reading) = (corrected.clone(), Reading::new(&mut self.cells, &group));
         for (rows, verdict) in stretches {
             for rows in around(rows, &corrected) {
                 match verdict {

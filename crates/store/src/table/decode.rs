@@ -54,7 +54,8 @@ pub(super) fn coded(mut pages: impl PageReader, rows: usize) -> Result<Option<Co
     else {
         return Ok(None);
     };
-    let dictionary = entries.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+    let mut dictionary: Vec<_> = entries.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+    dictionary.resize(dictionary.len().next_power_of_two(), 0);
     Ok(Some(Coded { dictionary, codes: codes(&buf, def_levels_byte_len as usize, rows)? }))
 }
 

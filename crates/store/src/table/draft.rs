@@ -10,7 +10,7 @@ use podwire_model::Column;
 use serde::Serialize;
 
 use super::encode::{self, Encoded};
-use super::{GroupHeader, Header, TAIL};
+use super::{GroupHeader, Header, TAIL, run_sums};
 use crate::chunk::Chunk;
 use crate::evicted::{Rollup, Summary};
 use crate::frame;
@@ -26,9 +26,15 @@ const FEWEST_ROWS: usize = 2048;
 #[derive(Default)]
 pub(crate) struct Draft {
     classes: [Class; 4],
-    groups: Vec<(Bounds, Vec<Encoded>)>,
+    groups: Vec<Group>,
     pub(crate) summaries: Vec<Summary>,
     pub(crate) rollups: Vec<Rollup>,
+}
+
+struct Group {
+    bounds: Bounds,
+    chunks: Vec<Encoded>,
+    run_sums: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -79,22 +85,32 @@ impl Draft {
         for group in open.into_iter().chain([built(&rest)]).filter(|(builder, _)| builder.rows > 0) {
             self.groups.push(encoded(group)?);
         }
-        let header = |(bounds, chunks): &(Bounds, Vec<Encoded>)| GroupHeader {
-            bounds: *bounds,
-            checksums: chunks.iter().map(|chunk| crc32fast::hash(&chunk.bytes)).collect(),
-            empty: (0..).zip(chunks).filter(|(_, chunk)| chunk.is_empty).map(|(number, _)| number).collect(),
-        };
+        let (mut attached, mut groups) = (Vec::new(), Vec::new());
+        attach(&self.summaries, &mut attached)?;
+        attach(&self.rollups, &mut attached)?;
+        for Group { bounds, chunks, run_sums } in &self.groups {
+            groups.push(GroupHeader {
+                bounds: *bounds,
+                checksums: chunks.iter().map(|chunk| crc32fast::hash(&chunk.bytes)).collect(),
+                empty: (0..)
+                    .zip(chunks)
+                    .filter(|(_, chunk)| chunk.is_empty)
+                    .map(|(number, _)| number)
+                    .collect(),
+                run_sums: attached.len() as u64,
+            });
+            frame::put(&mut attached, run_sums);
+        }
         let mut frames = Vec::new();
-        Versioned::put(&Header { metadata, groups: self.groups.iter().map(header).collect() }, &mut frames);
-        attach(&self.summaries, &mut frames)?;
-        attach(&self.rollups, &mut frames)?;
+        Versioned::put(&Header { metadata, groups }, &mut frames);
+        frames.extend(attached);
 
         let properties = WriterProperties::builder().set_writer_version(WriterVersion::PARQUET_2_0);
         let (schema, properties) =
             (encode::schema()?.root_schema_ptr(), properties.set_offset_index_disabled(true));
         let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties.build().into())?;
         writer.write_all(&frames)?;
-        for (_, chunks) in self.groups {
+        for Group { chunks, .. } in self.groups {
             let mut group = writer.next_row_group()?;
             chunks.into_iter().try_for_each(|chunk| group.append_column(&chunk.bytes, chunk.written))?;
             group.close()?;
@@ -120,14 +136,19 @@ fn built(rows: &[Row]) -> (Builder, Bounds) {
     (builder, rows.iter().map(Bounds::of).fold(Bounds::EMPTY, Bounds::joined))
 }
 
-fn encoded((builder, bounds): (Builder, Bounds)) -> Result<(Bounds, Vec<Encoded>)> {
+fn encoded((builder, bounds): (Builder, Bounds)) -> Result<Group> {
     let (chunks, schema) = (builder.finish(), encode::schema()?);
-    let order = order(&chunks, bounds.rows);
+    let runs = runs(&chunks, bounds.rows);
+    let order = runs.concat();
     let columns = Stored::all().iter().zip(schema.columns());
     let encode = |(column, field): (&Stored, &_)| {
         encode::column(*column, Clone::clone(field), chunks[column.place()].as_ref(), &order)
     };
-    Ok((bounds, columns.map(encode).collect::<Result<_>>()?))
+    Ok(Group {
+        bounds,
+        chunks: columns.map(encode).collect::<Result<_>>()?,
+        run_sums: run_sums::encode(&chunks, &runs),
+    })
 }
 
 /// Puts rows that share their names side by side. The names then take next to no room, and a query judges each run of
@@ -135,7 +156,7 @@ fn encoded((builder, bounds): (Builder, Bounds)) -> Result<(Bounds, Vec<Encoded>
 ///
 /// The other columns are mostly stored as differences, in blocks as wide as their largest. So runs lie beside those
 /// whose ports are alike, and then whose rows are as far apart in time; and they go forward and back in time by turns.
-fn order(chunks: &[Option<Chunk>], rows: u32) -> Vec<u32> {
+fn runs(chunks: &[Option<Chunk>], rows: u32) -> Vec<Vec<u32>> {
     let codes = |column: Stored| match &chunks[column.place()] {
         Some(Chunk::Texts(texts)) => Some(texts.codes()),
         _ => None,
@@ -159,5 +180,5 @@ fn order(chunks: &[Option<Chunk>], rows: u32) -> Vec<u32> {
         (Vec::from_iter(key.iter().copied().take(ends.len() + 1)), rows.len().ilog2(), key.clone())
     });
     runs.iter_mut().skip(1).step_by(2).for_each(|(_, rows)| rows.reverse());
-    runs.into_iter().flat_map(|(_, rows)| rows).collect()
+    runs.into_iter().map(|(_, rows)| rows).collect()
 }

@@ -77,6 +77,7 @@ impl Hybrid {
 
 /// Numbers that are still their dictionary's codes. None is null.
 pub(crate) struct Coded {
+    /// Its length is a power of two.
     pub(super) dictionary: Vec<u64>,
     pub(super) codes: Hybrid,
 }
@@ -85,7 +86,11 @@ impl Coded {
     /// Fills `numbers` from the row `first` on. `piece` is where the call before ended, at or before that row.
     #[inline]
     pub(crate) fn read(&self, mut first: usize, mut numbers: &mut [u64], piece: &mut usize) {
-        let number = |code: u32| self.dictionary.get(code as usize).copied().unwrap_or(0);
+        let (dictionary, Some(last)) = (&self.dictionary[..], self.dictionary.len().checked_sub(1)) else {
+            return;
+        };
+        // The mask spares a test of each code.
+        let number = move |code: u32| dictionary[code as usize & last];
         while let Some(at) = self.codes.pieces.get(*piece).filter(|_| !numbers.is_empty()) {
             let Some(left) = at.values.end.checked_sub(first).filter(|left| *left > 0) else {
                 *piece += 1;
