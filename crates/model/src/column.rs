@@ -54,19 +54,26 @@ macro_rules! columns {
                 match self { $(Self::$variant => Cardinality::$cardinality,)+ }
             }
 
-            #[inline]
+            /// The same as a loop over [`Self::ALL`], but written out. If `each` is inlined, every `match` on its column is gone.
+            #[inline(always)]
+            pub fn try_each<E>(mut each: impl FnMut(Self) -> Result<(), E>) -> Result<(), E> {
+                $(each(Self::$variant)?;)+
+                Ok(())
+            }
+
+            #[inline(always)]
             pub fn get(self, record: &Record) -> Value<'_> {
                 match self { $(Self::$variant => get!($lens, record, $($path).+),)+ }
             }
 
             /// Its part of the counts, if it [adds up](Merge::Sum).
-            #[inline]
+            #[inline(always)]
             pub fn count(self, counts: &mut Counts) -> Option<&mut u64> {
                 match self { $(Self::$variant => part!($lens, counts, $($path).+),)+ }
             }
 
             /// `None` if the column cannot hold `value`. An address is set before its port.
-            #[inline]
+            #[inline(always)]
             pub fn set(self, record: &mut Record, value: &Value<'_>) -> Option<()> {
                 match self { $(Self::$variant => set!($lens, record, $($path).+, value),)+ }
             }

@@ -233,17 +233,22 @@ impl Texts {
     }
 
     #[inline]
+    pub(crate) fn address(&self, code: u32) -> Result<Option<IpAddr>, Malformed> {
+        let known = &self.addresses.get_or_init(|| vec![Cell::new(None); self.dictionary.len() as usize + 1])
+            [code as usize];
+        if known.get().is_none() {
+            known.set(self.dictionary.get(code).map(address).transpose()?);
+        }
+        Ok(known.get())
+    }
+
+    #[inline]
     pub(crate) fn value(&self, code: u32, names: &mut Names) -> Result<Cow<'_, Value<'static>>, Malformed> {
         let text = match (self.value_type, self.dictionary.get(code)) {
             (Type::Flag, _) => return Ok(Cow::Owned(Value::Flag(code != 0))),
             (_, None) => return Ok(Cow::Owned(Value::Null)),
-            (Type::Address, Some(text)) => {
-                let known =
-                    &self.addresses.get_or_init(|| vec![Cell::new(None); self.dictionary.len() as usize + 1])
-                        [code as usize];
-                let ip = known.get().map_or_else(|| address(text), Ok)?;
-                known.set(Some(ip));
-                return Ok(Cow::Owned(Value::Address(ip)));
+            (Type::Address, _) => {
+                return Ok(Cow::Owned(self.address(code)?.map_or(Value::Null, Value::Address)));
             }
             (_, Some(text)) => text,
         };

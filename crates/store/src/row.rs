@@ -1,6 +1,7 @@
 //! A sealed row, and the columns in which it is stored.
 
 use std::borrow::Cow;
+use std::convert::Infallible;
 use std::sync::LazyLock;
 
 use foldhash::HashMap;
@@ -127,13 +128,43 @@ impl Stored {
         &ALL
     }
 
+    /// The same order, for the loops that run for every row. See [`Column::try_each`].
+    #[inline(always)]
+    pub(crate) fn try_each<E>(mut each: impl FnMut(Self) -> Result<(), E>) -> Result<(), E> {
+        Column::try_each(
+            #[inline(always)]
+            |column| each(Self::Record(column)),
+        )?;
+        let [seq, is_final, last_seen, earliest, latest] = OWN;
+        each(seq)?;
+        each(is_final)?;
+        each(last_seen)?;
+        each(earliest)?;
+        each(latest)?;
+        Column::try_each(
+            #[inline(always)]
+            |column| if column.merge() == Merge::Sum { each(Self::Whole(column)) } else { Ok(()) },
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn each(mut each: impl FnMut(Self)) {
+        let Ok(()) = Self::try_each::<Infallible>(
+            #[inline(always)]
+            |column| {
+                each(column);
+                Ok(())
+            },
+        );
+    }
+
     pub(crate) fn named(name: &str) -> Option<Self> {
         static BY_NAME: LazyLock<HashMap<Cow<str>, Stored>> =
             LazyLock::new(|| ALL.iter().map(|it| (it.name(), *it)).collect());
         BY_NAME.get(name).copied()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn place(self) -> usize {
         let own = Column::ALL.len();
         match self {
@@ -159,7 +190,7 @@ impl Stored {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn value_type(self) -> Type {
         match self {
             Self::Record(column) | Self::Whole(column) => column.value_type(),
@@ -170,7 +201,7 @@ impl Stored {
     }
 
     /// Whether its values are kept as they are, and not as codes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_numeric(self) -> bool {
         matches!(self.value_type(), Type::Number | Type::Id | Type::Time)
     }
@@ -186,7 +217,7 @@ impl Stored {
         matches!(self, Self::LastSeen | Self::Earliest | Self::Latest)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(self, row: &Row) -> Value<'_> {
         let unless = |time, plain| if Some(time) == plain { Value::Null } else { Value::Time(time) };
         match self {
@@ -203,7 +234,7 @@ impl Stored {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(self, row: &mut Row, value: &Value<'_>) -> Result<(), Malformed> {
         let time = if let Value::Time(time) = value { Some(*time) } else { None };
         match (self, value) {
@@ -225,7 +256,7 @@ impl Stored {
     }
 
     /// The value that a numeric column keeps as `number`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn value_of(self, number: Option<i64>) -> Value<'static> {
         match (number, self.value_type()) {
             (None, _) => Value::Null,
@@ -236,7 +267,7 @@ impl Stored {
 }
 
 /// How a numeric column keeps `value`.
-#[inline]
+#[inline(always)]
 pub(crate) fn number_of(value: &Value<'_>) -> Option<i64> {
     match value {
         Value::Number(number) => Some(number.cast_signed()),

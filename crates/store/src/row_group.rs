@@ -1,5 +1,8 @@
 //! Rows as columns. Every query reads these, whichever file they come from.
 
+mod builder;
+mod reader;
+
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::iter::repeat;
@@ -10,12 +13,14 @@ use std::sync::Arc;
 use podwire_model::{Column, Timestamp, Window};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::builder::Builder;
+pub(crate) use self::reader::RowReader;
 use crate::chunk::{Chunk, Numbers, Texts};
 use crate::connection::Span;
-use crate::dictionary::{Interner, Names};
+use crate::dictionary::Names;
 use crate::error::{Context, Error, Malformed};
 use crate::evicted::{Rollup, Summary};
-use crate::row::{Row, SUMS, Stored, number_of, sums};
+use crate::row::{Row, SUMS, Stored, sums};
 use crate::table::{Coded, RunSums};
 
 /// What is known of a row group without reading it.
@@ -270,121 +275,6 @@ impl Times<'_> {
         let earliest =
             self.earliest.get(row).unwrap_or(self.end.get(row).map_or(start, |end| end.min(start)));
         Span { earliest: Timestamp::from_millis(earliest), latest: Timestamp::from_millis(latest) }
-    }
-}
-
-/// Makes rows of a group's columns. It sets only what differs from the row before.
-pub(crate) struct RowReader {
-    pub(crate) group: RowGroup,
-    row: Row,
-    /// The columns that differ between rows, each with the code that `row` has. `None` before the first row.
-    varying: Option<Vec<(Stored, u32)>>,
-}
-
-impl RowReader {
-    pub(crate) fn new(group: RowGroup) -> Self {
-        Self { group, row: Row::blank(), varying: None }
-    }
-
-    pub(crate) fn row(&mut self, index: usize, names: &mut Names) -> Result<&Row, Error> {
-        let (group, row) = (&self.group, &mut self.row);
-        let Some(varying) = &mut self.varying else {
-            let mut varying = Vec::new();
-            for &column in Stored::all() {
-                group.copy(column, index, row, names)?;
-                varying.extend(match group.chunk(column)? {
-                    Chunk::Numbers(numbers) => {
-                        (!numbers.values.is_empty() || column.is_derived()).then_some((column, 0))
-                    }
-                    Chunk::Texts(texts) => (!texts.is_constant()).then(|| (column, texts.code(index))),
-                });
-            }
-            self.varying = Some(varying);
-            return Ok(row);
-        };
-        for (column, held) in varying {
-            let set = match group.chunk(*column)? {
-                Chunk::Numbers(numbers) => column.set(row, &column.value_of(numbers.get(index))),
-                Chunk::Texts(texts) => match texts.code(index) {
-                    code if std::mem::replace(held, code) == code => continue,
-                    code => texts.value(code, names).and_then(|value| column.set(row, &value)),
-                },
-            };
-            group.checked(set)?;
-        }
-        Ok(row)
-    }
-}
-
-/// Makes columns of rows.
-pub(crate) struct Builder {
-    pub(crate) rows: usize,
-    /// All by [`Stored::place`]. A column ends with its last value that is not null.
-    numbers: Vec<Numbers>,
-    codes: Vec<Vec<u32>>,
-    interners: Vec<Interner>,
-}
-
-impl Builder {
-    pub(crate) fn new() -> Self {
-        fn places<T: Default>() -> Vec<T> {
-            (0..Stored::PLACES).map(|_| T::default()).collect()
-        }
-        Self { rows: 0, numbers: places(), codes: places(), interners: places() }
-    }
-
-    pub(crate) fn push(&mut self, row: &Row) {
-        Stored::all().iter().for_each(|column| self.put(*column, row));
-        self.rows += 1;
-    }
-
-    /// Sets a column of the row that is being added, as do the next two.
-    #[inline]
-    pub(crate) fn put(&mut self, column: Stored, row: &Row) {
-        let value = column.get(row);
-        if let Some(number) = number_of(&value) {
-            self.put_number(column, number);
-        } else {
-            let code = self.interners[column.place()].code(&value);
-            self.put_code(column, code);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn put_number(&mut self, column: Stored, number: i64) {
-        self.numbers[column.place()].put(self.rows, number);
-    }
-
-    #[inline]
-    pub(crate) fn put_code(&mut self, column: Stored, code: u32) {
-        if code != 0 {
-            let codes = &mut self.codes[column.place()];
-            codes.resize(self.rows, 0);
-            codes.push(code);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn code_of(&mut self, column: Stored, text: &[u8]) -> u32 {
-        self.interners[column.place()].text(text)
-    }
-
-    /// By [`Stored::place`], with `None` for a column of nulls.
-    pub(crate) fn finish(mut self) -> Vec<Option<Chunk>> {
-        let mut chunks: Vec<_> = (0..Stored::PLACES).map(|_| None).collect();
-        for column in Stored::all() {
-            let place = column.place();
-            let (numbers, mut codes) =
-                (std::mem::take(&mut self.numbers[place]), std::mem::take(&mut self.codes[place]));
-            if !numbers.values.is_empty() {
-                chunks[place] = Some(Chunk::Numbers(numbers));
-            } else if !codes.is_empty() {
-                codes.resize(self.rows, 0);
-                let dictionary = std::mem::take(&mut self.interners[place].dictionary);
-                chunks[place] = Some(Chunk::Texts(Texts::of_codes(column.value_type(), dictionary, codes)));
-            }
-        }
-        chunks
     }
 }
 

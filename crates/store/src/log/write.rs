@@ -180,13 +180,19 @@ fn put_row(
 ) {
     let bits = bytes.len();
     bytes.resize(bits + Stored::all().len().div_ceil(8), 0);
-    for (nth, column) in Stored::all().iter().enumerate().filter(|(_, column)| is_wanted(**column)) {
-        match column.get(row) {
-            Value::Null | Value::Flag(false) => continue,
-            Value::Number(number) => bytes.number(number),
-            Value::Time(time) => bytes.time(time, base),
-            value => bytes.number(names.code(&value).into()),
-        }
-        bytes[bits + nth / 8] |= 1 << (nth % 8);
-    }
+    let mut nth = 0;
+    Stored::each(
+        #[inline(always)]
+        |column| {
+            nth += 1;
+            match column.get(row) {
+                _ if !is_wanted(column) => return,
+                Value::Null | Value::Flag(false) => return,
+                Value::Number(number) => bytes.number(number),
+                Value::Time(time) => bytes.time(time, base),
+                value => bytes.number(names.code(&value).into()),
+            }
+            bytes[bits + (nth - 1) / 8] |= 1 << ((nth - 1) % 8);
+        },
+    );
 }

@@ -145,11 +145,13 @@ impl<'a, V: Copy> Selector<'a, V> {
                 }
                 Chunk::Numbers(numbers) => {
                     known.resize(if column.value_type() == Type::Number { SMALL_NUMBERS } else { 0 }, None);
+                    let of_null = class_of(&Value::Null);
                     Lane::of_numbers(numbers, group.rows, |number| {
-                        let class = || class_of(&stored.value_of(number));
-                        number
-                            .and_then(|it| known.get_mut(it as usize))
-                            .map_or_else(class, |it| *it.get_or_insert_with(class))
+                        let Some(number) = number else { return of_null };
+                        let class = || class_of(&stored.value_of(Some(number)));
+                        known
+                            .get_mut(number as usize)
+                            .map_or_else(class, |known| *known.get_or_insert_with(class))
                     })
                 }
                 Chunk::Texts(texts) => {

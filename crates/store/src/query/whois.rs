@@ -103,8 +103,12 @@ fn tenures(snapshot: &Snapshot, ip: IpAddr, window: Window) -> Vec<Tenure> {
 /// What a row must have to be worth decoding, which is true of all that [`Question::fit`] accepts.
 fn ends(question: &Question, readings: &[Reading]) -> [Ends; 2] {
     let mut ours = Ends::default();
-    let mut theirs =
-        Ends { listed: Vec::from_iter(question.peer), or_backend_unknown: true, ..Ends::default() };
+    let mut theirs = Ends {
+        listed: Vec::from_iter(question.peer),
+        are_theirs: true,
+        or_backend_unknown: true,
+        ..Ends::default()
+    };
     for Reading { question, is_the_nodes, .. } in readings {
         let Some(address) = question.address else { continue };
         ours.listed.push(address);

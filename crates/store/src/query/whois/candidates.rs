@@ -17,6 +17,8 @@ const ENDS: [(Column, Column); 5] = [
     (Column::BackendIp, Column::BackendPort),
     (Column::OriginIp, Column::OriginPort),
 ];
+/// A forwarded connection's remote end is ours too.
+const OUR_ENDS: usize = 3;
 /// A timeline has a bucket for about this many rows.
 const ROWS_IN_A_BUCKET: usize = 32;
 
@@ -24,6 +26,8 @@ const ROWS_IN_A_BUCKET: usize = 32;
 #[derive(Default)]
 pub(super) struct Ends {
     pub(super) listed: Vec<Endpoint>,
+    /// They may also be the backend or the origin.
+    pub(super) are_theirs: bool,
     pub(super) or_outside_unknown: bool,
     pub(super) or_backend_unknown: bool,
     /// Local addresses with which any row passes that has a backend.
@@ -39,7 +43,7 @@ pub(super) struct Search {
 
 /// Addresses are in the form in which they are stored.
 enum Test {
-    Has { ip: String, port: Option<i64> },
+    Has { ip: String, port: Option<i64>, is_theirs: bool },
     Redirected { ip: String },
     Marked(Column),
 }
@@ -47,10 +51,11 @@ enum Test {
 impl Search {
     pub(super) fn new<const N: usize>(window: Window, ends: [Ends; N]) -> Self {
         let tests = |ends: Ends| {
-            let has = ends
-                .listed
-                .iter()
-                .map(|end| Test::Has { ip: end.ip.to_string(), port: end.port.map(i64::from) });
+            let has = ends.listed.iter().map(|end| Test::Has {
+                ip: end.ip.to_string(),
+                port: end.port.map(i64::from),
+                is_theirs: ends.are_theirs,
+            });
             let marks = [
                 (ends.or_outside_unknown, Column::OutsideUnknown),
                 (ends.or_backend_unknown, Column::BackendUnknown),
@@ -77,8 +82,10 @@ impl Search {
             let mut passed = Vec::new();
             for test in tests {
                 match test {
-                    Test::Has { ip, port } => {
-                        for (addresses, ports) in ENDS {
+                    Test::Has { ip, port, is_theirs } => {
+                        for (addresses, ports) in
+                            ENDS.into_iter().take(if *is_theirs { ENDS.len() } else { OUR_ENDS })
+                        {
                             let ports = port
                                 .map(|port| group.numbers(Stored::Record(ports)).map(|ports| (ports, port)));
                             with_end(&rows, || texts(addresses), ip, ports.transpose()?, &mut passed)?;
