@@ -8,6 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::connection::Span;
+use crate::coverage::IN_FLIGHT;
 use crate::error::{Context, Error, Malformed};
 use crate::holdings::Held;
 use crate::{frame, gaps};
@@ -189,7 +190,7 @@ impl Metadata {
 
     /// The times of what it has lost to damage. Connections that began before it are known to the slice before.
     pub(crate) fn damage(&self) -> impl Iterator<Item = Gap> {
-        let open = Span::at(self.covered).with(self.open_since.max(self.began).min(self.covered));
+        let open = Span::at(self.covered).with(self.open_since.max(self.began - IN_FLIGHT).min(self.covered));
         self.dropped.iter().copied().chain(self.has_lost_the_open.then_some(open)).map(gaps::damaged)
     }
 

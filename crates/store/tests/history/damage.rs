@@ -236,7 +236,7 @@ fn a_lost_log_costs_neither_its_parts_nor_questions_about_earlier_slices() {
         let (history, mut writer) = History::started();
         writer.set_addresses(&["192.0.2.11".parse().unwrap()], &[]);
         writer.write(&[of("a", 9, open(9, 0, 0, 0))], &[], at(0)).unwrap();
-        writer.write(&[], &[], at(HOUR)).unwrap();
+        [HOUR - 1, HOUR].into_iter().for_each(|now| writer.write(&[], &[], at(now)).unwrap());
         for now in (HOUR + 1000..HOUR + 1700).step_by(10) {
             let changes =
                 [of("a", 1, ended(now as u64, now, now, 1)), of("a", 8, open(8, HOUR + 900, now, 0))];
