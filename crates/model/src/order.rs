@@ -54,6 +54,28 @@ const OF_RECORDS: [Key<Record, Value>; 11] = [
     ("state", |it| Value::Number(it.outcome as u64 * 2 + u64::from(it.end.is_some()))),
 ];
 
+/// The first so many look at nothing but times and counts.
+const BY_NUMBERS: usize = 7;
+
+/// An order of records that needs none of their names.
+#[derive(Clone, Copy, Debug)]
+pub struct RankByNumbers {
+    value: ValueOf,
+    is_descending: bool,
+}
+
+impl RankByNumbers {
+    /// The smallest comes first.
+    #[inline]
+    pub fn rank(self, record: &Record) -> u64 {
+        match (self.value)(record) {
+            Value::Number(number) if self.is_descending => !number,
+            Value::Number(number) => number,
+            _ => 0,
+        }
+    }
+}
+
 fn amount(record: &Record, of: fn(Counts) -> u64) -> Value {
     Value::Number(record.counts.map_or(0, of))
 }
@@ -70,6 +92,12 @@ impl Order {
     /// As JSON names a total's field.
     pub fn key(&self) -> &str {
         &self.key
+    }
+
+    /// `None` unless it sorts records by their times or counts alone.
+    pub fn by_numbers(&self) -> Option<RankByNumbers> {
+        let value = find(&OF_RECORDS[..BY_NUMBERS], &self.key)?;
+        Some(RankByNumbers { value, is_descending: self.is_descending })
     }
 
     pub(crate) fn check(&self, query: &Query) -> Result<(), QueryError> {

@@ -43,6 +43,10 @@ pub(crate) fn store_wide(slice: u32, seq: i64) -> i64 {
     (i64::from(slice) << 32) | seq
 }
 
+pub(crate) fn slice_of(seq: i64) -> u32 {
+    (seq >> 32) as u32
+}
+
 /// Ages are milliseconds on the store's own clock, which steps of the wall clock do not move.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Metadata {

@@ -73,6 +73,7 @@ impl Reader {
     /// Streams one record for each connection end that lived in the aligned window and that the query selects, with
     /// its latest names and end, and its counts inside the window. They come in the order in which they ended, and then
     /// the open ones, oldest first. Now and then `each` gets `None`, so that it can break off a long search.
+    /// The caller applies the order and the limit, though records that cannot be among the first may be left out.
     ///
     /// Damage is skipped and becomes a gap, so ask for [`gaps`](Self::gaps) afterwards.
     pub fn flows(

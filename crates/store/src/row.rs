@@ -111,11 +111,19 @@ pub(crate) fn sums() -> impl Iterator<Item = Column> {
 }
 
 /// `values` are in the order of [`sums`].
-pub(crate) fn counts_of(values: impl Iterator<Item = u64>) -> Counts {
+#[inline]
+pub(crate) fn counts_of(mut values: impl Iterator<Item = u64>) -> Counts {
     let mut counts = Counts::default();
-    for (column, value) in sums().zip(values) {
-        column.count(&mut counts).into_iter().for_each(|count| *count = value);
-    }
+    Stored::each(
+        #[inline(always)]
+        |column| {
+            if let Stored::Record(column) = column
+                && let Some(count) = column.count(&mut counts)
+            {
+                *count = values.next().unwrap_or(0);
+            }
+        },
+    );
     counts
 }
 

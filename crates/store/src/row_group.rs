@@ -172,6 +172,17 @@ impl RowGroup {
         Ok(())
     }
 
+    /// Reads them into `place`, unless they are there.
+    pub(crate) fn counters_in<'a, 'b>(
+        &'a self,
+        place: &'b mut Option<Counters<'a>>,
+    ) -> Result<&'b mut Counters<'a>, Error> {
+        match place {
+            Some(counters) => Ok(counters),
+            unread => Ok(unread.insert(self.counters()?)),
+        }
+    }
+
     pub(crate) fn counters(&self) -> Result<Counters<'_>, Error> {
         let counter = |column| match self.at.source.coded(self.at.index, Stored::Record(column))? {
             Some(coded) => Ok(Counter::Coded(coded, 0)),

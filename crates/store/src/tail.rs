@@ -17,7 +17,7 @@ use crate::extent::UNSEALED;
 use crate::gaps;
 use crate::holdings::Held;
 use crate::in_order::InOrder;
-use crate::metadata::{Ending, Form, Metadata, store_wide};
+use crate::metadata::{Ending, Form, Metadata, slice_of, store_wide};
 use crate::row::{Row, Stored};
 use crate::row_group::{RowGroup, RowReader};
 use crate::shelf::SharedShelf;
@@ -305,8 +305,4 @@ impl Portion {
             ..Self::default()
         }
     }
-}
-
-fn slice_of(seq: i64) -> u32 {
-    (seq >> 32) as u32
 }

@@ -3,18 +3,22 @@
 //! A connection is held only from its first counts in the window until its final row, so memory
 //! follows the number that were open at once, not the number in the window.
 
+mod cutoff;
+
 use std::borrow::Cow;
-use std::collections::BTreeSet;
-use std::ops::ControlFlow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{ControlFlow, Range};
 
 use foldhash::HashMap;
 use podwire_model::{Column, Counts, FlowId, Query, Record, Window};
 
+use self::cutoff::Cutoff;
 use super::select::Selector;
 use crate::connection::Span;
 use crate::dictionary::Names;
 use crate::error::Error;
 use crate::in_order::InOrder;
+use crate::metadata::slice_of;
 use crate::row::{Row, Stored, counts_of, sums};
 use crate::row_group::{Counters, RowGroup};
 use crate::snapshot::Snapshot;
@@ -30,10 +34,15 @@ pub(crate) fn list(
             .continue_value()
             .ok_or(Error::Cancelled)
     };
-    let (window, superseded) = (query.window, snapshot.corrections().superseded);
-    let mut join =
-        Join { query, window, superseded, selector: Selector::new(query), pending: HashMap::default() };
-    let mut names = Names::default();
+    let (window, mut names) = (query.window, Names::default());
+    let mut join = Join {
+        query,
+        window,
+        superseded: snapshot.corrections().superseded,
+        selector: Selector::new(query),
+        cutoff: Cutoff::of(query),
+        pending: HashMap::default(),
+    };
     for number in snapshot.touching(window) {
         give(None)?;
         let Some(slice) = snapshot.open(number)? else { continue };
@@ -48,7 +57,30 @@ pub(crate) fn list(
             }
         }
     }
-    join.rest().iter().try_for_each(|record| give(Some(record)))
+    // The connections whose final rows are lost end with the last row that they have.
+    for (number, counts) in join.rest() {
+        let Some(slice) = snapshot.open(number)? else { continue };
+        let mut rows = InOrder::new(snapshot.groups(&slice, window).into_iter());
+        let mut is_last = |group: &RowGroup, _: &mut Names| {
+            let seq = group.numbers(Stored::Seq)?;
+            Ok((0..group.rows as u32)
+                .filter(|row| seq.get(*row as usize).is_some_and(|it| counts.contains_key(&it)))
+                .collect())
+        };
+        loop {
+            match rows.next(&mut names, i64::MAX, &mut is_last) {
+                Ok(Some(Row { seq, record, last_seen, .. })) => {
+                    let end = record.end.or(Some(record.start.max(*last_seen)));
+                    give(Some(&Record { end, counts: counts.get(seq).copied(), ..record.clone() }))?;
+                }
+                Ok(None) => break,
+                Err(error) => {
+                    _ = snapshot.catalog.unless_damaged::<()>(number, rows.bounds.span, Err(error))?
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 struct Join<'a> {
@@ -57,64 +89,84 @@ struct Join<'a> {
     superseded: BTreeSet<i64>,
     /// Whether rows are selected, and whether they are final.
     selector: Selector<'a, (bool, bool)>,
+    cutoff: Option<Cutoff>,
     pending: HashMap<FlowId, Pending>,
 }
 
 #[derive(Default)]
 struct Pending {
     in_window: Counts,
-    /// As it is to be shown, should the rest of it turn out to be lost. `None` if it was not selected.
-    last_known: Option<Box<Record>>,
+    /// The number of its latest row that was selected.
+    last_seq: Option<i64>,
 }
 
 impl Join<'_> {
-    /// The rows that must be read whole. Of the others, only the counts matter, since a connection's last names decide.
+    /// The final rows that must be read whole. Of other rows only the counts matter, since a connection's last names
+    /// decide.
     fn pick(&mut self, group: &RowGroup, names: &mut Names) -> Result<Vec<u32>, Error> {
         if self.selector.is_full() {
             self.selector.forget();
         }
-        let (query, window) = (self.query, self.window);
+        let (query, window, bounds) = (self.query, self.window, group.at.bounds);
         let judge = |row: &Row| Some((query.select(&row.record).is_some(), row.is_final));
         let stretches = self.selector.select(group, names, judge)?;
         let times = (!group.is_within(window)).then(|| group.times()).transpose()?;
         let lives_then =
             |row, is_final| times.as_ref().is_none_or(|times| times.life(row, is_final).touches(window));
-        let bounds = group.at.bounds;
         let has_superseded =
             self.superseded.range(bounds.first_seq..).next().is_some_and(|seq| *seq <= bounds.last_seq);
-        let wholes: Vec<_> =
-            sums().take(1).map(|sum| group.numbers(Stored::Whole(sum))).collect::<Result<_, _>>()?;
+        let wholes = sums().next().map(|sum| group.numbers(Stored::Whole(sum))).transpose()?;
+        let wholes = wholes.filter(|wholes| !wholes.values.is_empty());
+        let ends_others = |row| wholes.is_some_and(|wholes| wholes.get(row).is_some());
 
         let (mut picked, mut counters) = (Vec::new(), None);
         for (rows, (is_selected, is_final)) in stretches {
-            if is_selected || (is_final && has_superseded) {
-                picked.extend(rows.filter(|row| lives_then(*row, is_final)).map(|row| row as u32));
-            } else if is_final {
-                // It ends what earlier rows have begun.
-                for whole in wholes.iter().filter(|whole| !whole.values.is_empty()) {
-                    picked.extend(rows.clone().filter(|row| whole.get(*row).is_some()).map(|row| row as u32));
-                }
-            } else {
-                let ids = group.numbers(Stored::Record(Column::Id))?;
-                let counters = match &mut counters {
-                    Some(counters) => counters,
-                    unread => unread.insert(group.counters()?),
-                };
-                for rows in Counters::blocks(rows) {
-                    let block = counters.read(rows.clone());
-                    for (nth, row) in rows.enumerate().filter(|(_, row)| lives_then(*row, false)) {
-                        if block.iter().any(|column| column[nth] > 0) {
-                            let pending = self
-                                .pending
-                                .entry(FlowId(ids.get(row).unwrap_or(0).cast_unsigned()))
-                                .or_default();
-                            pending.in_window += counts_of(block.iter().map(|column| column[nth]));
-                        }
-                    }
-                }
+            let is_ranked = self.cutoff.is_some() && times.is_none() && !has_superseded;
+            if !is_final {
+                self.note_counts(group, &mut counters, rows, is_selected, |row| lives_then(row, false))?;
+            } else if let Some(cutoff) = self.cutoff.as_mut().filter(|_| is_selected && is_ranked) {
+                cutoff.pick(group, &mut counters, rows, ends_others, &mut picked)?;
+            } else if is_selected || has_superseded {
+                picked.extend(rows.filter(|row| lives_then(*row, true)).map(|row| row as u32));
+            } else if wholes.is_some() {
+                picked.extend(rows.filter(|row| ends_others(*row)).map(|row| row as u32));
             }
         }
         Ok(picked)
+    }
+
+    fn note_counts<'g>(
+        &mut self,
+        group: &'g RowGroup,
+        counters: &mut Option<Counters<'g>>,
+        rows: Range<usize>,
+        is_selected: bool,
+        is_in_window: impl Fn(usize) -> bool,
+    ) -> Result<(), Error> {
+        let ids = group.numbers(Stored::Record(Column::Id))?;
+        let seqs = is_selected.then(|| group.numbers(Stored::Seq)).transpose()?;
+        let counters = group.counters_in(counters)?;
+        for rows in Counters::blocks(rows) {
+            let block = counters.read(rows.clone());
+            for (nth, row) in rows.enumerate().filter(|(_, row)| is_in_window(*row)) {
+                let id = FlowId(ids.get(row).unwrap_or(0).cast_unsigned());
+                self.hold(
+                    id,
+                    counts_of(block.iter().map(|column| column[nth])),
+                    seqs.and_then(|seqs| seqs.get(row)),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn hold(&mut self, id: FlowId, counts: Counts, seq: Option<i64>) {
+        if counts != Counts::default() {
+            let pending = self.pending.entry(id).or_default();
+            pending.in_window += counts;
+            pending.last_seq = pending.last_seq.max(seq);
+        }
     }
 
     /// If this row completes a connection that the window has, returns it with its counts inside the window.
@@ -122,16 +174,13 @@ impl Join<'_> {
         let record = &row.record;
         let mut in_window =
             if Span::at(row.last_seen).touches(self.window) { row.counts() } else { Counts::default() };
-        if !row.is_final || self.superseded.contains(&row.seq) {
-            if in_window != Counts::default() {
-                let pending = self.pending.entry(record.id).or_default();
-                pending.in_window += in_window;
-                let end = record.end.or(Some(row.last_seen.max(record.start)));
-                pending.last_known = Some(Box::new(Record { end, ..record.clone() }));
-            }
+        if self.superseded.contains(&row.seq) {
+            self.hold(record.id, in_window, Some(row.seq));
             return None;
         }
-        self.pending.remove(&record.id).into_iter().for_each(|earlier| in_window += earlier.in_window);
+        if row.whole.is_some() {
+            self.pending.remove(&record.id).into_iter().for_each(|earlier| in_window += earlier.in_window);
+        }
         if in_window == Counts::default() && !row.life().touches(self.window) {
             return None;
         }
@@ -144,11 +193,14 @@ impl Join<'_> {
         })
     }
 
-    /// The connections whose final rows are lost, oldest first.
-    fn rest(self) -> Vec<Record> {
-        let record = |each: Pending| Some(Record { counts: Some(each.in_window), ..*each.last_known? });
-        let mut records: Vec<_> = self.pending.into_values().filter_map(record).collect();
-        records.sort_unstable_by_key(|record| (record.start, record.id));
-        records
+    /// The counts of the connections that are still held, by the slice and the number of their last rows.
+    fn rest(self) -> BTreeMap<u32, HashMap<i64, Counts>> {
+        let mut slices = BTreeMap::<_, HashMap<_, _>>::new();
+        for (seq, counts) in
+            self.pending.into_values().filter_map(|each| Some((each.last_seq?, each.in_window)))
+        {
+            slices.entry(slice_of(seq)).or_default().insert(seq, counts);
+        }
+        slices
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use podwire_model::{
     Change, Condition, Counts, Direction, Distinct, Endpoint, Field, FlowId, Outcome, Party, Proto, Query,
-    Question, Reach, Record, Scope, Timestamp, Totals, When, Window,
+    Question, Ranking, Reach, Record, Scope, Timestamp, Totals, When, Window,
 };
 use serde_json::json;
 
@@ -185,6 +185,24 @@ fn check_query(history: &History, connections: &[Vec<Change>], query: &Query) {
     history.reader.flows(query, each).unwrap();
     listed.sort_by_key(|record| record.id);
     assert!(listed == expected, "the records of {query:?}");
+
+    let key =
+        ["bytes", "sent:asc", "received", "packets", "start:desc", "end", "duration"][expected.len() % 7];
+    let query = Query {
+        group_by: None,
+        distinct: Vec::new(),
+        order: key.parse().ok(),
+        limit: Some(20),
+        ..query.clone()
+    };
+    let [mut first, mut of_all] = [(); 2].map(|()| Ranking::new(&query));
+    expected.iter().for_each(|record| _ = of_all.offer(record));
+    let each = |record: Option<&Record>| {
+        record.into_iter().for_each(|record| _ = first.offer(record));
+        ControlFlow::Continue(())
+    };
+    history.reader.flows(&query, each).unwrap();
+    assert!(first.finish().unwrap().eq(of_all.finish().unwrap()), "the first of {query:?}");
 }
 
 /// A batch gives what a look at every record gives.
