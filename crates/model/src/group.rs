@@ -19,7 +19,7 @@ pub use self::distinct::{Distinct, Sketch};
 pub use self::field::{Field, FieldValue, GroupBy, Grouping};
 use self::key::{KeyWriter, Value};
 pub use self::step::Step;
-use crate::{Counted, Counts, Order, Query, Record, Timestamp, Unplaced, is_false};
+use crate::{Counted, Counts, Order, Query, QueryError, Record, Timestamp, Unplaced, is_false};
 
 /// Adds up records, or others' totals.
 #[derive(Debug)]
@@ -253,6 +253,13 @@ impl Totals {
     /// The peers that were counted as if no other node had their records.
     pub fn take_unplaced(&mut self) -> Unplaced {
         std::mem::take(&mut self.unplaced)
+    }
+
+    /// Refuses an order among groups of which some found no room. The first could be one of those.
+    pub fn check(&self) -> Result<(), QueryError> {
+        let has_overflowed =
+            self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default();
+        if has_overflowed && self.order.is_some() { Err(QueryError::TooManyGroupsToSort) } else { Ok(()) }
     }
 
     /// In the query's order, up to its limit, and then the overflow. A partial result has every group.

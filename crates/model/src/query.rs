@@ -10,8 +10,8 @@ pub use self::classes::Term;
 use crate::filter::MAX_ALIKE;
 use crate::share::share;
 use crate::{
-    Attribute, Counted, Direction, Distinct, Filter, GroupBy, Holders, Kind, Order, Outcome, Ranking, Reach,
-    Record, Scope, Share, Sighting, Timestamp, Window,
+    Attribute, Clause, Counted, Direction, Distinct, Field, Filter, GroupBy, Holders, Kind, Order, Outcome,
+    Ranking, Reach, Record, Scope, Share, Side, Sighting, Timestamp, Totals, Window,
 };
 
 /// By default, every record of all time.
@@ -54,6 +54,11 @@ pub enum QueryError {
     NoRows,
     #[error("--sort keeps at most {} records: give a --limit up to that, or narrow the query", Ranking::MAX)]
     TooManyToSort,
+    #[error(
+        "there are more than {} groups, so the first in the order cannot be told: narrow the filter or the window",
+        Totals::MAX_GROUPS
+    )]
+    TooManyGroupsToSort,
 }
 
 impl Default for Query {
@@ -179,6 +184,17 @@ impl Query {
             && !self.reach.is_empty()
     }
 
+    /// Whether it speaks of clients and what they call, so that even a server's own record is read from the client's side.
+    pub fn is_about_calls(&self) -> bool {
+        let is_directed = |clause: &Clause| match clause.subject() {
+            _ if clause.is_negated() => false,
+            (Attribute::Ip | Attribute::Port, _) => false,
+            (attribute, side) => attribute == Attribute::Service || side != Side::Either,
+        };
+        self.filter.clauses().iter().any(is_directed)
+            || self.group_by.iter().flat_map(GroupBy::fields).any(|field| field == Field::Service)
+    }
+
     /// In a group that names no end, both ends' bytes would count as sent. So it takes the side of the end that the
     /// filter asks about, or else that of the client.
     fn takes_the_peers_side(&self, like: &Record, share: Share) -> bool {
@@ -187,7 +203,7 @@ impl Query {
         }
         match (self.filter.asks_about(like), like.direction) {
             ([owner, peer], _) if owner != peer => peer,
-            _ if share.sent && share.received => false,
+            _ if share.sent && share.received && !self.is_about_calls() => false,
             (_, Direction::Unknown) => !share.connection,
             (_, direction) => direction == Direction::In,
         }

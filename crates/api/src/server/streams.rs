@@ -79,6 +79,7 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
     if query.group_by.is_some() {
         let mut totals = backend.totals(&query, &mut || output.keep_up())?;
         let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
+        totals.check()?;
         let totals = totals.finish();
         drop(room);
         output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.map(Event::Total)));

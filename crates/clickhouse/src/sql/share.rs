@@ -91,8 +91,9 @@ pub(crate) fn shares(
         let [hops, others] = [&target, &stored].map(|view| filter::asks_about(&asked.filter, view, query));
         let [owner, peer] =
             [0, 1].map(|end| format!("toBool({})", choose("stands_in", &hops[end], &others[end])));
+        let keeps_its_side = !asked.is_about_calls();
         format!(
-            "multiIf({owner} != {peer}, {peer}, sends AND receives, false, direction = 'unknown', NOT speaks_for_both,
+            "multiIf({owner} != {peer}, {peer}, sends AND receives AND {keeps_its_side}, false, direction = 'unknown', NOT (speaks_for_both OR (sends AND receives)),
                      direction = 'in' OR stands_in)"
         )
     };

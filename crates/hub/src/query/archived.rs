@@ -171,6 +171,10 @@ pub(super) async fn flows(
     let written = async {
         if query.group_by.is_some() {
             let (totals, doubt) = archive.totals(&query).await?;
+            if let Err(error) = totals.check() {
+                let _ = super::flows::refuse(&error, writer).await;
+                return Ok(ControlFlow::Break(()));
+            }
             totals
                 .finish()
                 .map(Event::Total)

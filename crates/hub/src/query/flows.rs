@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::serving::Writer;
 use podwire_api::{Coverage, Event, Events};
-use podwire_model::{Gap, Query, Ranking, Record, Scope, Timestamp, Window};
+use podwire_model::{Gap, Query, QueryError, Ranking, Record, Scope, Timestamp, Window};
 
 use super::{deadline, failure, gap, named_gaps};
 use crate::access;
@@ -72,7 +72,10 @@ impl<C: Cluster> Hub<C> {
         writer.push(&Event::Coverage(coverage));
         writer.flush().await?;
         let events = match &query.group_by {
-            Some(_) => self.add_up(agents, &query).await.boxed(),
+            Some(_) => match self.add_up(agents, &query).await {
+                Ok(totals) => totals.boxed(),
+                Err(error) => return refuse(&error, writer).await,
+            },
             None => {
                 // Each sorts its own, and too many for that are too many here.
                 let limit = query.limit.or(query.order.as_ref().map(|_| Ranking::MAX));
@@ -118,6 +121,11 @@ pub(super) async fn finish(ranking: Ranking, writer: &mut Writer) -> ControlFlow
         }
         Err(error) => writer.push(&Event::Error(error.to_string())),
     }
+    writer.flush().await
+}
+
+pub(super) async fn refuse(error: &QueryError, writer: &mut Writer) -> ControlFlow<()> {
+    writer.push(&Event::Error(error.to_string()));
     writer.flush().await
 }
 

@@ -10,8 +10,8 @@ use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use podwire_api::Event;
 use podwire_model::{
-    Attribute, FieldValue, Gap, Holders, Identity, Kind, Party, Query, Reach, Timestamp, Total, Totals,
-    Unplaced, Window,
+    Attribute, FieldValue, Gap, Holders, Identity, Kind, Party, Query, QueryError, Reach, Timestamp, Total,
+    Totals, Unplaced, Window,
 };
 use tokio::time::timeout;
 
@@ -36,7 +36,7 @@ impl<C: Cluster> Hub<C> {
         &self,
         mut agents: Vec<Agent>,
         query: &Query,
-    ) -> impl Stream<Item = Event> + use<C> {
+    ) -> Result<impl Stream<Item = Event> + use<C>, QueryError> {
         let (mut failures, mut passes) = (Vec::new(), 0);
         loop {
             let reach = if query.per_node { Reach::default() } else { self.reach(&agents, query.window) };
@@ -55,7 +55,8 @@ impl<C: Cluster> Hub<C> {
             // After the last pass, the gaps account for what was left to a node that then failed.
             if failures.len() == before || passes == MAX_PASSES {
                 let gaps = failures.into_iter().chain(pass.gaps.into_inner()).map(Event::Gap);
-                return stream::iter(pass.totals.into_inner().finish().map(Event::Total).chain(gaps));
+                let totals = pass.totals.into_inner();
+                return totals.check().map(|()| stream::iter(totals.finish().map(Event::Total).chain(gaps)));
             }
         }
     }

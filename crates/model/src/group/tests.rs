@@ -132,3 +132,14 @@ fn steps_come_in_time_order_unless_another_is_asked_for() {
         assert_eq!(Vec::from_iter(rows), ports.map(FieldValue::Number), "{order}");
     }
 }
+
+#[test]
+fn groups_are_not_sorted_once_some_found_no_room() {
+    let check = |order: &str, most| {
+        let query = Query { group_by: "pod".parse().ok(), order: order.parse().ok(), ..Query::default() };
+        let mut totals = Totals { most, ..Totals::new(&query) };
+        ["a", "b", "c"].map(in_namespace).iter().for_each(|record| totals.add_record(&query, record));
+        totals.check().is_ok()
+    };
+    assert_eq!([check("bytes", 3), check("bytes", 2), check("", 2)], [true, false, true]);
+}

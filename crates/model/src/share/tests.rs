@@ -171,3 +171,18 @@ fn a_group_that_has_both_ends_shows_a_download_as_received_by_whoever_was_asked_
         }
     }
 }
+
+#[test]
+fn a_servers_node_alone_shows_a_download_through_a_service_as_received() {
+    let [_, server] = call(false);
+    for (conditions, by, expected) in [
+        ("from-pod=cart to-pod=web", "port", (100, 5000)),
+        ("", "service", (100, 5000)),
+        ("to-port=8080", "time:1h", (5000, 100)),
+    ] {
+        let conditions = Vec::from_iter(conditions.split_whitespace().map(|it| it.parse().unwrap()));
+        let query = Query { filter: conditions.into(), group_by: by.parse().ok(), ..Query::default() };
+        let sum = Totals::of(&query, [&server]).finish().next().unwrap().sum;
+        assert_eq!((sum.tx_bytes, sum.rx_bytes), expected, "by {by}");
+    }
+}

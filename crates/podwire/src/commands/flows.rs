@@ -56,7 +56,9 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         time::window(&args.reading.clock(), [&args.since, &args.until], |until| until - Query::DEFAULT_SPAN)?;
     let group_by = (!args.group_by.is_empty()).then(|| args.group_by.join(",").parse::<GroupBy>());
     let group_by = group_by.transpose().context("--group-by")?;
-    let order = args.sort.clone();
+    // The largest come first anyway, but only an order that is asked for is vouched for.
+    let is_top = args.limit.is_some() && group_by.as_ref().is_some_and(|by| by.step().is_none());
+    let order = args.sort.clone().or_else(|| "bytes".parse().ok().filter(|_| is_top));
     // To sort by a distinct count is to ask for it.
     let sorted = order.as_ref().and_then(|order| order.key().parse().ok()).filter(|_| group_by.is_some());
     let distinct = Distinct::ALL
