@@ -72,6 +72,12 @@ macro_rules! columns {
                 match self { $(Self::$variant => part!($lens, counts, $($path).+),)+ }
             }
 
+            /// Converts in each arm, where the type is known, which spares a listing a second dispatch.
+            #[inline(always)]
+            fn cell(self, record: &Record) -> Cell<'_> {
+                match self { $(Self::$variant => get!($lens, record, $($path).+).into(),)+ }
+            }
+
             /// `None` if the column cannot hold `value`. An address is set before its port.
             #[inline(always)]
             pub fn set(self, record: &mut Record, value: &Value<'_>) -> Option<()> {

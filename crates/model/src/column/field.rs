@@ -71,16 +71,14 @@ impl Field {
         self.value_type() != Type::Party && self.get(&Record::blank()) == Cell::Null
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self, record: &Record) -> Cell<'_> {
         match self {
-            Self::Column(column) => match column.get(record) {
-                Value::Number(id) if column.value_type() == Type::Id => Cell::Id(FlowId(id)),
-                value => value.into(),
-            },
+            Self::Column(Column::Id) => Cell::Id(record.id),
+            Self::Column(column) => column.cell(record),
             Self::Endpoint(ip, port) => {
-                let Value::Address(ip) = ip.get(record) else { return Cell::Null };
-                let port = if let Value::Number(port) = port.get(record) { Some(port as u16) } else { None };
+                let Cell::Address(ip) = ip.cell(record) else { return Cell::Null };
+                let port = if let Cell::Number(port) = port.cell(record) { Some(port as u16) } else { None };
                 Cell::Endpoint(Endpoint { ip, port })
             }
             Self::Party(_) => Cell::Null,
@@ -120,7 +118,7 @@ impl Cell<'_> {
 }
 
 impl<'a> From<Value<'a>> for Cell<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(value: Value<'a>) -> Self {
         match value {
             Value::Null | Value::Party(_) => Self::Null,

@@ -92,7 +92,15 @@ fn read(
 
 /// The number after the address is no port in `192.0.2.11 6 Jan 09:14`, and may be in `192.0.2.11 6 Jan 26 09:14`.
 fn sure_words(line: &str, clock: &Clock) -> anyhow::Result<Asked> {
-    let (with_port, without) = (words(line, clock, true), words(line, clock, false));
+    let mut is_doubtful = false;
+    let with_port = words(line, clock, &mut || {
+        is_doubtful = true;
+        true
+    });
+    if !is_doubtful {
+        return with_port;
+    }
+    let without = words(line, clock, &mut || false);
     let question = |asked: &Asked| asked.question(Duration::ZERO);
     match (with_port, without) {
         (Ok(ref with_port), Ok(ref without))
@@ -130,23 +138,25 @@ fn pairs(line: &str) -> Option<(Vec<String>, Vec<String>)> {
     header::score(&keys).map(|_| (keys, values))
 }
 
-/// Takes the addresses, their ports and the protocol. What is left must be a time.
-fn words(line: &str, clock: &Clock, ports_may_precede_words: bool) -> anyhow::Result<Asked> {
-    let all: Vec<_> = WORD.find_iter(line).map(|word| word.as_str().trim_end()).collect();
+/// Takes the addresses, their ports and the protocol. What is left must be a time. `is_port` decides on a number
+/// between an address and a word.
+fn words(line: &str, clock: &Clock, is_port: &mut dyn FnMut() -> bool) -> anyhow::Result<Asked> {
+    let all = split(line);
     let mut words = all.iter().copied().peekable();
     let (mut asked, mut time, mut unlabelled, mut label) = (Asked::default(), Vec::new(), Vec::new(), None);
     while let Some(word) = words.next() {
         let bare = word.trim_matches('\'').trim_end_matches('.');
         let parsed =
             address::parse(bare).or_else(|error| address::parse(bare.trim_end_matches(':')).or(Err(error)));
-        match (parsed, header::role(word).map(|(role, _)| role)) {
+        let role = parsed.is_err().then(|| header::role(word)).flatten().map(|(role, _)| role);
+        match (parsed, role) {
             (Ok(mut end), _) => {
                 let mut ahead = words.clone();
                 let is_named = ahead.next_if(|word| header::letters(word) == "port").is_some();
                 let port = ahead.next().map(|port| address::parse_port(port.trim_matches(['#', '(', ')'])));
                 let precedes_word = ahead.peek().is_some_and(|next| may_be_part_of_time(next));
                 if let (None, Some(Ok(port))) = (end.port, port)
-                    && (is_named || ports_may_precede_words || !precedes_word)
+                    && (is_named || !precedes_word || is_port())
                 {
                     (end.port, words) = (port, ahead);
                 }
@@ -176,6 +186,15 @@ fn words(line: &str, clock: &Clock, ports_may_precede_words: bool) -> anyhow::Re
     let time = time.join(" ").replacen(' ', if comma { ", " } else { " " }, 1);
     asked.moment = (!time.is_empty()).then(|| clock.read(&time)).transpose()?;
     Ok(asked)
+}
+
+/// The pattern costs more than all the rest of a question, and only a comma before a digit needs it.
+fn split(line: &str) -> Vec<&str> {
+    if line.split(',').skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_digit())) {
+        return WORD.find_iter(line).map(|word| word.as_str().trim_end()).collect();
+    }
+    let parts = line.split([' ', '\t', '\n', '\x0b', '\x0c', '\r', ',', ';', '|', '"', '“', '”']);
+    parts.filter(|word| !word.is_empty()).map(str::trim_end).collect()
 }
 
 fn may_be_part_of_time(word: &str) -> bool {
