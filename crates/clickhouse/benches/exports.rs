@@ -184,12 +184,12 @@ fn queries(archive: &Archive, reader: &Reader, example: &Record) {
         drop(runtime.block_on(archive.whois(&question, when, None, &Scope::EVERYTHING)).unwrap())
     });
     println!(
-        "whois: {ours:.0?}; from SQLite {:.0?}",
+        "whois: {ours:.0?}; from the folder {:.0?}",
         median(&mut || drop(reader.whois(&question, &Scope::EVERYTHING, go_on).unwrap()))
     );
     let ours = median(&mut || drop(runtime.block_on(archive.totals(&query)).unwrap()));
     println!(
-        "all of it by namespace: {ours:.0?}; from SQLite {:.0?}",
+        "all of it by namespace: {ours:.0?}; from the folder {:.0?}",
         median(&mut || drop(reader.totals(&query, go_on).unwrap()))
     );
 }

@@ -1,13 +1,14 @@
 //! Short stable names for owners, which only the holder of the key can match to them.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::hash::Hasher;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use podwire_model::{Identity, ParseError};
 use rustix::rand::{GetRandomFlags, getrandom};
 use siphasher::sip::SipHasher24;
+use tempfile::NamedTempFile;
 
 use crate::Error;
 
@@ -18,7 +19,9 @@ const LENGTH: usize = 10;
 const LETTERS: u64 = 26;
 const ALPHABET: &[u8; 36] = b"abcdefghijklmnopqrstuvwxyz0123456789";
 
-type Key = [u8; 16];
+const KEY_BYTES: usize = 16;
+
+type Key = [u8; KEY_BYTES];
 
 /// Makes this node's tokens.
 #[derive(Clone)]
@@ -34,7 +37,17 @@ impl Tokens {
                 Error(format!("cannot create {path}: {cause}; --data-dir takes a writable folder with room"))
             })?;
         }
-        Self::open(folder)
+        let tokens = Self::open(folder)?;
+        let is_bare =
+            path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == KEY_BYTES as u64);
+        // A key that is mounted read-only still serves.
+        if is_bare && let Err(cause) = draft(folder, &tokens.0).and_then(|file| Ok(file.persist(&path)?)) {
+            tracing::warn!(
+                "cannot give {} a checksum: {cause}; damage to it would change every token",
+                path.display()
+            );
+        }
+        Ok(tokens)
     }
 
     /// Changes nothing on disk.
@@ -87,26 +100,36 @@ impl Tokens {
     }
 }
 
+fn with_checksum(key: &Key) -> Vec<u8> {
+    [&key[..], &crc32fast::hash(key).to_le_bytes()].concat()
+}
+
+/// A bare key is one of history format 1, or the user's own.
 fn read(path: &Path) -> io::Result<Key> {
     // Opening a pipe would wait for a writer.
     let metadata = path.metadata()?;
-    if !metadata.is_file() || metadata.len() != size_of::<Key>() as u64 {
-        return Err(io::Error::other("it is not a file of 16 bytes"));
+    let has_size =
+        [KEY_BYTES, KEY_BYTES + size_of::<u32>()].map(|size| size as u64).contains(&metadata.len());
+    let bytes = if metadata.is_file() && has_size { fs::read(path)? } else { Vec::new() };
+    match bytes.split_first_chunk() {
+        None => Err(io::Error::other("it is not a file of 16 bytes, with or without their checksum")),
+        Some((key, checksum)) if checksum.is_empty() || bytes == with_checksum(key) => Ok(*key),
+        Some(_) => Err(io::Error::other("it is damaged")),
     }
-    let mut key = Key::default();
-    File::open(path)?.read_exact(&mut key)?;
-    Ok(key)
+}
+
+/// Only its owner can read a temporary file.
+fn draft(folder: &Path, key: &Key) -> io::Result<NamedTempFile> {
+    let mut file = tempfile::Builder::new().prefix(".ident.key").tempfile_in(folder)?;
+    file.write_all(&with_checksum(key))?;
+    file.as_file().sync_all().map(|()| file)
 }
 
 fn create(folder: &Path, path: &Path) -> io::Result<()> {
     let mut key = Key::default();
     // The kernel never cuts short a request this small.
     rustix::io::retry_on_intr(|| getrandom(&mut key, GetRandomFlags::empty()))?;
-    // Only its owner can read a temporary file.
-    let mut file = tempfile::Builder::new().prefix(".ident.key").tempfile_in(folder)?;
-    file.write_all(&key)?;
-    file.as_file().sync_all()?;
-    match file.persist_noclobber(path) {
+    match draft(folder, &key)?.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),
         _ => File::open(folder)?.sync_all(),
     }

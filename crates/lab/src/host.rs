@@ -71,7 +71,7 @@ impl Host {
         self.with_cgroup(other.cgroup.clone())
     }
 
-    /// A path in the host's mount namespace, as the test sees it. Do not canonicalise it, as SQLite would:
+    /// A path in the host's mount namespace, as the test sees it. Do not canonicalise it:
     /// that leads back to the machine's own files.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();

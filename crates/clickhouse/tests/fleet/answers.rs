@@ -1,4 +1,4 @@
-//! One suite of queries, put to each node's SQLite and to ClickHouse.
+//! One suite of queries, put to each node's history and to ClickHouse.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -244,7 +244,7 @@ async fn compare_whois(archive: &Archive, nodes: &[Node], began: Timestamp, rand
 }
 
 #[tokio::test]
-async fn sqlite_and_clickhouse_give_the_same_answers() {
+async fn the_history_and_clickhouse_give_the_same_answers() {
     let Some(engine) = Engine::start() else { return };
     let (mut random, nodes, began) = (Rng::with_seed(7), NODES.map(Node::new), now() - seconds(HOURS * 3600));
     nodes.iter().for_each(|node| live(node, &engine, &mut random, began, 500, |_| {}));

@@ -53,3 +53,21 @@ fn the_key_is_private_made_once_and_never_replaced() {
     assert!(Tokens::open_or_create(&folder).err().unwrap().to_string().contains("16 bytes"));
     assert_eq!(fs::read(&key).unwrap(), b"short");
 }
+
+#[test]
+fn a_bare_key_gains_a_checksum_and_no_flipped_bit_then_changes_a_token() {
+    let folder = tempfile::tempdir().unwrap();
+    let (key, owner) = (folder.path().join("ident.key"), Identity::named(Kind::Unit, "ssh.service"));
+    fs::write(&key, "0123456789abcdef").unwrap();
+    let token = Tokens::open(&folder).unwrap().of(&owner);
+    Tokens::open_or_create(&folder).unwrap();
+    assert_eq!(Tokens::open(&folder).unwrap().of(&owner), token);
+
+    let sound = fs::read(&key).unwrap();
+    for bit in 0..sound.len() * 8 {
+        let mut flipped = sound.clone();
+        flipped[bit / 8] ^= 1 << (bit % 8);
+        fs::write(&key, flipped).unwrap();
+        assert!(Tokens::open_or_create(&folder).err().unwrap().to_string().contains("damaged"));
+    }
+}

@@ -91,26 +91,15 @@ impl Traffic {
         let outbound = Record {
             id: FlowId(self.next_id),
             start: now - Duration::from_millis(self.random.u64(1..=1000)),
-            end: None,
-            cluster: None,
-            node: self.node.clone(),
             proto: Proto::TCP,
             direction: Direction::Out,
             outcome: if self.random.u8(..50) == 0 { Outcome::Refused } else { Outcome::Established },
-            owner: self.pods[pod].clone(),
             local: end(0x0af4_0100, pod, port),
             remote: end(0xc612_0000, host, 443),
             outside: Some(Endpoint::new(NODE, Some(other_port))),
-            backend: None,
-            origin: None,
-            peer: self.external.clone(),
             dns: Some(self.hostnames[host].clone()),
             counts: Some(self.counts()),
-            unresolved: false,
-            peer_unresolved: false,
-            outside_unknown: false,
-            backend_unknown: false,
-            tunnel: false,
+            ..Record::between(self.node.clone(), self.pods[pod].clone(), self.external.clone())
         };
         match self.random.u8(..10) {
             0..5 => outbound,
