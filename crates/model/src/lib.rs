@@ -41,7 +41,7 @@ pub use group::{Distinct, Field, FieldValue, GroupBy, GroupId, Grouping, Sketch,
 pub use labels::Labels;
 pub use locality::{Locality, PRIVATE_RANGES};
 pub use net::{Endpoint, Proto, Tuple};
-pub use order::{Order, RankByNumbers, Ranking};
+pub use order::{Basis, Order, Rank, Ranking, RecordOrder};
 pub use owner::{Identity, Kind, NamedPort, Party};
 pub use profile::{PASSING_LABELS, PeerNetwork, Profile};
 pub use query::{Query, QueryError, Term};

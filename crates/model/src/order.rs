@@ -22,11 +22,21 @@ pub(crate) enum Value {
     Text(String),
 }
 
-/// The smallest comes first.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Rank {
+/// A row's place in an order. The smallest comes first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(Way);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Way {
     Rising(Value),
     Falling(Reverse<Value>),
+}
+
+impl Rank {
+    #[inline]
+    fn new(value: Value, is_descending: bool) -> Self {
+        Self(if is_descending { Way::Falling(Reverse(value)) } else { Way::Rising(value) })
+    }
 }
 
 type Key<Row, Value> = (&'static str, fn(&Row) -> Value);
@@ -54,25 +64,27 @@ const OF_RECORDS: [Key<Record, Value>; 11] = [
     ("state", |it| Value::Number(it.outcome as u64 * 2 + u64::from(it.end.is_some()))),
 ];
 
-/// The first so many look at nothing but times and counts.
-const BY_NUMBERS: usize = 7;
+/// What an order of records looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    TimesAndCounts,
+    Remote,
+    /// The columns that many records share, and whether there is an end.
+    Names,
+}
 
-/// An order of records that needs none of their names.
+/// An order of records. Ties go to the one that began first.
 #[derive(Clone, Copy, Debug)]
-pub struct RankByNumbers {
-    value: ValueOf,
+pub struct RecordOrder {
+    pub basis: Basis,
+    value: fn(&Record) -> Value,
     is_descending: bool,
 }
 
-impl RankByNumbers {
-    /// The smallest comes first.
+impl RecordOrder {
     #[inline]
-    pub fn rank(self, record: &Record) -> u64 {
-        match (self.value)(record) {
-            Value::Number(number) if self.is_descending => !number,
-            Value::Number(number) => number,
-            _ => 0,
-        }
+    pub fn rank(self, record: &Record) -> Rank {
+        Rank::new((self.value)(record), self.is_descending)
     }
 }
 
@@ -94,10 +106,14 @@ impl Order {
         &self.key
     }
 
-    /// `None` unless it sorts records by their times or counts alone.
-    pub fn by_numbers(&self) -> Option<RankByNumbers> {
-        let value = find(&OF_RECORDS[..BY_NUMBERS], &self.key)?;
-        Some(RankByNumbers { value, is_descending: self.is_descending })
+    /// `None` if records have no such key.
+    pub fn of_records(&self) -> Option<RecordOrder> {
+        let basis = match self.key.as_str() {
+            "owner" | "process" | "state" => Basis::Names,
+            "remote" => Basis::Remote,
+            _ => Basis::TimesAndCounts,
+        };
+        Some(RecordOrder { basis, value: find(&OF_RECORDS, &self.key)?, is_descending: self.is_descending })
     }
 
     pub(crate) fn check(&self, query: &Query) -> Result<(), QueryError> {
@@ -133,13 +149,9 @@ impl Order {
         let rank = order.map(|order| {
             let amount = find(&OF_SUMS, &order.key).map(|of| of(sum));
             let amount = amount.or_else(|| order.key.parse().ok().map(distinct));
-            order.rank(amount.map_or_else(|| field(&order.key), Value::Number))
+            Rank::new(amount.map_or_else(|| field(&order.key), Value::Number), order.is_descending)
         });
         (rank, field("time"), Reverse((sum.bytes, sum.connections)))
-    }
-
-    fn rank(&self, value: Value) -> Rank {
-        if self.is_descending { Rank::Falling(Reverse(value)) } else { Rank::Rising(value) }
     }
 }
 
@@ -179,14 +191,12 @@ impl fmt::Display for Order {
 /// Applies a query's order and limit to records, and holds no more of them than its limit.
 #[derive(Debug)]
 pub struct Ranking {
-    order: Option<(Order, ValueOf)>,
+    order: Option<RecordOrder>,
     limit: Option<usize>,
     passed: usize,
     /// The last in the order is on top.
     held: BinaryHeap<Ranked>,
 }
-
-type ValueOf = fn(&Record) -> Value;
 
 #[derive(Debug, PartialEq, Eq)]
 struct Ranked(Rank, Box<Record>);
@@ -196,18 +206,17 @@ impl Ranking {
     pub const MAX: usize = 20_000;
 
     pub fn new(query: &Query) -> Self {
-        let order = query.order.clone().and_then(|order| Some((find(&OF_RECORDS, &order.key)?, order)));
-        let order = order.map(|(value, order)| (order, value));
+        let order = query.order.as_ref().and_then(Order::of_records);
         Self { order, limit: query.limit, passed: 0, held: BinaryHeap::new() }
     }
 
     /// Whether `record` is to be given out at once, as it is where there is no order.
     pub fn offer(&mut self, record: &Record) -> bool {
-        let Some((order, value)) = &self.order else {
+        let Some(order) = self.order else {
             self.passed += 1;
             return self.limit.is_none_or(|limit| self.passed <= limit);
         };
-        let rank = order.rank(value(record));
+        let rank = order.rank(record);
         if self.held.len() >= self.limit.unwrap_or(Self::MAX) {
             if self.held.peek().is_none_or(|last| place(&last.0, &last.1) <= place(&rank, record)) {
                 return false;

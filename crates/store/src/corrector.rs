@@ -14,10 +14,13 @@ use crate::row::{Row, Stored};
 use crate::row_group::{RowGroup, RowReader};
 use crate::slice::Slice;
 
+/// A row's slice, and its number.
+type Place = (u32, i64);
+
 pub(crate) struct Corrector {
     superseded: BTreeSet<i64>,
-    /// For each connection that was renamed, its latest row's slice and number, and its record.
-    latest: HashMap<FlowId, Option<((u32, i64), Record)>>,
+    /// For each connection that was renamed, its latest row.
+    latest: HashMap<FlowId, Option<(Place, Record)>>,
 }
 
 impl Corrector {

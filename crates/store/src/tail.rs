@@ -26,6 +26,8 @@ const GONE: &str = "records left the node's history before they were exported";
 /// Of the rows before the start, which are read only to learn which connections are under way.
 const SKIPPED_AT_ONCE: usize = 4096;
 
+type SliceRows = (Arc<Metadata>, Vec<Row>);
+
 /// Where a tail begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
@@ -232,12 +234,7 @@ impl Tail {
     }
 
     /// Fewer rows than `limit` only if the slice has no more up to `through`. `None` if it is gone.
-    fn read_slice(
-        &mut self,
-        number: u32,
-        limit: usize,
-        through: i64,
-    ) -> Result<Option<(Arc<Metadata>, Vec<Row>)>, Error> {
+    fn read_slice(&mut self, number: u32, limit: usize, through: i64) -> Result<Option<SliceRows>, Error> {
         let mut rows: Vec<Row> = Vec::new();
         loop {
             let position = rows.last().map_or(self.position, |row| row.seq);

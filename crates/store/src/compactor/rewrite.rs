@@ -15,7 +15,7 @@ use crate::dictionary::Names;
 use crate::error::{Context, Error};
 use crate::evicted::{Detail, Rollup, Summary, SummaryBuilder, tenant};
 use crate::in_order::InOrder;
-use crate::metadata::{Corrections, Form, Metadata};
+use crate::metadata::{Form, Metadata};
 use crate::row::{Row, Stored};
 use crate::slice::Slice;
 use crate::snapshot::CancelCheck;
@@ -64,7 +64,7 @@ impl<'a> Rewrite<'a> {
     pub(super) fn pack(&mut self) -> Result<(), Error> {
         let catalog = self.catalog;
         let next = catalog.open(self.slice.number + 1)?.filter(|next| next.metadata.form == Form::Live);
-        let mut corrections = mem::replace(&mut self.metadata.corrections, Corrections::default());
+        let mut corrections = mem::take(&mut self.metadata.corrections);
         next.iter().for_each(|next| corrections.add(&next.metadata.corrections));
         let mut corrector = Corrector::new(corrections);
         if !corrector.is_needless() {

@@ -87,10 +87,17 @@ struct Join<'a> {
     query: &'a Query,
     window: Window,
     superseded: BTreeSet<i64>,
-    /// Whether rows are selected, and whether they are final.
-    selector: Selector<'a, (bool, bool)>,
+    selector: Selector<'a, Verdict>,
     cutoff: Option<Cutoff>,
     pending: HashMap<FlowId, Pending>,
+}
+
+#[derive(Clone, Copy)]
+struct Verdict {
+    is_selected: bool,
+    is_final: bool,
+    /// The cutoff's.
+    class: Option<u32>,
 }
 
 #[derive(Default)]
@@ -106,9 +113,14 @@ impl Join<'_> {
     fn pick(&mut self, group: &RowGroup, names: &mut Names) -> Result<Vec<u32>, Error> {
         if self.selector.is_full() {
             self.selector.forget();
+            self.cutoff.iter_mut().for_each(Cutoff::forget_classes);
         }
         let (query, window, bounds) = (self.query, self.window, group.at.bounds);
-        let judge = |row: &Row| Some((query.select(&row.record).is_some(), row.is_final));
+        let judge = |row: &Row| {
+            let selected = query.select(&row.record);
+            let class = self.cutoff.as_mut().zip(selected.as_ref()).and_then(|(it, like)| it.class_of(like));
+            Some(Verdict { is_selected: selected.is_some(), is_final: row.is_final, class })
+        };
         let stretches = self.selector.select(group, names, judge)?;
         let times = (!group.is_within(window)).then(|| group.times()).transpose()?;
         let lives_then =
@@ -120,12 +132,12 @@ impl Join<'_> {
         let ends_others = |row| wholes.is_some_and(|wholes| wholes.get(row).is_some());
 
         let (mut picked, mut counters) = (Vec::new(), None);
-        for (rows, (is_selected, is_final)) in stretches {
-            let is_ranked = self.cutoff.is_some() && times.is_none() && !has_superseded;
+        let is_ranked = times.is_none() && !has_superseded;
+        for (rows, Verdict { is_selected, is_final, class }) in stretches {
             if !is_final {
                 self.note_counts(group, &mut counters, rows, is_selected, |row| lives_then(row, false))?;
             } else if let Some(cutoff) = self.cutoff.as_mut().filter(|_| is_selected && is_ranked) {
-                cutoff.pick(group, &mut counters, rows, ends_others, &mut picked)?;
+                cutoff.pick(group, &mut counters, (rows, class), ends_others, &mut picked)?;
             } else if is_selected || has_superseded {
                 picked.extend(rows.filter(|row| lives_then(*row, true)).map(|row| row as u32));
             } else if wholes.is_some() {

@@ -186,8 +186,10 @@ fn check_query(history: &History, connections: &[Vec<Change>], query: &Query) {
     listed.sort_by_key(|record| record.id);
     assert!(listed == expected, "the records of {query:?}");
 
-    let key =
-        ["bytes", "sent:asc", "received", "packets", "start:desc", "end", "duration"][expected.len() % 7];
+    let keys =
+        "bytes sent:asc received packets start:desc end duration owner -owner process state remote -remote";
+    let keys = Vec::from_iter(keys.split(' '));
+    let key = keys[expected.len() % keys.len()];
     let query = Query {
         group_by: None,
         distinct: Vec::new(),

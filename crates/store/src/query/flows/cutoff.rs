@@ -3,7 +3,7 @@
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use podwire_model::{Column, Query, RankByNumbers, Record, Timestamp};
+use podwire_model::{Basis, Column, Query, Rank, Record, RecordOrder, Timestamp};
 
 use crate::error::Error;
 use crate::row::{Stored, counts_of};
@@ -11,19 +11,38 @@ use crate::row_group::{Counters, RowGroup};
 
 /// Knows the best ranks among the rows that it has let through. The caller still sorts those.
 pub(super) struct Cutoff {
-    rank_of: RankByNumbers,
-    limit: usize,
-    /// The worst is on top.
-    best: BinaryHeap<u64>,
-    /// Has only the times and the counts of a row.
+    order: RecordOrder,
+    best: Best,
+    /// For an order by names, the rank of each class of rows.
+    classes: Vec<Rank>,
+    /// Has only what the order looks at.
     record: Record,
 }
 
+struct Best {
+    limit: usize,
+    /// With their starts. The worst is on top.
+    ranks: BinaryHeap<(Rank, Timestamp)>,
+}
+
 impl Cutoff {
-    /// `None` unless the query has a limit, and an order by times or counts.
+    /// `None` unless the query has an order and a limit.
     pub(super) fn of(query: &Query) -> Option<Self> {
-        let (rank_of, limit) = (query.order.as_ref()?.by_numbers()?, query.limit?);
-        Some(Self { rank_of, limit, best: BinaryHeap::new(), record: Record::blank() })
+        let (order, best) =
+            (query.order.as_ref()?.of_records()?, Best { limit: query.limit?, ranks: BinaryHeap::new() });
+        Some(Self { order, best, classes: Vec::new(), record: Record::blank() })
+    }
+
+    /// A number for the rows that have ended, and have the names of `like`.
+    pub(super) fn class_of(&mut self, like: &Record) -> Option<u32> {
+        (self.order.basis == Basis::Names).then(|| {
+            self.classes.push(self.order.rank(&Record { end: Some(like.start), ..like.clone() }));
+            self.classes.len() as u32 - 1
+        })
+    }
+
+    pub(super) fn forget_classes(&mut self) {
+        self.classes.clear();
     }
 
     /// For final rows that are selected, and lie inside the window. One that `has_more` counts is always picked.
@@ -31,36 +50,64 @@ impl Cutoff {
         &mut self,
         group: &'g RowGroup,
         counters: &mut Option<Counters<'g>>,
-        rows: Range<usize>,
+        (rows, class): (Range<usize>, Option<u32>),
         has_more: impl Fn(usize) -> bool,
         picked: &mut Vec<u32>,
     ) -> Result<(), Error> {
-        let (starts, ends) =
-            (group.numbers(Stored::Record(Column::Start))?, group.numbers(Stored::Record(Column::End))?);
-        let counters = group.counters_in(counters)?;
-        for rows in Counters::blocks(rows) {
-            let block = counters.read(rows.clone());
-            for (nth, row) in rows.enumerate() {
-                self.record.start = Timestamp::from_millis(starts.get(row).unwrap_or(0));
-                self.record.end = ends.get(row).map(Timestamp::from_millis);
-                self.record.counts = Some(counts_of(block.iter().map(|column| column[nth])));
-                picked.extend((has_more(row) || self.lets_through()).then_some(row as u32));
+        let Self { order, best, classes, record } = self;
+        let numbers = |column| group.numbers(Stored::Record(column));
+        let starts = numbers(Column::Start)?;
+        let start = |row| Timestamp::from_millis(starts.get(row).unwrap_or(0));
+        if let Some(rank) = class.map(|class| &classes[class as usize]) {
+            let (ends, may_pass) = (numbers(Column::End)?, best.may_take(rank, Timestamp::MIN));
+            let passes = |row: &usize| {
+                has_more(*row) || ends.get(*row).is_none() || may_pass && best.takes(rank, start(*row))
+            };
+            picked.extend(rows.filter(passes).map(|row| row as u32));
+        } else if order.basis == Basis::Remote {
+            let (ips, ports) = (group.texts(Stored::Record(Column::RemoteIp))?, numbers(Column::RemotePort)?);
+            let passes = |row: &usize| {
+                // A malformed row is picked, so that reading it tells of the damage.
+                let (false, Ok(Some(ip))) = (has_more(*row), ips.address(ips.code(*row))) else {
+                    return true;
+                };
+                (record.remote.ip, record.remote.port) = (ip, ports.get(*row).map(|port| port as u16));
+                best.takes(&order.rank(record), start(*row))
+            };
+            picked.extend(rows.filter(passes).map(|row| row as u32));
+        } else {
+            let (ends, counters) = (numbers(Column::End)?, group.counters_in(counters)?);
+            for rows in Counters::blocks(rows) {
+                let block = counters.read(rows.clone());
+                for (nth, row) in rows.enumerate() {
+                    (record.start, record.end) = (start(row), ends.get(row).map(Timestamp::from_millis));
+                    record.counts = Some(counts_of(block.iter().map(|column| column[nth])));
+                    let passes = has_more(row) || best.takes(&order.rank(record), record.start);
+                    picked.extend(passes.then_some(row as u32));
+                }
             }
         }
         Ok(())
     }
+}
 
+impl Best {
     /// Ties are let through, since other fields break them.
     #[inline]
-    fn lets_through(&mut self) -> bool {
-        let rank = self.rank_of.rank(&self.record);
-        if self.best.len() >= self.limit {
-            if self.best.peek().is_some_and(|worst| *worst < rank) {
-                return false;
+    fn may_take(&self, rank: &Rank, start: Timestamp) -> bool {
+        self.ranks.len() < self.limit
+            || self.ranks.peek().is_some_and(|worst| (rank, start) <= (&worst.0, worst.1))
+    }
+
+    #[inline]
+    fn takes(&mut self, rank: &Rank, start: Timestamp) -> bool {
+        let is_taken = self.may_take(rank, start);
+        if is_taken {
+            if self.ranks.len() >= self.limit {
+                self.ranks.pop();
             }
-            self.best.pop();
+            self.ranks.push((rank.clone(), start));
         }
-        self.best.push(rank);
-        true
+        is_taken
     }
 }
