@@ -1,5 +1,6 @@
 //! A large history of made-up traffic.
 
+#[allow(dead_code, reason = "the store's own benchmark uses the rest")]
 #[path = "../../../store/benches/history/traffic.rs"]
 mod traffic;
 
