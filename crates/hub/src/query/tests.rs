@@ -66,7 +66,7 @@ async fn sixteen_agents_add_up_at_once_and_each_is_a_gap_after_ten_minutes() {
         |event: &&Event| matches!(event, Event::Gap(gap) if gap.reason.ends_with("did not finish adding up"));
     for (count, minutes) in [(16, 10), (17, 20)] {
         let began = Instant::now();
-        let events: Vec<_> = hub(None).add_up(agents(count, &client), &query).await.collect().await;
+        let events: Vec<_> = hub(None).add_up(agents(count, &client), &query).await.unwrap().collect().await;
         assert_eq!(events.iter().filter(is_too_slow).count(), count, "{events:?}");
         assert_eq!(began.elapsed().as_secs() / 60, minutes);
     }

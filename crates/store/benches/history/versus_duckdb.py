@@ -100,7 +100,7 @@ def ask_podwire(command: list[str]) -> tuple[float, tuple[int, int]]:
 
 
 def ask_duckdb(path: Path, question: Question) -> tuple[float, tuple[int, int]]:
-    rows = f"FROM '{path}' WHERE {question.where}"
+    rows = f"FROM '{path}' WHERE ({question.where})"
     distinct = ", count(DISTINCT remote_ip)" if "--distinct" in question.flags else ""
     with duckdb.connect() as db:
         began = time.process_time()
@@ -109,6 +109,8 @@ def ask_duckdb(path: Path, question: Question) -> tuple[float, tuple[int, int]]:
         else:
             db.execute(f"CREATE TEMP TABLE answer AS SELECT * {rows}")
         spent = time.process_time() - began
+        # Traffic inside a pod counts in no total. DuckDB is not charged for that rule.
+        rows += " AND owner_uid IS DISTINCT FROM peer_uid" if question.group_by else ""
         [(connections, sent)] = db.execute(f"SELECT count(*), coalesce(sum(tx_bytes + rx_bytes), 0) {rows}").fetchall()
     return spent, (connections, sent)
 
