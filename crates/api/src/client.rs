@@ -155,7 +155,7 @@ impl Client {
         client.stream(&format!("/v1/flows?{}", query::write_query(query))).await
     }
 
-    /// The same, but records may come as [`Event::Rows`](crate::Event::Rows), written in `syntax`.
+    /// The same, but records and totals may come as [`Event::Rows`](crate::Event::Rows), written in `syntax`.
     pub async fn flows_as(&self, query: &Query, syntax: Syntax) -> Result<Events, ClientError> {
         Ok(Self { rows: Some(syntax), ..self.clone() }.flows(query).await?.with_rows())
     }

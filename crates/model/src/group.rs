@@ -1,5 +1,6 @@
 //! Totals over groups of records, with each byte and each connection counted once.
 
+mod csv;
 mod distinct;
 mod field;
 mod key;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::csv::TotalColumns;
 use self::distinct::Sketches;
 pub use self::distinct::{Distinct, Sketch};
 pub use self::field::{Field, FieldValue, GroupBy, Grouping};

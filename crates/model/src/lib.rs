@@ -37,7 +37,9 @@ pub use cluster::{FarEnd, Finding, Findings, Lookups, Relabelled};
 pub use column::{Cardinality, Column, Merge, Type, Value};
 pub use filter::{Attribute, Clause, Condition, Filter, Side, Test};
 pub use gap::Gap;
-pub use group::{Distinct, Field, FieldValue, GroupBy, GroupId, Grouping, Sketch, Step, Sum, Total, Totals};
+pub use group::{
+    Distinct, Field, FieldValue, GroupBy, GroupId, Grouping, Sketch, Step, Sum, Total, TotalColumns, Totals,
+};
 pub use labels::Labels;
 pub use locality::{Locality, PRIVATE_RANGES};
 pub use net::{Endpoint, Proto, Tuple};

@@ -11,7 +11,7 @@ pub(crate) mod text;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write};
 
 use podwire_model::text::{escape_json, is_plain, push_csv_cell};
-use podwire_model::{Record, Renderer};
+use podwire_model::{Record, Renderer, Total, TotalColumns};
 pub(crate) use podwire_report::messages::describe_scope;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -126,6 +126,12 @@ impl CsvRow {
             push_csv_cell(&mut self.0, cell.as_ref());
             self.0.push(b',');
         }
+        self
+    }
+
+    pub(crate) fn total(mut self, columns: &TotalColumns, total: &Total) -> Self {
+        columns.write_csv(total, &mut self.0);
+        self.0.push(b',');
         self
     }
 

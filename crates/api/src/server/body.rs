@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::HeaderMap;
 use hyper::body::{Body, Frame};
-use podwire_model::{Answer, Record, Renderer, Syntax};
+use podwire_model::{Answer, Record, Renderer, Syntax, Total, TotalColumns};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
@@ -36,7 +36,7 @@ pub fn channel() -> (Writer, Lines) {
 pub struct Writer {
     sender: mpsc::Sender<Bytes>,
     chunk: Vec<u8>,
-    /// Set if the client wants its records as [`Rows`].
+    /// Set if the client wants its records and totals as [`Rows`].
     syntax: Option<Syntax>,
     /// Those that are not yet in the chunk.
     rows: Vec<u8>,
@@ -69,6 +69,18 @@ impl Writer {
             self.chunk.extend_from_slice(br#"{"record":"#);
             renderer.write(record, &mut self.chunk);
             self.chunk.extend_from_slice(b"}\n");
+        }
+    }
+
+    pub(crate) fn push_total(&mut self, total: Total, columns: &TotalColumns) {
+        // The client has a word to say about the overflow.
+        match self.syntax.filter(|_| !total.overflow) {
+            Some(Syntax::Json) => self.rows.append(&mut line(&total)),
+            Some(Syntax::Csv) => {
+                columns.write_csv(&total, &mut self.rows);
+                self.rows.push(b'\n');
+            }
+            None => self.push(&Event::Total(total)),
         }
     }
 

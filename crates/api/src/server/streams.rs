@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podwire_model::{Filter, Gap, Interval, Query, Question, Ranking, Record, Scope, Window};
+use podwire_model::{Filter, Gap, Interval, Query, Question, Ranking, Record, Scope, TotalColumns, Window};
 use tokio::runtime::Handle;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -80,9 +80,13 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
         let mut totals = backend.totals(&query, &mut || output.keep_up())?;
         let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
         totals.check()?;
-        let totals = totals.finish();
+        let (mut totals, columns) = (totals.finish(), TotalColumns::of(&query));
         drop(room);
-        output.push_all(unplaced.map(Event::Unplaced).into_iter().chain(totals.map(Event::Total)));
+        output.push_all(unplaced.map(Event::Unplaced).into_iter());
+        let _ = totals.try_for_each(|total| {
+            output.writer.push_total(total, &columns);
+            output.keep_up()
+        });
     } else if let Some(newest) = newest(backend, &query, output)? {
         drop(room);
         output.push_all(newest.into_iter().map(Event::Record));

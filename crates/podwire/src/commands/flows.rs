@@ -6,13 +6,14 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use podwire_api::{Event, Events, Missed};
 use podwire_model::{
-    Attribute, Clause, Distinct, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total, Totals,
+    Attribute, Clause, Distinct, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total,
+    TotalColumns, Totals,
 };
 use tokio::time::{Instant, timeout_at};
 
 use super::Source;
 use crate::args::FlowsArgs;
-use crate::output::records::{self, INTERVAL_CSV, Rows, TOTAL_CSV};
+use crate::output::records::{self, INTERVAL_CSV, Rows};
 use crate::output::{self, Column, CsvRow, Format, Stdout, Table, progress};
 use crate::{time, units};
 
@@ -44,7 +45,7 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     );
     let events = source.client()?.follow(&args.filters.0).await?;
     let header = records::titles(INTERVAL_CSV).chain(records::record_titles());
-    let mut printer = Printer::new(format, records::record_columns(Rows::Followed), header, Vec::new())?;
+    let mut printer = Printer::new(format, records::record_columns(Rows::Followed), header)?;
     output::note("following connections; Ctrl-C stops");
     printer.print_all(events).await?;
     output::note("the agent has stopped");
@@ -82,15 +83,14 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         Format::Csv => progress::while_searching(client.flows_as(&query, Syntax::Csv)).await?,
     };
     let rows = if time::is_today(window.since) { Rows::Recent } else { Rows::Past };
-    let mut printer = match query.group_by.as_ref().map(|by| by.keys()) {
-        None => Printer::new(format, records::record_columns(rows), records::record_titles(), Vec::new()),
-        Some(keys) => {
-            let header = keys.clone().into_iter().chain(records::titles(TOTAL_CSV));
-            let header = header.chain(records::distinct_titles(&query.distinct));
-            Printer::new(format, records::total_columns(&keys, &query.distinct), header, keys)
+    let totals = TotalColumns::of(&query);
+    let mut printer = match query.group_by {
+        None => Printer::new(format, records::record_columns(rows), records::record_titles()),
+        Some(_) => {
+            Printer::new(format, records::total_columns(&totals.keys, &totals.distinct), totals.csv_titles())
         }
     }?;
-    printer.distinct.clone_from(&query.distinct);
+    printer.totals = totals;
     printer.shows_dates = rows == Rows::Past;
     printer.print_all(events).await?;
     if !printer.has_rows {
@@ -111,9 +111,7 @@ struct Printer {
     out: Stdout,
     table: Table,
     csv: Renderer,
-    /// The fields of a total.
-    keys: Vec<String>,
-    distinct: Vec<Distinct>,
+    totals: TotalColumns,
     has_rows: bool,
     shows_dates: bool,
     /// When the search began, while its silences are still to be explained.
@@ -125,7 +123,6 @@ impl Printer {
         format: Format,
         columns: Vec<Column>,
         csv_header: impl Iterator<Item = String>,
-        keys: Vec<String>,
     ) -> io::Result<Self> {
         let mut out = Stdout::new();
         if format == Format::Csv {
@@ -136,8 +133,7 @@ impl Printer {
             out,
             table: Table::new(columns),
             csv: Renderer::new(Syntax::Csv),
-            keys,
-            distinct: Vec::new(),
+            totals: TotalColumns::default(),
             has_rows: false,
             shows_dates: false,
             searching: None,
@@ -229,15 +225,11 @@ impl Printer {
             ))?;
         }
         match self.format {
-            Format::Table => {
-                self.table.push(records::total_cells(total, &self.keys, &self.distinct), &mut self.out)
-            }
+            Format::Table => self
+                .table
+                .push(records::total_cells(total, &self.totals.keys, &self.totals.distinct), &mut self.out),
             Format::Json => self.out.json(total),
-            Format::Csv => {
-                let fields = self.keys.iter().map(|key| output::or_empty(total.fields.get(key)));
-                let distinct = records::distinct_values(total, &self.distinct);
-                self.out.csv(fields.chain(records::values(TOTAL_CSV, total)).chain(distinct))
-            }
+            Format::Csv => self.out.row(CsvRow::default().total(&self.totals, total)),
         }
     }
 

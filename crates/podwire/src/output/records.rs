@@ -20,18 +20,6 @@ pub(crate) const INTERVAL_CSV: &[CsvColumn<Interval>] = &[
     ("final", |interval| interval.is_final.to_string()),
 ];
 
-/// These come after a group's fields.
-pub(crate) const TOTAL_CSV: &[CsvColumn<Total>] = &[
-    ("bytes", |total| total.sum.bytes.to_string()),
-    ("packets", |total| total.sum.packets.to_string()),
-    ("tx_bytes", |total| total.sum.tx_bytes.to_string()),
-    ("rx_bytes", |total| total.sum.rx_bytes.to_string()),
-    ("tx_packets", |total| total.sum.tx_packets.to_string()),
-    ("rx_packets", |total| total.sum.rx_packets.to_string()),
-    ("connections", |total| total.sum.connections.to_string()),
-    ("overflow", |total| total.overflow.to_string()),
-];
-
 pub(crate) fn record_titles() -> impl Iterator<Item = String> {
     Export::Csv.fields().iter().map(|(title, _)| title.clone())
 }
@@ -111,16 +99,6 @@ pub(crate) fn short_name(party: &Party) -> String {
         (Some(process), _) => format!("[{process}]"),
         (None, _) => format!("({})", party.identity.kind),
     }
-}
-
-/// The CSV columns that follow [`TOTAL_CSV`].
-pub(crate) fn distinct_titles(distinct: &[Distinct]) -> impl Iterator<Item = String> {
-    distinct.iter().map(Distinct::to_string).chain(distinct.first().map(|_| "estimated".to_owned()))
-}
-
-pub(crate) fn distinct_values(total: &Total, distinct: &[Distinct]) -> impl Iterator<Item = String> {
-    let counts = distinct.iter().map(|which| or_empty(total.distinct(*which)));
-    counts.chain(distinct.first().map(|_| total.estimated.to_string()))
 }
 
 pub(crate) fn total_columns(keys: &[String], distinct: &[Distinct]) -> Vec<Column> {
