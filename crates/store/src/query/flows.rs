@@ -52,6 +52,7 @@ pub(crate) fn list(
                 Ok(Some(row)) => join.row(row).map_or(Ok(()), |record| give(Some(&record)))?,
                 Ok(None) => break,
                 Err(error) => {
+                    join.cutoff.iter_mut().for_each(Cutoff::forget_ranks);
                     _ = snapshot.catalog.unless_damaged::<()>(number, rows.bounds.span, Err(error))?
                 }
             }

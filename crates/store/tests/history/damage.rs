@@ -1,8 +1,9 @@
 //! Files that are damaged or deleted, with an agent and without one.
 
 use std::fs;
+use std::ops::ControlFlow;
 
-use podwire_model::{Change, Record};
+use podwire_model::{Change, Query, Record};
 use podwire_store::{Error, Start};
 
 use crate::compaction::three_hours;
@@ -104,6 +105,27 @@ fn damage_to_a_row_group_costs_only_that_group_and_only_the_queries_that_read_th
     let copy = history.copy();
     assert_eq!(copy.totals(ALL_TIME, "", "pod")[0].sum.connections, 3005);
     assert_eq!((copy.flows(ALL_TIME).len(), copy.gaps(1, HOUR)), (3000, gap));
+}
+
+#[test]
+fn damaged_rows_keep_no_others_out_of_a_sorted_listing() {
+    let (history, mut writer) = History::started();
+    let mut largest: Vec<Change> = (0..5).map(|id| ended(id, 100, 100, 900)).collect();
+    largest.iter_mut().for_each(|change| change.record.dns = Some("large.example".into()));
+    writer.write(&largest, &[], at(200)).unwrap();
+    let now = idle(&mut writer, 200, 2);
+    writer.write(&[ended(7, now, now, 1), ended(8, now, now, 2)], &[], at(now + 1)).unwrap();
+    idle(&mut writer, now + 1, 2);
+    garble(&history.packed()[0], "large.example");
+
+    let query = Query { order: "bytes".parse().ok(), limit: Some(2), ..Query::default() };
+    let mut ids = Vec::new();
+    let each = |record: Option<&Record>| {
+        ids.extend(record.map(|record| record.id.0));
+        ControlFlow::Continue(())
+    };
+    history.reader.flows(&query, each).unwrap();
+    assert_eq!(ids, [7, 8]);
 }
 
 #[test]

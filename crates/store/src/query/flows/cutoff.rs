@@ -41,6 +41,11 @@ impl Cutoff {
         })
     }
 
+    /// Rows that it let through may have been lost to damage, and must not keep others out.
+    pub(super) fn forget_ranks(&mut self) {
+        self.best.ranks.clear();
+    }
+
     pub(super) fn forget_classes(&mut self) {
         self.classes.clear();
     }
