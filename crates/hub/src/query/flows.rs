@@ -118,10 +118,10 @@ pub(super) async fn finish(ranking: Ranking, writer: &mut Writer) -> ControlFlow
                 }
             }
             writer.push(&Event::End {});
+            writer.flush().await
         }
-        Err(error) => writer.push(&Event::Error(error.to_string())),
+        Err(error) => refuse(&error, writer).await,
     }
-    writer.flush().await
 }
 
 pub(super) async fn refuse(error: &QueryError, writer: &mut Writer) -> ControlFlow<()> {
