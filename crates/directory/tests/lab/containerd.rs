@@ -45,6 +45,8 @@ fn a_reused_address_names_each_pod_for_its_own_time() {
     let earlier = now();
     assert_eq!(watched.holder(old.ipv4(), earlier).unwrap(), "old");
     old.crash();
+    // Until one listing lacks the old pod, a time is honestly nobody's for sure.
+    watched.runtime.block_on(watched.directory.refreshed(patience())).unwrap();
     let new = node.pod("shop", "new").start();
     assert_eq!(new.ipv4(), old.ipv4());
     assert_eq!(watched.holder(new.ipv4(), now()).unwrap(), "new");
