@@ -32,6 +32,9 @@ struct Fake {
     batches: broadcast::Receiver<Arc<Batch>>,
 }
 
+/// A history with so many records is damaged.
+const DAMAGED: u64 = 13;
+
 fn record(id: u64) -> Record {
     serde_json::from_value(json!({
         "id": FlowId(id), "start": Timestamp::MIN, "node": "n1", "proto": "tcp", "direction": "out",
@@ -61,7 +64,10 @@ impl Backend for Fake {
     }
 
     fn coverage(&self, window: Window) -> Result<(Window, Vec<Gap>), Failure> {
-        Ok((window, vec![]))
+        // Each search finds the damage to reach further.
+        let to = window.since + Duration::from_secs(self.finished.load(SeqCst));
+        let damage = Gap { from: window.since, to, reason: Gap::DAMAGED.to_owned() };
+        Ok((window, Vec::from_iter(Some(damage).filter(|_| self.records == DAMAGED))))
     }
 
     fn flows(
@@ -163,6 +169,14 @@ async fn the_server_filters_and_groups() {
     let totals = drain(agent.client.flows(&query(&[], Some("pod"))).await.unwrap()).await.unwrap();
     let [Event::Total(total)] = &totals[..] else { panic!("{totals:?}") };
     assert_eq!((total.sum.bytes, total.sum.connections), (3003, 1001));
+}
+
+#[tokio::test]
+async fn damage_that_a_search_finds_to_reach_further_is_told_again() {
+    let (agent, query) = (agent(DAMAGED, false), query(&[], None));
+    let events = drain(agent.client.flows(&query).await.unwrap()).await.unwrap();
+    let further = query.window.since + Duration::from_secs(1);
+    assert!(matches!(events.last(), Some(Event::Gap(gap)) if gap.to == further), "{events:?}");
 }
 
 #[tokio::test]

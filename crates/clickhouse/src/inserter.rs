@@ -433,17 +433,20 @@ fn history_id(folder: &Path) -> Result<u64, Failure> {
         let text = fs::read(&path)
             .or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(Vec::new()) } else { Err(cause) })?;
         let text = String::from_utf8_lossy(&text);
-        // The first release wrote no checksum.
-        if let Ok(id) = u64::from_str_radix(checked_line::read(&text).unwrap_or(text.trim()), 16) {
+        if let Some(id) = checked_line::read(&text).and_then(|line| u64::from_str_radix(line, 16).ok()) {
             return Ok(id);
-        } else if !text.is_empty() {
+        }
+        // The first release wrote no checksum.
+        let unchecked = u64::from_str_radix(text.trim(), 16).ok();
+        if unchecked.is_none() && !text.is_empty() {
             tracing::warn!("{} is damaged, so ClickHouse takes this for a new history", path.display());
         }
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
-        let id = fastrand::u64(..);
-        writeln!(file, "{}", checked_line::write(&format!("{id:016x}")))
-            .and_then(|()| file.sync_all())
-            .map(|()| id)
+        let id = unchecked.unwrap_or_else(|| fastrand::u64(..));
+        let line = checked_line::write(&format!("{id:016x}")) + "\n";
+        // Over the old line and in one write, so that a kill leaves the one or the other.
+        let mut file =
+            File::options().write(true).create(true).truncate(unchecked.is_none()).mode(0o600).open(&path)?;
+        file.write_all(line.as_bytes()).and_then(|()| file.sync_all()).map(|()| id)
     };
     kept().map_err(|cause| {
         Failure::new(format!("cannot keep {}: {cause}", path.display()), "check the disk under --data-dir")
@@ -457,5 +460,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("history.id"), "0123456789abcdef\n").unwrap();
         assert_eq!(super::history_id(folder.path()), Ok(0x0123_4567_89ab_cdef));
+        let line = std::fs::read_to_string(folder.path().join("history.id")).unwrap();
+        assert_eq!(super::checked_line::read(&line), Some("0123456789abcdef"));
     }
 }

@@ -46,6 +46,7 @@ macro_rules! columns {
                 match self { $(Self::$variant => Type::$type,)+ }
             }
 
+            #[inline]
             pub const fn merge(self) -> Merge {
                 match self { $(Self::$variant => Merge::$merge,)+ }
             }

@@ -38,6 +38,12 @@ impl Filter {
         }
     }
 
+    /// The same, with `conditions` in the place of those that it has of their flags.
+    pub fn with(&self, conditions: Vec<Condition>) -> Self {
+        let is_kept = |own: &&Condition| !conditions.iter().any(|other| other.same_flag(own));
+        Vec::from_iter(self.conditions().filter(is_kept).chain(&conditions).cloned()).into()
+    }
+
     /// Refuses one that is too long to travel, or to be quick.
     pub fn check(&self) -> Result<(), QueryError> {
         let bytes: usize = self.conditions().map(|condition| condition.value().len()).sum();

@@ -15,6 +15,7 @@ pub struct Gap {
 impl Gap {
     /// The reason of the gap that every history begins with.
     pub const BEFORE_HISTORY: &str = "before the history began";
+    pub const DAMAGED: &str = "a history file is damaged or missing";
     /// Some connections have no record, though those that have one are whole. It can last for as long as the agent
     /// runs, so it counts only against `whois`.
     pub const PASSING_UNSEEN: &str = "connections pass this node with no socket or conntrack entry";
@@ -49,6 +50,12 @@ impl Gap {
     /// the node's name.
     pub fn is_passing_unseen(&self) -> bool {
         self.reason.ends_with(Self::PASSING_UNSEEN)
+    }
+
+    /// Equal for two gaps of which a caller need be told only one. Most grow with the clock, but damage grows as more
+    /// of it is found.
+    pub fn key(&self) -> (Timestamp, String, Option<Timestamp>) {
+        (self.from, self.reason.clone(), Some(self.to).filter(|_| self.reason.ends_with(Self::DAMAGED)))
     }
 
     pub fn touches(&self, window: Window) -> bool {

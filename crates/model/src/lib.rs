@@ -41,7 +41,7 @@ pub use group::{
     Distinct, Field, FieldValue, GroupBy, GroupId, Grouping, Sketch, Step, Sum, Total, TotalColumns, Totals,
 };
 pub use labels::Labels;
-pub use locality::{Locality, PRIVATE_RANGES};
+pub use locality::{AddressClass, Locality, PRIVATE_RANGES};
 pub use net::{Endpoint, Proto, Tuple};
 pub use order::{Basis, Order, Rank, Ranking, RecordOrder};
 pub use owner::{Identity, Kind, NamedPort, Party};

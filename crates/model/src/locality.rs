@@ -25,8 +25,33 @@ const fn v6(first: u16, length: u8) -> IpNet {
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(first, 0, 0, 0, 0, 0, 0, 0), length))
 }
 
-pub(crate) fn is_private(ip: IpAddr) -> bool {
-    PRIVATE_RANGES.iter().any(|range| range.contains(&ip))
+named_enum! {
+    /// All that a locality, a policy and a scope ask of an address. The history stores it with each row.
+    AddressClass, "one of public-ipv4, private-ipv4, public-ipv6 or private-ipv6" {
+        PublicV6 = "public-ipv6",
+        PrivateV6 = "private-ipv6",
+        PublicV4 = "public-ipv4",
+        PrivateV4 = "private-ipv4",
+    }
+}
+
+impl AddressClass {
+    pub fn of(ip: IpAddr) -> Self {
+        match (ip, PRIVATE_RANGES.iter().any(|range| range.contains(&ip))) {
+            (IpAddr::V4(_), false) => Self::PublicV4,
+            (IpAddr::V4(_), true) => Self::PrivateV4,
+            (IpAddr::V6(_), false) => Self::PublicV6,
+            (IpAddr::V6(_), true) => Self::PrivateV6,
+        }
+    }
+
+    pub fn is_ipv4(self) -> bool {
+        matches!(self, Self::PublicV4 | Self::PrivateV4)
+    }
+
+    pub fn is_private(self) -> bool {
+        matches!(self, Self::PrivateV4 | Self::PrivateV6)
+    }
 }
 
 named_enum! {
@@ -41,6 +66,11 @@ named_enum! {
 }
 
 impl Record {
+    /// That of the peer's own address, behind any NAT.
+    pub fn peer_class(&self) -> AddressClass {
+        AddressClass::of(self.true_remote().ip)
+    }
+
     /// `None` where a zone is unknown, as for a private address that no range names.
     pub fn locality(&self) -> Option<Locality> {
         let (ours, theirs) = (&self.owner.identity, &self.peer.identity);
@@ -52,34 +82,29 @@ impl Record {
         } else if theirs.zone.is_some() {
             Some(if differ(&ours.zone, &theirs.zone)? { Locality::CrossZone } else { Locality::SameZone })
         } else {
-            (self.has_outside_peer() && !is_private(self.true_remote().ip)).then_some(Locality::Internet)
+            (self.has_outside_peer() && !self.peer_class().is_private()).then_some(Locality::Internet)
         }
     }
 
     /// `None` for a pod that a selector can match.
     pub fn peer_network(&self) -> Option<PeerNetwork> {
-        let ip = self.true_remote().ip;
+        let class = self.peer_class();
         let is_one_of_many = self.peer.identity.kind == Kind::External
-            && (self.direction != Direction::Out || !is_private(ip));
+            && (self.direction != Direction::Out || !class.is_private());
         match self.peer.identity.networked_pod() {
             Some(_) => None,
-            None if is_one_of_many => {
-                Some(PeerNetwork::Any { is_ipv4: ip.is_ipv4(), is_private: is_private(ip) })
-            }
-            None => Some(PeerNetwork::Address(ip)),
+            None if is_one_of_many => Some(PeerNetwork::Any(class)),
+            None => Some(PeerNetwork::Address(self.true_remote().ip)),
         }
     }
 
     /// An address that many peers can share, and that leaves [`Self::locality`] as it is.
     pub fn typical_peer_address(&self) -> IpAddr {
-        let ip = self.true_remote().ip;
-        match (ip, is_private(ip)) {
-            (IpAddr::V4(_), true) if self.has_outside_peer() => Ipv4Addr::new(10, 0, 0, 0).into(),
-            (IpAddr::V6(_), true) if self.has_outside_peer() => {
-                Ipv6Addr::new(0xfc00, 0, 0, 0, 0, 0, 0, 0).into()
-            }
-            (IpAddr::V6(_), false) if self.has_outside_peer() => Ipv6Addr::UNSPECIFIED.into(),
-            _ => Ipv4Addr::UNSPECIFIED.into(),
+        match Some(self.peer_class()).filter(|_| self.has_outside_peer()) {
+            Some(AddressClass::PrivateV4) => Ipv4Addr::new(10, 0, 0, 0).into(),
+            Some(AddressClass::PrivateV6) => Ipv6Addr::new(0xfc00, 0, 0, 0, 0, 0, 0, 0).into(),
+            Some(AddressClass::PublicV6) => Ipv6Addr::UNSPECIFIED.into(),
+            Some(AddressClass::PublicV4) | None => Ipv4Addr::UNSPECIFIED.into(),
         }
     }
 

@@ -67,7 +67,9 @@ const OF_RECORDS: [Key<Record, Value>; 11] = [
 /// What an order of records looks at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
-    TimesAndCounts,
+    /// More of any count makes its value no less.
+    Counts,
+    Times,
     Remote,
     /// The columns that many records share, and whether there is an end.
     Names,
@@ -77,8 +79,8 @@ pub enum Basis {
 #[derive(Clone, Copy, Debug)]
 pub struct RecordOrder {
     pub basis: Basis,
+    pub is_descending: bool,
     value: fn(&Record) -> Value,
-    is_descending: bool,
 }
 
 impl RecordOrder {
@@ -111,7 +113,8 @@ impl Order {
         let basis = match self.key.as_str() {
             "owner" | "process" | "state" => Basis::Names,
             "remote" => Basis::Remote,
-            _ => Basis::TimesAndCounts,
+            "start" | "end" | "duration" => Basis::Times,
+            _ => Basis::Counts,
         };
         Some(RecordOrder { basis, value: find(&OF_RECORDS, &self.key)?, is_descending: self.is_descending })
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Identity, Kind, ParseError};
+use crate::{AddressClass, Identity, Kind, ParseError};
 
 /// Controllers and deployment tools give these a new value for each pod, run or release.
 pub const PASSING_LABELS: [&str; 22] = [
@@ -84,25 +84,15 @@ impl FromStr for Profile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeerNetwork {
     Address(std::net::IpAddr),
-    /// Clients and the internet have too many addresses for a rollup to keep.
-    Any {
-        is_ipv4: bool,
-        is_private: bool,
-    },
+    /// Clients and the internet have too many addresses to tell apart.
+    Any(AddressClass),
 }
 
 impl fmt::Display for PeerNetwork {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
+        match self {
             Self::Address(ip) => ip.fmt(f),
-            Self::Any { is_ipv4, is_private } => {
-                write!(
-                    f,
-                    "{}-ipv{}",
-                    if is_private { "private" } else { "public" },
-                    if is_ipv4 { 4 } else { 6 }
-                )
-            }
+            Self::Any(class) => class.fmt(f),
         }
     }
 }
@@ -111,10 +101,7 @@ impl FromStr for PeerNetwork {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        match text.split_once("-ipv") {
-            Some((scope, family)) => Ok(Self::Any { is_ipv4: family == "4", is_private: scope == "private" }),
-            None => text.parse().map(Self::Address).map_err(|_| ParseError::new(text, "an address")),
-        }
+        text.parse().map(Self::Address).or_else(|_| text.parse().map(Self::Any))
     }
 }
 

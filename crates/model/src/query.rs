@@ -164,7 +164,7 @@ impl Query {
     }
 
     /// False where [`Self::count`] depends on a record's addresses, ports, pids, DNS name and start only through which
-    /// addresses it has, whether they are IPv4 and private, which clauses hold for each value alone, and which of the
+    /// addresses it has, its peer's class, which clauses hold for each value alone, and which of the
     /// scope's beginnings have passed; and where `like` keeps those values in their places.
     pub fn needs_whole_row(&self, record: &Record) -> bool {
         self.may_be_unplaced(record)

@@ -70,15 +70,6 @@ impl Record {
         self.backend.or(self.origin).unwrap_or(self.remote)
     }
 
-    /// The part of the counts that belongs in a total.
-    ///
-    /// A byte counts at its sender, or at its receiver where the sender has no record. Legs inside a
-    /// pod and the outer packets of a tunnel count nowhere.
-    pub fn counted_once(&self) -> Counts {
-        let counts = self.counts.filter(|_| self.adds_to_totals()).unwrap_or_default();
-        if self.peer.watched { Counts { rx_bytes: 0, rx_packets: 0, ..counts } } else { counts }
-    }
-
     /// Whether a total of connections counts this record, and not the one of the other end.
     pub fn counts_as_connection(&self) -> bool {
         let speaks_for_both = match self.direction {
@@ -89,7 +80,8 @@ impl Record {
         self.adds_to_totals() && (speaks_for_both || !self.peer.watched)
     }
 
-    pub(crate) fn adds_to_totals(&self) -> bool {
+    /// Legs inside a pod and the outer packets of a tunnel count nowhere.
+    pub fn adds_to_totals(&self) -> bool {
         let inside_a_pod = self.owner.identity.kind == Kind::Pod && self.owner.same_owner(&self.peer);
         !self.tunnel && !inside_a_pod
     }
@@ -253,31 +245,5 @@ pub(crate) mod tests {
         let uncounted = serde_json::to_value(Record { counts: None, ..example() }).unwrap();
         assert_eq!(uncounted.get("tx_bytes"), None);
         assert_eq!(serde_json::from_value::<Record>(uncounted).unwrap().counts, None);
-    }
-
-    #[test]
-    fn an_unwatched_peers_bytes_count_at_their_receiver() {
-        assert_eq!(example().counted_once().bytes(), 5100);
-    }
-
-    #[test]
-    fn two_watched_ends_count_each_byte_and_the_connection_once() {
-        let mut client = example();
-        client.peer.watched = true;
-        let server = Record {
-            direction: Direction::In,
-            counts: client.counts.map(Counts::reversed),
-            ..client.clone()
-        };
-        assert_eq!((client.counted_once().bytes(), server.counted_once().bytes()), (100, 5000));
-        assert_eq!((client.counts_as_connection(), server.counts_as_connection()), (true, false));
-    }
-
-    #[test]
-    fn tunnels_and_legs_inside_a_pod_count_nowhere() {
-        let inside = Record { peer: example().owner, ..example() };
-        for record in [inside, Record { tunnel: true, ..example() }] {
-            assert_eq!((record.counted_once().bytes(), record.counts_as_connection()), (0, false));
-        }
     }
 }

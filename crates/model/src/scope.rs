@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::locality::is_private;
-use crate::{Direction, Gap, Identity, Kind, Outcome, Party, Record, Timestamp};
+use crate::{AddressClass, Direction, Gap, Identity, Kind, Outcome, Party, Record, Timestamp};
 
 /// Every record, or those that some namespaces own. Its JSON has their names alone.
 ///
@@ -127,13 +126,12 @@ impl From<Scope> for Option<BTreeSet<String>> {
 /// What is left is what a network policy and a bill need: the namespace, the Service and the zone.
 fn stranger(party: &Party, record: &Record, took_part: bool) -> Party {
     let who = &*party.identity;
-    let address = record.true_remote().ip;
     let kind = match who.kind {
         // Its address is the node's, whatever runs there.
         _ if who.is_on_host() => Kind::Node,
         kind if took_part => kind,
         // An unused pod address can count as either, and must look like one in use.
-        kind @ (Kind::External | Kind::Range) if address.is_ipv4() && !is_private(address) => kind,
+        kind @ (Kind::External | Kind::Range) if record.peer_class() == AddressClass::PublicV4 => kind,
         _ => Kind::Unknown,
     };
     let node = party.node.clone().or_else(|| party.watched.then(|| record.node.clone()));

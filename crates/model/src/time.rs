@@ -19,6 +19,7 @@ impl Timestamp {
     pub const MAX: Self = Self(253_370_764_800_000);
 
     /// Times outside `MIN..=MAX` are clamped.
+    #[inline]
     pub fn from_millis(millis: i64) -> Self {
         Self(millis.clamp(Self::MIN.0, Self::MAX.0))
     }

@@ -124,11 +124,6 @@ impl Question {
             || (record.direction == Direction::Forward && self.fits(record, record.remote, &[record.local]))
     }
 
-    /// Whether the owner's own socket would describe `record` this way, before any NAT.
-    pub fn matches_socket(&self, record: &Record) -> bool {
-        self.fits(record, record.local, &[record.remote, record.true_remote()])
-    }
-
     fn fits(&self, record: &Record, ours: Endpoint, theirs: &[Endpoint]) -> bool {
         self.fits_proto_and_time(record) && self.fits_ends(ours, theirs)
     }

@@ -163,8 +163,8 @@ async fn policies(mut asked: Parameters, search: &mut Search, now: Timestamp) ->
     let Some(namespace) = asked.take("namespace") else { bail!("choose a namespace") };
     let mut edges = Edges::new(&namespace, asked.take("unanswered-udp").is_some(), false)?;
     search.per_node = true;
-    while let Some((filter, by)) = edges.next_question() {
-        edges.take_answer(search.totals(filter, by).await?);
+    while let Some(question) = edges.next_question() {
+        edges.take_answer(search.rows_of(question).await?);
     }
     Ok(match edges.into_policies(!gaps_in(window, search, now).is_empty()) {
         Some(generated) => json!({"yaml": generated.yaml, "warnings": generated.warnings}),

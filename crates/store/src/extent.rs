@@ -34,16 +34,16 @@ impl Snapshot<'_> {
         gaps.push(gaps::between(
             Timestamp::MIN,
             began,
-            if first_is_lost { gaps::DAMAGED } else { Gap::BEFORE_HISTORY },
+            if first_is_lost { Gap::DAMAGED } else { Gap::BEFORE_HISTORY },
         ));
         let mut extent = Extent { from, until: Timestamp::MIN, is_recording: false, gaps };
         for (&number, slice) in &self.slices {
-            let emptied = slice.emptied_since.map(|since| gaps::between(since, slice.began, gaps::DAMAGED));
+            let emptied = slice.emptied_since.map(|since| gaps::between(since, slice.began, Gap::DAMAGED));
             extent.gaps.extend(slice.gaps.iter().cloned().chain(slice.damage()).chain(emptied));
             match self.after(number) {
                 None => self.end_with(number, slice, &mut extent),
                 Some(next) if self.is_cut_off(number) => {
-                    extent.gaps.push(gaps::between(slice.covered - UNSEALED, next.began, gaps::DAMAGED));
+                    extent.gaps.push(gaps::between(slice.covered - UNSEALED, next.began, Gap::DAMAGED));
                 }
                 Some(_) => {}
             }
@@ -75,8 +75,8 @@ impl Snapshot<'_> {
         let coverage = Coverage::read(folder, number, slice);
         extent.until = coverage.until;
         let (from, reason) = match coverage.state {
-            _ if self.is_cut_off(number) => (slice.covered - UNSEALED, gaps::DAMAGED),
-            _ if slice.is_damaged => (slice.covered - IN_FLIGHT, gaps::DAMAGED),
+            _ if self.is_cut_off(number) => (slice.covered - UNSEALED, Gap::DAMAGED),
+            _ if slice.is_damaged => (slice.covered - IN_FLIGHT, Gap::DAMAGED),
             State::Running if folder.has_writer() => return extent.is_recording = true,
             State::Failing if folder.has_writer() => (coverage.sure_until(), gaps::FAILING),
             _ => (coverage.sure_until(), gaps::STOPPED),

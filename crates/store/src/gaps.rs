@@ -7,7 +7,6 @@ use podwire_model::{Gap, Timestamp, Window};
 use crate::connection::Span;
 
 pub(crate) const STOPPED: &str = "agent stopped";
-pub(crate) const DAMAGED: &str = "a history file is damaged or missing";
 pub(crate) const FUTURE: &str = "in the future";
 pub(crate) const FAILING: &str = "the history cannot be written";
 
@@ -27,7 +26,7 @@ pub(crate) fn store(stored: &mut Vec<Gap>, gap: &Gap) {
 }
 
 pub(crate) fn damaged(span: Span) -> Gap {
-    between(span.earliest, span.latest, DAMAGED)
+    between(span.earliest, span.latest, Gap::DAMAGED)
 }
 
 /// The gap between two times, which a stepped clock may have put in either order.

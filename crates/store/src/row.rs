@@ -85,10 +85,13 @@ pub(crate) enum Stored {
     /// Both are null where they are those of [`Row::plain_span`].
     Earliest,
     Latest,
+    /// Follows from the addresses, and spares most queries reading them.
+    PeerClass,
     Whole(Column),
 }
 
-const OWN: [Stored; 5] = [Stored::Seq, Stored::Final, Stored::LastSeen, Stored::Earliest, Stored::Latest];
+const OWN: [Stored; 6] =
+    [Stored::Seq, Stored::Final, Stored::LastSeen, Stored::Earliest, Stored::Latest, Stored::PeerClass];
 
 static ALL: LazyLock<Vec<Stored>> = LazyLock::new(|| {
     let record = Column::ALL.iter().copied().map(Stored::Record);
@@ -143,12 +146,13 @@ impl Stored {
             #[inline(always)]
             |column| each(Self::Record(column)),
         )?;
-        let [seq, is_final, last_seen, earliest, latest] = OWN;
+        let [seq, is_final, last_seen, earliest, latest, peer_class] = OWN;
         each(seq)?;
         each(is_final)?;
         each(last_seen)?;
         each(earliest)?;
         each(latest)?;
+        each(peer_class)?;
         Column::try_each(
             #[inline(always)]
             |column| if column.merge() == Merge::Sum { each(Self::Whole(column)) } else { Ok(()) },
@@ -182,6 +186,7 @@ impl Stored {
             Self::LastSeen => own + 2,
             Self::Earliest => own + 3,
             Self::Latest => own + 4,
+            Self::PeerClass => own + 5,
             Self::Whole(column) => own + OWN.len() + column as usize,
         }
     }
@@ -194,6 +199,7 @@ impl Stored {
             Self::LastSeen => "last_seen",
             Self::Earliest => "earliest",
             Self::Latest => "latest",
+            Self::PeerClass => "peer_class",
             Self::Whole(column) => return format!("total_{}", column.name()).into(),
         })
     }
@@ -204,6 +210,7 @@ impl Stored {
             Self::Record(column) | Self::Whole(column) => column.value_type(),
             Self::Seq => Type::Number,
             Self::Final => Type::Flag,
+            Self::PeerClass => Type::Word,
             Self::LastSeen | Self::Earliest | Self::Latest => Type::Time,
         }
     }
@@ -216,8 +223,13 @@ impl Stored {
 
     /// Whether rows are sorted by it.
     pub(crate) fn is_shared(self) -> bool {
-        self == Self::Final
+        matches!(self, Self::Final | Self::PeerClass)
             || matches!(self, Self::Record(column) if column.cardinality() == Cardinality::Low)
+    }
+
+    /// Whether it is the same in all of a connection's rows, for as long as its names are.
+    pub(crate) fn describes(self) -> bool {
+        self == Self::PeerClass || matches!(self, Self::Record(column) if column.merge() != Merge::Sum)
     }
 
     /// Whether a null in it stands for the value of another column.
@@ -235,6 +247,7 @@ impl Stored {
             Self::LastSeen => unless(row.last_seen, row.record.end),
             Self::Earliest => unless(row.span.earliest, Some(row.plain_span().earliest)),
             Self::Latest => unless(row.span.latest, Some(row.plain_span().latest)),
+            Self::PeerClass => Value::Word(row.record.peer_class().name().into()),
             Self::Whole(column) => row
                 .whole
                 .and_then(|mut whole| column.count(&mut whole).copied())
@@ -259,6 +272,7 @@ impl Stored {
                 *column.count(row.whole.get_or_insert_default()).ok_or(Malformed(column.name()))? = *number;
             }
             (Self::Whole(_), _) => row.whole = None,
+            (Self::PeerClass, _) => {}
         }
         Ok(())
     }

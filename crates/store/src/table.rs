@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::draft::{Draft, class};
 pub(crate) use self::hybrid::Coded;
-pub(crate) use self::run_sums::RunSums;
+pub(crate) use self::run_sums::{HOUR_MILLIS, RunSum, RunSums};
 use crate::chunk::Chunk;
 use crate::error::{Context, Error, Malformed};
 use crate::evicted::{Rollup, Summary};
@@ -188,7 +188,7 @@ impl Source for Table {
     fn run_sums(&self, group: usize) -> RunSums {
         let frame = self.reader().frame(self.after_header.saturating_add(self.groups[group].run_sums));
         // Without them, the rows give the same.
-        frame.ok().and_then(|frame| RunSums::decode(&frame[frame::HEAD..]).ok()).unwrap_or_default()
+        frame.map(|frame| RunSums::new(frame, frame::HEAD)).unwrap_or_default()
     }
 
     fn coded(&self, group: usize, column: Stored) -> Result<Option<Coded>, Error> {

@@ -179,7 +179,7 @@ impl Tail {
                 && self.position >= self.given
             {
                 let next = self.catalog.metadata(number + 1)?.map_or(head.sealed_until, |next| next.began);
-                self.note_lost([gaps::between(meta.covered - UNSEALED, next, gaps::DAMAGED)].into_iter());
+                self.note_lost([gaps::between(meta.covered - UNSEALED, next, Gap::DAMAGED)].into_iter());
             }
             if let Some(reached) = self.reached.filter(|_| mem::take(&mut self.is_astray)) {
                 self.lost.push(gaps::between(reached.min(meta.began) - UNSEALED, meta.began, GONE));

@@ -64,6 +64,10 @@ impl<'a> Input<'a> {
 
     #[inline]
     pub(crate) fn number(&mut self) -> Result<u64, Malformed> {
+        if let [small @ ..0x80, rest @ ..] = self.0 {
+            self.0 = rest;
+            return Ok((*small).into());
+        }
         let mut number = 0;
         for (place, byte) in self.0.iter().take(MAX_NUMBER).enumerate() {
             number |= u64::from(byte & 0x7f) << (7 * place);

@@ -25,13 +25,18 @@ impl Search {
     }
 
     pub async fn totals(&mut self, filter: Filter, by: GroupBy) -> Result<Vec<Total>, ClientError> {
+        self.rows_of(Query { filter, group_by: Some(by), ..Query::default() }).await
+    }
+
+    /// The totals that `query` asks for.
+    pub async fn rows_of(&mut self, query: Query) -> Result<Vec<Total>, ClientError> {
         let mut totals = Vec::new();
         let each = |event| {
             if let Event::Total(total) = event {
                 totals.push(total);
             }
         };
-        self.ask(Query { filter, group_by: Some(by), ..Query::default() }, each).await?;
+        self.ask(query, each).await?;
         Ok(totals)
     }
 

@@ -1,5 +1,6 @@
 //! Produces the lines of the routes that stream.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -102,7 +103,8 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
         output.push_all(ranking.finish()?.map(Event::Record));
     }
     // The search itself may have come upon damage.
-    let is_new = |gap: &Gap| gaps.iter().all(|told| (told.from, &told.reason) != (gap.from, &gap.reason));
+    let told: HashSet<_> = gaps.iter().map(Gap::key).collect();
+    let is_new = |gap: &Gap| !told.contains(&gap.key());
     for gap in coverage(backend, window, &query.scope)?.1.into_iter().filter(is_new) {
         output.writer.push(&Event::Gap(gap));
     }

@@ -85,7 +85,10 @@ fn a_service_that_nothing_shows_counts_once_where_its_backend_is_on_the_node() {
     let records = node.records();
     assert_eq!((records[0].direction, records[0].backend), (Direction::Out, Some(served.src)));
     assert_eq!(
-        records.iter().map(|record| record.counted_once().bytes()).sum::<u64>(),
+        podwire_model::Totals::of(&Default::default(), records.iter().copied())
+            .finish()
+            .map(|total| total.sum.bytes)
+            .sum::<u64>(),
         client.counts.bytes()
     );
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::serving::Writer;
 use podwire_api::{Coverage, Event, Events};
-use podwire_model::{Gap, Query, QueryError, Ranking, Record, Scope, Timestamp, Window};
+use podwire_model::{Gap, Query, QueryError, Ranking, Record, Scope, Window};
 
 use super::{deadline, failure, gap, named_gaps};
 use crate::access;
@@ -67,8 +67,7 @@ impl<C: Cluster> Hub<C> {
         }
         let Survey { coverage, agents } = self.survey(query.window, &query.scope).await;
         let query = Query { window: coverage.window, ..query };
-        let mut told: HashSet<(Timestamp, String)> =
-            coverage.gaps.iter().map(|gap| (gap.from, gap.reason.clone())).collect();
+        let mut told: HashSet<_> = coverage.gaps.iter().map(Gap::key).collect();
         writer.push(&Event::Coverage(coverage));
         writer.flush().await?;
         let events = match &query.group_by {
@@ -95,7 +94,7 @@ impl<C: Cluster> Hub<C> {
                     Event::Record(record) => {
                         query.scope.view(record).filter(|it| ranking.offer(it)).map(Event::Record)
                     }
-                    Event::Gap(gap) => told.insert((gap.from, gap.reason.clone())).then_some(Event::Gap(gap)),
+                    Event::Gap(gap) => told.insert(gap.key()).then_some(Event::Gap(gap)),
                     Event::Total(_) if query.group_by.is_some() => Some(event),
                     _ => None,
                 };

@@ -1,14 +1,14 @@
 //! Who talked to whom around one namespace, from a few questions for totals.
 //!
-//! The first is answered from rollups, which have no public addresses. Those take a search through
-//! records, so only edges that are small enough to be worth it get one.
+//! The first tells outside peers apart only by their class. Their addresses make a group each, so only edges that
+//! could gain by them, and have few enough, are asked for again.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use podwire_model::{
-    Attribute, Condition, Direction, Filter, GroupBy, Locality, Outcome, ParseError, PeerNetwork, Profile,
-    Proto, Side, Total,
+    Attribute, Condition, Direction, Distinct, Filter, Locality, Outcome, ParseError, PeerNetwork, Profile,
+    Proto, Query, Side, Total, Totals,
 };
 
 use super::generate::{self, Generated};
@@ -17,7 +17,8 @@ use super::spec::PolicyType;
 const FIELDS: &str = "direction,proto,port,locality,profile,peer-profile,peer-network";
 /// More of one sort at one port become a range, since the next one is then likely to be new.
 pub(super) const MAX_ADDRESSES: usize = 16;
-const MAX_CONNECTIONS_TO_SEARCH: u64 = 100_000;
+/// Of all the ports that are searched. More would not find room in one answer.
+const MAX_TO_SEARCH: u64 = Totals::MAX_GROUPS as u64;
 /// With more, a filter on them would be longer than it is worth.
 const MAX_PORTS_TO_NAME: usize = 64;
 
@@ -53,6 +54,8 @@ pub(super) struct Seen {
 enum Question {
     Established,
     UnansweredUdp,
+    /// Apart from the first, which evicted records can answer without their addresses.
+    HowManyAddresses,
     Addresses,
 }
 
@@ -61,6 +64,7 @@ pub struct Edges {
     filter: Filter,
     takes_unanswered_udp: bool,
     most_to_search: u64,
+    to_search: BTreeSet<Edge>,
     asking: Option<Question>,
     seen: Seen,
 }
@@ -72,29 +76,39 @@ impl Edges {
             namespace: in_namespace.value().to_owned(),
             filter: vec![in_namespace, "not-direction=forward".parse()?].into(),
             takes_unanswered_udp,
-            most_to_search: if searches_all { u64::MAX } else { MAX_CONNECTIONS_TO_SEARCH },
+            most_to_search: if searches_all { u64::MAX } else { MAX_TO_SEARCH },
+            to_search: BTreeSet::new(),
             asking: Some(Question::Established),
             seen: Seen::default(),
         })
     }
 
     /// The totals that [`Self::take_answer`] needs next.
-    pub fn next_question(&self) -> Option<(Filter, GroupBy)> {
+    pub fn next_question(&self) -> Option<Query> {
+        let unanswered = if self.takes_unanswered_udp { " outcome=no-reply" } else { "" };
+        let outside = format!("kind=external outcome=established{unanswered}");
         let (conditions, more_fields) = match self.asking? {
             Question::Established => ("outcome=established".to_owned(), ""),
             Question::UnansweredUdp => ("outcome=no-reply proto=udp".to_owned(), ""),
+            Question::HowManyAddresses => (outside, ",outcome"),
             Question::Addresses => {
                 let ports: BTreeSet<_> =
-                    self.to_search().map(|edge| format!(" to-port={}", edge.port)).collect();
+                    self.to_search.iter().map(|edge| format!(" to-port={}", edge.port)).collect();
                 let ports: String =
                     if ports.len() > MAX_PORTS_TO_NAME { String::new() } else { ports.into_iter().collect() };
-                let unanswered = if self.takes_unanswered_udp { " outcome=no-reply" } else { "" };
-                (format!("kind=external outcome=established{unanswered}{ports}"), ",peer,dns,outcome")
+                (outside + &ports, ",peer,dns,outcome")
             }
         };
         let mut filter = self.filter.clone();
         conditions.split(' ').flat_map(str::parse).for_each(|condition| filter.add(condition));
-        Some((filter, format!("{FIELDS}{more_fields}").parse().ok()?))
+        let distinct =
+            Vec::from_iter((self.asking? == Question::HowManyAddresses).then_some(Distinct::Peers));
+        Some(Query {
+            filter,
+            group_by: format!("{FIELDS}{more_fields}").parse().ok(),
+            distinct,
+            ..Query::default()
+        })
     }
 
     pub fn take_answer(&mut self, totals: Vec<Total>) {
@@ -121,9 +135,11 @@ impl Edges {
                 } else {
                     self.seen.unanswered_udp = totals.iter().flat_map(|total| self.edges_of(total)).collect();
                 }
-                let vague = self.seen.edges.keys().filter(|edge| is_vague(edge)).count();
-                self.seen.has_unsearched = self.to_search().count() < vague;
-                self.to_search().next().map(|_| Question::Addresses)
+                self.seen.edges.keys().any(is_vague).then_some(Question::HowManyAddresses)
+            }
+            Some(Question::HowManyAddresses) => {
+                self.choose_what_to_search(&totals);
+                self.to_search.first().map(|_| Question::Addresses)
             }
             Some(Question::Addresses) | None => {
                 self.add_addresses(&totals);
@@ -146,22 +162,36 @@ impl Edges {
         }
     }
 
-    fn to_search(&self) -> impl Iterator<Item = &Edge> {
-        let is_wanted =
-            |(edge, connections): &(&Edge, &u64)| is_vague(edge) && **connections <= self.most_to_search;
-        self.seen.edges.iter().filter(is_wanted).map(|(edge, _)| edge)
+    /// A question can leave out ports, but not single edges. The ports with the fewest addresses go first.
+    fn choose_what_to_search(&mut self, totals: &[Total]) {
+        let (mut at_port, mut too_many) = (BTreeMap::<u16, u64>::new(), BTreeSet::new());
+        for (edge, total) in totals.iter().filter_map(|total| Some((read_edge(total)?, total))) {
+            let addresses = total.peers.unwrap_or(0);
+            *at_port.entry(edge.port).or_default() += addresses;
+            if is_public(&edge) && is_allowed(total) && addresses > MAX_ADDRESSES as u64 {
+                too_many.insert(edge);
+            }
+        }
+        let mut wanted = BTreeMap::<(u64, u16), Vec<Edge>>::new();
+        for edge in self.seen.edges.keys().filter(|edge| is_vague(edge) && !too_many.contains(*edge)) {
+            let addresses = at_port.get(&edge.port).copied().unwrap_or(0);
+            wanted.entry((addresses, edge.port)).or_default().push(edge.clone());
+        }
+        let mut room = Some(self.most_to_search);
+        for ((addresses, _), edges) in wanted {
+            room = room.and_then(|room| room.checked_sub(addresses));
+            self.to_search.extend(edges.into_iter().filter(|_| room.is_some()));
+        }
+        self.seen.has_unsearched = room.is_none();
     }
 
     /// An edge gives way to its addresses only if they account for all its connections.
     fn add_addresses(&mut self, totals: &[Total]) {
         let mut found: BTreeMap<Edge, (Vec<(IpAddr, String)>, u64)> =
-            self.to_search().map(|edge| (edge.clone(), Default::default())).collect();
-        let is_allowed = |total: &&Total| {
-            text(total, "outcome") == Outcome::Established.name() || text(total, "proto") == "udp"
-        };
+            self.to_search.iter().map(|edge| (edge.clone(), Default::default())).collect();
         // Thousands of addresses can share an edge, which is read once for them all.
         let mut alike = HashMap::<Vec<_>, Vec<&Total>>::new();
-        for total in totals.iter().filter(is_allowed) {
+        for total in totals.iter().filter(|total| is_allowed(total)) {
             let shared = total.fields.iter().filter(|(key, _)| !matches!(key.as_str(), "peer" | "dns"));
             alike.entry(shared.collect()).or_default().push(total);
         }
@@ -176,9 +206,8 @@ impl Edges {
             }
         }
         for (edge, (addresses, connections)) in found {
-            let is_public = matches!(edge.network, Some(PeerNetwork::Any { is_private: false, .. }));
             let distinct: BTreeSet<_> = addresses.iter().map(|(address, _)| address).collect();
-            if is_public && distinct.len() > MAX_ADDRESSES {
+            if is_public(&edge) && distinct.len() > MAX_ADDRESSES {
                 continue;
             }
             if addresses.is_empty() || self.seen.edges.get(&edge).is_some_and(|all| connections < *all) {
@@ -217,7 +246,16 @@ fn is_from_own_node(edge: &Edge, total: &Total) -> bool {
 }
 
 fn is_vague(edge: &Edge) -> bool {
-    matches!(edge.network, Some(PeerNetwork::Any { .. }))
+    matches!(edge.network, Some(PeerNetwork::Any(_)))
+}
+
+/// An unanswered attempt gets a rule only over UDP.
+fn is_allowed(total: &Total) -> bool {
+    text(total, "outcome") == Outcome::Established.name() || text(total, "proto") == "udp"
+}
+
+fn is_public(edge: &Edge) -> bool {
+    matches!(edge.network, Some(PeerNetwork::Any(class)) if !class.is_private())
 }
 
 fn text(total: &Total, key: &str) -> String {

@@ -1,11 +1,11 @@
 use podwire_insight::policy::{Edges, Policies, Replay};
-use podwire_model::{Filter, GroupBy, Outcome, Query, Record, Scope, Total, Totals};
+use podwire_model::{Outcome, Query, Record, Scope, Total, Totals};
 use serde_json::{Value, json};
 
 use crate::{blocked, outside, pod, records};
 
-fn totals(history: &[Record], (filter, by): (Filter, GroupBy)) -> Vec<Total> {
-    Totals::of(&Query { filter, group_by: Some(by), ..Query::default() }, history).finish().collect()
+fn totals(history: &[Record], question: Query) -> Vec<Total> {
+    Totals::of(&question, history).finish().collect()
 }
 
 fn generate(history: &[Record]) -> String {
@@ -183,19 +183,19 @@ fn rules_that_may_not_last_say_so() {
 }
 
 #[test]
-fn the_addresses_of_too_many_connections_are_searched_for_only_on_request() {
-    let history = records(&workload("shop", "web", "1"), &outside("203.0.113.5"), "tcp/443");
-    for (connections, is_thorough, is_searched) in
-        [(100_000, false, true), (100_001, false, false), (100_001, true, true)]
+fn too_many_addresses_are_searched_for_only_on_request() {
+    let history = records(&outside("172.16.0.5"), &workload("shop", "web", "1"), "tcp/443");
+    for (peers, is_thorough, is_searched) in
+        [(50_000, false, true), (50_001, false, false), (50_001, true, true)]
     {
         let mut edges = Edges::new("shop", false, is_thorough).unwrap();
         while let Some(question) = edges.next_question() {
             let mut answer = totals(&history, question);
-            answer.iter_mut().for_each(|total| total.sum.connections = connections);
+            answer.iter_mut().for_each(|total| total.peers = Some(peers));
             edges.take_answer(answer);
         }
         let policies = edges.into_policies(false).unwrap().yaml;
-        assert_eq!(policies.contains("203.0.113.5"), is_searched, "{policies}");
+        assert_eq!(policies.contains("172.16.0.5"), is_searched, "{policies}");
         assert_eq!(policies.contains("--thorough"), !is_searched, "{policies}");
     }
 }

@@ -31,6 +31,8 @@ struct Index {
     numbers: Vec<(u32, u32)>,
     /// Places in the list, by a text that whatever matches them has.
     names: HashMap<Box<[u8]>, Vec<usize>>,
+    /// A bit for the length of each of those texts, modulo 128. It spares most look-ups.
+    lengths: u128,
 }
 
 impl Clause {
@@ -144,7 +146,8 @@ impl Clause {
         if self.conditions.len() <= FEW {
             return self.conditions.iter().any(test);
         }
-        let names = &self.index().names;
+        let Index { names, lengths, .. } = self.index();
+        let keys = keys.filter(|key| lengths & length_bit(key) != 0);
         keys.filter_map(|key| names.get(key)).flatten().any(|place| test(&self.conditions[*place]))
     }
 
@@ -161,6 +164,7 @@ impl Clause {
                     _ => index.names.entry(key_of(condition).into()).or_default().push(place),
                 }
             }
+            index.lengths = index.names.keys().fold(0, |bits, key| bits | length_bit(key));
             join_overlaps(&mut index.addresses);
             join_overlaps(&mut index.numbers);
             index
@@ -175,6 +179,10 @@ impl PartialEq for Clause {
 }
 
 impl Eq for Clause {}
+
+fn length_bit(key: &[u8]) -> u128 {
+    1 << (key.len() % 128)
+}
 
 fn key_of(condition: &Condition) -> &[u8] {
     let text = condition.value().as_bytes();

@@ -90,9 +90,7 @@ impl KeyWriter {
                 IpAddr::V4(ip) => tagged(3, &[&ip.octets()]),
                 IpAddr::V6(ip) => tagged(4, &[&ip.octets()]),
             },
-            Value::Network(PeerNetwork::Any { is_ipv4, is_private }) => {
-                tagged(5, &[&[is_ipv4.into(), is_private.into()]]);
-            }
+            Value::Network(PeerNetwork::Any(class)) => tagged(5, &[&[class as u8]]),
             Value::Proto(proto) => tagged(6, &[&[proto.number()]]),
             Value::Time(time) => tagged(7, &[&time.millis().to_ne_bytes()]),
             Value::Profile(who) => match self.profiles.number_of(who) {

@@ -1,6 +1,5 @@
 //! What a query can tell apart. With this, a columnar executor judges one record for each class of rows.
 
-use crate::locality::is_private;
 use crate::{
     Attribute, Clause, Column, Direction, Field, FieldValue, Grouping, PeerNetwork, Query, Record, Timestamp,
     Value,
@@ -29,12 +28,20 @@ impl Query {
             Column::Start => {
                 self.scope.beginnings().is_some_and(|all| all.values().any(|since| *since > Timestamp::MIN))
             }
-            _ => self.minds_the_network(column) || self.clauses_on(column).next().is_some(),
+            _ => self.clauses_on(column).next().is_some(),
         }
     }
 
-    /// Two values of one class make no difference to [`Self::select`], [`Self::count`] or [`Self::terms`], unless the
-    /// query [needs the whole row](Self::needs_whole_row). A later time is never of a lower class.
+    /// Whether [`Record::peer_class`] can make a difference.
+    pub fn minds_the_peer_class(&self) -> bool {
+        let mut fields = self.group_by.iter().flat_map(|by| by.fields());
+        !self.scope.is_everything()
+            || fields.any(|field| matches!(field, Field::Locality | Field::PeerNetwork))
+    }
+
+    /// Among records of one [`Record::peer_class`], two values of one class make no difference to [`Self::select`],
+    /// [`Self::count`] or [`Self::terms`], unless the query [needs the whole row](Self::needs_whole_row). A later time
+    /// is never of a lower class.
     pub fn class_of(&self, column: Column, value: &Value<'_>) -> u16 {
         if let Value::Text(text) = value {
             return self.class_of_text(column, text);
@@ -50,11 +57,7 @@ impl Query {
             }
             _ => false,
         });
-        let network = match value {
-            Value::Address(ip) if self.minds_the_network(column) => [ip.is_ipv6(), is_private(*ip)],
-            _ => [false; 2],
-        };
-        bits(held.chain(network))
+        bits(held)
     }
 
     /// The same for a column of text.
@@ -80,14 +83,6 @@ impl Query {
     /// At most six: an attribute has up to three sides, each negated or not.
     fn clauses_on(&self, column: Column) -> impl Iterator<Item = &Clause> {
         self.filter.clauses().iter().filter(move |clause| Some(clause.subject().0) == attribute(column))
-    }
-
-    /// Whether it matters if an address in this column is IPv4, and if it is private.
-    fn minds_the_network(&self, column: Column) -> bool {
-        let mut fields = self.group_by.iter().flat_map(|by| by.fields());
-        matches!(column, Column::RemoteIp | Column::BackendIp | Column::OriginIp)
-            && (!self.scope.is_everything()
-                || fields.any(|field| matches!(field, Field::Locality | Field::PeerNetwork)))
     }
 }
 

@@ -186,3 +186,16 @@ fn a_servers_node_alone_shows_a_download_through_a_service_as_received() {
         assert_eq!((sum.tx_bytes, sum.rx_bytes), expected, "by {by}");
     }
 }
+
+#[test]
+fn two_ends_on_one_node_count_once_and_tunnels_and_legs_inside_a_pod_nowhere() {
+    let mut client = example();
+    client.peer.watched = true;
+    let server =
+        Record { direction: Direction::In, counts: client.counts.map(Counts::reversed), ..client.clone() };
+    let (inside, tunnel) =
+        (Record { peer: example().owner, ..example() }, Record { tunnel: true, ..example() });
+    let totals =
+        [example(), client, server, inside, tunnel].map(|record| total(&[record], &[&example().node]));
+    assert_eq!(totals, [(5100, 1), (100, 1), (5000, 0), (0, 0), (0, 0)]);
+}

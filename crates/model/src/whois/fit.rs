@@ -100,7 +100,7 @@ impl Question {
     /// For a question about the address behind a public one that the node also has on an interface. The node
     /// then sends from the public address itself, unless that is only there for show and the cloud translates.
     pub(super) fn fit_behind_own(&self, record: &Record) -> Option<Fit> {
-        let passes_the_cloud = || !crate::locality::is_private(record.true_remote().ip);
+        let passes_the_cloud = || !record.peer_class().is_private();
         (self.may_match(record, true) && passes_the_cloud()).then(|| self.candidate(record, Cause::Mapped))
     }
 

@@ -58,7 +58,6 @@ fn a_question_matches_the_address_after_nat() {
     assert!(ask("192.0.2.11").matches(&example()));
     assert!(!ask("192.0.2.11:47244").matches(&example()));
     assert!(!ask("10.244.1.2:47244").matches(&example()));
-    assert!(ask("10.244.1.2:47244").matches_socket(&example()));
 }
 
 #[test]

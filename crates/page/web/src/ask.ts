@@ -1,6 +1,6 @@
 // Requests to the server, and their state while a component waits.
 
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 
 export type Pair = [string, string];
 
@@ -68,7 +68,8 @@ export function useAnswer<T>(route: string, parameters: Pair[] | undefined, roun
   const query = parameters && new URLSearchParams(parameters).toString();
   const question = query === undefined ? undefined : `${round} ${route} ${query}`;
   const [state, setState] = useState<Omit<Asked<T>, "isWaiting"> & { question?: string }>({});
-  useEffect(() => {
+  // A plain effect would wait for the next frame, and a view asks several questions in turn.
+  useLayoutEffect(() => {
     if (query === undefined) return;
     const [dropped, to] = [new AbortController(), new URLSearchParams(query)];
     const fail = (error: unknown): void => {
@@ -79,11 +80,13 @@ export function useAnswer<T>(route: string, parameters: Pair[] | undefined, roun
       fail(new Refusal("the search took too long: choose a shorter time", 0));
       dropped.abort();
     }, PATIENCE_MS);
-    const beginning = setTimeout(() => {
+    const begin = (): void => {
       void ask(`ui/${route}?${query}`, dropped.signal)
         .then((answer) => setState({ question, to, answer: answer as T }), fail)
         .finally(() => clearTimeout(deadline));
-    }, delayMs);
+    };
+    const beginning = delayMs > 0 ? setTimeout(begin, delayMs) : undefined;
+    if (beginning === undefined) begin();
     return () => {
       clearTimeout(beginning);
       clearTimeout(deadline);

@@ -27,8 +27,10 @@ export function size(bytes: number): string {
   return `${value.toFixed(value < 9.95 && unit !== "B" ? 1 : 0)} ${unit}`;
 }
 
+const numbers = new Intl.NumberFormat("en");
+
 export function number(value: number): string {
-  return value.toLocaleString("en");
+  return numbers.format(value);
 }
 
 export function count(value: number, noun: string): string {

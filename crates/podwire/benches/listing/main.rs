@@ -18,9 +18,9 @@ const ROUNDS: usize = 3;
 
 fn main() {
     let Some(lab) = Lab::start() else { return };
-    let (folder, files) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let made = history::record(folder.path(), history::size());
-    let folder = folder.path().to_str().unwrap();
+    let (temporary, files) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (folder, made) = history::prepare(temporary.path());
+    let folder = folder.to_str().unwrap();
     let node = lab.node().start();
     let mut agent = node.spawn(PODWIRE, &["agent", "--cri=none", "--data-dir", folder]);
     agent.wait_for_output("recording;");

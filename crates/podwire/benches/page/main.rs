@@ -44,12 +44,11 @@ const VIEWS: &[(&str, &str, &[&str])] = &[
 
 fn main() {
     let (Some(lab), Some(browser)) = (Lab::start(), Browser::find()) else { return };
-    let folder = tempfile::tempdir().unwrap();
-    let made = history::record(folder.path(), history::size());
+    let temporary = tempfile::tempdir().unwrap();
+    let (folder, made) = history::prepare(temporary.path());
 
     let (node, desk) = (lab.node().start(), lab.outside());
-    let mut agent =
-        node.spawn(PODWIRE, &["agent", "--cri=none", "--data-dir", folder.path().to_str().unwrap()]);
+    let mut agent = node.spawn(PODWIRE, &["agent", "--cri=none", "--data-dir", folder.to_str().unwrap()]);
     agent.wait_for_output("recording;");
     let socket = format!("--socket={}", node.path("/run/podwire/agent.sock").display());
     let (_server, url) = serve_page(desk, PODWIRE, &[&socket]);
@@ -60,7 +59,7 @@ fn main() {
         (*name, times.map(|millis| millis / 1000.0).collect::<Vec<_>>())
     };
     let results = Vec::from_iter(VIEWS.iter().map(measure));
-    let scan = scan(folder.path());
+    let scan = scan(&folder);
     println!("\n{made} connections in three days; a plain scan takes {scan:.2} s");
     println!("{:40} {:>8} {:>8} {:>8} {:>12}", "", "first", "median", "worst", "scan/median");
     for (name, mut times) in results {

@@ -52,7 +52,7 @@ pub(crate) struct GenerateArgs {
     /// Also allow UDP that got no answer, as to statsd; a scan looks the same
     #[arg(long)]
     pub(crate) unanswered_udp: bool,
-    /// Search for the outside addresses of even the busiest rules, which can take minutes
+    /// Search for the outside addresses of a rule however many they are
     #[arg(long)]
     pub(crate) thorough: bool,
     #[command(flatten)]

@@ -221,7 +221,8 @@ impl Printer {
         if total.overflow {
             let most = Totals::MAX_GROUPS;
             self.note(&format!(
-                "the last row adds up the groups found after the first {most}; filter to see them"
+                "the last row adds up the groups found after the first {most}, which a filter shows, and evicted records \
+                 whose group is no longer known"
             ))?;
         }
         match self.format {

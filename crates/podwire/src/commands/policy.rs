@@ -26,8 +26,8 @@ async fn generate(cli: &Cli, args: &GenerateArgs) -> anyhow::Result<u8> {
     let mut edges = Edges::new(&args.namespace, args.unanswered_udp, args.thorough).context("--namespace")?;
     let mut history = History::open(cli, &args.past)?;
     history.search.per_node = true;
-    while let Some((filter, by)) = edges.next_question() {
-        edges.take_answer(progress::while_searching(history.search.totals(filter, by)).await?);
+    while let Some(question) = edges.next_question() {
+        edges.take_answer(progress::while_searching(history.search.rows_of(question)).await?);
     }
     // A file that only denied would cut off a namespace whose name was mistyped, or whose node was not asked.
     let generated = edges.into_policies(!history.close().gaps.is_empty()).with_context(|| {

@@ -3,6 +3,7 @@
 mod draw;
 mod feed;
 mod meter;
+mod past;
 mod rows;
 mod terminal;
 #[cfg(test)]
@@ -45,7 +46,7 @@ pub(crate) async fn run(cli: &Cli, args: &TopArgs) -> anyhow::Result<u8> {
     }
     let period = is_past.then(|| Period { clock, since: args.since.clone(), until });
     let mut view = Navigation::new(args.by, args.sort, args.filters.0.clone());
-    let mut feed = Feed::open(client, period, view.filter()).await?;
+    let mut feed = Feed::open(client, period, view.subject()).await?;
 
     let listen = |number| signal(SignalKind::from_raw(number));
     let (mut endings, mut stop) =
@@ -67,11 +68,11 @@ pub(crate) async fn run(cli: &Cli, args: &TopArgs) -> anyhow::Result<u8> {
             Action::Suspend => {
                 terminal.suspend()?;
                 // What has piled up meanwhile would pass for the traffic of a moment.
-                feed.restart(view.filter());
+                feed.restart();
             }
-            Action::Refilter => feed.restart(view.filter()),
             Action::Draw => {}
         }
+        view.is_paused &= !feed.turn_to(view.subject());
         let reading = if view.is_paused {
             frozen.get_or_insert_with(|| feed.reading().clone())
         } else {

@@ -92,12 +92,16 @@ pub(crate) fn owner_name(record: &Record) -> String {
     short_name(&record.owner) + if record.unresolved { "?" } else { "" }
 }
 
-/// A process names itself, so its name goes in brackets, where it cannot pass for a pod's.
 pub(crate) fn short_name(party: &Party) -> String {
-    match (party.full_name(), &party.identity.name) {
-        (Some(name), Some(_)) if party.identity.kind != podwire_model::Kind::Process => name,
-        (Some(process), _) => format!("[{process}]"),
-        (None, _) => format!("({})", party.identity.kind),
+    marked_name(party.full_name(), party.identity.kind)
+}
+
+/// A process names itself, so its name goes in brackets, where it cannot pass for a pod's.
+pub(crate) fn marked_name(name: Option<String>, kind: podwire_model::Kind) -> String {
+    match name {
+        Some(name) if kind == podwire_model::Kind::Process => format!("[{name}]"),
+        Some(name) => name,
+        None => format!("({kind})"),
     }
 }
 

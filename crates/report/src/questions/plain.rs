@@ -145,6 +145,11 @@ fn words(line: &str, clock: &Clock, is_port: &mut dyn FnMut() -> bool) -> anyhow
     let mut words = all.iter().copied().peekable();
     let (mut asked, mut time, mut unlabelled, mut label) = (Asked::default(), Vec::new(), Vec::new(), None);
     while let Some(word) = words.next() {
+        // The commonest word, which would otherwise be tried as everything else.
+        if word.split_once('-').is_some_and(|(year, _)| year.len() == 4 && year.parse::<u16>().is_ok()) {
+            time.push(word);
+            continue;
+        }
         let bare = word.trim_matches('\'').trim_end_matches('.');
         let parsed =
             address::parse(bare).or_else(|error| address::parse(bare.trim_end_matches(':')).or(Err(error)));
@@ -153,10 +158,9 @@ fn words(line: &str, clock: &Clock, is_port: &mut dyn FnMut() -> bool) -> anyhow
             (Ok(mut end), _) => {
                 let mut ahead = words.clone();
                 let is_named = ahead.next_if(|word| header::letters(word) == "port").is_some();
-                let port = ahead.next().map(|port| address::parse_port(port.trim_matches(['#', '(', ')'])));
-                let precedes_word = ahead.peek().is_some_and(|next| may_be_part_of_time(next));
-                if let (None, Some(Ok(port))) = (end.port, port)
-                    && (is_named || !precedes_word || is_port())
+                if let (None, Some(port)) = (end.port, ahead.next())
+                    && let Ok(port) = address::parse_port(port.trim_matches(['#', '(', ')']))
+                    && (is_named || !ahead.peek().is_some_and(|next| may_be_part_of_time(next)) || is_port())
                 {
                     (end.port, words) = (port, ahead);
                 }

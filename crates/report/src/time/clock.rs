@@ -256,7 +256,8 @@ fn all_of(unit: Option<Duration>, at: Timestamp, zone: &Zone) -> Window {
 fn refuse_range(text: &str) -> Result<(), String> {
     static RANGE: LazyLock<Regex> =
         pattern!(r"(?:^|[^\dt:]|/\d{4}:)(\d\d?:\d\d)(?: ?[ap]m)?(?: ?-(\d\d?:\d\d)|-(\d\d?))(?:\s|$)");
-    let Some(found) = RANGE.captures(text) else { return Ok(()) };
+    let has_a_dash = text.split_once(':').is_some_and(|(_, rest)| rest.contains('-'));
+    let Some(found) = has_a_dash.then(|| RANGE.captures(text)).flatten() else { return Ok(()) };
     let (start, end) = (&found[1], found.get(2).or(found.get(3)).map_or("", |end| end.as_str()));
     Err(format!(
         "is ambiguous: {start} at the offset -{end}, or the range from {start} to {end}; write \

@@ -51,6 +51,13 @@ pub(super) enum Day {
 impl Written {
     /// `text` is in lower case, with single spaces.
     pub(super) fn parse(text: &str) -> Option<Self> {
+        // Programs mostly write this, and the patterns below cost many times as much.
+        if text.ends_with('z')
+            && text.get(10..11) == Some("t")
+            && let Some(written) = Self::basic(text)
+        {
+            return Some(Self { zone: Some("z".to_owned()), ..written });
+        }
         let mut rest = JOINT.replace(text, "$1$2 $3").into_owned();
         let comment = take(&mut rest, &COMMENT, |found| Some(found[1].to_owned()))?;
         let time = take(&mut rest, &TIME_OF_DAY, time_of_day)?;

@@ -30,13 +30,8 @@ pub(crate) fn measure(reader: &Reader, scan: Duration) -> Result<()> {
     for namespace in ["team-0", "team-5", "team-11"] {
         thrice(format!("policy generate -n {namespace}"), &|| {
             let mut edges = Edges::new(namespace, false, false)?;
-            while let Some((filter, by)) = edges.next_question() {
-                edges.take_answer(
-                    reader
-                        .totals(&Query { filter, group_by: Some(by), ..Query::new(ALL_TIME) }, &mut go_on)?
-                        .finish()
-                        .collect(),
-                );
+            while let Some(question) = edges.next_question() {
+                edges.take_answer(reader.totals(&question, &mut go_on)?.finish().collect());
             }
             Ok(edges.into_policies(false).ok_or("no traffic")?.yaml.len())
         })?;

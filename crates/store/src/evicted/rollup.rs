@@ -5,7 +5,6 @@
 
 use std::mem;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 use podwire_model::{
@@ -42,7 +41,6 @@ pub(crate) struct Rollup {
 pub(crate) struct Cell {
     /// It starts and ends with the cell's first and last hour.
     pub(crate) like: Record,
-    /// At the coarsest level, which has no peers to tell it by, both are already counted once within their node.
     pub(crate) counts: Counts,
     pub(crate) connections: u64,
 }
@@ -51,7 +49,8 @@ pub(crate) struct Cell {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Detail {
-    /// The owner's identity, the cluster, the node, the protocol, the direction and the outcome.
+    /// The owner's identity, the cluster, the node, the protocol, the direction and the outcome. Of the peer, only
+    /// what tells whether its own record counts the same bytes.
     Owners,
     /// The owner's process, the peer, and whether its address is a private one.
     Parties,
@@ -97,7 +96,7 @@ impl Rollup {
         while self.cells.len() > most(self.detail) && self.coarsen() {}
     }
 
-    /// False at the coarsest level, which the number of owners bounds.
+    /// False at the coarsest level.
     pub(crate) fn coarsen(&mut self) -> bool {
         self.detail = match self.detail {
             Detail::Owners => return false,
@@ -167,14 +166,14 @@ impl Rollup {
             .all(is_kept)
     }
 
-    fn count(&mut self, Cell { mut like, mut counts, mut connections }: Cell) {
-        if self.detail == Detail::Owners {
-            like.counts = Some(counts);
-            counts = like.counted_once();
-            connections *= u64::from(like.counts_as_connection() || is_told_by_addresses(&like));
-        }
-        if counts == Counts::default() && connections == 0 {
+    fn count(&mut self, Cell { mut like, counts, connections }: Cell) {
+        if !like.adds_to_totals() || counts == Counts::default() && connections == 0 {
             return;
+        }
+        // Then only the number of owners makes more of them.
+        if self.detail == Detail::Owners && self.cells.len() >= MAX_CELLS {
+            let nobody = Party::new(Identity::of_kind(Kind::Unknown).into());
+            like.peer = Party { watched: like.peer.watched, ..nobody };
         }
         let (like, (names, places)) = (self.detail.reduce(like), &mut self.places);
         let values = Column::ALL.iter().map(|column| column.get(&like));
@@ -210,9 +209,10 @@ impl Detail {
         }
         record.backend.as_mut().or(record.origin.as_mut()).unwrap_or(&mut record.remote).ip = peer_address;
         if self < Self::Parties {
-            thread_local!(static NOBODY: Arc<Identity> = Arc::new(Identity::of_kind(Kind::Unknown)));
-            (record.owner, record.peer) =
-                (Party::new(record.owner.identity), Party::new(NOBODY.with(Arc::clone)));
+            let Identity { kind, namespace, .. } = &*record.peer.identity;
+            record.peer.identity =
+                Identity { namespace: namespace.clone(), ..Identity::of_kind(*kind) }.into();
+            (record.owner.process, record.peer.process) = (None, None);
         }
         let Record { start, end, cluster, node, proto, direction, outcome, owner, peer, .. } = record;
         let Record { local, remote, outside, backend, origin, dns, tunnel, .. } = record;
@@ -241,4 +241,39 @@ fn ends(record: &mut Record) -> impl Iterator<Item = (&mut Endpoint, bool)> {
             .flatten()
             .map(move |end| (end, they_began)),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use podwire_model::Reach;
+
+    use super::*;
+
+    #[test]
+    fn every_level_leaves_to_the_peer_what_the_peer_sent() {
+        let pod = |name| {
+            Party::new(Identity { namespace: Some("shop".into()), ..Identity::named(Kind::Pod, name) }.into())
+        };
+        let counts = Some(Counts { tx_bytes: 100, rx_bytes: 5000, ..Counts::default() });
+        let peers =
+            [Party { node: Some("there".into()), ..pod("db") }, Party { watched: true, ..pod("cache") }];
+        let mut rollup = Rollup::new("shop".into(), Detail::Addresses, None, Vec::new());
+        for peer in peers {
+            let record = Record {
+                counts,
+                direction: Direction::Out,
+                ..Record::between("here".into(), pod("cart"), peer)
+            };
+            rollup.add(&Row { record, is_final: true, ..Row::blank() });
+        }
+        let bytes = |rollup: &Rollup, nodes: &[&str]| {
+            let query = Query { reach: Reach::from_iter(nodes.iter().copied()), ..Query::default() };
+            let mut totals = Totals::new(&query);
+            rollup.add_to(&mut totals, &query);
+            totals.finish().map(|total| total.sum.bytes).sum::<u64>()
+        };
+        while rollup.coarsen() {
+            assert_eq!([bytes(&rollup, &["here", "there"]), bytes(&rollup, &["here"])], [200, 5200]);
+        }
+    }
 }

@@ -322,9 +322,7 @@ impl Log {
     fn build_open(&self, slots: &[Slot]) -> Result<Builder, Malformed> {
         let (mut copier, mut row) = (Copier::new(self), Row::blank());
         let mut connection = Connection::resumed(row.record.clone());
-        let is_of_the_record =
-            |column: &Stored| matches!(column, Stored::Record(it) if it.merge() != Merge::Sum);
-        let of_the_state: Vec<_> = Stored::all().iter().copied().filter(|it| !is_of_the_record(it)).collect();
+        let of_the_state: Vec<_> = Stored::all().iter().copied().filter(|it| !it.describes()).collect();
         for &slot in slots.iter().filter(|slot| slot.state != 0) {
             self.read_state(slot, &mut connection)?;
             if connection.unsealed.is_empty() {

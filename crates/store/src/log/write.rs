@@ -141,9 +141,8 @@ impl Encoder {
         let mut entry = Vec::with_capacity(96);
         entry.number(connection.anchor.is_some().into());
         entry.number(connection.anchor.unwrap_or(0));
-        let mut row = Row::of(connection, &Tally::idle(connection.last_seen), false);
-        row.record.counts = None;
-        put_row(&mut entry, &row, |column| matches!(column, Stored::Record(_)), &mut self.names, self.base);
+        let row = Row::of(connection, &Tally::idle(connection.last_seen), false);
+        put_row(&mut entry, &row, Stored::describes, &mut self.names, self.base);
         self.pending.entries.number((u64::from(slot) << 2) | RECORD);
         self.pending.entries.part(&entry);
     }

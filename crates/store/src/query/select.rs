@@ -48,9 +48,10 @@ struct Lane {
 impl<'a, V: Copy> Selector<'a, V> {
     pub(super) fn new(query: &'a Query) -> Self {
         let probed = Column::ALL.iter().copied().filter(|column| query.looks_at(*column));
-        let is_needed = |column: &Stored| {
-            column.is_shared()
-                || matches!(column, Stored::Record(it) if query.looks_at(*it) || Column::OPTIONAL_ENDS.contains(it))
+        let is_needed = |column: &Stored| match column {
+            Stored::Record(Column::RemoteIp) if query.minds_the_peer_class() => true,
+            Stored::Record(it) if query.looks_at(*it) || Column::OPTIONAL_ENDS.contains(it) => true,
+            _ => column.is_shared(),
         };
         Self {
             query,

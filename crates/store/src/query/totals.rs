@@ -97,6 +97,9 @@ impl Adder<'_> {
             let base = *bases.entry(base).or_insert_with_key(|base| cells.begin(base.clone()));
             Some(Verdict::Alike { base, is_final: row.is_final })
         })?;
+        if stretches.is_empty() && corrector.is_none() {
+            return Ok(());
+        }
         let corrected = corrector.map(|corrector| corrector.rows_of(&group)).transpose()?.unwrap_or_default();
         let (mut singles, mut reading) = (corrected.clone(), Reading::new(&mut self.cells, &group));
         for (rows, verdict) in stretches {
@@ -107,6 +110,7 @@ impl Adder<'_> {
                 }
             }
         }
+        reading.finish()?;
         if singles.is_empty() {
             return Ok(());
         }

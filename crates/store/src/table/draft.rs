@@ -179,6 +179,7 @@ fn runs(chunks: &[Option<Chunk>], rows: u32) -> Vec<Vec<u32>> {
     runs.sort_by_cached_key(|(key, rows)| {
         (Vec::from_iter(key.iter().copied().take(ends.len() + 1)), rows.len().ilog2(), key.clone())
     });
+    runs.iter_mut().for_each(|(_, rows)| rows.sort_by_key(|row| run_sums::hour(chunks, *row)));
     runs.iter_mut().skip(1).step_by(2).for_each(|(_, rows)| rows.reverse());
     runs.into_iter().map(|(_, rows)| rows).collect()
 }

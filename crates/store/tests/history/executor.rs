@@ -266,7 +266,10 @@ fn the_executor_agrees_with_a_plain_scan() {
                         .and_then(|by| by.step())
                         .is_none_or(|step| step.length().as_secs() == 3600)
             };
-            let asked: Vec<_> = (0..queries).map(|_| random_query(random)).filter(is_exact).collect();
+            let mut asked: Vec<_> = (0..queries).map(|_| random_query(random)).filter(is_exact).collect();
+            // These are answered from the sums of runs, and from the stored class of the peer's address.
+            let stored = ["port,time:1h", "namespace,time:2h", "locality,peer-network"];
+            asked.extend(stored.map(|by| Query { group_by: by.parse().ok(), ..Query::default() }));
             asked.iter().for_each(|query| check_query(&history, &connections, query));
             check_whois(&history, &connections, random);
         }

@@ -133,8 +133,9 @@ fn blocks(sort: &Sort, networks: &BTreeSet<PeerNetwork>) -> Vec<Block> {
                 let private = PRIVATE_RANGES.into_iter().find(|range| range.contains(&ip));
                 addresses.entry((ip.is_ipv4(), private)).or_default().push(ip);
             }
-            PeerNetwork::Any { is_ipv4, is_private: false } => blocks.push(Block::internet(is_ipv4)),
-            PeerNetwork::Any { is_ipv4, is_private: true } => {
+            PeerNetwork::Any(class) if !class.is_private() => blocks.push(Block::internet(class.is_ipv4())),
+            PeerNetwork::Any(class) => {
+                let is_ipv4 = class.is_ipv4();
                 blocks.extend(
                     PRIVATE_RANGES.into_iter().filter(|it| it.addr().is_ipv4() == is_ipv4).map(Block::of),
                 );

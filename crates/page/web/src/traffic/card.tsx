@@ -1,7 +1,7 @@
 // One end on the map.
 
 import type { JSX } from "preact";
-import { count, size, text } from "../format";
+import { count, number, size, text } from "../format";
 import { type Amount, type End, fullName, type Sized } from "./graph";
 import type { Box } from "./layout";
 
@@ -16,11 +16,14 @@ const ICONS: Record<End["kind"], string> = {
 };
 
 const ruler = document.createElement("canvas").getContext("2d");
+/** Read once, since reading it makes the browser work out every style. */
+let family: string | undefined;
 
 /** Cuts the middle out, since names tend to differ at their ends. */
 function fitted(name: string, font: string, width: number): string {
   if (!ruler) return name;
-  ruler.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
+  family ??= getComputedStyle(document.body).fontFamily;
+  ruler.font = `${font} ${family}`;
   const letters = Array.from(name);
   let shown = name;
   for (let kept = Math.min(letters.length, 60); kept > 2 && ruler.measureText(shown).width > width; kept--) {
@@ -30,7 +33,7 @@ function fitted(name: string, font: string, width: number): string {
 }
 
 export function describe({ bytes, connections, failed }: Amount): string {
-  return `${size(bytes)}, ${count(connections, "connection")}${failed ? `, ${failed.toLocaleString("en")} failed` : ""}`;
+  return `${size(bytes)}, ${count(connections, "connection")}${failed ? `, ${number(failed)} failed` : ""}`;
 }
 
 export function Icon({ kind }: { kind: End["kind"] }): JSX.Element {

@@ -48,7 +48,7 @@ export function Flows({ view, links, answer, asked, round, isBehind, retry }: Pr
       )}
       {!isEach && answer && answer.rest.length > 0 && (
         <p class="note">
-          Only the {number(answer.totals.length)} largest totals keep every detail. The rest are added up without their
+          Only {number(answer.totals.length)} of the largest totals keep every detail. The rest are added up without their
           DNS names, or even their ports. Add a filter to see them.
         </p>
       )}

@@ -11,6 +11,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::meter::Meter;
+use super::past;
+use super::view::Subject;
 use crate::time::{self, Clock};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -57,6 +59,7 @@ pub(super) enum State {
 pub(super) struct Feed {
     client: Client,
     period: Option<Period>,
+    subject: Subject,
     reading: Reading,
     began: Instant,
     gap_told: Instant,
@@ -73,27 +76,50 @@ enum News {
 
 impl Feed {
     /// Fails if the source cannot be asked now. Later failures are shown, and tried again.
-    pub(super) async fn open(client: Client, period: Option<Period>, filter: Filter) -> anyhow::Result<Self> {
+    pub(super) async fn open(
+        client: Client,
+        period: Option<Period>,
+        subject: Subject,
+    ) -> anyhow::Result<Self> {
         match &period {
             Some(period) => drop(client.coverage(period.window()?).await?),
-            None => drop(client.follow(&filter).await?),
+            None => drop(client.follow(&subject.filter).await?),
         }
         let (now, news, task) = (Instant::now(), mpsc::channel(1).1, JoinSet::new());
-        let mut feed =
-            Self { client, period, reading: Reading::default(), began: now, gap_told: now, news, task };
-        feed.restart(filter);
+        let mut feed = Self {
+            client,
+            period,
+            subject,
+            reading: Reading::default(),
+            began: now,
+            gap_told: now,
+            news,
+            task,
+        };
+        feed.restart();
         Ok(feed)
     }
 
-    pub(super) fn restart(&mut self, filter: Filter) {
+    /// Says whether it has begun anew. Live traffic serves every screen of one filter.
+    pub(super) fn turn_to(&mut self, subject: Subject) -> bool {
+        let is_new =
+            subject.filter != self.subject.filter || self.period.is_some() && subject != self.subject;
+        self.subject = subject;
+        if is_new {
+            self.restart();
+        }
+        is_new
+    }
+
+    pub(super) fn restart(&mut self) {
         let (sender, news) = mpsc::channel(QUEUED_NEWS);
         (self.reading, self.news, self.task) = (Reading::default(), news, JoinSet::new());
-        let (client, period) = (self.client.clone(), self.period.clone());
+        let (client, period, subject) = (self.client.clone(), self.period.clone(), self.subject.clone());
         self.task.spawn(async move {
             loop {
                 let pause = match &period {
-                    Some(period) => average(&client, period, &filter, &sender).await,
-                    None => follow(&client, &filter, &sender).await,
+                    Some(period) => average(&client, period, &subject, &sender).await,
+                    None => follow(&client, &subject.filter, &sender).await,
                 };
                 if let Err(error) = &pause {
                     let failed =
@@ -178,32 +204,11 @@ async fn follow(client: &Client, filter: &Filter, news: &mpsc::Sender<News>) -> 
 async fn average(
     client: &Client,
     period: &Period,
-    filter: &Filter,
+    subject: &Subject,
     news: &mpsc::Sender<News>,
 ) -> anyhow::Result<Duration> {
-    let (mut window, began) = (period.window()?, Instant::now());
-    let mut events = client.flows(&Query { filter: filter.clone(), ..Query::new(window) }).await?;
-    let (mut meter, mut gaps, mut namespaces) = (Meter::default(), Vec::new(), None);
-    while let Some(event) = events.next().await? {
-        match event {
-            Event::Coverage(coverage) => {
-                Covered { window, gaps } = Covered::new(coverage.window, coverage.gaps, time::now());
-                // A young history would otherwise be averaged with the time before it.
-                if let Some(place) =
-                    gaps.iter().position(|gap| gap.reason == Gap::BEFORE_HISTORY && gap.to < window.until)
-                {
-                    Covered { window, gaps } =
-                        Covered::new(Window { since: gaps[place].to, ..window }, gaps, window.until);
-                }
-                meter = Meter::of_the_past(window.until.since(window.since));
-            }
-            Event::Namespaces(names) => namespaces = Some(names),
-            Event::Record(record) => meter.add_record(record, window),
-            Event::Gap(gap) => gaps.push(gap),
-            _ => {}
-        }
-    }
-    meter.namespaces = namespaces;
+    let began = Instant::now();
+    let (meter, Covered { window, gaps }) = past::read(client, period.window()?, subject).await?;
     let longest = gaps.iter().max_by_key(|gap| gap.to.since(gap.from));
     let gap = longest.map(|gap| with_more(describe(gap), gaps.len()));
     let reading = Reading { meter, state: State::Past(window), gap, ..Reading::default() };

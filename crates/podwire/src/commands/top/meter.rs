@@ -11,6 +11,10 @@ use podwire_model::{
     Direction, Endpoint, FlowId, Identity, Interval, Kind, Party, Proto, Record, Share, Window,
 };
 
+use super::rows::Row;
+
+/// Stands for the peers, or the groups, that found no room.
+pub(super) const OTHERS: &str = "(others)";
 const TICK: Duration = Duration::from_millis(500);
 /// Rates are averages over this many ticks.
 const WINDOW: u32 = 20;
@@ -37,6 +41,8 @@ pub(super) struct Meter {
     now: u32,
     /// The length of a past window, all of which is in the first tick.
     fixed_span: Option<Duration>,
+    /// The first screen of a past window, as its source added it up.
+    pub(super) groups: Option<Vec<Row>>,
     /// The latest tick in which something lost its peer, or found no room at all.
     crowded_at: Option<u32>,
     /// The only namespaces whose records come, for a user who may not see all.
@@ -71,6 +77,17 @@ struct Key {
 impl Meter {
     pub(super) fn of_the_past(span: Duration) -> Self {
         Self { now: 1, fixed_span: Some(span), ..Self::default() }
+    }
+
+    /// Takes the traffic of the whole window.
+    pub(super) fn set_groups(&mut self, mut groups: Vec<Row>) {
+        groups.iter_mut().for_each(|row| row.rate = row.rate.over(self.span().max(TICK).as_secs_f64()));
+        self.crowded_at = groups.iter().any(|row| row.name == OTHERS).then_some(self.now);
+        self.groups = Some(groups);
+    }
+
+    pub(super) fn is_of_the_past(&self) -> bool {
+        self.fixed_span.is_some()
     }
 
     pub(super) fn add_record(&mut self, record: Record, window: Window) {
@@ -169,7 +186,7 @@ fn without_its_peer(record: &Record) -> Record {
     let nowhere = Endpoint::new(std::net::Ipv4Addr::UNSPECIFIED.into(), None);
     let identity = Identity {
         namespace: record.peer.identity.namespace.clone(),
-        ..Identity::named(Kind::Unknown, "(others)")
+        ..Identity::named(Kind::Unknown, OTHERS)
     };
     let peer = Party { identity: identity.into(), pid: None, process: None, ..record.peer.clone() };
     let (local, backend) = (Endpoint { port: None, ..record.local }, record.backend.map(|_| nowhere));

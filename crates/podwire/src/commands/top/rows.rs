@@ -2,18 +2,21 @@
 
 use std::collections::HashMap;
 
-use podwire_model::{Direction, Filter, Party, Query, Record, Scope};
+use podwire_model::{Condition, Direction, Field, Filter, Kind, Party, Query, Record, Scope};
 
 use super::meter::{Conversation, Meter, Traffic};
 use crate::args::{TopBy, TopSort};
-use crate::output::records::{owner_name, short_name};
+use crate::output::records::{marked_name, owner_name, short_name};
 
+#[derive(Clone)]
 pub(super) struct Row {
     /// Keeps a row selected while it moves.
     pub(super) name: String,
     pub(super) rate: Traffic,
     /// Of a row that is one connection.
     pub(super) record: Option<Record>,
+    /// Of a group in the past. Opening it takes only the records for which this holds.
+    pub(super) narrowing: Option<Condition>,
 }
 
 pub(super) struct Tally<'a> {
@@ -24,7 +27,7 @@ pub(super) struct Tally<'a> {
 
 impl Tally<'_> {
     pub(super) fn groups(&self) -> Vec<Row> {
-        self.add_up(|record| group_of(self.by, record))
+        self.meter.groups.clone().unwrap_or_else(|| self.add_up(|record| self.group_of(record)))
     }
 
     /// Whom a group talks with. Their own records are left out, so both directions count here.
@@ -39,13 +42,23 @@ impl Tally<'_> {
         let all = self.meter.conversations().filter(is_theirs).flat_map(|it| it.connections.values());
         all.filter_map(|series| {
             let (record, rate) = (&series.record, self.meter.rate(series)?);
-            Some(Row { name: format!("{} {}", record.node, record.id), rate, record: Some(record.clone()) })
+            Some(Row {
+                record: Some(record.clone()),
+                ..Row::new(format!("{} {}", record.node, record.id), rate)
+            })
         })
         .collect()
     }
 
     fn is_in(&self, group: &str, record: &Record) -> bool {
-        group_of(self.by, record).as_deref() == Some(group)
+        self.group_of(record).as_deref() == Some(group)
+    }
+
+    /// Totals do not tell which names the runtime has confirmed, so the past has no such mark.
+    fn group_of(&self, record: &Record) -> Option<String> {
+        let name = group_of(self.by, record)?;
+        let is_unsure = record.unresolved && !matches!(self.by, TopBy::Peer | TopBy::Dns);
+        Some(if is_unsure && !self.meter.is_of_the_past() { name + "?" } else { name })
     }
 
     fn add_up(&self, name_of: impl Fn(&Record) -> Option<String>) -> Vec<Row> {
@@ -70,11 +83,15 @@ impl Tally<'_> {
                 *groups.entry(name).or_default() += part;
             }
         }
-        groups.into_iter().map(|(name, rate)| Row { name, rate, record: None }).collect()
+        groups.into_iter().map(|(name, rate)| Row::new(name, rate)).collect()
     }
 }
 
 impl Row {
+    pub(super) fn new(name: String, rate: Traffic) -> Self {
+        Self { name, rate, record: None, narrowing: None }
+    }
+
     pub(super) fn weight(&self, sort: TopSort) -> f64 {
         match sort {
             TopSort::Connections if self.record.is_none() => self.rate.opened,
@@ -96,17 +113,39 @@ pub(super) fn sort(rows: &mut [Row], sort: TopSort) {
     });
 }
 
+/// All that [`group_named`] looks at.
+pub(super) fn fields_of(by: TopBy) -> &'static [Field] {
+    match by {
+        TopBy::Workload => &[Field::Namespace, Field::Workload, Field::Kind, Field::Owner],
+        TopBy::Pod => &[Field::Kind, Field::Owner],
+        TopBy::Process => &[Field::Kind, Field::Owner, Field::Process],
+        TopBy::Peer => &[Field::PeerKind, Field::Peer],
+        TopBy::Dns => &[Field::Dns],
+    }
+}
+
+/// The row of a record or a total whose fields have these values.
+pub(super) fn group_named(by: TopBy, value: impl Fn(Field) -> Option<String>) -> Option<String> {
+    let kind = |field| value(field)?.parse().ok();
+    let owner = || Some(marked_name(value(Field::Owner), kind(Field::Kind)?));
+    match by {
+        TopBy::Workload if let Some(name) = value(Field::Workload) => {
+            Some(qualified(value(Field::Namespace), name))
+        }
+        TopBy::Process
+            if let Some(process) =
+                value(Field::Process).filter(|_| kind(Field::Kind) != Some(Kind::Process)) =>
+        {
+            Some(format!("{} [{process}]", owner()?))
+        }
+        TopBy::Workload | TopBy::Pod | TopBy::Process => owner(),
+        TopBy::Peer => Some(marked_name(value(Field::Peer), kind(Field::PeerKind)?)),
+        TopBy::Dns => value(Field::Dns),
+    }
+}
+
 fn group_of(by: TopBy, record: &Record) -> Option<String> {
-    Some(match by {
-        TopBy::Workload => workload(&record.owner).unwrap_or_else(|| owner_name(record)),
-        TopBy::Pod => owner_name(record),
-        TopBy::Process => match (&record.owner.process, &record.owner.identity.name) {
-            (Some(process), Some(_)) => format!("{} [{process}]", owner_name(record)),
-            _ => owner_name(record),
-        },
-        TopBy::Peer => peer(record),
-        TopBy::Dns => record.dns.as_deref()?.to_owned(),
-    })
+    group_named(by, |field| field.value_of(record).map(|value| value.to_string()))
 }
 
 /// Such as `to shop/db, tcp 5432`.
@@ -129,8 +168,11 @@ fn partner_of(by: TopBy, record: &Record) -> String {
 }
 
 fn workload(party: &Party) -> Option<String> {
-    let name = party.identity.workload.as_ref()?;
-    Some(party.identity.namespace.as_ref().map_or_else(|| name.clone(), |space| format!("{space}/{name}")))
+    Some(qualified(party.identity.namespace.clone(), party.identity.workload.clone()?))
+}
+
+fn qualified(namespace: Option<String>, name: String) -> String {
+    namespace.map(|namespace| format!("{namespace}/{name}")).unwrap_or(name)
 }
 
 fn peer(record: &Record) -> String {

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use podwire_api::SourceKind;
-use podwire_model::{Filter, FlowId, Identity, Interval, Kind, Record, Timestamp, Window};
+use podwire_model::{Change, Filter, FlowId, Identity, Interval, Kind, Record, Timestamp, Window};
+use podwire_store::{Limits, Writer};
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::{Event, KeyCode};
 use serde_json::json;
@@ -9,6 +10,8 @@ use serde_json::json;
 use super::draw::Scene;
 use super::feed::{Reading, State};
 use super::meter::{MAX_CONNECTIONS, MAX_CONVERSATIONS, Meter};
+use super::past;
+use super::rows::Row;
 use super::view::{Action, Navigation};
 use crate::args::{TopBy, TopSort};
 
@@ -128,7 +131,7 @@ fn a_scan_is_named_in_full_and_pushes_nobody_out() {
 fn a_typed_condition_replaces_its_flag_and_a_bad_one_stays_to_be_corrected() {
     let flags = ["port=80", "proto=tcp"].map(|flag| flag.parse().unwrap()).to_vec();
     let mut view = Navigation::new(TopBy::Pod, TopSort::Bytes, flags.into());
-    assert_eq!(press(&mut view, "/Cart --port=443,8443\n"), Some(Action::Refilter));
+    press(&mut view, "/Cart --port=443,8443\n");
     assert_eq!(json!(view.filter()), json!(["proto=tcp", "port=443", "port=8443"]));
     assert_eq!(view.level.words, ["cart"]);
     assert_eq!(press(&mut view, "/port=q\n"), Some(Action::Draw));
@@ -159,4 +162,32 @@ fn every_level_fits_any_size_and_never_cuts_an_address() {
             assert!(width < 80 || screen.to_string().contains(expected), "{screen}");
         }
     }
+}
+
+#[tokio::test]
+async fn the_past_is_added_up_by_its_source_and_counts_only_new_connections_as_new() {
+    let at = |second: i64| Timestamp::from_millis(1_700_000_040_000 + 1000 * second);
+    let folder = tempfile::tempdir().unwrap();
+    let limits = Limits { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
+    let mut writer = Writer::open(folder.path(), limits, at(0)).unwrap();
+    for (id, from, start, end) in
+        [(1, "shop/cart", 10, 70), (2, "shop/cart", 75, 80), (3, "ops/backup", 85, 90)]
+    {
+        let record = Record { start: at(start), end: Some(at(end)), ..call(id, from, "192.0.2.1:80") };
+        writer.write(&[Change { record, last_seen: at(end), anchor: None }], &[], at(end)).unwrap();
+    }
+    writer.close(at(200)).unwrap();
+    let client = podwire_agent::open_history(folder.path()).unwrap();
+    let screen = async |view: &mut Navigation| {
+        let (meter, _) =
+            past::read(&client, Window { since: at(60), until: at(120) }, &view.subject()).await.unwrap();
+        let row = |row: &Row| format!("{}: {:.0} {:.0}", row.name, row.rate.bytes(), 60.0 * row.rate.opened);
+        (Vec::from_iter(view.tables(&meter).rows.iter().map(row)), meter.conversations().count())
+    };
+    let mut view = view();
+    assert_eq!(screen(&mut view).await, (vec!["shop/cart: 700 1".into(), "ops/backup: 350 1".into()], 0));
+    press(&mut view, "\n");
+    assert_eq!(screen(&mut view).await, (vec!["to   192.0.2.1, tcp 80: 700 1".into()], 1));
+    press(&mut view, "4");
+    assert_eq!(screen(&mut view).await, (vec!["192.0.2.1: 1050 2".into()], 0));
 }

@@ -14,9 +14,17 @@ const MAX_TYPED: usize = 200;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Draw,
-    Refilter,
     Suspend,
     Quit,
+}
+
+/// What the screen needs of its source.
+#[derive(Clone, PartialEq)]
+pub(super) struct Subject {
+    pub(super) filter: Filter,
+    pub(super) by: TopBy,
+    /// Once a group is open: its name, and its [`Row::narrowing`].
+    pub(super) opened: Option<(String, Option<Condition>)>,
 }
 
 pub(super) struct Navigation {
@@ -34,6 +42,8 @@ pub(super) struct Navigation {
     typed: Vec<Condition>,
     /// The names of the rows as they were last drawn.
     shown: Vec<String>,
+    /// That of the group that was selected then.
+    narrowing: Option<Condition>,
 }
 
 #[derive(Default)]
@@ -65,13 +75,18 @@ impl Navigation {
             flags,
             typed: Vec::new(),
             shown: Vec::new(),
+            narrowing: None,
         }
     }
 
     /// A typed condition takes the place of the flag of its name.
     pub(super) fn filter(&self) -> Filter {
-        let stays = |flag: &&Condition| self.typed.iter().all(|typed| typed.key() != flag.key());
-        self.flags.conditions().filter(stays).chain(&self.typed).cloned().collect::<Vec<_>>().into()
+        self.flags.with(self.typed.clone())
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        let opened = self.opened().first().map(|name| (name.to_string(), self.narrowing.clone()));
+        Subject { filter: self.filter(), by: self.by, opened }
     }
 
     pub(super) fn opened(&self) -> Vec<&str> {
@@ -96,6 +111,9 @@ impl Navigation {
             _ => None,
         };
         preview.iter_mut().for_each(|connections| rows::sort(connections, self.sort));
+        if self.path.is_empty() {
+            self.narrowing = rows.get(selected).and_then(|row| row.narrowing.clone());
+        }
         self.shown = rows.iter().map(|row| row.name.clone()).collect();
         Tables { rows, selected, preview }
     }
@@ -178,11 +196,7 @@ impl Navigation {
         match pairs.map(|(key, values)| Condition::list(key, values)).collect::<Result<Vec<_>, _>>() {
             Err(mistake) => (self.typing, self.mistake) = (Some(line.to_owned()), Some(mistake.to_string())),
             Ok(typed) => {
-                self.level.words = words(line);
-                if std::mem::replace(&mut self.typed, typed.concat()) != self.typed {
-                    self.is_paused = false;
-                    return Action::Refilter;
-                }
+                (self.level.words, self.typed) = (words(line), typed.concat());
             }
         }
         Action::Draw

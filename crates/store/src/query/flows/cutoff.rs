@@ -84,6 +84,15 @@ impl Cutoff {
             let (ends, counters) = (numbers(Column::End)?, group.counters_in(counters)?);
             for rows in Counters::blocks(rows) {
                 let block = counters.read(rows.clone());
+                let best_of = |column: &[u64; Counters::BLOCK]| {
+                    let counts = column[..rows.len()].iter().copied();
+                    if order.is_descending { counts.max() } else { counts.min() }
+                };
+                record.counts = Some(counts_of(block.iter().filter_map(best_of)));
+                if order.basis == Basis::Counts && !best.may_take(&order.rank(record), Timestamp::MIN) {
+                    picked.extend(rows.filter(|row| has_more(*row)).map(|row| row as u32));
+                    continue;
+                }
                 for (nth, row) in rows.enumerate() {
                     (record.start, record.end) = (start(row), ends.get(row).map(Timestamp::from_millis));
                     record.counts = Some(counts_of(block.iter().map(|column| column[nth])));

@@ -87,7 +87,7 @@ impl Cells {
     /// Forgets the bases too.
     pub(super) fn empty_into(&mut self, totals: &mut Totals) {
         let tree = std::mem::replace(&mut self.tree, Tree::new());
-        let (mut path, mut values) = (Vec::new(), Vec::new());
+        let (mut path, mut values, mut last_base) = (Vec::new(), Vec::new(), None);
         for (mut cell, sums) in
             tree.sums.iter().enumerate().skip(1).filter(|(_, sums)| sums.iter().any(|sum| *sum > 0))
         {
@@ -102,16 +102,23 @@ impl Cells {
             if sum == Sum::default() {
                 continue;
             }
-            values.clear();
-            values.extend(terms.iter().map(|term| match term {
-                Term::Fixed(value) => value.clone(),
-                Term::Column(column) => {
-                    self.value(*column, path[1 + columns.partition_point(|it| it < column)])
+            // Cells of one base mostly follow one another, and its fixed values can be long.
+            let is_new_base = last_base.replace(path[0]) != Some(path[0]);
+            values.resize(terms.len(), None);
+            for (value, term) in values.iter_mut().zip(terms) {
+                match term {
+                    Term::Fixed(fixed) if is_new_base => value.clone_from(fixed),
+                    Term::Fixed(_) => {}
+                    Term::Column(column) => {
+                        *value = self.value(*column, path[1 + columns.partition_point(|it| it < column)]);
+                    }
+                    Term::Step => {
+                        *value = path
+                            .last()
+                            .map(|start| FieldValue::Text(Timestamp::from_millis(*start).to_string()));
+                    }
                 }
-                Term::Step => {
-                    path.last().map(|start| FieldValue::Text(Timestamp::from_millis(*start).to_string()))
-                }
-            }));
+            }
             let (keys, distinct) = values.split_at(values.len() - self.distinct.len());
             let group = totals.group(keys);
             totals.add_to(group, sum);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use podwire_model::Column;
+use podwire_model::{Column, Step};
 
 use super::{Cells, NOWHERE, NULL, Tree};
 use crate::chunk::Chunk;
@@ -10,10 +10,17 @@ use crate::connection::Span;
 use crate::error::Error;
 use crate::row::{SUMS, Stored};
 use crate::row_group::{Counters, RowGroup, Times};
-use crate::table::RunSums;
+use crate::table::{HOUR_MILLIS, RunSum, RunSums};
 
 /// A row group seldom spans more steps.
 const STEPS_KEPT: usize = 64;
+/// Shorter stretches are gathered, and added up together.
+const FEW_ROWS: usize = 32;
+
+/// A range, which is quickest, or a list.
+trait Rows: ExactSizeIterator<Item = usize> + Clone {}
+
+impl<T: ExactSizeIterator<Item = usize> + Clone> Rows for T {}
 
 pub(in crate::query::totals) struct Reading<'a> {
     cells: &'a mut Cells,
@@ -21,7 +28,9 @@ pub(in crate::query::totals) struct Reading<'a> {
     needs_times: bool,
     times: Option<Times<'a>>,
     counters: Option<Counters<'a>>,
-    run_sums: Option<RunSums>,
+    run_sums: RunSums,
+    /// Rows of one base, with whether they are final, that lie within a block.
+    gathered: (Vec<usize>, usize, bool),
     /// The cell of each row of a block.
     path: Vec<u32>,
     /// For each column and each of its codes: the cells' own code, the latest parent, and its child.
@@ -32,62 +41,118 @@ pub(in crate::query::totals) struct Reading<'a> {
 
 impl<'a> Reading<'a> {
     pub(in crate::query::totals) fn new(cells: &'a mut Cells, group: &'a RowGroup) -> Self {
+        let (is_within, at) = (group.is_within(cells.window), &group.at);
+        let takes_runs = is_within && cells.step.is_none_or(Step::is_whole_hours);
         Self {
-            needs_times: cells.step.is_some() || !group.is_within(cells.window),
+            needs_times: cells.step.is_some() || !is_within,
             cells,
             group,
             times: None,
             counters: None,
-            run_sums: None,
+            run_sums: if takes_runs { at.source.run_sums(at.index) } else { RunSums::default() },
+            gathered: Default::default(),
             path: Vec::new(),
             known: vec![Vec::new(); Column::ALL.len()],
             steps: [(0, NOWHERE, NOWHERE); STEPS_KEPT],
         }
     }
 
-    /// Takes stretches in order.
+    /// Takes stretches in order. [`Self::finish`] must follow the last.
     pub(in crate::query::totals) fn add(
         &mut self,
-        rows: Range<usize>,
+        mut rows: Range<usize>,
         base: u32,
         is_final: bool,
     ) -> Result<(), Error> {
         let base = base as usize;
-        if !self.needs_times && self.add_run(&rows, base, is_final)? {
+        while let Some(run) = self.run_sums.first_of(&rows)
+            && self.add_run(&run, base, is_final)?
+        {
+            rows.start = run.rows.end;
+        }
+        if rows.is_empty() {
             return Ok(());
         }
-        if self.counters.is_none() {
-            self.times = self.needs_times.then(|| self.group.times()).transpose()?;
-            self.counters = Some(self.group.counters()?);
+        let (gathered, of_base, are_final) = &self.gathered;
+        let is_near = gathered.first().is_none_or(|first| rows.end - first <= Counters::BLOCK);
+        if rows.len() >= FEW_ROWS || !is_near || (*of_base, *are_final) != (base, is_final) {
+            self.finish()?;
         }
-        Counters::blocks(rows).try_for_each(|rows| self.add_block(rows, base, is_final))
+        if rows.len() >= FEW_ROWS {
+            return Counters::blocks(rows)
+                .try_for_each(|rows| self.add_block(rows.clone(), rows, base, is_final));
+        }
+        self.gathered.0.extend(rows);
+        (self.gathered.1, self.gathered.2) = (base, is_final);
+        Ok(())
     }
 
-    /// False unless the rows are a whole run, and all go to one cell.
-    fn add_run(&mut self, rows: &Range<usize>, base: usize, is_final: bool) -> Result<bool, Error> {
-        let at = &self.group.at;
-        let Some(counts) = self.run_sums.get_or_insert_with(|| at.source.run_sums(at.index)).of(rows) else {
+    /// Adds the rows that it has gathered.
+    pub(in crate::query::totals) fn finish(&mut self) -> Result<(), Error> {
+        let (mut rows, base, is_final) = std::mem::take(&mut self.gathered);
+        if let Some((first, last)) = rows.first().zip(rows.last()) {
+            self.add_block(*first..last + 1, rows.iter().copied(), base, is_final)?;
+        }
+        rows.clear();
+        self.gathered.0 = rows;
+        Ok(())
+    }
+
+    /// False unless its rows all go to one cell, apart from the step in which they began.
+    fn add_run(&mut self, run: &RunSum, base: usize, is_final: bool) -> Result<bool, Error> {
+        let Cells { tree, bases, texts: interner, step, .. } = &mut *self.cells;
+        let Some(began_before) = (if is_final && step.is_some() { run.began_before } else { Some(0) }) else {
             return Ok(false);
         };
-        for column in &self.cells.bases[base].2 {
-            if !self.group.chunk(Stored::Record(*column))?.is_constant_in(rows) {
-                return Ok(false);
-            }
+        let (_, mut cell, ref columns) = bases[base];
+        for &column in columns {
+            let value = match run.only_number(column) {
+                Some(number) => number.cast_signed(),
+                None => match self.group.chunk(Stored::Record(column))? {
+                    chunk if !chunk.is_constant_in(&run.rows) => return Ok(false),
+                    Chunk::Numbers(numbers) => numbers.get(run.rows.start).unwrap_or(NULL),
+                    Chunk::Texts(texts) => {
+                        let text = texts.dictionary.get(texts.code(run.rows.start));
+                        text.map_or(0, |text| interner.text(text)).into()
+                    }
+                },
+            };
+            cell = tree.child(cell, value);
         }
-        self.find_cells(rows.start..rows.start + 1, base)?;
-        let sums = &mut self.cells.tree.sums[self.path[0] as usize];
-        sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
-        sums[SUMS] += if is_final { rows.len() as u64 } else { 0 };
+        let mut add = |hour: u64, counts: [u64; SUMS], connections: u64| {
+            let cell = step.map_or(cell, |step| {
+                let length = step.length().as_millis() as u64;
+                tree.child(cell, (hour.saturating_mul(HOUR_MILLIS) / length * length).cast_signed())
+            });
+            let sums = &mut tree.sums[cell as usize];
+            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+            sums[SUMS] += connections;
+        };
+        let connections = if is_final { run.rows.len() as u64 } else { 0 };
+        add(run.hour, run.counts, connections.saturating_sub(began_before));
+        if began_before > 0 {
+            add(run.hour.saturating_sub(1), [0; SUMS], began_before);
+        }
         Ok(true)
     }
 
-    fn add_block(&mut self, rows: Range<usize>, base: usize, is_final: bool) -> Result<(), Error> {
+    /// `rows` lie in `block`.
+    fn add_block(
+        &mut self,
+        block: Range<usize>,
+        rows: impl Rows,
+        base: usize,
+        is_final: bool,
+    ) -> Result<(), Error> {
+        if self.needs_times && self.times.is_none() {
+            self.times = Some(self.group.times()?);
+        }
         self.find_cells(rows.clone(), base)?;
         self.place_in_time(rows.clone(), is_final);
-        let Some(block) = self.counters.as_mut().map(|counters| counters.read(rows)) else { return Ok(()) };
+        let (first, block) = (block.start, self.group.counters_in(&mut self.counters)?.read(block));
         let (all, connections) = (&mut self.cells.tree.sums[..], u64::from(is_final && !self.needs_times));
-        for (cell, nth) in self.path.iter().zip(0..Counters::BLOCK) {
-            let sums = &mut all[*cell as usize];
+        for (cell, row) in self.path.iter().zip(rows) {
+            let (sums, nth) = (&mut all[*cell as usize], (row - first) % Counters::BLOCK);
             sums.iter_mut().zip(block).for_each(|(sum, counts)| *sum = sum.saturating_add(counts[nth]));
             sums[SUMS] += connections;
         }
@@ -96,7 +161,7 @@ impl<'a> Reading<'a> {
 
     /// Takes each row from its root down through the columns of its base.
     #[inline]
-    fn find_cells(&mut self, rows: Range<usize>, base: usize) -> Result<(), Error> {
+    fn find_cells(&mut self, rows: impl Rows, base: usize) -> Result<(), Error> {
         let Cells { tree, bases, texts: interner, .. } = &mut *self.cells;
         let (_, root, columns) = &bases[base];
         self.path.clear();
@@ -116,9 +181,9 @@ impl<'a> Reading<'a> {
                 Chunk::Texts(texts) => {
                     let known = &mut self.known[column as usize];
                     known.resize(texts.last_code() as usize + 1, [0, NOWHERE, NOWHERE]);
-                    for (cell, code) in
-                        self.path.iter_mut().zip(texts.codes().get(rows.clone()).unwrap_or_default())
-                    {
+                    let codes = texts.codes();
+                    for (cell, row) in self.path.iter_mut().zip(rows.clone()) {
+                        let code = codes.get(row).unwrap_or(&0);
                         let [own, parent, child] = &mut known[*code as usize];
                         if *parent != *cell {
                             if *parent == NOWHERE {
@@ -136,7 +201,7 @@ impl<'a> Reading<'a> {
 
     /// Adds the connections, each in the step of its start, and takes each row to the cell where its counts belong.
     #[inline]
-    fn place_in_time(&mut self, rows: Range<usize>, is_final: bool) {
+    fn place_in_time(&mut self, rows: impl Rows, is_final: bool) {
         let (Some(times), Cells { tree, window, step, .. }) = (&self.times, &mut *self.cells) else { return };
         let (is_within, steps) = (self.group.is_within(*window), &mut self.steps);
         let length = step.map_or(0, |step| step.length().as_millis() as u64);
@@ -148,9 +213,8 @@ impl<'a> Reading<'a> {
             }
             (known.2, (number * length).cast_signed())
         };
-        let [starts, last_seen] =
-            [times.start, &times.last_seen].map(|all| all.get(rows.clone()).unwrap_or_default());
-        for (((cell, start), moved), row) in self.path.iter_mut().zip(starts).zip(last_seen).zip(rows) {
+        for (cell, row) in self.path.iter_mut().zip(rows) {
+            let [start, moved] = [times.start, &times.last_seen].map(|all| all.get(row).unwrap_or(&0));
             let (counted, from) = in_step(tree, *cell, *moved);
             if is_final && (is_within || times.life(row, true).touches(*window)) {
                 let began =
