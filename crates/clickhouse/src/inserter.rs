@@ -23,7 +23,7 @@ use podwire_store::{Compacted, Sealed, checked_line};
 use siphasher::sip::SipHasher13;
 
 use self::known::Known;
-use self::loss::{Landmarks, Place};
+use self::loss::{Place, Watermarks};
 use crate::native::Column;
 use crate::notes::{Notes, REFRESH, unmarked};
 use crate::schema::Layout;
@@ -55,7 +55,7 @@ pub struct Inserter {
     /// Whether rows may have landed that no note tells of. `None` until a delivery shows what an earlier run left.
     is_in_doubt: Option<bool>,
     /// What it was sent again, and did not show.
-    unseen: Option<(u64, Landmarks)>,
+    unseen: Option<(u64, Watermarks)>,
     /// The place before a compacted slice, and how far `flows` and `hourly` reached in it.
     ends: Option<(u64, [Place; 2])>,
     /// Where the cursor must go back to.
@@ -110,7 +110,7 @@ impl Inserter {
         };
         if !(was_prepared && is_quiet()) {
             // A replica that is behind fails this check too, and is then asked with more care.
-            if !(was_prepared && self.has_kept(delivery.after, self.known.landmarks).await?) {
+            if !(was_prepared && self.has_kept(delivery.after, self.known.watermarks).await?) {
                 self.prepare(delivery).await?;
             }
             if self.rewind.is_none() {
@@ -174,19 +174,19 @@ impl Inserter {
         let [row_from, hour_from] = [FLOWS.name, HOURLY.name].map(|table| self.unexpired_from(table));
         let last_row = rows.iter().rfind(|row| row.latest > row_from);
         let last_hour = last_hour.or(reached.iter().map(|(&time, &seq)| Place { seq, time }).max());
-        let Landmarks { row, hour } = self.known.landmarks;
-        let landmarks = Landmarks {
+        let Watermarks { row, hour } = self.known.watermarks;
+        let watermarks = Watermarks {
             row: last_row.map_or(row, |row| Place { seq: row.interval.seq, time: row.earliest }),
             hour: last_hour.filter(|hour| hour.time > hour_from).unwrap_or(hour),
         };
         let is_resent = resend.is_some() && !rows.is_empty();
         if is_resent {
-            self.expect_shown(0, landmarks).await?;
+            self.expect_shown(0, watermarks).await?;
         }
-        self.known.landmarks = landmarks;
+        self.known.watermarks = watermarks;
         self.vouch(delivery, &rows, left_out).await?;
         if is_resent {
-            self.expect_shown(portion.through, landmarks).await?;
+            self.expect_shown(portion.through, watermarks).await?;
         }
         self.is_in_doubt = Some(false);
         Ok(())
@@ -224,7 +224,7 @@ impl Inserter {
         }
         let mut news: Vec<_> = news.into_iter().map(|note| (note, through)).collect();
         if !rows.is_empty() || self.known.resend.is_some() {
-            news.extend(self.known.landmarks.notes());
+            news.extend(self.known.watermarks.notes());
         }
         news.extend(self.known.resend.take_if(|_| has_caught_up).map(|resend| resend.last_note()));
         self.insert_notes(news).await?;

@@ -64,12 +64,12 @@ pub(crate) enum Entry {
     /// Nothing is left of the interface.
     Removed { ifname: String },
     /// The interface is about to be removed and added again. Until that has succeeded, it is owed.
-    Rewire(Box<Owed>),
+    Rewire(Box<LostInterface>),
 }
 
 /// An interface that the workload is to get back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Owed {
+pub(crate) struct LostInterface {
     pub(crate) plan: Plan,
     /// Those that it had. They are no longer reserved.
     pub(crate) addresses: Vec<ipnet::IpNet>,
@@ -81,7 +81,7 @@ pub(crate) struct Record {
     pub(crate) header: Option<Header>,
     pub(crate) members: Vec<Member>,
     /// While it has any, the workload keeps its namespace, its processes and its journal.
-    pub(crate) owed: Vec<Owed>,
+    pub(crate) owed: Vec<LostInterface>,
     /// Lines are missing or make no sense, so more may exist than this knows.
     pub(crate) is_damaged: bool,
     /// It has at least one plan, even if that has been undone.
@@ -183,7 +183,7 @@ impl Record {
     }
 
     /// What is owed, and of which nothing exists.
-    pub(crate) fn unwired(&self) -> impl Iterator<Item = &Owed> {
+    pub(crate) fn unwired(&self) -> impl Iterator<Item = &LostInterface> {
         let is_there = |name: &str| self.members.iter().any(|member| member.plan.network.name == name);
         self.owed.iter().filter(move |owed| !is_there(&owed.plan.network.name))
     }
@@ -229,7 +229,7 @@ impl Record {
                 .unwrap_or(blank.since),
             ..blank.clone()
         };
-        let of_owed = |Owed { plan, .. }: &Owed| Attachment {
+        let of_owed = |LostInterface { plan, .. }: &LostInterface| Attachment {
             network: plan.network.name.clone(),
             interface: plan.ifname.clone(),
             state: if whole == State::Attached { State::Unwired } else { whole },
@@ -259,8 +259,8 @@ impl Member {
         self.result.as_ref().map(|result| result.addresses(&self.plan.ifname)).unwrap_or_default()
     }
 
-    pub(crate) fn as_owed(&self) -> Owed {
-        Owed { plan: self.plan.clone(), addresses: self.addresses() }
+    pub(crate) fn as_owed(&self) -> LostInterface {
+        LostInterface { plan: self.plan.clone(), addresses: self.addresses() }
     }
 
     pub(crate) fn interface(&self) -> &str {

@@ -10,8 +10,8 @@ use crate::dictionary::Names;
 use crate::error::{Context, Error};
 use crate::folder::{Folder, is_at};
 use crate::in_order::InOrder;
-use crate::ledger::{Batch, Ledger, Step};
 use crate::log::Encoder;
+use crate::memtable::{Batch, Memtable, Step};
 use crate::metadata::{Ending, Metadata};
 use crate::row::Row;
 use crate::row_group::Bounds;
@@ -56,15 +56,15 @@ impl LiveSlice {
         Self { number, metadata, folder: folder.clone(), parts, part_bytes, log: None }
     }
 
-    /// Makes a slice that holds the ledger's connections. It appears whole or not at all.
+    /// Makes a slice that holds the memtable's connections. It appears whole or not at all.
     pub(crate) fn create(
         folder: &Folder,
         number: u32,
         metadata: Metadata,
-        ledger: &mut Ledger,
+        memtable: &mut Memtable,
     ) -> Result<Self, Error> {
         let mut slice = Self::existing(folder, number, metadata, Vec::new());
-        slice.begin_log(Vec::new(), ledger).map(|()| slice)
+        slice.begin_log(Vec::new(), memtable).map(|()| slice)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -93,7 +93,7 @@ impl LiveSlice {
     }
 
     /// If the log is long, or of an earlier run, makes a part of its rows and begins another.
-    pub(crate) fn checkpoint_if_due(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
+    pub(crate) fn checkpoint_if_due(&mut self, memtable: &mut Memtable) -> Result<(), Error> {
         if let Some(Appender { copied, length, age_began, .. }) = self.log {
             let (added, is_old) =
                 (length - copied, self.metadata.age.saturating_sub(age_began) >= LOG_MILLIS);
@@ -125,7 +125,7 @@ impl LiveSlice {
             parts.push(bounds);
         }
         let is_taken_over = self.log.is_none();
-        self.begin_log(parts, ledger)?;
+        self.begin_log(parts, memtable)?;
         self.part_bytes += bytes.len() as u64;
         if is_taken_over { self.folder.delete_sources(self.number) } else { Ok(()) }
     }
@@ -166,11 +166,11 @@ impl LiveSlice {
         self.log.iter().try_for_each(|log| log.file.sync_data()).during("sync", &self.folder.log(self.number))
     }
 
-    fn begin_log(&mut self, parts: Vec<Bounds>, ledger: &mut Ledger) -> Result<(), Error> {
+    fn begin_log(&mut self, parts: Vec<Bounds>, memtable: &mut Memtable) -> Result<(), Error> {
         let mut metadata = self.metadata.clone();
-        let (encoder, bytes) = Encoder::begin(&mut metadata, &parts, &ledger.connections());
+        let (encoder, bytes) = Encoder::begin(&mut metadata, &parts, &memtable.connections());
         let file = self.folder.publish(&self.folder.log(self.number), &bytes)?;
-        ledger.renumber();
+        memtable.renumber();
         let (length, age_began) = (bytes.len() as u64, metadata.age);
         self.log = Some(Appender { file, encoder, copied: length, length, age_began, is_torn: false });
         (self.metadata, self.parts) = (metadata, parts);

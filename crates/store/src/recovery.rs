@@ -9,7 +9,7 @@ use crate::catalog::Catalog;
 use crate::dictionary::Names;
 use crate::error::Error;
 use crate::in_order::InOrder;
-use crate::ledger::Ledger;
+use crate::memtable::Memtable;
 use crate::metadata::{Form, Metadata};
 use crate::row::Stored;
 use crate::row_group::{Bounds, RowGroup};
@@ -22,7 +22,7 @@ const WAITING: Duration = Duration::from_secs(60);
 pub(crate) struct Recovered {
     pub(crate) readable: Vec<(u32, Arc<Metadata>)>,
     /// Both as the newest readable slice has them.
-    pub(crate) ledger: Ledger,
+    pub(crate) memtable: Memtable,
     pub(crate) parts: Vec<Bounds>,
     /// The connections that had ended, and whose peers were not confirmed.
     pub(crate) unconfirmed: Vec<Change>,
@@ -41,15 +41,15 @@ pub(crate) fn recover(catalog: &Catalog, numbers: &[u32]) -> Result<Recovered, E
     if let Some((number, _)) = recovered.readable.last().filter(|(_, metadata)| metadata.form == Form::Live)
         && let Some(LogFile { log, .. }) = LogFile::open(folder, *number)?
     {
-        (recovered.ledger, recovered.parts) = (Ledger::of(log.connections()?), log.parts.clone());
-        recovered.unconfirmed = unconfirmed(catalog, *number, &mut recovered.ledger)?;
+        (recovered.memtable, recovered.parts) = (Memtable::of(log.connections()?), log.parts.clone());
+        recovered.unconfirmed = unconfirmed(catalog, *number, &mut recovered.memtable)?;
     }
     Ok(recovered)
 }
 
 /// A run with exporters seals its last rows without waiting. Those can be corrected again too.
-fn unconfirmed(catalog: &Catalog, number: u32, ledger: &mut Ledger) -> Result<Vec<Change>, Error> {
-    let waiting = ledger.connections().into_iter();
+fn unconfirmed(catalog: &Catalog, number: u32, memtable: &mut Memtable) -> Result<Vec<Change>, Error> {
+    let waiting = memtable.connections().into_iter();
     let waiting = waiting.filter(|each| each.record.end.is_some() && each.record.peer_unresolved);
     let mut changes: Vec<_> = waiting
         .map(|each| Change { record: each.record.clone(), last_seen: each.last_seen, anchor: None })
@@ -66,7 +66,7 @@ fn unconfirmed(catalog: &Catalog, number: u32, ledger: &mut Ledger) -> Result<Ve
             Ok(None) => return Ok(changes),
             Ok(Some(row)) => {
                 let is_last = row.is_final && !slice.metadata.corrections.superseded.contains(&row.seq);
-                if is_last && row.span.touches(window) && ledger.recall(row) {
+                if is_last && row.span.touches(window) && memtable.recall(row) {
                     changes.push(Change {
                         record: row.whole_record().into_owned(),
                         last_seen: row.last_seen,

@@ -17,8 +17,8 @@ use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
 use crate::holdings::{self, Holding};
-use crate::ledger::{Batch, Ledger};
 use crate::live::LiveSlice;
+use crate::memtable::{Batch, Memtable};
 use crate::metadata::{Ending, Form, Metadata, store_wide};
 use crate::reader::Reader;
 use crate::recovery::{Recovered, recover};
@@ -34,7 +34,7 @@ const SETTLING: Duration = Duration::from_secs(300);
 pub struct Writer {
     folder: Folder,
     limits: Limits,
-    ledger: Ledger,
+    memtable: Memtable,
     /// What the node's addresses are to become with the next write.
     addresses: Option<BTreeSet<Holding>>,
     catalog: Arc<Catalog>,
@@ -69,7 +69,7 @@ impl Writer {
         let folder = Folder(dir.to_owned());
         let lock = folder.claim()?;
         let (numbers, catalog) = (folder.numbers()?, Arc::new(Catalog::new(folder.clone())));
-        let Recovered { readable, mut ledger, parts, mut unconfirmed } = recover(&catalog, &numbers)?;
+        let Recovered { readable, mut memtable, parts, mut unconfirmed } = recover(&catalog, &numbers)?;
 
         let last_run =
             readable.last().map(|(number, meta)| (*number, meta, Coverage::read(&folder, *number, meta)));
@@ -97,10 +97,10 @@ impl Writer {
                     .map_or(1, |used| used + 1);
                 let holdings =
                     last_run.map(|(_, meta, _)| holdings::current(&meta.holdings)).unwrap_or_default();
-                ledger.drop_unsealed();
+                memtable.drop_unsealed();
                 unconfirmed.clear();
                 let metadata = Metadata { holdings, ..Metadata::new(number, now, age) };
-                (LiveSlice::create(&folder, number, metadata, &mut ledger)?, now, None)
+                (LiveSlice::create(&folder, number, metadata, &mut memtable)?, now, None)
             }
         };
 
@@ -124,7 +124,7 @@ impl Writer {
             lock,
             folder,
             limits,
-            ledger,
+            memtable,
             addresses: None,
             catalog,
             shelf: Arc::new(SharedShelf::new(shelf)),
@@ -145,7 +145,7 @@ impl Writer {
     /// The connections that are open in the history, with their total counts. Before the first
     /// write, these are the ones that the last run left open.
     pub fn unfinished(&mut self) -> Result<Vec<Unfinished>, Error> {
-        let open = self.ledger.connections().into_iter().filter(|each| each.record.end.is_none());
+        let open = self.memtable.connections().into_iter().filter(|each| each.record.end.is_none());
         Ok(open
             .map(|each| Unfinished {
                 record: each.record.clone(),
@@ -195,7 +195,7 @@ impl Writer {
 
     /// Seals an open connection's row once it is this old, and not only at the end of its minute.
     pub fn seal_every(&mut self, interval: Duration) {
-        self.ledger.sealing = Sealing::Every(interval);
+        self.memtable.sealing = Sealing::Every(interval);
     }
 
     /// Stores `changes` and `gaps`, and notes that the time up to `now` is covered.
@@ -239,7 +239,7 @@ impl Writer {
         }
         // The node may be about to go, with its disk.
         if self.shelf.lock().has_tails() {
-            self.ledger.sealing = Sealing::Now;
+            self.memtable.sealing = Sealing::Now;
         }
         self.write(&[], &[], now)?;
         self.end(now, self.age, Ending::Run)?;
@@ -268,13 +268,13 @@ impl Writer {
             self.end(self.covered, age, Ending::Slice)?;
             self.start_slice(now, age, None)?;
         }
-        self.slice.checkpoint_if_due(&mut self.ledger)?;
-        let mut batch = self.ledger.plan(changes, now);
+        self.slice.checkpoint_if_due(&mut self.memtable)?;
+        let mut batch = self.memtable.plan(changes, now);
         batch.notes.gaps.extend(self.downtime.iter().chain(gaps).cloned());
         batch.notes.holdings = holdings::changed(&self.slice.metadata.holdings, self.addresses.as_ref(), now);
         if !batch.is_empty() {
             let first_seq = self.slice.commit(&mut batch, now, self.age, Ending::Nothing)?;
-            self.ledger.apply(batch, first_seq);
+            self.memtable.apply(batch, first_seq);
             self.downtime = None;
         }
         self.addresses = None;
@@ -289,7 +289,7 @@ impl Writer {
     }
 
     fn end(&mut self, now: Timestamp, age: i64, ends: Ending) -> Result<(), Error> {
-        self.slice.checkpoint_if_due(&mut self.ledger)?;
+        self.slice.checkpoint_if_due(&mut self.memtable)?;
         self.slice.commit(&mut Batch::default(), now, age, ends)?;
         self.slice.sync()
     }
@@ -308,7 +308,7 @@ impl Writer {
         // With no slice before it, readers would take the new one for the history's beginning.
         let since = self.began.max(now - self.limits.retention).min(now);
         let emptied_since = self.folder.numbers()?.is_empty().then_some(since);
-        self.ledger.forget_before(i64::MAX);
+        self.memtable.forget_before(i64::MAX);
         self.start_slice(now, self.age, emptied_since)
     }
 
@@ -325,13 +325,13 @@ impl Writer {
             emptied_since,
             ..Metadata::new(old + 1, now, self.age)
         };
-        self.slice = LiveSlice::create(&self.folder, old + 1, metadata, &mut self.ledger)?;
+        self.slice = LiveSlice::create(&self.folder, old + 1, metadata, &mut self.memtable)?;
         (self.slice_is_damaged, self.previous_is_settled) = (false, false);
         let mut shelf = self.shelf.lock();
         shelf.add(old, Some(Form::Live), self.folder.bytes(old), age_of_old);
         shelf.newest_bytes = self.slice.bytes();
         // Readers look for a row's correction no further than the next slice.
-        self.ledger.forget_before(store_wide(old, 0));
+        self.memtable.forget_before(store_wide(old, 0));
         Ok(())
     }
 
@@ -341,7 +341,7 @@ impl Writer {
         if !self.previous_is_settled
             && self.age.saturating_sub(self.slice.metadata.age_began) >= millis(SETTLING)
         {
-            self.ledger.forget_before(store_wide(number, 0));
+            self.memtable.forget_before(store_wide(number, 0));
             self.previous_is_settled = true;
         }
         self.shelf.lock().settled_before =
@@ -350,7 +350,7 @@ impl Writer {
 
     fn tell_tails(&self, in_flight: Duration) {
         if self.shelf.lock().has_tails() {
-            let unsealed = self.ledger.unsealed_since().map_or(Timestamp::MAX, |since| since - IN_FLIGHT);
+            let unsealed = self.memtable.unsealed_since().map_or(Timestamp::MAX, |since| since - IN_FLIGHT);
             let sealed_until = unsealed.min(self.covered - in_flight);
             self.shelf.lock().head = Head { slice: self.slice.number, sealed_until };
         }

@@ -7,7 +7,7 @@ use podwire_export::{Delivery, Failure};
 use podwire_model::{Gap, Timestamp};
 use podwire_store::{Compacted, Sealed};
 
-use super::loss::{Landmarks, Place, Resend};
+use super::loss::{Place, Resend, Watermarks};
 use super::{Inserter, hour};
 use crate::archive::connections::{COUNTS, counts};
 use crate::server::Row;
@@ -25,9 +25,9 @@ pub(super) struct Known {
     at: Timestamp,
     /// How far its rows are complete.
     pub(super) until: Timestamp,
-    pub(super) landmarks: Landmarks,
+    pub(super) watermarks: Watermarks,
     pub(super) resend: Option<Resend>,
-    /// Landmarks have been noted since that began.
+    /// Watermarks have been noted since that began.
     pub(super) has_resent: bool,
     /// Of the latest note.
     pub(super) written: Timestamp,
@@ -80,8 +80,8 @@ impl Inserter {
             known.written = known.written.max(written);
             match kind.as_str() {
                 "covered" => (known.seq, known.at, known.until) = (seq, written, furthest),
-                "last_row" => (known.landmarks.row, marked_at) = (Place { seq, time: until }, written),
-                "last_hour" => known.landmarks.hour = Place { seq, time: until },
+                "last_row" => (known.watermarks.row, marked_at) = (Place { seq, time: until }, written),
+                "last_hour" => known.watermarks.hour = Place { seq, time: until },
                 "stored" => stored = seq,
                 _ if until == Timestamp::MIN => {}
                 _ => {

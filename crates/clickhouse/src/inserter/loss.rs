@@ -29,7 +29,7 @@ pub(super) struct Place {
 
 /// The last row of `flows` with its `earliest`, and of `hourly` with its hour. The times lead to them by the tables' order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Landmarks {
+pub(super) struct Watermarks {
     pub(super) row: Place,
     pub(super) hour: Place,
 }
@@ -46,7 +46,7 @@ pub(super) struct Resend {
     pub(super) stored: u64,
 }
 
-impl Landmarks {
+impl Watermarks {
     pub(super) fn notes(self) -> [(Note, u64); 2] {
         [("last_row", self.row), ("last_hour", self.hour)]
             .map(|(kind, place)| (Note::of(kind, Timestamp::MIN, place.time), place.seq))
@@ -69,8 +69,8 @@ impl Resend {
 }
 
 impl Inserter {
-    /// An older row of `table` is no landmark, since its TTL may soon take it. One that cannot be read is taken for
-    /// a short one: a landmark that expires at once would stop the export.
+    /// An older row of `table` is no watermark, since its TTL may soon take it. One that cannot be read is taken for
+    /// a short one: a watermark that expires at once would stop the export.
     pub(super) fn unexpired_from(&self, table: &str) -> Timestamp {
         let days = self.layout.days.get(table).copied().unwrap_or(2);
         // A day's rows expire together, so its last are kept a day less.
@@ -79,11 +79,11 @@ impl Inserter {
 
     /// For rows that were sent again. If they are only hidden from this user, they would be sent without end, so
     /// nothing more is sent until they show.
-    pub(super) async fn expect_shown(&mut self, covered: u64, landmarks: Landmarks) -> Result<(), Failure> {
-        if !self.has_kept(covered, landmarks).await? {
+    pub(super) async fn expect_shown(&mut self, covered: u64, watermarks: Watermarks) -> Result<(), Failure> {
+        if !self.has_kept(covered, watermarks).await? {
             self.sync_replica().await?;
-            if !self.has_kept(covered, landmarks).await? {
-                self.unseen = Some((covered, landmarks));
+            if !self.has_kept(covered, watermarks).await? {
+                self.unseen = Some((covered, watermarks));
                 return Err(Failure::new(
                     "ClickHouse does not show the rows that it has just taken",
                     "check its tables' engines and row policies; if it has not kept the rows, then restart the agent",
@@ -94,9 +94,9 @@ impl Inserter {
         Ok(())
     }
 
-    /// Whether `coverage` reaches to the row `covered`, and the other tables to their `landmarks`.
-    pub(super) async fn has_kept(&self, covered: u64, landmarks: Landmarks) -> Result<bool, Failure> {
-        let (mut query, Landmarks { row, hour }) = (Query::default(), landmarks);
+    /// Whether `coverage` reaches to the row `covered`, and the other tables to their `watermarks`.
+    pub(super) async fn has_kept(&self, covered: u64, watermarks: Watermarks) -> Result<bool, Failure> {
+        let (mut query, Watermarks { row, hour }) = (Query::default(), watermarks);
         let ours = self.ours(&mut query);
         let earliest = query.time(row.time);
         query.text = format!(
@@ -145,7 +145,7 @@ impl Inserter {
         Ok(end)
     }
 
-    /// Says where the cursor must go back to. The landmarks stay in `coverage` until it has, so that the loss is
+    /// Says where the cursor must go back to. The watermarks stay in `coverage` until it has, so that the loss is
     /// found again if the agent is stopped first.
     pub(super) async fn begin_resend(&mut self) -> Result<Place, Failure> {
         let (flows, hourly) = (self.search_end(FLOWS.name).await?, self.search_end(HOURLY.name).await?);
@@ -167,7 +167,7 @@ impl Inserter {
         }
         let stored = (Note::of("stored", Timestamp::MIN, Timestamp::MIN), resend.stored);
         self.insert_notes(vec![resend.note(), stored]).await?;
-        (self.known.resend, self.known.landmarks) = (Some(resend), Landmarks::default());
+        (self.known.resend, self.known.watermarks) = (Some(resend), Watermarks::default());
         tracing::warn!("ClickHouse at {} has lost rows, so they are sent again", self.server.url().host);
         Ok(from)
     }

@@ -29,18 +29,18 @@ impl Inserter {
         for table in [FLOWS.name, HOURLY.name] {
             self.server.expect_ended(&self.query_id(table)).await?;
         }
-        if let Some((covered, landmarks)) = self.unseen {
-            self.expect_shown(covered, landmarks).await?;
+        if let Some((covered, watermarks)) = self.unseen {
+            self.expect_shown(covered, watermarks).await?;
         }
         // A replica that waits for a part of a dead one cannot sync, so only the agents that need it ask for that.
         let mut known = self.ask_known().await?;
         let is_in_doubt =
             self.is_in_doubt == Some(true) || known.resend.is_some() || known.seq > delivery.after;
-        let mut has_kept = !is_in_doubt && self.has_kept(delivery.after, known.landmarks).await?;
+        let mut has_kept = !is_in_doubt && self.has_kept(delivery.after, known.watermarks).await?;
         if !has_kept {
             self.sync_replica().await?;
             known = self.ask_known().await?;
-            has_kept = self.has_kept(delivery.after, known.landmarks).await?;
+            has_kept = self.has_kept(delivery.after, known.watermarks).await?;
         }
         (self.known, self.ends, self.unsure_rows) = (known, None, Self::MAX_ROWS);
         self.last_heartbeat.get_or_insert(if known.had_a_run() { now() } else { Timestamp::MIN });

@@ -8,7 +8,7 @@ use super::collect::check_is_deserted;
 use super::detach::remove_namespace;
 use super::plugins::{Step, call_built_in};
 use crate::error::Kernel;
-use crate::journal::{Entry, Header, Member, Owed};
+use crate::journal::{Entry, Header, LostInterface, Member};
 use crate::state::Workload;
 use crate::{Error, ErrorKind, Request, Result, driver};
 
@@ -29,7 +29,7 @@ impl Runtime {
             self.unwire(workload, &member.plan.ifname)?;
         }
         let owed = workload.record.unwired().find(|owed| owed.plan.network.name == network);
-        let Some(Owed { plan, addresses }) = owed.cloned() else { return Ok(()) };
+        let Some(LostInterface { plan, addresses }) = owed.cloned() else { return Ok(()) };
         let mut request = Request::new(&workload.id, "");
         request.allow_no_address = true;
         self.carry_out(workload, &Job { request: &request, plans: vec![plan], addresses, run: None })

@@ -1,6 +1,6 @@
 //! Decides what a write must store. No I/O.
 //!
-//! [`Ledger::plan`] changes nothing, and [`Ledger::apply`] follows the commit. That is why a failed
+//! [`Memtable::plan`] changes nothing, and [`Memtable::apply`] follows the commit. That is why a failed
 //! write can be tried again.
 
 use std::collections::hash_map::Entry;
@@ -20,7 +20,7 @@ const MAX_OPEN: usize = 1_000_000;
 const MAX_RECENT: usize = 28_000;
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct Memtable {
     pub(crate) sealing: Sealing,
     followed: HashMap<FlowId, Box<Connection>>,
     /// Those with unsealed rows, so that idle connections cost a sweep nothing.
@@ -59,11 +59,11 @@ impl Batch {
     }
 }
 
-impl Ledger {
+impl Memtable {
     pub(crate) fn of(connections: Vec<Connection>) -> Self {
-        let mut ledger = Self::default();
-        connections.into_iter().for_each(|connection| ledger.follow(Box::new(connection)));
-        ledger
+        let mut memtable = Self::default();
+        connections.into_iter().for_each(|connection| memtable.follow(Box::new(connection)));
+        memtable
     }
 
     /// In the order of their ids.
@@ -239,7 +239,7 @@ mod tests {
 
     #[test]
     fn an_open_connection_with_no_room_is_stored_as_ended_under_a_gap() {
-        let mut batch = Ledger::default().plan(&changes(0..3, None), NOW);
+        let mut batch = Memtable::default().plan(&changes(0..3, None), NOW);
         batch.cut_short(2, NOW);
         let finished: Vec<_> = batch.steps.iter().map(|step| step.connection.is_finished()).collect();
         assert_eq!(finished, [false, false, true]);
@@ -249,11 +249,11 @@ mod tests {
 
     #[test]
     fn only_the_latest_finished_connections_can_be_corrected() {
-        let mut ledger = Ledger::default();
-        let batch = ledger.plan(&changes(0..56_001, Some(NOW)), NOW);
-        ledger.apply(batch, 1);
+        let mut memtable = Memtable::default();
+        let batch = memtable.plan(&changes(0..56_001, Some(NOW)), NOW);
+        memtable.apply(batch, 1);
         let superseded =
-            |id: u64| ledger.plan(&changes(id..id + 1, Some(NOW)), NOW).notes.corrections.superseded;
+            |id: u64| memtable.plan(&changes(id..id + 1, Some(NOW)), NOW).notes.corrections.superseded;
         assert_eq!(superseded(28_000), [28_001].into());
         assert!(superseded(27_999).is_empty());
     }
