@@ -80,11 +80,11 @@ bench-net: ## Measure attaching, beside cnitool
 bench-history: release ## Measure the history beside DuckDB (PODWIRE_FULL=1 for ten million, PODWIRE_KEEP=DIR keeps it)
 	scripts/bench-history.sh "$(TARGET)/release/podwire" $(ARGS)
 
-bench-listing: ## Measure flows as CSV and JSON, and whois --file (PODWIRE_FULL=1 for ten million connections)
+bench-listing: ## Measure flows as CSV and JSON, and whois --file (PODWIRE_FULL=1 for ten million connections, PODWIRE_KEEP=DIR keeps them)
 	@scripts/setup.sh build lab
 	cargo bench $(AS_ROOT) -p podwire --bench listing -- $(ARGS)
 
-bench-page: ## Measure each view of the page in Chromium (PODWIRE_FULL=1 for ten million connections)
+bench-page: ## Measure each view of the page in Chromium (PODWIRE_FULL=1 for ten million connections, PODWIRE_KEEP=DIR keeps them)
 	@scripts/setup.sh build lab browser
 	@scripts/setup-page.sh
 	cargo bench $(AS_ROOT) -p podwire --bench page -- $(ARGS)

@@ -1,5 +1,7 @@
 //! Times for which the record is incomplete.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Timestamp, Window};
@@ -30,6 +32,8 @@ impl Gap {
 
     /// Comes before a namespace's name, where that is the tenant of [`Self::evicted`].
     pub const OF_NAMESPACE: &str = "namespace ";
+    /// Allows for a hub's clock and an agent's to differ.
+    const PRESENT: Duration = Duration::from_secs(60);
     const EVICTED: [&str; 2] = ["records of ", " were evicted to stay within --max-disk"];
 
     pub fn evicted(tenant: &str, from: Timestamp, to: Timestamp) -> Self {
@@ -52,13 +56,28 @@ impl Gap {
         self.reason.ends_with(Self::PASSING_UNSEEN)
     }
 
-    /// Equal for two gaps of which a caller need be told only one. Most grow with the clock, but damage grows as more
-    /// of it is found.
-    pub fn key(&self) -> (Timestamp, String, Option<Timestamp>) {
-        (self.from, self.reason.clone(), Some(self.to).filter(|_| self.reason.ends_with(Self::DAMAGED)))
+    /// Equal for two gaps of which a query that `began` then need tell only one. A gap grows with the clock if it reaches
+    /// the present, and damage also as more of it is found.
+    pub fn key(&self, began: Timestamp) -> (Timestamp, String, Option<Timestamp>) {
+        let is_past_damage = self.reason.ends_with(Self::DAMAGED) && self.to + Self::PRESENT < began;
+        (self.from, self.reason.clone(), is_past_damage.then_some(self.to))
     }
 
     pub fn touches(&self, window: Window) -> bool {
         self.from < window.until && self.to >= window.since
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_is_told_again_if_it_reaches_further_but_not_as_the_clock_moves_on() {
+        let at = |second: i64| Timestamp::from_millis(1000 * second);
+        let key = |to| Gap { from: at(0), to: at(to), reason: Gap::DAMAGED.to_owned() }.key(at(1000));
+        assert_ne!(key(100), key(200));
+        assert_ne!(key(100), key(1000));
+        assert_eq!(key(1000), key(1005));
     }
 }

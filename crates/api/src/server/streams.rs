@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use podwire_model::{Filter, Gap, Interval, Query, Question, Ranking, Record, Scope, TotalColumns, Window};
 use tokio::runtime::Handle;
@@ -69,6 +69,7 @@ pub(super) fn whois_many(
 }
 
 pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking) -> Result<(), Failure> {
+    let began = SystemTime::now().into();
     let (window, gaps) = coverage(backend, query.window, &query.scope)?;
     output.writer.push(&Event::Coverage(Coverage::new(window, gaps.clone())));
     output.flush();
@@ -103,8 +104,8 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
         output.push_all(ranking.finish()?.map(Event::Record));
     }
     // The search itself may have come upon damage.
-    let told: HashSet<_> = gaps.iter().map(Gap::key).collect();
-    let is_new = |gap: &Gap| !told.contains(&gap.key());
+    let told: HashSet<_> = gaps.iter().map(|gap| gap.key(began)).collect();
+    let is_new = |gap: &Gap| !told.contains(&gap.key(began));
     for gap in coverage(backend, window, &query.scope)?.1.into_iter().filter(is_new) {
         output.writer.push(&Event::Gap(gap));
     }

@@ -65,9 +65,10 @@ impl<C: Cluster> Hub<C> {
         if let Some((archive, coverage)) = self.archive_for(query.window, &query.scope).await {
             return super::archived::flows(archive, coverage, query, writer).await;
         }
+        let began = crate::now();
         let Survey { coverage, agents } = self.survey(query.window, &query.scope).await;
         let query = Query { window: coverage.window, ..query };
-        let mut told: HashSet<_> = coverage.gaps.iter().map(Gap::key).collect();
+        let mut told: HashSet<_> = coverage.gaps.iter().map(|gap| gap.key(began)).collect();
         writer.push(&Event::Coverage(coverage));
         writer.flush().await?;
         let events = match &query.group_by {
@@ -94,7 +95,7 @@ impl<C: Cluster> Hub<C> {
                     Event::Record(record) => {
                         query.scope.view(record).filter(|it| ranking.offer(it)).map(Event::Record)
                     }
-                    Event::Gap(gap) => told.insert(gap.key()).then_some(Event::Gap(gap)),
+                    Event::Gap(gap) => told.insert(gap.key(began)).then_some(Event::Gap(gap)),
                     Event::Total(_) if query.group_by.is_some() => Some(event),
                     _ => None,
                 };

@@ -92,11 +92,14 @@ impl Edges {
             Question::UnansweredUdp => ("outcome=no-reply proto=udp".to_owned(), ""),
             Question::HowManyAddresses => (outside, ",outcome"),
             Question::Addresses => {
-                let ports: BTreeSet<_> =
-                    self.to_search.iter().map(|edge| format!(" to-port={}", edge.port)).collect();
+                let way = self.to_search.first()?.way;
+                let edges = self.to_search.iter().filter(|edge| edge.way == way);
+                let ports: BTreeSet<_> = edges.map(|edge| format!(" to-port={}", edge.port)).collect();
                 let ports: String =
                     if ports.len() > MAX_PORTS_TO_NAME { String::new() } else { ports.into_iter().collect() };
-                (outside + &ports, ",peer,dns,outcome")
+                // One at a time, or a crowd of clients would leave no room for the few servers that are called.
+                let direction = if way == PolicyType::Ingress { Direction::In } else { Direction::Out };
+                (format!("{outside} direction={direction}{ports}"), ",peer,dns,outcome")
             }
         };
         let mut filter = self.filter.clone();
@@ -143,7 +146,7 @@ impl Edges {
             }
             Some(Question::Addresses) | None => {
                 self.add_addresses(&totals);
-                None
+                self.to_search.first().map(|_| Question::Addresses)
             }
         };
     }
@@ -162,33 +165,45 @@ impl Edges {
         }
     }
 
-    /// A question can leave out ports, but not single edges. The ports with the fewest addresses go first.
+    /// A question can leave out ports, but not single edges. The ports with the fewest addresses go first. An edge
+    /// with few of its own is tried wherever it is.
     fn choose_what_to_search(&mut self, totals: &[Total]) {
-        let (mut at_port, mut too_many) = (BTreeMap::<u16, u64>::new(), BTreeSet::new());
+        let (mut at_port, mut of_edge) = (BTreeMap::<_, u64>::new(), BTreeMap::<_, u64>::new());
         for (edge, total) in totals.iter().filter_map(|total| Some((read_edge(total)?, total))) {
             let addresses = total.peers.unwrap_or(0);
-            *at_port.entry(edge.port).or_default() += addresses;
-            if is_public(&edge) && is_allowed(total) && addresses > MAX_ADDRESSES as u64 {
-                too_many.insert(edge);
+            *at_port.entry((edge.way, edge.port)).or_default() += addresses;
+            if is_allowed(total) {
+                of_edge.entry(edge).and_modify(|most| *most = addresses.max(*most)).or_insert(addresses);
             }
         }
-        let mut wanted = BTreeMap::<(u64, u16), Vec<Edge>>::new();
-        for edge in self.seen.edges.keys().filter(|edge| is_vague(edge) && !too_many.contains(*edge)) {
-            let addresses = at_port.get(&edge.port).copied().unwrap_or(0);
-            wanted.entry((addresses, edge.port)).or_default().push(edge.clone());
+        let has_few =
+            |edge: &Edge| of_edge.get(edge).is_none_or(|addresses| *addresses <= MAX_ADDRESSES as u64);
+        let mut wanted = BTreeMap::<_, Vec<&Edge>>::new();
+        for edge in
+            self.seen.edges.keys().filter(|edge| is_vague(edge) && (has_few(edge) || !is_public(edge)))
+        {
+            let port = (edge.way, edge.port);
+            wanted.entry((at_port.get(&port).copied().unwrap_or(0), port)).or_default().push(edge);
         }
         let mut room = Some(self.most_to_search);
         for ((addresses, _), edges) in wanted {
             room = room.and_then(|room| room.checked_sub(addresses));
-            self.to_search.extend(edges.into_iter().filter(|_| room.is_some()));
+            for edge in edges {
+                if room.is_some() || has_few(edge) {
+                    self.to_search.insert(edge.clone());
+                } else {
+                    self.seen.has_unsearched = true;
+                }
+            }
         }
-        self.seen.has_unsearched = room.is_none();
     }
 
     /// An edge gives way to its addresses only if they account for all its connections.
     fn add_addresses(&mut self, totals: &[Total]) {
+        let way = self.to_search.first().map(|edge| edge.way);
+        let asked = self.to_search.extract_if(.., |edge| Some(edge.way) == way);
         let mut found: BTreeMap<Edge, (Vec<(IpAddr, String)>, u64)> =
-            self.to_search.iter().map(|edge| (edge.clone(), Default::default())).collect();
+            asked.map(|edge| (edge, Default::default())).collect();
         // Thousands of addresses can share an edge, which is read once for them all.
         let mut alike = HashMap::<Vec<_>, Vec<&Total>>::new();
         for total in totals.iter().filter(|total| is_allowed(total)) {

@@ -201,6 +201,20 @@ fn too_many_addresses_are_searched_for_only_on_request() {
 }
 
 #[test]
+fn a_crowd_of_clients_does_not_widen_what_is_called_at_the_same_port() {
+    let web = workload("shop", "web", "1");
+    let visit = records(&outside("172.16.0.0"), &web, "tcp/443").remove(0);
+    let from = |nth| Record {
+        remote: (format!("172.16.{}.{}:40000", nth / 256, nth % 256)).parse().unwrap(),
+        ..visit.clone()
+    };
+    let mut history = Vec::from_iter((0..50_001).map(from));
+    history.extend(records(&web, &outside("203.0.113.5"), "tcp/443"));
+    let policies = generate(&history);
+    assert!(policies.contains("203.0.113.5/32") && !policies.contains("0.0.0.0/0"), "{policies}");
+}
+
+#[test]
 fn kinds_of_blocked_connection_past_those_that_are_listed_are_counted() {
     let history = records(&workload("shop", "web", "1"), &outside("203.0.113.5"), "tcp/20000");
     let mut replay = Replay::new(Policies::read(&generate(&history), "shop").unwrap(), false);

@@ -54,7 +54,10 @@ async fn busiest_names(filter: &Filter, search: &mut Search) -> anyhow::Result<O
     if filter.clauses().iter().any(lists_few) {
         return Ok(None);
     }
-    let outside = filter.with(vec![Condition::new(Attribute::Kind, Side::Either, Kind::External.name())?]);
+    // Names inside the cluster are not drawn. A filter by kind of the user's own must stay as it is.
+    let has_kind = filter.conditions().any(|condition| condition.key() == "kind");
+    let outside = Condition::new(Attribute::Kind, Side::Either, Kind::External.name())?;
+    let outside = filter.with(Vec::from_iter(Some(outside).filter(|_| !has_kind)));
     let totals = search.rows_of(largest(&outside, "dns".parse()?, Some(MAX_NAMES + 1))).await?;
     let names = totals.iter().filter_map(|total| total.fields.get("dns")).map(FieldValue::to_string);
     // As a pattern, such a name could match more than `filter` does.

@@ -53,6 +53,7 @@ impl Written {
     pub(super) fn parse(text: &str) -> Option<Self> {
         // Programs mostly write this, and the patterns below cost many times as much.
         if text.ends_with('z')
+            && !text.contains(' ')
             && text.get(10..11) == Some("t")
             && let Some(written) = Self::basic(text)
         {

@@ -209,9 +209,9 @@ impl Detail {
         }
         record.backend.as_mut().or(record.origin.as_mut()).unwrap_or(&mut record.remote).ip = peer_address;
         if self < Self::Parties {
-            let Identity { kind, namespace, .. } = &*record.peer.identity;
-            record.peer.identity =
-                Identity { namespace: namespace.clone(), ..Identity::of_kind(*kind) }.into();
+            let Identity { kind, ref namespace, served_by_pods, .. } = *record.peer.identity;
+            let kept = Identity { namespace: namespace.clone(), served_by_pods, ..Identity::of_kind(kind) };
+            record.peer.identity = kept.into();
             (record.owner.process, record.peer.process) = (None, None);
         }
         let Record { start, end, cluster, node, proto, direction, outcome, owner, peer, .. } = record;
@@ -255,13 +255,18 @@ mod tests {
             Party::new(Identity { namespace: Some("shop".into()), ..Identity::named(Kind::Pod, name) }.into())
         };
         let counts = Some(Counts { tx_bytes: 100, rx_bytes: 5000, ..Counts::default() });
-        let peers =
-            [Party { node: Some("there".into()), ..pod("db") }, Party { watched: true, ..pod("cache") }];
+        let service = Identity { served_by_pods: true, ..Identity::named(Kind::Service, "api") };
+        let peers = [
+            Party { node: Some("there".into()), ..pod("db") },
+            Party { watched: true, ..pod("cache") },
+            Party::new(service.into()),
+        ];
         let mut rollup = Rollup::new("shop".into(), Detail::Addresses, None, Vec::new());
         for peer in peers {
             let record = Record {
                 counts,
                 direction: Direction::Out,
+                outcome: podwire_model::Outcome::Established,
                 ..Record::between("here".into(), pod("cart"), peer)
             };
             rollup.add(&Row { record, is_final: true, ..Row::blank() });
@@ -273,7 +278,7 @@ mod tests {
             totals.finish().map(|total| total.sum.bytes).sum::<u64>()
         };
         while rollup.coarsen() {
-            assert_eq!([bytes(&rollup, &["here", "there"]), bytes(&rollup, &["here"])], [200, 5200]);
+            assert_eq!([bytes(&rollup, &["here", "there"]), bytes(&rollup, &["here"])], [300, 10_300]);
         }
     }
 }

@@ -118,7 +118,7 @@ impl Scene<'_> {
         let filter = self.view.filter();
         let parts: Vec<_> =
             filter.conditions().map(ToString::to_string).chain(self.view.level.words.clone()).collect();
-        let crowded = "too many peers to tell apart: some show as (others); add a filter";
+        let crowded = "(others) has peers too many to tell apart, which a filter shows, or evicted records";
         let notes = [
             ((!parts.is_empty()).then(|| format!("filter: {}", parts.join(" "))), Color::Reset),
             (self.reading.meter.namespaces.as_ref().map(describe_scope), Color::Reset),

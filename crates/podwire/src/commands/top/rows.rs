@@ -57,7 +57,11 @@ impl Tally<'_> {
     /// Totals do not tell which names the runtime has confirmed, so the past has no such mark.
     fn group_of(&self, record: &Record) -> Option<String> {
         let name = group_of(self.by, record)?;
-        let is_unsure = record.unresolved && !matches!(self.by, TopBy::Peer | TopBy::Dns);
+        let is_unsure = match self.by {
+            TopBy::Workload => record.unresolved && record.owner.identity.workload.is_none(),
+            TopBy::Pod | TopBy::Process => record.unresolved,
+            TopBy::Peer | TopBy::Dns => false,
+        };
         Some(if is_unsure && !self.meter.is_of_the_past() { name + "?" } else { name })
     }
 
@@ -120,7 +124,8 @@ pub(super) fn fields_of(by: TopBy) -> &'static [Field] {
         TopBy::Pod => &[Field::Kind, Field::Owner],
         TopBy::Process => &[Field::Kind, Field::Owner, Field::Process],
         TopBy::Peer => &[Field::PeerKind, Field::Peer],
-        TopBy::Dns => &[Field::Dns],
+        // With a direction, what was sent is the owner's, whichever end a filter names.
+        TopBy::Dns => &[Field::Dns, Field::Direction],
     }
 }
 
