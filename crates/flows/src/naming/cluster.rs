@@ -16,7 +16,7 @@ const MAX_BATCH: usize = 2048;
 /// Answers that are kept. An agent's memory follows its own traffic, and not the cluster's size.
 const MAX_KNOWN: usize = 16_384;
 /// Answers about one far end: those of two batches.
-const MAX_PER_END: usize = 6;
+const MAX_PER_END: usize = 8;
 /// No answer is final before the watch can have caught up with its time.
 const WATCH_LAG: Duration = Duration::from_secs(2);
 /// By now a working watch has also heard from a late kubelet, and every answer is final.
@@ -36,8 +36,9 @@ pub(crate) struct ClusterCache {
     far_ends: HashMap<FarEnd, Vec<KnownEnd>>,
     known_ends: usize,
     pods: HashMap<String, KnownPod>,
-    /// One question for each age, so that steady traffic cannot keep older flows from their final answers.
-    wanted_ends: HashMap<(FarEnd, Age), Timestamp>,
+    /// One question for each age, so that steady traffic cannot keep older flows from their final answers. Overdue
+    /// times that a later answer did not reach back to have their own, by where that answer begins.
+    wanted_ends: HashMap<(FarEnd, Age, Option<Timestamp>), Timestamp>,
     wanted_pods: HashSet<String>,
 }
 
@@ -100,7 +101,8 @@ struct KnownPod {
 impl ClusterCache {
     /// The best that is known of who was there at that time. It is asked for until it is final.
     pub(super) fn far_end(&mut self, end: FarEnd, at: Timestamp, now: Clock) -> Option<&Finding> {
-        let covering = self.far_ends.get(&end).into_iter().flatten().filter(|known| known.covers(at));
+        let answers = || self.far_ends.get(&end).into_iter().flatten();
+        let covering = answers().filter(|known| known.covers(at));
         // Of equals, this picks the latest.
         let best = covering.max_by_key(|known| known.finding.is_final);
         let age = Age::of(at, now);
@@ -110,7 +112,8 @@ impl ClusterCache {
         });
         if is_due && self.wanted_ends.len() < MAX_BATCH {
             // The latest time is asked about, since its answer most likely holds for the earlier ones too.
-            let wanted = self.wanted_ends.entry((end, age)).or_insert(at);
+            let later = answers().filter(|known| known.age == Age::Overdue && known.since() > at);
+            let wanted = self.wanted_ends.entry((end, age, later.map(KnownEnd::since).min())).or_insert(at);
             *wanted = at.max(*wanted);
         }
         best.map(|known| &known.finding)
@@ -149,7 +152,7 @@ impl ClusterCache {
 
     pub(crate) fn take_lookups(&mut self) -> Lookups {
         Lookups {
-            far_ends: self.wanted_ends.drain().map(|((end, _), at)| (end, at)).collect(),
+            far_ends: self.wanted_ends.drain().map(|((end, ..), at)| (end, at)).collect(),
             pods: self.wanted_pods.drain().collect(),
             ..Lookups::default()
         }
@@ -213,5 +216,37 @@ impl KnownPod {
 fn want(wanted: &mut HashSet<String>, uid: &str) {
     if wanted.len() < MAX_BATCH / 4 && !wanted.contains(uid) {
         wanted.insert(uid.to_owned());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use podwire_model::{Kind, Party, Proto};
+
+    use super::*;
+
+    #[test]
+    fn a_time_before_the_peer_changed_is_answered_while_ever_newer_ones_fall_overdue() {
+        let at = |second: u64| Timestamp::MIN + Duration::from_secs(second);
+        let end = FarEnd { proto: Proto::TCP, address: "10.244.1.5:9000".parse().unwrap(), backend: None };
+        let (mut cache, changed) = (ClusterCache::default(), at(2));
+        let mut is_answered = false;
+        // A slow agent's first round comes when both sides of the change are overdue.
+        for second in 40..44 {
+            let now = Clock { monotonic: Duration::from_secs(second), wall: Duration::from_secs(second) };
+            is_answered = cache.far_end(end, at(1), now).is_some();
+            cache.far_end(end, at(second - 35), now);
+            let lookups = cache.take_lookups();
+            let find = |(_, asked): &(FarEnd, Timestamp)| Finding {
+                peer: Party::new(Identity::of_kind(Kind::Pod).into()),
+                is_final: true,
+                since: if *asked < changed { Timestamp::MIN } else { changed },
+                predates_watch: false,
+            };
+            let findings =
+                Findings { far_ends: lookups.far_ends.iter().map(find).collect(), ..Findings::default() };
+            cache.learn(lookups, findings, now);
+        }
+        assert!(is_answered);
     }
 }
