@@ -12,6 +12,7 @@
 mod archive;
 mod attachments;
 mod backend;
+mod budget;
 mod cluster;
 mod compaction;
 mod counter;
@@ -32,6 +33,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use archive::open_history;
+pub use budget::connections_within;
 pub use exports::ExportConfig;
 use podwire_api::{Credentials, HubUrl};
 use podwire_model::{NamedRange, PublicAddress};

@@ -87,23 +87,22 @@ impl Agent {
         let (mut latest, mut runtime_error, mut cluster_batch) =
             (None, None, Some(self.cluster.next_batch()));
         while timeout_at(deadline, self.rounds.next(kind)).await == Ok(true) {
-            let (matches, lost_a_record, more_to_come) = {
+            let (matches, more_to_come) = {
                 let mut core = self.core();
                 let matches = open_matches(&mut core, question, scope);
-                let lost_a_record =
-                    matches.is_empty() && question.when.is_none() && core.tracker.look_harder(question);
-                (matches, lost_a_record, core.tracker.has_more_to_come(question))
+                if matches.iter().all(|it| it.record.summary) && question.when.is_none() {
+                    core.tracker.look_harder(question);
+                }
+                (matches, core.tracker.has_more_to_come(question))
             };
             let awaits_cluster = matches.iter().any(|candidate| candidate.awaits_cluster);
             let matches: Vec<_> = matches.into_iter().map(|candidate| candidate.record).collect();
             let is_whole = !more_to_come && matches.iter().all(|record| !record.unresolved);
             let doubt = match () {
-                // Neither is known to be about the caller's connection, and either would tell of another's.
+                // It is not known to be about the caller's connection, and would tell of another's.
                 () if !scope.is_everything() => None,
                 () if more_to_come => Some("conntrack has a matching entry whose owner is not known yet"),
-                () if lost_a_record => {
-                    Some("a matching connection's record was cut short by --max-connections")
-                }
+
                 () => None,
             };
             latest = Some((matches, doubt));

@@ -29,8 +29,8 @@ const HELD_BACK: Duration = Duration::from_secs(2);
 
 /// Rounds that may wait for the disk: two minutes' worth, unless questions hasten them.
 const MAX_QUEUED_ROUNDS: usize = 256;
-/// About 60 MB. An empty queue takes a round of any size.
-const MAX_QUEUED_CHANGES: usize = 200_000;
+/// About 25 MB. An empty queue takes a round of any size.
+const MAX_QUEUED_CHANGES: usize = 80_000;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// Kubernetes and systemd kill after 30 s or more.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(20);
@@ -270,7 +270,7 @@ mod tests {
 
     #[test]
     fn a_change_or_a_round_too_many_for_a_stalled_disk_is_counted_under_a_gap() {
-        for (rounds, changes) in [(2, 100_000), (256, 1)] {
+        for (rounds, changes) in [(2, 40_000), (256, 1)] {
             let (queue, queued) = mpsc::sync_channel(MAX_QUEUED_ROUNDS);
             let mut recorder = Recorder {
                 queue,

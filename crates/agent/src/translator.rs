@@ -7,7 +7,7 @@ use podwire_flows::Tracker;
 use podwire_kernel::conntrack::{self, Conntrack, PROCFS_TABLE};
 use podwire_kernel::{Error, read_clock};
 use podwire_model::nat::{Event, Key, Source, Translation};
-use podwire_model::{Clock, SourceStatus, Tuple};
+use podwire_model::{Clock, Gap, SourceStatus, Tuple};
 
 use crate::flowtables::Flowtables;
 
@@ -134,7 +134,7 @@ impl Translator {
         if !self.is_behind {
             return;
         }
-        tracker.add_gap(Tracker::EVENTS_LOST, now);
+        tracker.add_gap(Gap::EVENTS_LOST, now);
         if now.monotonic >= self.next_resync {
             tracing::warn!("conntrack events were dropped; reading the whole table again");
             self.next_resync = now.monotonic + RESYNC_INTERVAL;
@@ -143,10 +143,14 @@ impl Translator {
     }
 
     pub(crate) fn list(&mut self, tracker: &mut Tracker) {
-        if let Some(mut entries) = self.attempt(tracker, Conntrack::list) {
-            entries.iter_mut().for_each(|entry| self.flowtables.vet(entry));
+        let (Some(table), began) = (&mut self.table, read_clock()) else { return };
+        let listed = table.list(|mut entry| {
+            self.flowtables.vet(&mut entry);
+            tracker.on_listed(entry, read_clock());
+        });
+        if self.attempt(tracker, |_| listed).is_some() {
             self.is_behind = false;
-            tracker.on_listing(entries, read_clock());
+            tracker.on_listing_ended(began, read_clock());
         }
     }
 

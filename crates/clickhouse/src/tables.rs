@@ -15,7 +15,7 @@ use crate::native::{Cell, Column, Type};
 pub(crate) const ADDRESSES: &str = "[local_ip, remote_ip, outside_ip, backend_ip, origin_ip]";
 
 /// A row that is stored without these would pass for sure.
-pub(crate) const MARKS: [&str; 2] = ["outside_unknown", "backend_unknown"];
+pub(crate) const MARKS: [&str; 3] = ["outside_unknown", "backend_unknown", "summary"];
 
 /// What a row of `hourly` spans.
 pub(crate) const HOUR_MILLIS: i64 = 3_600_000;

@@ -6,9 +6,11 @@ use std::time::Duration;
 use podwire_model::sockets::{Release, Row, RowKind, SocketState};
 use podwire_model::{Counts, Direction, Endpoint, Outcome, Proto, Record, Timestamp, Tuple};
 
+use crate::fair::Tenant;
 use crate::naming::NameState;
 use crate::nat::Claim;
 use crate::path::Path;
+use crate::summaries::SUMMARY_PATIENCE;
 
 /// A closed connection waits this long for its last packets, so that they make no record of their own.
 const LINGER: Duration = Duration::from_secs(1);
@@ -23,6 +25,7 @@ pub(crate) struct Flow {
     /// With the counts of its whole life.
     pub record: Record,
     pub source: CountSource,
+    pub tenant: Tenant,
     /// Its first and latest packets, on the monotonic clock.
     pub first: Duration,
     pub last: Duration,
@@ -59,6 +62,10 @@ pub(crate) enum CountSource {
     Conntrack {
         polled: bool,
     },
+    /// Many sockets of a cgroup, or else many entries.
+    Summary {
+        cgroup: Option<u64>,
+    },
 }
 
 impl CountSource {
@@ -67,6 +74,7 @@ impl CountSource {
             Self::Listener { cgroup, .. } | Self::Stream { cgroup, .. } | Self::Datagram { cgroup, .. } => {
                 Some(cgroup)
             }
+            Self::Summary { cgroup } => cgroup,
             Self::Conntrack { .. } => None,
         }
     }
@@ -74,7 +82,7 @@ impl CountSource {
     pub(crate) fn cookie(self) -> Option<u64> {
         match self {
             Self::Stream { cookie, .. } | Self::Datagram { cookie, .. } => Some(cookie),
-            Self::Listener { .. } | Self::Conntrack { .. } => None,
+            Self::Listener { .. } | Self::Conntrack { .. } | Self::Summary { .. } => None,
         }
     }
 
@@ -97,8 +105,6 @@ pub(crate) struct Closing {
     pub released: bool,
     /// It can carry nothing more: its socket or entry is gone, or another has taken its place.
     pub gone: bool,
-    /// Its record ends with this round, though the connection may not.
-    pub cut: bool,
 }
 
 /// What the store and the followers have been told.
@@ -116,11 +122,18 @@ pub(crate) struct Reported {
 }
 
 impl Flow {
-    pub(crate) fn new(record: Record, source: CountSource, first: Duration, opened_at: Duration) -> Self {
+    pub(crate) fn new(
+        record: Record,
+        tenant: Tenant,
+        source: CountSource,
+        first: Duration,
+        opened_at: Duration,
+    ) -> Self {
         Self {
             names: NameState::new(&record),
             record,
             source,
+            tenant,
             first,
             last: first,
             opened_at,
@@ -236,11 +249,10 @@ impl Flow {
 
     /// Whether the connection is over, though its last packets may still be on their way.
     pub(crate) fn is_closed(&self) -> bool {
-        let Closing { fin_sent, fin_received, reset, released, gone, cut, .. } = self.closing;
+        let Closing { fin_sent, fin_received, reset, released, gone, .. } = self.closing;
         let stray = matches!(self.source, CountSource::Listener { syn_received: false, syn_sent: false, .. });
         let datagram = matches!(self.source, CountSource::Datagram { .. });
         self.record.end.is_some()
-            || cut
             || gone
             || reset
             || stray
@@ -258,6 +270,7 @@ impl Flow {
             CountSource::Listener { .. } if !established => Some(HANDSHAKE_TIMEOUT.min(idle_timeout)),
             CountSource::Stream { .. } if !established && !released => Some(CONNECT_TIMEOUT),
             CountSource::Datagram { .. } => Some(idle_timeout),
+            CountSource::Summary { .. } => Some(SUMMARY_PATIENCE.min(idle_timeout)),
             CountSource::Conntrack { .. } if self.record.proto != Proto::TCP => Some(idle_timeout),
             _ => released.then_some(idle_timeout),
         }

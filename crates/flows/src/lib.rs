@@ -18,6 +18,7 @@
 
 mod claims;
 mod dns;
+mod fair;
 mod flow;
 mod lookup;
 mod naming;
@@ -28,6 +29,7 @@ mod preexisting;
 mod report;
 mod sockets;
 mod stand_ins;
+mod summaries;
 mod table;
 #[cfg(test)]
 mod tests;

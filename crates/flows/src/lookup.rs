@@ -41,12 +41,18 @@ impl Tracker {
             && flows.values().any(|flow| flow.path.basis == Basis::Conntrack && is_sure(flow));
         if !is_settled {
             flows.extend(self.flows.doubted().filter(may_match));
+            let summaries = self.summaries.keys().filter_map(|key| Some((key, self.flows.get(key)?)));
+            flows.extend(summaries.filter(may_match));
         }
         // A proxy inside the pod may have gone on from another port.
         if let Some(ours) = question.address.filter(|_| flows.is_empty() && !is_the_nodes) {
             flows.extend(self.flows.around(Endpoint { port: None, ..ours }, None).filter(may_match));
         }
-        let rival = flows.values().filter(|flow| flow.record.outside_unknown).map(|flow| flow.last).max();
+        let rival = flows
+            .values()
+            .filter(|flow| flow.record.outside_unknown && !flow.record.summary)
+            .map(|flow| flow.last)
+            .max();
         flows.into_values().map(|flow| self.candidate(flow, rival)).collect()
     }
 
@@ -63,17 +69,16 @@ impl Tracker {
     }
 
     /// For a question that nothing matches: has the entries that fit, and that were too quiet to be worth a
-    /// record, get one. Returns whether one fits whose record was cut short.
-    pub fn look_harder(&mut self, question: &Question) -> bool {
+    /// record, get one.
+    pub fn look_harder(&mut self, question: &Question) {
         let ids = self.entries_of_exact(question).unwrap_or_else(|| {
-            let unexplained =
-                self.nat.live_entries().filter(|(_, each)| each.is_preexisting || each.lost_its_record);
+            let unexplained = self.nat.live_entries().filter(|(_, each)| each.is_preexisting);
             unexplained.map(|(id, _)| id).collect()
         });
-        let mut lost_a_record = false;
+
         for id in ids {
             let Some(tracked) = self.nat.get(id).filter(|tracked| !tracked.is_over()) else { continue };
-            lost_a_record |= tracked.lost_its_record && fits_an_end(tracked, question, |_| true);
+
             let is_unexplained =
                 self.nat.predates_us(tracked) && !tracked.was_recorded && !tracked.is_asked_for;
             if is_unexplained
@@ -84,7 +89,6 @@ impl Tracker {
                 self.nat.reconsider(id);
             }
         }
-        lost_a_record
     }
 
     /// The tuples, as the peer sends them, of a question that gives both ends in full.

@@ -9,6 +9,7 @@ use podwire_model::survey::{Opener, Process, Socket, SocketUse, Survey};
 use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
 
 use crate::Tracker;
+use crate::fair::{Priority, Tenant};
 use crate::flow::CountSource;
 use crate::nat::Claim;
 use crate::path::Basis;
@@ -133,7 +134,9 @@ impl Tracker {
                 CountSource::Listener { .. } => {
                     tuples.contains(&flow.tuple()) || flow.record.outcome != Outcome::Established
                 }
-                CountSource::Datagram { .. } | CountSource::Conntrack { .. } => true,
+                CountSource::Datagram { .. }
+                | CountSource::Conntrack { .. }
+                | CountSource::Summary { .. } => true,
             };
             !exists && flow.last < began.monotonic
         });
@@ -145,7 +148,12 @@ impl Tracker {
 
     fn adopt_stream(&mut self, socket: Socket, now: Clock) {
         let source = CountSource::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
-        let key = self.open(source, socket.tuple, direction_of(socket.usage), now.monotonic, now);
+        let tenant = Tenant::Cgroup(socket.cgroup);
+        // Its next packet goes into a summary.
+        if !self.flows.shares.has_room(tenant, Priority::High) {
+            return;
+        }
+        let key = self.open(tenant, source, socket.tuple, direction_of(socket.usage), now.monotonic, now);
         if let Some(flow) = self.flows.touch(key) {
             flow.netns = socket.netns;
             let record = &mut flow.record;
@@ -184,7 +192,11 @@ impl Tracker {
         }
         let last = now.monotonic.saturating_sub(now.timestamp().since(stored.last_seen));
         let (direction, owner) = (record.direction, record.owner.clone());
-        let key = self.open(source, tuple, direction, last, now);
+        let tenant = source.cgroup().map_or(Tenant::PASSING, Tenant::Cgroup);
+        if !self.flows.shares.has_room(tenant, Priority::Normal) {
+            return;
+        }
+        let key = self.open(tenant, source, tuple, direction, last, now);
         if let Some(claim) = claim {
             self.claim(key, claim, now);
         }

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use podwire_directory::Directory;
-use podwire_model::{Change, Clock, Counts, FlowId, Gap, Interval, Proto, Record, Timestamp};
+use podwire_model::{Change, Clock, Counts, FlowId, Gap, Interval, Record, Timestamp};
 
-use crate::flow::{Closing, CountSource, Flow};
+use crate::flow::{CountSource, Flow};
 use crate::naming::{Round, TENTATIVE};
 use crate::nat::Tracked;
 use crate::table::FlowKey;
-use crate::{Settings, Tracker};
+use crate::{Settings, Tracker, summaries};
 
 /// How long an interval is held back for its names. The store does not wait, and is corrected.
 const NAME_WAIT: Duration = Duration::from_secs(2);
@@ -83,8 +83,15 @@ impl Tracker {
         self.trust.reweigh_doubts(&mut self.flows, &self.addresses);
 
         let mut busy = self.flows.take_busy();
-        let is_crowded = self.flows.len() > self.settings.max_connections / 2;
-        let round = Round { directory, dns: &self.dns, addresses: &self.addresses, is_crowded, now };
+
+        let round = Round {
+            directory,
+            dns: &self.dns,
+            addresses: &self.addresses,
+            summaries: &self.summaries,
+            is_crowded: false,
+            now,
+        };
         self.namer.name(&mut self.flows, &busy, &round);
         busy.append(&mut self.flows.take_busy());
         for key in busy {
@@ -94,6 +101,7 @@ impl Tracker {
         self.reported_at = now.monotonic;
         self.nat.expire(now);
         self.unjoined.expire(now);
+        self.summaries.end_round(now);
         report
     }
 
@@ -118,6 +126,15 @@ impl Tracker {
             self.flows.touch(key);
             return;
         }
+        let has_grown =
+            flow.record.counts.unwrap_or_default() != flow.reported.stored || flow.last >= self.reported_at;
+        if flow.record.summary && has_grown {
+            let gap = summaries::gap_of(flow, self.reported_at, now);
+            match report.gaps.iter_mut().find(|known| known.reason == gap.reason) {
+                Some(known) => (known.from, known.to) = (known.from.min(gap.from), known.to.max(gap.to)),
+                None => report.gaps.push(gap),
+            }
+        }
         report.changes.extend(take_change(flow, anchor, now));
 
         let awaits_labels =
@@ -127,20 +144,17 @@ impl Tracker {
             flow.names.awaits_runtime() || flow.source == CountSource::Conntrack { polled: false };
         let is_worth_waiting =
             is_incomplete && age < NAME_WAIT || flow.names.awaits_cluster && age < TENTATIVE || awaits_labels;
-        let is_held = is_worth_waiting && !is_last && !flow.closing.cut;
+        let is_held = is_worth_waiting && !is_last;
         let is_due = is_interval_due(flow, &self.settings, self.read_at, is_last);
         if is_due && !is_held {
             report.intervals.push(take_interval(flow, self.next_seq, self.read_at, now));
             self.next_seq += 1;
         }
 
-        // A flow that was cut short is over the limit, and cannot wait for its name.
-        if flow.reported.final_emitted && (!awaits_names || flow.closing.cut) {
+        if flow.reported.final_emitted && !awaits_names {
             let Some(flow) = self.flows.remove(key) else { return };
-            if let Some(tracked) = flow.claim.and_then(|claim| self.nat.get_mut(claim.id)) {
-                let Closing { cut, released, reset, .. } = flow.closing;
-                tracked.lost_its_record =
-                    cut && !released && !reset && flow.record.proto == Proto::TCP && flow.source.is_socket();
+            if flow.record.summary {
+                self.summaries.forget(key, &flow);
             }
             self.trust.note_reliance(&flow, &self.addresses);
             self.unclaim(flow.claim, now);
@@ -160,7 +174,7 @@ impl Tracker {
 }
 
 fn has_ended(flow: &Flow, idle_timeout: Duration, read_at: Duration) -> bool {
-    flow.closing.cut || flow.patience(idle_timeout).is_some_and(|patience| read_at >= flow.last + patience)
+    flow.patience(idle_timeout).is_some_and(|patience| read_at >= flow.last + patience)
 }
 
 /// Never before the start, whatever the wall clock has done since.

@@ -1,23 +1,29 @@
 //! Turns the probe's rows into flows.
 
+use std::time::Duration;
+
 use podwire_directory::Directory;
 use podwire_model::sockets::{Readout, Release, Rewrite, Role, Row, RowKind};
-use podwire_model::{Clock, Direction, Proto, Tuple};
+use podwire_model::{Clock, Direction, Gap, Proto, Tuple};
 
 use crate::Tracker;
+use crate::fair::Tenant;
 use crate::flow::{CountSource, Flow};
 use crate::naming::keeps_its_peer;
 use crate::path::Basis;
+use crate::summaries::priority;
 use crate::table::FlowKey;
 
 /// The flows of one socket that are examined for a rewrite.
 const LATEST_PEERS: usize = 64;
+/// Rounds this far apart may put bytes in another minute than their own.
+const STANDSTILL: Duration = Duration::from_secs(10);
 
 impl Tracker {
     /// The tuples of new connections for which no entry is waiting. Most often there is none, but the
     /// kernel may be reusing an old entry, or the table may be a file that has to be read again.
     pub fn unmatched(&self, readout: &Readout) -> Vec<Tuple> {
-        let mut tuples = Vec::new();
+        let (mut tuples, mut shares) = (Vec::new(), self.flows.shares.clone());
         for row in &readout.rows {
             let is_new = match row.kind {
                 RowKind::Stream { role, .. } => {
@@ -27,8 +33,13 @@ impl Tracker {
                 RowKind::Datagram { .. } | RowKind::Raw => {
                     !is_overheard(row) && self.datagram_flow(row.cookie, self.own_tuple(row)).is_none()
                 }
+                RowKind::Summary => false,
             };
-            if is_new && !row.tuple.dst.ip.is_loopback() && !self.nat.has_unclaimed(self.own_tuple(row)) {
+            if !is_new || !shares.has_room(Tenant::Cgroup(row.cgroup), priority(row)) {
+                continue;
+            }
+            shares.take(Tenant::Cgroup(row.cgroup));
+            if !row.tuple.dst.ip.is_loopback() && !self.nat.has_unclaimed(self.own_tuple(row)) {
                 tuples.push(row.tuple);
                 if may_be_translated(row) && self.is_node_address(row.tuple.src.ip) {
                     tuples.push(row.tuple.reversed());
@@ -41,6 +52,9 @@ impl Tracker {
     /// `now` is from just before the probe was read.
     pub fn on_readout(&mut self, readout: Readout, directory: &Directory, now: Clock) {
         self.dns.skipped += readout.dns_dropped;
+        if now.monotonic > self.read_at + STANDSTILL {
+            self.add_gap(Gap::STOOD_STILL, now);
+        }
         if readout.overflow_packets > 0 {
             self.losses.overflow_bytes += readout.overflow_bytes;
             self.losses.overflow_packets += readout.overflow_packets;
@@ -67,9 +81,13 @@ impl Tracker {
     /// Returns the row's flow if it needs a conntrack entry.
     fn on_row(&mut self, row: &Row, directory: &Directory, now: Clock) -> Option<FlowKey> {
         let key = match row.kind {
-            RowKind::Stream { role, .. } => self.stream_of(row, role, now),
-            RowKind::Handshake { sequence } => self.handshake_of(row, sequence, now),
+            RowKind::Stream { role, .. } => self.stream_of(row, role, now)?,
+            RowKind::Handshake { sequence } => self.handshake_of(row, sequence, now)?,
             RowKind::Datagram { .. } | RowKind::Raw => self.datagram_of(row, directory, now)?,
+            RowKind::Summary => {
+                self.summarise_row(row, row.tuple, now);
+                return None;
+            }
         };
         let flow = self.flows.touch(key)?;
         flow.add_row(row);
@@ -77,7 +95,7 @@ impl Tracker {
         // The listener's process does not outrank the one that accepted, nor a reader the writer.
         let speaks_for_owner = match row.kind {
             RowKind::Stream { .. } => true,
-            RowKind::Handshake { .. } => false,
+            RowKind::Handshake { .. } | RowKind::Summary => false,
             RowKind::Datagram { .. } | RowKind::Raw => row.counts.tx_packets > 0,
         };
         let owner = &mut flow.record.owner;
@@ -94,7 +112,24 @@ impl Tracker {
         (flow.claim.is_none() && !awaits_pick_up).then_some(key)
     }
 
-    fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> FlowKey {
+    /// Without room for its flow, the row goes into a summary.
+    fn admit(
+        &mut self,
+        source: CountSource,
+        tuple: Tuple,
+        direction: Direction,
+        row: &Row,
+        now: Clock,
+    ) -> Option<FlowKey> {
+        let tenant = Tenant::Cgroup(row.cgroup);
+        if !self.flows.shares.has_room(tenant, priority(row)) {
+            self.summarise_row(row, tuple, now);
+            return None;
+        }
+        Some(self.open(tenant, source, tuple, direction, row.first, now))
+    }
+
+    fn stream_of(&mut self, row: &Row, role: Role, now: Clock) -> Option<FlowKey> {
         let source = CountSource::Stream { cgroup: row.cgroup, cookie: row.cookie };
         let known = self
             .flows
@@ -107,7 +142,7 @@ impl Tracker {
                 self.flows.give_up(known);
                 return self.open_connection(source, row.tuple, Direction::Out, row, now);
             }
-            (_, Some(key)) => return key,
+            (_, Some(key)) => return Some(key),
             _ => {}
         }
         let handshake = self
@@ -115,21 +150,21 @@ impl Tracker {
             .filter(|(_, flow)| matches!(flow.source, CountSource::Listener { .. }));
         if let Some((key, _)) = handshake {
             self.flows.accept(key, row.cgroup, row.cookie);
-            return key;
+            return Some(key);
         }
         let direction = match role {
             Role::Connecting | Role::Connected => Direction::Out,
             Role::Accepted => Direction::In,
             Role::Unknown => Direction::Unknown,
         };
-        self.open(source, row.tuple, direction, row.first, now)
+        self.admit(source, row.tuple, direction, row, now)
     }
 
-    fn handshake_of(&mut self, row: &Row, sequence: u32, now: Clock) -> FlowKey {
+    fn handshake_of(&mut self, row: &Row, sequence: u32, now: Clock) -> Option<FlowKey> {
         let tuple = self.own_tuple(row);
         let repeats = |flow: &Flow| matches!(flow.source, CountSource::Listener { sequence: known, .. } if known == sequence);
         match self.latest_in_cgroup(tuple, row.cgroup) {
-            Some((key, flow)) if !row.received.syn || repeats(flow) => key,
+            Some((key, flow)) if !row.received.syn || repeats(flow) => Some(key),
             _ => {
                 let source = CountSource::Listener {
                     cgroup: row.cgroup,
@@ -150,9 +185,9 @@ impl Tracker {
         direction: Direction,
         row: &Row,
         now: Clock,
-    ) -> FlowKey {
+    ) -> Option<FlowKey> {
         self.flows.give_up(self.latest_in_cgroup(tuple, row.cgroup).map(|(key, _)| key));
-        self.open(source, tuple, direction, row.first, now)
+        self.admit(source, tuple, direction, row, now)
     }
 
     fn datagram_of(&mut self, row: &Row, directory: &Directory, now: Clock) -> Option<FlowKey> {
@@ -175,13 +210,8 @@ impl Tracker {
             None if row.sent_first || always_asks => Direction::Out,
             None => Direction::In,
         };
-        let key = self.open(
-            CountSource::Datagram { cgroup: row.cgroup, cookie: row.cookie },
-            tuple,
-            direction,
-            row.first,
-            now,
-        );
+        let source = CountSource::Datagram { cgroup: row.cgroup, cookie: row.cookie };
+        let key = self.admit(source, tuple, direction, row, now)?;
         self.resume(key);
         Some(key)
     }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use podwire_model::{Direction, Endpoint, Proto, Tuple};
 
+use crate::fair::Shares;
 use crate::flow::{CountSource, Flow};
 
 /// A tuple can be reused thousands of times in a second. Only its latest flows can still be meant.
@@ -17,8 +18,9 @@ pub(crate) struct FlowKey(u64);
 const FIRST: FlowKey = FlowKey(0);
 const LAST: FlowKey = FlowKey(u64::MAX);
 
-#[derive(Default)]
 pub(crate) struct FlowTable {
+    /// Summaries have their own.
+    pub shares: Shares,
     flows: HashMap<FlowKey, Box<Flow>>,
     /// Under every tuple by which a flow can be asked for.
     by_tuple: BTreeSet<(Tuple, FlowKey)>,
@@ -31,6 +33,11 @@ pub(crate) struct FlowTable {
 }
 
 impl FlowTable {
+    pub(crate) fn new(limit: usize) -> Self {
+        let (flows, by_tuple, by_cookie, busy, doubted) = Default::default();
+        Self { shares: Shares::new(limit), flows, by_tuple, by_cookie, busy, doubted, opened: 0 }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.flows.len()
     }
@@ -38,6 +45,9 @@ impl FlowTable {
     pub(crate) fn insert(&mut self, flow: Flow) -> FlowKey {
         self.opened += 1;
         let key = FlowKey(self.opened);
+        if !flow.record.summary {
+            self.shares.take(flow.tenant);
+        }
         self.by_tuple.extend(tuples_of(&flow).map(|tuple| (tuple, key)));
         self.by_cookie.extend(flow.source.cookie().map(|cookie| (cookie, key)));
         self.flows.insert(key, Box::new(flow));
@@ -47,6 +57,9 @@ impl FlowTable {
 
     pub(crate) fn remove(&mut self, key: FlowKey) -> Option<Box<Flow>> {
         let flow = self.flows.remove(&key)?;
+        if !flow.record.summary {
+            self.shares.give_back(flow.tenant);
+        }
         for tuple in tuples_of(&flow) {
             self.by_tuple.remove(&(tuple, key));
         }
@@ -187,5 +200,6 @@ fn tuples_of(flow: &Flow) -> impl Iterator<Item = Tuple> {
     let translated = Some(flow.translated_tuple()).filter(|tuple| *tuple != own);
     // A client knows a forwarded connection by the address that it dialled.
     let dialled = (flow.record.direction == Direction::Forward).then(|| own.reversed());
-    [Some(own), translated, dialled].into_iter().flatten()
+    let is_indexed = !flow.record.summary;
+    [Some(own), translated, dialled].into_iter().flatten().filter(move |_| is_indexed)
 }

@@ -13,18 +13,23 @@ use podwire_model::survey::Residence;
 use podwire_model::{Change, Clock, Direction, Findings, FlowId, Gap, Lookups, Losses, Ranges, Tuple};
 
 use crate::dns::Dns;
+use crate::fair::Tenant;
 use crate::flow::{CountSource, Flow};
 use crate::naming::Namer;
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
 use crate::path::{Trust, Wire};
 use crate::preexisting::Preexisting;
+use crate::summaries::Summaries;
 use crate::table::{FlowKey, FlowTable};
 use crate::unhooked::Unhooked;
 use crate::unseen_sends::UnseenSends;
 
 /// Leaves four million ids for each millisecond between one run's start and the next.
 const ID_BITS_PER_MILLISECOND: u32 = 22;
+
+/// So that a follower can tell a new run's intervals from those that it has had. The product is exact in JavaScript.
+const SEQS_PER_MILLISECOND: u64 = 1000;
 
 /// What stays the same while a tracker runs.
 #[derive(Clone, Debug)]
@@ -38,7 +43,7 @@ pub struct Settings {
     pub idle_timeout: Duration,
     /// How often a busy connection gets an interval.
     pub report_interval: Duration,
-    /// The most open flows, and the most conntrack entries, that are kept.
+    /// The most open flows, and the most conntrack entries, that tenants share.
     pub max_connections: usize,
     /// Whether the probe is running. Without it conntrack speaks for every connection.
     pub sees_sockets: bool,
@@ -67,6 +72,7 @@ pub struct Tracker {
     pub(crate) settings: Settings,
     pub(crate) flows: FlowTable,
     pub(crate) nat: NatTable,
+    pub(crate) summaries: Summaries,
     pub(crate) preexisting: Preexisting,
     pub(crate) namer: Namer,
     pub(crate) dns: Dns,
@@ -89,12 +95,10 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    /// The reason of the gap that lasts until conntrack has been listed again.
-    pub const EVENTS_LOST: &str = "conntrack events were dropped";
-
     pub fn new(settings: Settings, now: Clock) -> Self {
         Self {
-            flows: FlowTable::default(),
+            flows: FlowTable::new(settings.max_connections),
+            summaries: Summaries::new(settings.max_connections),
             nat: NatTable::new(settings.max_connections, settings.timeouts, now),
             preexisting: Preexisting::default(),
             namer: Namer::new(settings.clone()),
@@ -110,7 +114,7 @@ impl Tracker {
             read_at: now.monotonic,
             reported_at: now.monotonic,
             swept_at: now.monotonic,
-            next_seq: 1,
+            next_seq: now.timestamp().millis().cast_unsigned() * SEQS_PER_MILLISECOND,
             addresses: NodeAddresses::default(),
             next_id: now.timestamp().millis().cast_unsigned() << ID_BITS_PER_MILLISECOND,
             settings,
@@ -119,12 +123,19 @@ impl Tracker {
 
     /// The node's own addresses.
     pub fn set_addresses(&mut self, addresses: HashSet<IpAddr>) {
+        addresses.iter().for_each(|ip| self.nat.note_local(*ip, false));
         self.addresses = NodeAddresses(addresses);
     }
 
     pub fn on_event(&mut self, event: Event, now: Clock) {
-        if !self.nat.on_event(event, now) {
-            self.entry_dropped(now);
+        if let Event::New(Translation { key, reply, .. }) = &event
+            && key.original.dst != reply.src
+            && self.is_node_address(key.original.dst.ip)
+        {
+            self.nat.note_published(reply.src);
+        }
+        if let Some(refused) = self.nat.on_event(event, now) {
+            self.summarise_entry(&refused, now);
         }
     }
 
@@ -133,17 +144,21 @@ impl Tracker {
         self.nat.on_found(entry, now);
     }
 
-    /// The whole table, at the start or after events were lost.
-    pub fn on_listing(&mut self, entries: Vec<Translation>, now: Clock) {
-        for _ in 0..self.nat.on_listing(entries, now) {
-            self.entry_dropped(now);
+    /// One entry of the whole table, which is listed at the start and after events were lost.
+    pub fn on_listed(&mut self, entry: Translation, now: Clock) {
+        if let Some(refused) = self.nat.on_listed(entry, now) {
+            self.summarise_entry(&refused, now);
         }
+    }
+
+    pub fn on_listing_ended(&mut self, began: Clock, now: Clock) {
+        self.nat.on_listing_ended(began, now);
     }
 
     /// Conntrack's events since the previous round may be incomplete.
     pub fn on_events_lost(&mut self, now: Clock) {
         self.losses.conntrack_resyncs += 1;
-        self.add_gap(Self::EVENTS_LOST, now);
+        self.add_gap(Gap::EVENTS_LOST, now);
     }
 
     /// Answers come before the rows of the connections that they led to.
@@ -221,39 +236,42 @@ impl Tracker {
         }
     }
 
-    fn entry_dropped(&mut self, now: Clock) {
-        self.losses.conntrack_entries_dropped += 1;
-        self.add_gap("more conntrack entries than --max-connections", now);
-    }
-
     pub fn is_node_address(&self, ip: IpAddr) -> bool {
         self.addresses.contains(ip)
     }
 
-    /// Begins a flow. One past the limit keeps its counts, but ends with this round.
+    /// Begins a flow, for which its tenant has room.
     pub(crate) fn open(
         &mut self,
+        tenant: Tenant,
         source: CountSource,
         tuple: Tuple,
         direction: Direction,
         first: Duration,
         now: Clock,
     ) -> FlowKey {
-        self.next_id = self.next_id.wrapping_add(1);
-        let record =
-            self.namer.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
-        let mut flow = Flow::new(record, source, first, now.monotonic);
-        // Datagrams and forwarded packets cost their sender nothing, and must not crowd out TCP sockets.
-        let limit = self.settings.max_connections;
-        let is_stream = matches!(source, CountSource::Stream { .. } | CountSource::Listener { .. });
-        if self.flows.len() >= if is_stream { limit } else { limit - limit / 8 } {
-            self.add_gap("more open connections than --max-connections", now);
-            self.losses.records_cut_short += 1;
-            flow.closing.cut = true;
+        if source.is_socket() && !tuple.src.ip.is_loopback() {
+            self.nat.note_local(tuple.src.ip, true);
         }
+        let flow = self.new_flow(tenant, source, tuple, direction, first, now);
         let key = self.flows.insert(flow);
         self.active.push(key);
         self.unhooked.on_open(key, source);
         key
+    }
+
+    pub(crate) fn new_flow(
+        &mut self,
+        tenant: Tenant,
+        source: CountSource,
+        tuple: Tuple,
+        direction: Direction,
+        first: Duration,
+        now: Clock,
+    ) -> Flow {
+        self.next_id = self.next_id.wrapping_add(1);
+        let record =
+            self.namer.names.blank_record(FlowId(self.next_id), tuple, direction, now.timestamp_of(first));
+        Flow::new(record, tenant, source, first, now.monotonic)
     }
 }

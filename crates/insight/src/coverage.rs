@@ -26,10 +26,10 @@ impl Covered {
         Self { window, gaps }
     }
 
-    /// The part of the time that no gap touches, from 0 to 1.
+    /// The part of the time that no gap leaves out, from 0 to 1.
     pub fn share(&self) -> f64 {
         let (mut missing, mut reached) = (Duration::ZERO, self.window.since);
-        for gap in &self.gaps {
+        for gap in self.gaps.iter().filter(|gap| gap.leaves_time_out()) {
             missing += gap.to.since(gap.from.max(reached));
             reached = reached.max(gap.to);
         }

@@ -73,7 +73,9 @@ pub use requirements::{full, has_programs, in_throwaway_vm, skip};
 pub use runtime::{Runtime, RuntimeKind};
 pub use rustix::process::Signal;
 pub use servers::Servers;
-pub use traffic::{Attempt, Connection, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit};
+pub use traffic::{
+    Attempt, Connection, Flood, FloodKind, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit,
+};
 pub use visitor::Visitor;
 pub use wait::{patience, wait_for, wait_longer_for, wait_until};
 pub use ztunnel::{Mesh, Ztunnel};

@@ -142,6 +142,7 @@ columns! {
     OutsideUnknown "outside_unknown" Flag    Latest Low  field(outside_unknown);
     BackendUnknown "backend_unknown" Flag    Latest Low  field(backend_unknown);
     Tunnel         "tunnel"          Flag    Latest Low  field(tunnel);
+    Summary        "summary"         Flag    Latest Low  field(summary);
 }
 
 impl Column {
@@ -182,6 +183,7 @@ impl Record {
             outside_unknown: false,
             backend_unknown: false,
             tunnel: false,
+            summary: false,
         }
     }
 }
@@ -219,6 +221,7 @@ pub(crate) mod tests {
             outside_unknown: true,
             backend_unknown: true,
             tunnel: true,
+            summary: true,
         }
     }
 

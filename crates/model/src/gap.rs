@@ -30,19 +30,61 @@ impl Gap {
     /// The reason of [`Self::not_held`].
     pub const NOT_HELD: &str = "the address is not known to have been ours then";
 
-    /// Comes before a namespace's name, where that is the tenant of [`Self::evicted`].
-    pub const OF_NAMESPACE: &str = "namespace ";
+    /// Sockets still get their translations, by look-ups.
+    pub const EVENTS_LOST: &str = "conntrack events were dropped";
+    pub const STOOD_STILL: &str = "the agent stood still, so the bytes of this time count at its end";
+    /// Begins the reason of [`Self::unplaced`].
+    const UNPLACED: &str = "some peers are unknown, so ";
+
+    /// Comes before a namespace's name, where that is an [`Identity::tenant`](crate::Identity::tenant).
+    pub(crate) const OF_NAMESPACE: &str = "namespace ";
     /// Allows for a hub's clock and an agent's to differ.
     const PRESENT: Duration = Duration::from_secs(60);
     const EVICTED: [&str; 2] = ["records of ", " were evicted to stay within --max-disk"];
+
+    const SUMMARISED: [&str; 2] =
+        ["connections of ", " were too many, and some are summaries with all their bytes"];
+    const UNCOUNTED: [&str; 2] = ["connections of ", " were too many, and some are summaries with no counts"];
 
     pub fn evicted(tenant: &str, from: Timestamp, to: Timestamp) -> Self {
         Self { from, to, reason: Self::EVICTED.join(tenant) }
     }
 
-    pub(crate) fn evicted_tenant(&self) -> Option<&str> {
-        let (_, tenant) = self.reason.strip_suffix(Self::EVICTED[1])?.split_once(Self::EVICTED[0])?;
-        Some(tenant)
+    /// The only one whose records it touches.
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        [Self::EVICTED, Self::SUMMARISED, Self::UNCOUNTED].into_iter().find_map(|words| self.tenant_in(words))
+    }
+
+    fn tenant_in(&self, [before, after]: [&str; 2]) -> Option<&str> {
+        Some(self.reason.strip_suffix(after)?.split_once(before)?.1)
+    }
+
+    /// While a tenant has [summaries](crate::Record::summary).
+    pub fn of_summaries(tenant: &str, has_counts: bool, from: Timestamp, to: Timestamp) -> Self {
+        Self { from, to, reason: if has_counts { Self::SUMMARISED } else { Self::UNCOUNTED }.join(tenant) }
+    }
+
+    /// Of a total in which `bytes` came from peers that may have counted them too.
+    pub fn unplaced(bytes: u64, window: Window) -> Self {
+        let reason = format!("{}up to {bytes} bytes may be counted twice, or not at all", Self::UNPLACED);
+        Self { from: window.since, to: window.until, reason }
+    }
+
+    /// Whether it is a time that totals lack. If not, they have the bytes, and only some groups may be off.
+    pub fn leaves_time_out(&self) -> bool {
+        self.tenant_in(Self::SUMMARISED).is_none() && !self.reason.contains(Self::UNPLACED)
+    }
+
+    /// If not, it bears only on counts. A summary is a candidate by itself.
+    pub fn can_hide_an_owner(&self) -> bool {
+        self.leaves_time_out()
+            && self.tenant_in(Self::UNCOUNTED).is_none()
+            && !self.reason.ends_with(Self::STOOD_STILL)
+    }
+
+    /// Whether every socket's connection has its record all the same.
+    pub fn spares_sockets(&self) -> bool {
+        self.is_passing_unseen() || self.reason.ends_with(Self::EVENTS_LOST)
     }
 
     /// A part of a question's time in which its address may have been someone else's.

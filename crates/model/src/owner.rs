@@ -96,6 +96,14 @@ pub struct NamedPort {
 }
 
 impl Identity {
+    /// Whom a gap names, and who shares the disk: each namespace, and each kind of owner that has none.
+    pub fn tenant(&self) -> String {
+        match &self.namespace {
+            Some(namespace) => format!("{}{namespace}", crate::Gap::OF_NAMESPACE),
+            None => format!("owners of kind {}", self.kind),
+        }
+    }
+
     /// An identity of which only the kind is known.
     pub const fn of_kind(kind: Kind) -> Self {
         Self {

@@ -57,6 +57,10 @@ pub struct Record {
     /// A tunnel that the kernel runs. What it carries has records of its own.
     #[serde(default, skip_serializing_if = "is_false")]
     pub tunnel: bool,
+    /// It stands for many connections of an owner that had more than its share. Where they differ, a port is 0 and an
+    /// address is unspecified.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub summary: bool,
 }
 
 impl Record {

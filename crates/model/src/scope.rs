@@ -55,9 +55,9 @@ impl Scope {
         !self.is_everything() && who.namespace.is_none() && (who.kind == Kind::Pod || record.unresolved)
     }
 
-    /// Evictions are by tenant, and those of another say what it did, and hide nothing of the caller's.
+    /// Evictions and summaries are by tenant. Those of another say what it did, and hide nothing of the caller's.
     pub fn minds(&self, gap: &Gap) -> bool {
-        let Some(tenant) = gap.evicted_tenant().filter(|_| !self.is_everything()) else { return true };
+        let Some(tenant) = gap.tenant().filter(|_| !self.is_everything()) else { return true };
         match tenant.strip_prefix(Gap::OF_NAMESPACE) {
             Some(namespace) => self.has(Some(namespace), gap.to),
             // A pod without a name, or a hop on the way to a pod, may be the caller's.

@@ -19,7 +19,7 @@ pub struct Readout {
     /// What found no room in any table.
     pub overflow_bytes: u64,
     pub overflow_packets: u64,
-    /// The tables filled up, so releases may be missing even if no packet is.
+    /// A cgroup used up its share of the tables, so releases may be missing even if no packet is.
     pub was_full: bool,
     /// DNS answers that found their ring buffer full.
     pub dns_dropped: u64,
@@ -62,6 +62,8 @@ pub enum RowKind {
     Datagram { port: Option<u16> },
     /// A raw socket, which also gets copies of packets that are meant for others.
     Raw,
+    /// All that a cgroup had no share of the tables for. Its ports are 0, and its peer is unspecified or on loopback.
+    Summary,
 }
 
 /// How a TCP socket came by its connection.

@@ -107,9 +107,9 @@ pub struct Losses {
     pub overflow_packets: u64,
     /// Times that conntrack events were dropped, and its table read again.
     pub conntrack_resyncs: u64,
-    /// Conntrack entries that found the agent's table full.
+    /// Conntrack entries of an address that had used up its share of the agent's table.
     pub conntrack_entries_dropped: u64,
-    /// Records ended early, with their counts kept, because too many connections were open.
+    /// Times that a connection went into a summary, because its owner had used up its share.
     pub records_cut_short: u64,
     /// Changes to records that could not be written to disk.
     pub changes_not_stored: u64,

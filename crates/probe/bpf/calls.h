@@ -52,8 +52,9 @@ SECTION("cgroup/sock_release") int pw_release(struct bpf_sock *socket)
 		return ALLOW;
 
 	__u64 cookie = get_socket_cookie(socket);
-	struct row *row = take_page_row(epoch, &index);
-	if (!row) {
+	__u32 cgroup = stamp ? stamp->cgroup : 0;
+	struct row *row = take_page_row(epoch, cgroup, &index);
+	if (!row && has_shared_room(epoch, cgroup)) {
 		struct key key = { .cookie = cookie };
 		struct row fresh = {};
 		row = add_shared_row(epoch, &key, &fresh);

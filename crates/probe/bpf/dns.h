@@ -14,9 +14,13 @@ struct dns_piece {
 };
 
 // Room for 3,800 ordinary answers, and it is emptied ten times a second.
+#define DNS_RING_BYTES (2 << 20)
+// Once the ring is half full, it is only for the cgroups that have put less into it in this epoch.
+#define MODEST_DNS_BYTES (128 << 10)
+
 struct {
 	NUMBER(type, BPF_MAP_TYPE_RINGBUF);
-	NUMBER(max_entries, 2 << 20);
+	NUMBER(max_entries, DNS_RING_BYTES);
 } dns_answers SECTION(".maps");
 
 // `room` must be a constant, as the size of a reservation is.
@@ -51,8 +55,12 @@ INLINE void capture_dns(struct __sk_buff *skb, struct bpf_sock *socket, const st
 	if (!(stamp && stamp->asked_dns) && socket->dst_port != swap16(DNS_PORT))
 		return;
 	__u64 length = skb->len - packet->payload_offset;
+	__u32 room = length <= 512 ? 512 : length <= 4096 ? 4096 : 65535;
 	int copied;
-	if (length <= 512)
+	if (!take_share(skb_cgroup_id(skb), epoch, TABLE_DNS, room, MODEST_DNS_BYTES) &&
+	    ringbuf_query(&dns_answers, BPF_RB_AVAIL_DATA) > DNS_RING_BYTES / 2)
+		copied = 0;
+	else if (length <= 512)
 		copied = copy_piece(skb, packet, length, 512, now);
 	else if (length <= 4096)
 		copied = copy_piece(skb, packet, length, 4096, now);

@@ -39,6 +39,7 @@ static long (*const skb_load_bytes)(const void *skb, __u32 offset, void *to,
 				    __u64 length) = (void *)BPF_FUNC_skb_load_bytes;
 static void *(*const ringbuf_reserve)(void *ring, __u64 size, __u64 flags) = (void *)BPF_FUNC_ringbuf_reserve;
 static void (*const ringbuf_submit)(void *item, __u64 flags) = (void *)BPF_FUNC_ringbuf_submit;
+static __u64 (*const ringbuf_query)(void *ring, __u64 what) = (void *)BPF_FUNC_ringbuf_query;
 static __u64 (*const ktime_get_ns)(void) = (void *)BPF_FUNC_ktime_get_ns;
 static __u64 (*const jiffies64)(void) = (void *)BPF_FUNC_jiffies64;
 static long (*const spin_lock)(struct bpf_spin_lock *lock) = (void *)BPF_FUNC_spin_lock;

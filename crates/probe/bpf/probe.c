@@ -16,6 +16,7 @@ INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp
 	if (!stamp)
 		return;
 	stamp->used = 1;
+	stamp->cgroup = row->cgroup;
 	row->pid = stamp->pid;
 	row->netns = stamp->netns;
 	__builtin_memcpy(row->comm, stamp->comm, sizeof(row->comm));
@@ -93,7 +94,7 @@ INLINE struct row *stream_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 	if (slot >> 32 == epoch)
 		return map_lookup_elem(&page, &index);
 
-	struct row *row = take_page_row(epoch, &index);
+	struct row *row = take_page_row(epoch, skb_cgroup_id(skb), &index);
 	if (!row)
 		return 0;
 	describe(row, skb, stamp, outbound, now);
@@ -103,6 +104,26 @@ INLINE struct row *stream_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 	row->tcp_state = socket->state;
 	stamp->slot = (__u64)epoch << 32 | index;
 	return row;
+}
+
+// Summaries of one cgroup that keep their local address. A sender can make up any number of those.
+#define MAX_SUMMARIES 64
+
+// Keeps the protocol, the local address, and whether the peer is on loopback.
+INLINE void blur(struct ends *ends)
+{
+	__u32 *remote = ends->remote;
+	int is_ipv4 = !(remote[0] | remote[1]) && remote[2] == swap32(0xffff);
+	int is_loopback = is_ipv4 ? swap32(remote[3]) >> 24 == 127 :
+				    !(remote[0] | remote[1] | remote[2]) && remote[3] == swap32(1);
+	__u32 last = !is_loopback ? 0 : is_ipv4 ? swap32(0x7f000001) : swap32(1);
+	remote[0] = remote[1] = 0;
+	remote[2] = is_ipv4 ? swap32(0xffff) : 0;
+	remote[3] = last;
+	if (is_loopback)
+		__builtin_memcpy(ends->local, remote, sizeof(ends->local));
+	ends->local_port = ends->remote_port = 0;
+	ends->tag = 0;
 }
 
 INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, struct stamp *stamp,
@@ -131,6 +152,21 @@ INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 		return row;
 
 	struct row fresh = { .ends = ends, .kind = kind, .proto = proto, .tcp_state = socket->state };
+	__u64 cgroup = skb_cgroup_id(skb);
+	if (!has_shared_room(epoch, cgroup)) {
+		blur(&fresh.ends);
+		key = (struct key){ .cookie = cgroup, .ends = fresh.ends, .proto = KIND_SUMMARY << 8 | proto };
+		row = find_shared_row(epoch, &key);
+		if (row)
+			return row;
+		if (!take_share(cgroup, epoch, TABLE_SUMMARIES, 1, MAX_SUMMARIES)) {
+			__builtin_memcpy(fresh.ends.local, fresh.ends.remote, sizeof(fresh.ends.local));
+			key.ends = fresh.ends;
+		}
+		// Its socket keeps all that it has yet to tell.
+		fresh.kind = KIND_SUMMARY;
+		stamp = 0;
+	}
 	describe(&fresh, skb, stamp, outbound, now);
 	return add_shared_row(epoch, &key, &fresh);
 }
@@ -171,7 +207,7 @@ INLINE void note_rewrite(struct bpf_sock *socket, const struct stamp *stamp, con
 #pragma unroll
 	for (int i = 0; i < 4; i++)
 		difference |= ends.remote[i] ^ stamp->dialled[i];
-	struct row *row = difference ? take_page_row(epoch, &index) : 0;
+	struct row *row = difference ? take_page_row(epoch, of->cgroup, &index) : 0;
 	if (!row)
 		return;
 	row->cookie = of->cookie;

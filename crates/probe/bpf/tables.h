@@ -5,7 +5,7 @@
 // the agent reads the other.
 #pragma once
 
-#include "kernel.h"
+#include "shares.h"
 
 // What a row is about.
 enum kind {
@@ -15,6 +15,7 @@ enum kind {
 	KIND_RAW,	 // one peer of a raw socket
 	KIND_RELEASE,	 // no traffic: the last descriptor of a socket was closed
 	KIND_REWRITE,	 // no traffic: a socket dialled the local end, and was given the remote one
+	KIND_SUMMARY,	 // all that one cgroup had no share for
 };
 
 enum mark {
@@ -74,6 +75,7 @@ struct stamp {
 	__u32 dialled[4];
 	__u32 first_seq; // of its latest SYN
 	__u32 sender;	 // the thread that addresses its datagrams
+	__u32 cgroup;	 // the low half of its id, once it has had a row
 };
 
 #define SEVERAL_SENDERS 0xffffffffU
@@ -83,7 +85,8 @@ struct ledger {
 	__u32 rows_used;
 	__u64 overflow_bytes, overflow_packets;
 	__u64 dns_dropped;
-	__u64 shared_used; // lets the agent skip an empty hash without walking it
+	__u32 shared_used; // also lets the agent skip an empty hash without walking it
+	__u32 refused;	   // a cgroup has had no share left, so closes may be missing
 };
 
 // The size of one half of each table. The loader sets it, and sizes the maps to match.
@@ -157,11 +160,11 @@ INLINE struct ledger *ledger_of(__u32 epoch)
 }
 
 // Hands out the next row of the page. A lock, because Linux 5.10 has no fetch-and-add.
-INLINE struct row *take_page_row(__u32 epoch, __u32 *index)
+INLINE struct row *take_page_row(__u32 epoch, __u32 cgroup, __u32 *index)
 {
 	struct ledger *ledger = ledger_of(epoch);
 	__u32 size = rows_per_half;
-	if (!ledger || ledger->rows_used >= size)
+	if (!ledger || !may_take_row(cgroup, epoch, TABLE_PAGE, ledger->rows_used, size))
 		return 0;
 	spin_lock(&ledger->lock);
 	__u32 taken = ledger->rows_used++;
@@ -180,12 +183,23 @@ INLINE struct row *find_shared_row(__u32 epoch, const struct key *key)
 	return map_lookup_elem(&shared_even, key);
 }
 
+INLINE int has_shared_room(__u32 epoch, __u32 cgroup)
+{
+	struct ledger *ledger = ledger_of(epoch);
+	if (!ledger)
+		return 0;
+	if (may_take_row(cgroup, epoch, TABLE_SHARED, ledger->shared_used, rows_per_half))
+		return 1;
+	ledger->refused = 1;
+	return 0;
+}
+
 // Of two CPUs that race to add a row one wins, and both then find it.
 INLINE struct row *add_shared_row(__u32 epoch, const struct key *key, const struct row *row)
 {
 	struct ledger *ledger = ledger_of(epoch);
-	if (ledger && !ledger->shared_used)
-		ledger->shared_used = 1;
+	if (ledger)
+		__sync_fetch_and_add(&ledger->shared_used, 1);
 	if (epoch & 1) {
 		map_update_elem(&shared_odd, key, row, BPF_NOEXIST);
 	} else {

@@ -8,6 +8,7 @@ pub(crate) const KIND_DATAGRAM: u8 = 3;
 pub(crate) const KIND_RAW: u8 = 4;
 pub(crate) const KIND_RELEASE: u8 = 5;
 pub(crate) const KIND_REWRITE: u8 = 6;
+pub(crate) const KIND_SUMMARY: u8 = 7;
 
 pub(crate) const SIGHTING_OFFERED: u32 = 1;
 pub(crate) const SIGHTING_OTHER: u32 = 2;
@@ -80,7 +81,8 @@ pub(crate) struct Ledger {
     pub overflow_bytes: u64,
     pub overflow_packets: u64,
     pub dns_dropped: u64,
-    pub shared_used: u64,
+    pub shared_used: u32,
+    pub refused: u32,
 }
 
 #[derive(Clone, Copy, FromBytes)]

@@ -9,6 +9,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Error;
 
+/// Beside the rows that are shared out, so that a cgroup with no share left still has its summaries.
+const SUMMARY_ROWS: u32 = 1024;
+
 /// A program's hold on a cgroup, which ends when this is dropped.
 pub(crate) type Link = Box<dyn Send>;
 
@@ -25,8 +28,8 @@ pub(crate) fn create_maps(table_rows: u32) -> Result<Ebpf, Error> {
         .btf(None)
         .override_global("rows_per_half", &table_rows, true)
         .map_max_entries("page", table_rows.saturating_mul(2))
-        .map_max_entries("shared_even", table_rows)
-        .map_max_entries("shared_odd", table_rows)
+        .map_max_entries("shared_even", table_rows + SUMMARY_ROWS)
+        .map_max_entries("shared_odd", table_rows + SUMMARY_ROWS)
         .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probe.o")))
         .map_err(|error| Error::new("create the eBPF maps", &error).with_low_memlock(memlock_is_low))
 }

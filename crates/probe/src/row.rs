@@ -82,6 +82,7 @@ impl RawRow {
                 RowKind::Datagram { port: u16::try_from(ends.tag).ok().filter(|port| *port != 0) }
             }
             layout::KIND_RAW => RowKind::Raw,
+            layout::KIND_SUMMARY => RowKind::Summary,
             _ => return None,
         };
         let of_thread = self.has(layout::MARK_THREAD);

@@ -70,11 +70,11 @@ impl Tables {
         self.ledgers.drain_array(half, 1, |ledger| {
             rows_used = ledger.rows_used.min(self.rows_per_half);
             shared_used = ledger.shared_used != 0;
+            readout.was_full = ledger.refused != 0;
             readout.dns_dropped = ledger.dns_dropped;
             readout.overflow_bytes = ledger.overflow_bytes;
             readout.overflow_packets = ledger.overflow_packets;
         })?;
-        readout.was_full = rows_used == self.rows_per_half;
 
         let mut keep = |raw: &RawRow| {
             readout.rows.extend(raw.as_row());

@@ -186,7 +186,7 @@ impl Archive {
                  SELECT *, toUnixTimestamp64Milli(earliest) AS low, toUnixTimestamp64Milli(latest) AS high,
                      row_number() OVER (
                          PARTITION BY node, owner_kind, owner_namespace, owner_name, owner_uid,
-                             if(owner_kind = 'process', owner_pid, 0), outside_unknown, backend_unknown,
+                             if(owner_kind = 'process', owner_pid, 0), outside_unknown, backend_unknown, summary,
                              local_port = {port} OR outside_port = {port}
                          ORDER BY {nearest}) AS turn
                  FROM {} WHERE (latest >= {} OR NOT final) AND {concerns})
@@ -286,7 +286,7 @@ fn conditions(question: &Question, claims: &[Claim], query: &mut Query) -> Vec<S
     });
     let theirs =
         question.peer.map(|peer| is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, query));
-    let mut conditions = vec![all(ours.iter().chain(&theirs).cloned())];
+    let mut conditions = vec![all(ours.iter().chain(&theirs).cloned()), "added_summary".to_owned()];
     if theirs.is_some() {
         conditions.push(all(ours.into_iter().chain(["added_backend_unknown".to_owned()])));
     }

@@ -33,6 +33,7 @@ pub(crate) fn brief(ids: std::ops::Range<u64>, at: Timestamp) -> Vec<Change> {
         outside_unknown: false,
         backend_unknown: false,
         tunnel: false,
+        summary: false,
         ..record(&mut Rng::with_seed(1), "n1", 0, at)
     };
     let change = |id| Change {

@@ -84,6 +84,7 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         outside_unknown: id.is_multiple_of(11),
         backend_unknown: id.is_multiple_of(13),
         tunnel: random.u8(..20) == 0,
+        summary: false,
         ..Record::blank()
     };
     if id.is_multiple_of(7) { at_a_service(record) } else { record }

@@ -178,7 +178,7 @@ mod tests {
         process.pid process.executable.name dns.question.name log.record.uid
         podwire.flow podwire.id podwire.proto podwire.direction podwire.outcome podwire.start podwire.from
         podwire.to podwire.end podwire.final podwire.unresolved podwire.peer_unresolved podwire.tunnel
-        podwire.outside_unknown podwire.backend_unknown
+        podwire.outside_unknown podwire.backend_unknown podwire.summary
         podwire.tx_bytes podwire.rx_bytes podwire.tx_packets podwire.rx_packets
         podwire.outside.address podwire.outside.port podwire.backend.address podwire.backend.port
         podwire.origin.address podwire.origin.port podwire.owner.kind podwire.owner.name podwire.owner.workload
@@ -202,7 +202,7 @@ mod tests {
                 "dns": "web.example", "local": end, "remote": end, "outside": end, "backend": end, "origin": end,
                 "tx_bytes": 1, "rx_bytes": 1, "tx_packets": 1, "rx_packets": 1,
                 "unresolved": true, "peer_unresolved": true, "tunnel": true,
-                "outside_unknown": true, "backend_unknown": true,
+                "outside_unknown": true, "backend_unknown": true, "summary": true,
             }))
             .unwrap();
             describe_owner(&mut written.attributes(1), &record);

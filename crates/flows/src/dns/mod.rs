@@ -28,7 +28,7 @@ impl Dns {
         let Self { cache, streams, skipped } = self;
         let mut on_message = |message: &[u8]| *skipped += u64::from(!learn(cache, message, &piece));
         let Some(sequence) = piece.sequence else { return on_message(piece.payload) };
-        let abandoned = streams.feed(piece.cookie, sequence, piece.payload, on_message);
+        let abandoned = streams.feed(piece.cookie, piece.cgroup, sequence, piece.payload, on_message);
         self.skipped += abandoned;
     }
 

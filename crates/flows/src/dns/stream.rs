@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 /// Each holds less than two messages of 64 KiB.
-const MAX_STREAMS: usize = 256;
+const MAX_STREAMS: usize = 128;
 
 /// The connections that are in the middle of a message, by socket cookie.
 #[derive(Default)]
 pub(super) struct Streams(HashMap<u64, Partial>);
 
 struct Partial {
+    cgroup: u64,
     next_sequence: u32,
     bytes: Vec<u8>,
 }
@@ -19,12 +20,13 @@ impl Streams {
     pub(super) fn feed(
         &mut self,
         cookie: u64,
+        cgroup: u64,
         sequence: u32,
         segment: &[u8],
         mut each: impl FnMut(&[u8]),
     ) -> u64 {
         let mut partial =
-            self.0.remove(&cookie).unwrap_or(Partial { next_sequence: sequence, bytes: Vec::new() });
+            self.0.remove(&cookie).unwrap_or(Partial { cgroup, next_sequence: sequence, bytes: Vec::new() });
         // A segment is missing, or has been overtaken.
         let Some(repeated) = usize::try_from(partial.next_sequence.wrapping_sub(sequence).cast_signed())
             .ok()
@@ -46,9 +48,18 @@ impl Streams {
         if rest.is_empty() {
             return 0;
         }
-        let abandoned = if self.0.len() >= MAX_STREAMS { self.0.drain().count() } else { 0 };
+        let abandoned = if self.0.len() >= MAX_STREAMS { self.abandon_the_busiest() } else { 0 };
         self.0.insert(cookie, Partial { bytes: rest.to_vec(), ..partial });
         abandoned as u64
+    }
+
+    /// Gives up those of the cgroup that has most, and returns how many that was.
+    fn abandon_the_busiest(&mut self) -> usize {
+        let mut counts = HashMap::<u64, usize>::new();
+        self.0.values().for_each(|partial| *counts.entry(partial.cgroup).or_default() += 1);
+        let Some((busiest, count)) = counts.into_iter().max_by_key(|(_, count)| *count) else { return 0 };
+        self.0.retain(|_, partial| partial.cgroup != busiest);
+        count
     }
 
     /// Returns whether the socket was in the middle of a message.

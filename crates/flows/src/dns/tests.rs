@@ -66,7 +66,8 @@ fn a_truncated_or_malformed_answer_is_counted_and_names_nothing() {
 #[test]
 fn a_flood_of_answers_levels_off_and_keeps_the_latest() {
     let mut dns = Dns::default();
-    let count = cache::MAX_PAIRS as u32 + 100;
+    let count = cache::MAX_ANSWERS as u32 + 100;
+    dns.cache.insert(Ipv4Addr::BROADCAST.into(), 11, &"quiet".into(), Duration::ZERO, 5);
     (0..count).for_each(|number| {
         dns.cache.insert(
             Ipv4Addr::from(number).into(),
@@ -76,7 +77,8 @@ fn a_flood_of_answers_levels_off_and_keeps_the_latest() {
             5,
         )
     });
-    assert!(dns.cache.len() <= cache::MAX_PAIRS);
+    assert!(dns.cache.len() <= cache::MAX_ANSWERS);
+    assert_eq!(name(&dns, Ipv4Addr::BROADCAST, 11, 100), Some("quiet".into()));
     assert_eq!(
         (name(&dns, Ipv4Addr::from(0), 10, 100), name(&dns, Ipv4Addr::from(count - 1), 10, 100)),
         (None, Some("a".into()))
@@ -95,11 +97,13 @@ fn an_address_keeps_its_latest_eight_names() {
 #[test]
 fn one_unfinished_answer_too_many_has_the_others_skipped_and_counted() {
     let mut dns = Dns::default();
-    for cookie in 0..=256 {
+
+    dns.on_piece(DnsPiece { cookie: 1000, ..piece(11, 1, Some(0), &[0, 50, 0]) });
+    for cookie in 0..=127 {
         assert_eq!(dns.skipped, 0);
         dns.on_piece(DnsPiece { cookie, ..piece(10, 1, Some(0), &[0, 50, 0]) });
     }
-    assert_eq!(dns.skipped, 256);
+    assert_eq!(dns.skipped, 127);
 }
 
 proptest! {

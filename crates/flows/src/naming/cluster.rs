@@ -10,6 +10,7 @@ use podwire_directory::Naming;
 use podwire_model::{Clock, FarEnd, Finding, Findings, Identity, Lookups, Timestamp};
 
 use super::labels::Relabellings;
+use crate::fair::{Priority, Shares, Tenant};
 
 /// Questions in one batch. Further ones are asked by their flows again.
 const MAX_BATCH: usize = 2048;
@@ -28,8 +29,10 @@ const POD_REFRESH: Duration = Duration::from_secs(30);
 /// A pod that has been quiet for this long may be gone, and is forgotten.
 const POD_MEMORY: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
 pub(crate) struct ClusterCache {
+    /// Whose share of the batch the next questions take.
+    pub(super) asker: Tenant,
+    shares: Shares,
     pub node: Option<Arc<Identity>>,
     pub(super) relabellings: Relabellings,
     /// The oldest first.
@@ -98,6 +101,23 @@ struct KnownPod {
     used_at: Duration,
 }
 
+impl Default for ClusterCache {
+    fn default() -> Self {
+        let (node, relabellings, far_ends, known_ends, pods, wanted_ends, wanted_pods) = Default::default();
+        Self {
+            asker: Tenant::PASSING,
+            shares: Shares::new(MAX_BATCH),
+            node,
+            relabellings,
+            far_ends,
+            known_ends,
+            pods,
+            wanted_ends,
+            wanted_pods,
+        }
+    }
+}
+
 impl ClusterCache {
     /// The best that is known of who was there at that time. It is asked for until it is final.
     pub(super) fn far_end(&mut self, end: FarEnd, at: Timestamp, now: Clock) -> Option<&Finding> {
@@ -110,10 +130,14 @@ impl ClusterCache {
             let may_differ = known.age < age || now.monotonic >= known.answered_at + RETRY;
             !known.finding.is_final && age != Age::Fresh && may_differ
         });
-        if is_due && self.wanted_ends.len() < MAX_BATCH {
+        if is_due && self.shares.has_room(self.asker, Priority::High) {
             // The latest time is asked about, since its answer most likely holds for the earlier ones too.
             let later = answers().filter(|known| known.age == Age::Overdue && known.since() > at);
-            let wanted = self.wanted_ends.entry((end, age, later.map(KnownEnd::since).min())).or_insert(at);
+            let wanted =
+                self.wanted_ends.entry((end, age, later.map(KnownEnd::since).min())).or_insert_with(|| {
+                    self.shares.take(self.asker);
+                    at
+                });
             *wanted = at.max(*wanted);
         }
         best.map(|known| &known.finding)
@@ -151,6 +175,7 @@ impl ClusterCache {
     }
 
     pub(crate) fn take_lookups(&mut self) -> Lookups {
+        self.shares = Shares::new(MAX_BATCH);
         Lookups {
             far_ends: self.wanted_ends.drain().map(|((end, ..), at)| (end, at)).collect(),
             pods: self.wanted_pods.drain().collect(),

@@ -66,7 +66,7 @@ impl Namer {
         let is_young = now.monotonic < flow.opened_at + TENTATIVE;
         let (mut are_ends_final, mut predates_watch) = (true, false);
         let mut find = |end: FarEnd| {
-            if end.address.ip.is_loopback() {
+            if end.address.ip.is_loopback() || end.address.ip.is_unspecified() {
                 return Naming::Settled(None);
             }
             let found = cluster.far_end(end, at, now);
@@ -129,7 +129,7 @@ impl Namer {
     pub(super) fn confirm_far_end(&mut self, flow: &mut Flow, round: &Round<'_>) {
         let Round { is_crowded, now, .. } = *round;
         let (is_stream, last) = (flow.record.proto == Proto::TCP, now.timestamp_of(flow.last));
-        let may_ask = is_stream || !flow.is_closed();
+        let may_ask = (is_stream || !flow.is_closed()) && !flow.record.remote.ip.is_unspecified();
         let names = &mut flow.names;
         // What we send shows nothing, and a reset may come from the next holder of the address.
         let received = flow.record.counts.map(|counts| counts.rx_packets);

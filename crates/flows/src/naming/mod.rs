@@ -25,6 +25,8 @@ use self::netns_owners::NetnsOwners;
 pub(crate) use self::peer::keeps_its_peer;
 use crate::Settings;
 use crate::dns::Dns;
+use crate::fair::Priority;
+use crate::summaries::Summaries;
 use crate::table::{FlowKey, FlowTable};
 use crate::tracker::NodeAddresses;
 
@@ -47,7 +49,8 @@ pub(crate) struct Round<'a> {
     pub directory: &'a Directory,
     pub dns: &'a Dns,
     pub addresses: &'a NodeAddresses,
-    /// There are so many flows that those that wait for names would crowd out those that are open.
+    pub summaries: &'a Summaries,
+    /// The flow's tenant has so many that those that wait for names would crowd out those that are open.
     pub is_crowded: bool,
     pub now: Clock,
 }
@@ -66,11 +69,22 @@ impl Namer {
     /// All owners come first, since one flow's owner may be another's peer.
     pub(crate) fn name(&mut self, flows: &mut FlowTable, keys: &BTreeSet<FlowKey>, round: &Round<'_>) {
         for key in keys {
+            let round = self.turn_to(flows, *key, round);
             if let Some(flow) = flows.get_mut(*key) {
-                self.name_owner(flow, round);
+                self.name_owner(flow, &round);
             }
         }
-        keys.iter().for_each(|key| self.name_peer(flows, *key, round));
+        for key in keys {
+            let round = self.turn_to(flows, *key, round);
+            self.name_peer(flows, *key, &round);
+        }
+    }
+
+    /// Charges what follows to a flow's tenant.
+    fn turn_to<'a>(&mut self, flows: &FlowTable, key: FlowKey, round: &Round<'a>) -> Round<'a> {
+        let Some(flow) = flows.get(key) else { return *round };
+        self.cluster.asker = flow.tenant;
+        Round { is_crowded: !flows.shares.has_room(flow.tenant, Priority::Normal), ..*round }
     }
 }
 

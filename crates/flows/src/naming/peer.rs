@@ -22,11 +22,28 @@ impl Namer {
     pub(super) fn name_peer(&mut self, flows: &mut FlowTable, key: FlowKey, round: &Round<'_>) {
         let Some(flow) = flows.get_mut(key) else { return };
         self.confirm_far_end(flow, round);
+        if flow.record.summary {
+            return self.name_peer_of_summary(flow, round);
+        }
         let other_end = flow.names.other_end.or_else(|| find_other_end(flows, key));
         if let Some(other_end) = other_end.or_else(|| find_redirected_client(flows, key)) {
             self.introduce(flows, key, other_end);
             self.introduce(flows, other_end, key);
         } else if let Some(flow) = flows.get_mut(key).filter(|flow| !flow.names.peer_settled) {
+            self.name_peer_by_address(flow, round);
+        }
+    }
+
+    /// It has no one other end. What stays inside a pod has that pod as its peer, and so counts nowhere.
+    fn name_peer_of_summary(&mut self, flow: &mut Flow, round: &Round<'_>) {
+        let record = &mut flow.record;
+        if record.remote.ip.is_loopback() {
+            let peer = Party { node: Some(self.names.node.clone()), watched: true, ..record.owner.clone() };
+            flow.reported.stale |= peer != record.peer;
+            (record.peer, flow.names.peer_settled) = (peer, true);
+        } else if record.remote.ip.is_unspecified() {
+            flow.names.peer_settled = true;
+        } else if !flow.names.peer_settled {
             self.name_peer_by_address(flow, round);
         }
     }
@@ -61,8 +78,14 @@ impl Namer {
             (Some(local), _) => {
                 let same =
                     far.map(|far| &far.identity).filter(|far| far.kind == local.kind && far.uid == local.uid);
+                // The other end has a record too, though a summary is matched with none.
+                let watched = flow.record.direction != Direction::Forward
+                    && local.kind.is_contained()
+                    && (flow.record.summary && flow.source.is_socket()
+                        || round.summaries.cover(ip, flow.record.proto));
                 Party {
                     node: Some(self.names.node.clone()),
+                    watched,
                     ..Party::new(self.names.with_facts(&local, same, far))
                 }
             }

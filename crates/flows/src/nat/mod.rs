@@ -6,9 +6,10 @@
 mod chain;
 mod join;
 mod polling;
+mod tenants;
 mod tracked;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 pub(crate) use join::Span;
@@ -18,7 +19,10 @@ pub(crate) use polling::POLL_INTERVAL;
 use smallvec::SmallVec;
 pub(crate) use tracked::{Claim, EntryId, Side, Tracked};
 
-/// How long an entry that nothing needs is kept.
+use self::tenants::Locals;
+use crate::fair::{Priority, Shares};
+
+/// How long an entry that nothing needs is kept, while the table is less than half full.
 const RETENTION: Duration = Duration::from_secs(5);
 /// An unknown entry younger than this cannot be one that was dropped, so all its traffic is news.
 const NEVER_SEEN: Duration = Duration::from_secs(4);
@@ -35,9 +39,12 @@ pub(crate) struct NatTable {
     /// The same for entries whose birth was not announced, and whose end may not be.
     unannounced: VecDeque<(Duration, EntryId)>,
     to_expire: VecDeque<(Duration, EntryId)>,
-    limit: usize,
+    shares: Shares,
+    locals: Locals,
     timeouts: Timeouts,
     began: Duration,
+    /// The latest birth of an entry that was dropped before its time.
+    forgot_until: Duration,
     last_id: EntryId,
 }
 
@@ -51,9 +58,11 @@ impl NatTable {
             to_poll: Default::default(),
             unannounced: VecDeque::new(),
             to_expire: VecDeque::new(),
-            limit,
+            shares: Shares::new(limit),
+            locals: Locals::default(),
             timeouts,
             began: now.monotonic,
+            forgot_until: Duration::ZERO,
             last_id: EntryId::default(),
         }
     }
@@ -87,15 +96,12 @@ impl NatTable {
         self.by_tuple.get(&tuple).map_or(&[], SmallVec::as_slice)
     }
 
-    /// Returns false if a new entry found no room.
-    pub(crate) fn on_event(&mut self, event: Event, now: Clock) -> bool {
+    /// Gives back a new entry whose tenant has no room.
+    pub(crate) fn on_event(&mut self, event: Event, now: Clock) -> Option<Translation> {
         let (entry, was_announced) = match event {
             Event::New(entry) => (entry, true),
             Event::Appeared(entry) => (entry, false),
-            Event::Destroyed(entry) => {
-                self.on_destroyed(entry, now);
-                return true;
-            }
+            Event::Destroyed(entry) => return self.on_destroyed(entry, now),
         };
         // A listing or a look-up can overtake the event.
         let overtook = |known: &Tracked| !known.was_announced && now.monotonic < known.noticed + NEVER_SEEN;
@@ -103,14 +109,14 @@ impl NatTable {
             && let Some(known) = self.get_mut(id).filter(|known| overtook(known))
         {
             known.was_announced = was_announced;
-            return true;
+            return None;
         }
-        let has_room = self.entries.len() < self.limit;
         self.end_live(&entry.key, now);
-        if has_room {
-            self.insert(Tracked::newborn(entry, was_announced, now));
+        if !self.has_room_for(&entry) {
+            return Some(entry);
         }
-        has_room
+        self.insert(Tracked::newborn(entry, was_announced, now));
+        None
     }
 
     /// Look-ups are made for flows, which have a limit of their own.
@@ -129,32 +135,34 @@ impl NatTable {
         self.insert(tracked);
     }
 
-    /// Returns how many entries found no room.
-    pub(crate) fn on_listing(&mut self, entries: Vec<Translation>, now: Clock) -> usize {
-        let listed: HashSet<Key> = entries.iter().map(|entry| entry.key).collect();
-        let vanished: Vec<Key> = self.live.keys().filter(|key| !listed.contains(key)).copied().collect();
-        for key in vanished {
-            self.end_live(&key, now);
-        }
-        let mut dropped = 0;
-        for entry in entries {
-            let is_known = self.live.contains_key(&entry.key);
-            if !is_known && entry.progress.closed && !self.was_never_seen(&entry, now) {
-                continue;
+    /// One entry of a listing. Gives it back if it is new, and its tenant has no room.
+    pub(crate) fn on_listed(&mut self, entry: Translation, now: Clock) -> Option<Translation> {
+        let key = entry.key;
+        if !self.live.contains_key(&key) {
+            if entry.progress.closed && !self.was_never_seen(&entry, now) {
+                return None;
             }
-            if is_known || self.entries.len() < self.limit {
-                self.on_found(entry, now);
-            } else {
-                dropped += 1;
+            if !self.has_room_for(&entry) {
+                return Some(entry);
             }
         }
-        dropped
+        self.on_found(entry, now);
+        self.live_id(&key).and_then(|id| self.get_mut(id))?.listed_at = now.monotonic;
+        None
     }
 
-    fn on_destroyed(&mut self, mut entry: Translation, now: Clock) {
-        if self.same_as(&entry).is_none() && self.was_never_seen(&entry, now) && !self.knows_dead(&entry) {
-            self.on_event(Event::Appeared(entry.clone()), now);
+    /// Ends the entries that the listing lacked.
+    pub(crate) fn on_listing_ended(&mut self, began: Clock, now: Clock) {
+        let vanished = self.live_entries().filter(|(_, each)| each.listed_at < began.monotonic);
+        for key in Vec::from_iter(vanished.map(|(_, each)| each.entry.key)) {
+            self.end_live(&key, now);
         }
+    }
+
+    fn on_destroyed(&mut self, mut entry: Translation, now: Clock) -> Option<Translation> {
+        let is_news =
+            self.same_as(&entry).is_none() && self.was_never_seen(&entry, now) && !self.knows_dead(&entry);
+        let refused = is_news.then(|| self.on_event(Event::Appeared(entry.clone()), now)).flatten();
         if let Some(id) = self.same_as(&entry) {
             let key = entry.key;
             if let Some(known) = self.get_mut(id) {
@@ -164,6 +172,7 @@ impl NatTable {
             }
             self.end_live(&key, now);
         }
+        refused
     }
 
     /// Marks the entry that has `key` as gone. Its stand-ins get their last counts in the next report.
@@ -173,7 +182,7 @@ impl NatTable {
         tracked.died = Some(
             tracked.entry.stopped.map_or(now.monotonic, |wall| now.monotonic_of(wall).min(now.monotonic)),
         );
-        if tracked.is_watched || tracked.lost_its_record {
+        if tracked.is_watched {
             self.reconsider(id);
         }
     }
@@ -191,8 +200,13 @@ impl NatTable {
     }
 
     pub(crate) fn expire(&mut self, now: Clock) {
-        while let Some((_, id)) = self.to_expire.pop_front_if(|(due, _)| *due <= now.monotonic) {
-            if self.get(id).is_some_and(|tracked| !tracked.is_needed()) {
+        while let Some((_, id)) =
+            self.to_expire.pop_front_if(|(due, _)| *due <= now.monotonic || self.shares.is_half_full())
+        {
+            if let Some(tracked) = self.get(id).filter(|tracked| !tracked.is_needed()) {
+                if now.monotonic < tracked.noticed + NEVER_SEEN {
+                    self.forgot_until = self.forgot_until.max(tracked.noticed);
+                }
                 self.remove(id);
             }
         }
@@ -214,13 +228,18 @@ impl NatTable {
     }
 
     fn was_never_seen(&self, entry: &Translation, now: Clock) -> bool {
-        entry
-            .started
-            .map(|wall| now.monotonic_of(wall))
-            .is_some_and(|born| born >= self.began && now.monotonic < born + NEVER_SEEN)
+        entry.started.map(|wall| now.monotonic_of(wall)).is_some_and(|born| {
+            born >= self.began.max(self.forgot_until) && now.monotonic < born + NEVER_SEEN
+        })
     }
 
-    fn insert(&mut self, tracked: Tracked) {
+    fn has_room_for(&self, entry: &Translation) -> bool {
+        self.shares.has_room(self.tenant_of(entry).0, Priority::High)
+    }
+
+    fn insert(&mut self, mut tracked: Tracked) {
+        tracked.tenant = self.tenant_of(&tracked.entry).0;
+        self.shares.take(tracked.tenant);
         let id = self.last_id.advance();
         self.live.insert(tracked.entry.key, id);
         for tuple in tracked.tuples() {
@@ -235,6 +254,7 @@ impl NatTable {
 
     fn remove(&mut self, id: EntryId) {
         let Some(tracked) = self.entries.remove(&id) else { return };
+        self.shares.give_back(tracked.tenant);
         if tracked.died.is_none() {
             self.live.remove(&tracked.entry.key);
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use podwire_model::nat::Translation;
 use podwire_model::{Clock, Counts, Proto, Tuple};
 
+use crate::fair::Tenant;
 use crate::table::FlowKey;
 
 /// Rises in the order in which entries were noticed.
@@ -82,8 +83,9 @@ pub(crate) struct Tracked {
     pub was_recorded: bool,
     /// A question fits it, so it gets a record however quiet it is.
     pub is_asked_for: bool,
-    /// Its TCP socket's record was cut short, and the connection may well go on.
-    pub lost_its_record: bool,
+    pub tenant: Tenant,
+    /// When a listing last had it.
+    pub listed_at: Duration,
     ends: [End; 2],
     /// The open flows that have a claim.
     pub holders: u32,
@@ -110,7 +112,8 @@ impl Tracked {
             accounted: Counts::default(),
             was_recorded: false,
             is_asked_for: false,
-            lost_its_record: false,
+            tenant: Tenant::PASSING,
+            listed_at: Duration::ZERO,
             ends: Default::default(),
             holders: 0,
             is_undecided: false,
@@ -194,7 +197,7 @@ impl Tracked {
     /// Whether something waits for its end, which no socket will show.
     pub(crate) fn end_is_awaited(&self) -> bool {
         let is_udp = self.entry.key.original.proto == Proto::UDP;
-        self.lost_its_record || self.holders > 0 && is_udp && self.entry.is_translated()
+        self.holders > 0 && is_udp && self.entry.is_translated()
     }
 
     pub(crate) fn is_over(&self) -> bool {
@@ -202,10 +205,7 @@ impl Tracked {
     }
 
     pub(super) fn is_needed(&self) -> bool {
-        self.holders > 0
-            || self.is_undecided
-            || self.is_watched
-            || self.lost_its_record && self.died.is_none()
+        self.holders > 0 || self.is_undecided || self.is_watched
     }
 
     pub(super) fn tuples(&self) -> impl Iterator<Item = Tuple> + use<> {

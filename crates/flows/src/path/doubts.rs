@@ -19,7 +19,7 @@ impl Trust {
             TrustChange::LessTrust => Box::new(flows.all()),
         };
         let outdated: Vec<_> = judged
-            .filter(|(_, flow)| self.doubts_about(flow, node) != flow.doubts())
+            .filter(|(_, flow)| !flow.record.summary && self.doubts_about(flow, node) != flow.doubts())
             .map(|(key, _)| key)
             .collect();
         for key in outdated {
@@ -30,7 +30,12 @@ impl Trust {
     /// A flow has ended, and only a later gap can take back what its record says.
     pub(crate) fn note_reliance(&mut self, flow: &Flow, node: &NodeAddresses) {
         let is_between_pods = flow.record.peer.identity.networked_pod().is_some();
-        if !(flow.path.is_seen || flow.record.outside_unknown || is_between_pods || stays_here(flow, node)) {
+        if !(flow.record.summary
+            || flow.path.is_seen
+            || flow.record.outside_unknown
+            || is_between_pods
+            || stays_here(flow, node))
+        {
             self.rely(route_of(flow, node), flow.first);
         }
     }

@@ -157,11 +157,12 @@ impl Tracker {
         old.closing.gone = true;
         old.path.lapses = path.lapses.saturating_sub(1);
 
-        let successor = self.open(source, tuple, record.direction, first, now);
+        let tenant = old.tenant;
+        let successor = self.open(tenant, source, tuple, record.direction, first, now);
         if let Some(new) = self.flows.touch(successor) {
             (new.netns, new.last, new.path.reached) = (netns, last.max(first), path.reached);
             new.path.is_successor = true;
-            new.closing = crate::flow::Closing { cut: new.closing.cut, ..closing };
+            new.closing = closing;
             (new.record.owner.pid, new.record.owner.process) = (record.owner.pid, record.owner.process);
             (new.record.remote, new.record.outcome, new.record.dns) =
                 (record.remote, record.outcome, record.dns);
@@ -175,6 +176,9 @@ impl Tracker {
 
     /// Marks the ends of a record that NAT may have changed unseen. Its peer has been named.
     pub(crate) fn weigh_doubts(&mut self, key: FlowKey) {
+        if self.flows.get(key).is_some_and(|flow| flow.record.summary) {
+            return;
+        }
         self.credit_entrys_sighting(key);
         let Some(flow) = self.flows.get(key) else { return };
         // kube-proxy masquerades for its Services whatever does so for the rest.

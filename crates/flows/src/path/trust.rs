@@ -184,6 +184,10 @@ impl Trust {
         bare.filter_map(|(_, evidence)| evidence.relied.take()).chain(own).map(|(since, _)| since).min()
     }
 
+    pub(crate) fn has_hidden_nat(&self) -> bool {
+        self.hidden_nat.is_some()
+    }
+
     pub(super) fn take_change(&mut self) -> TrustChange {
         std::mem::take(&mut self.change)
     }

@@ -12,6 +12,7 @@ use podwire_model::{Clock, Counts, Direction, Outcome, Proto, Tuple};
 
 use self::place::Place;
 use crate::Tracker;
+use crate::fair::Priority;
 use crate::flow::CountSource;
 use crate::nat::{Claim, EntryId, Side, Tracked};
 use crate::table::FlowKey;
@@ -68,6 +69,12 @@ impl Tracker {
                 (responder == Place::Here).then_some(Direction::In),
             ],
         };
+        let is_new = !tracked.is_watched && ends != [None, None];
+        let is_refused = is_new && !self.flows.shares.has_room(tracked.tenant, Priority::Normal);
+        if is_refused && tracked.has_news {
+            self.summarise_entry(&tracked.entry.clone(), now);
+        }
+        let ends = if is_refused { [None, None] } else { ends };
         for (side, direction) in Side::BOTH.into_iter().zip(ends) {
             match direction {
                 Some(direction) => self.record_end(Claim { id, side }, direction, directory, now),
@@ -150,7 +157,8 @@ impl Tracker {
         let anchor = self.anchor_of_birth(tracked.entry.started);
         let last = first.max(tracked.news_at);
 
-        let key = self.open(CountSource::Conntrack { polled: false }, tuple, direction, first, now);
+        let key =
+            self.open(tracked.tenant, CountSource::Conntrack { polled: false }, tuple, direction, first, now);
         self.claim(key, claim, now);
         self.nat.get_mut(claim.id)?.end_mut(claim.side).stand_in = Some(key);
         let flow = self.flows.touch(key)?;

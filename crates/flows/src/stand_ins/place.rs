@@ -26,6 +26,9 @@ impl Tracker {
     pub(super) fn places_of(&mut self, id: EntryId, directory: &Directory, now: Clock) -> [Place; 2] {
         let Some(tracked) = self.nat.get(id) else { return [Place::Elsewhere; 2] };
         let places = Side::BOTH.map(|side| self.place_by_address(tracked, side, directory, now));
+        let here = Side::BOTH
+            .map(|side| (places[side as usize] == Place::Here).then(|| tracked.tuples_of(side).own.src.ip));
+        here.into_iter().flatten().for_each(|ip| self.nat.note_local(ip, false));
         // By far the most common: a socket's connection to somewhere else.
         if places.contains(&Place::Socket) && !places.contains(&Place::Here) {
             return places;
@@ -33,7 +36,16 @@ impl Tracker {
         Side::BOTH.map(|side| match places[side as usize] {
             Place::Socket => Place::Socket,
             _ if self.find_its_socket(Claim { id, side }, directory, now) => Place::Socket,
+            Place::Here if self.is_summarised(Claim { id, side }) => Place::Socket,
             place => place,
+        })
+    }
+
+    /// Whether an end that has no flow is most likely a socket's whose bytes are in a summary.
+    fn is_summarised(&self, claim: Claim) -> bool {
+        self.nat.get(claim.id).is_some_and(|tracked| {
+            let own = tracked.tuples_of(claim.side).own;
+            tracked.end(claim.side).stand_in.is_none() && self.summaries.cover(own.src.ip, own.proto)
         })
     }
 

@@ -4,6 +4,7 @@ mod clock;
 mod cluster;
 mod limits;
 mod network;
+mod noise;
 mod paths;
 mod reuse;
 mod rules;
@@ -110,6 +111,11 @@ impl Node {
     fn records(&self) -> Vec<&Record> {
         self.stored.values().collect()
     }
+}
+
+fn list(tracker: &mut Tracker, entries: Vec<Translation>, now: Clock) {
+    entries.into_iter().for_each(|entry| tracker.on_listed(entry, now));
+    tracker.on_listing_ended(now, now);
 }
 
 fn tuple(proto: Proto, src: &str, dst: &str) -> Tuple {

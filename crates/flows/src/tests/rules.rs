@@ -131,7 +131,7 @@ fn a_udp_flow_ends_with_an_old_entry_that_goes_without_an_event() {
     let mut node = Node::new();
     let sent = tuple(Proto::UDP, "10.0.0.2:5000", "192.0.2.1:53");
     let old = entry(sent, tuple(Proto::UDP, "192.0.2.1:53", "192.0.2.11:6000"));
-    node.tracker.on_listing(vec![old.clone()], node.now);
+    list(&mut node.tracker, vec![old.clone()], node.now);
     node.rows([row(RowKind::Datagram { port: Some(5000) }, 1, sent, node.soon(1), node.soon(2))]);
     for found in [Some(old.clone()), None] {
         node.wait(ms(3000));
@@ -157,16 +157,4 @@ fn a_refusal_stands_when_the_last_event_has_no_tcp_state() {
     node.round(vec![Event::Destroyed(stateless)], vec![], vec![]);
     node.wait(ms(3000));
     assert_eq!(node.records().iter().map(|record| record.outcome).collect::<Vec<_>>(), [Outcome::Refused]);
-}
-
-#[test]
-fn a_conntrack_entry_too_many_is_counted_under_a_gap() {
-    let mut node = Node::new();
-    for port in 20_000..=30_000 {
-        let original = tuple(Proto::TCP, &format!("192.0.2.11:{port}"), "192.0.2.1:80");
-        node.tracker.on_event(Event::New(entry(original, original.reversed())), node.now);
-    }
-    assert_eq!(node.tracker.losses().conntrack_entries_dropped, 1);
-    let gaps = node.tracker.report(&node.directory, node.now, Flush::None).gaps;
-    assert!(gaps.iter().any(|gap| gap.reason.starts_with("more conntrack entries")), "{gaps:?}");
 }

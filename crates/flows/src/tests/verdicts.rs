@@ -145,8 +145,8 @@ impl Run {
             Step::LoseEvents => {
                 self.network.events.clear();
                 self.node.tracker.on_events_lost(self.node.now);
-                self.node.tracker.add_gap(Tracker::EVENTS_LOST, after(self.node.now, ROUND));
-                self.node.tracker.on_listing(self.network.entries(), after(self.node.now, self.elapsed));
+                self.node.tracker.add_gap(Gap::EVENTS_LOST, after(self.node.now, ROUND));
+                list(&mut self.node.tracker, self.network.entries(), after(self.node.now, self.elapsed));
             }
             Step::LoseRows => {
                 self.network.readout.rows.clear();
@@ -196,7 +196,7 @@ impl Run {
         store.set_addresses(&[NODE.parse().unwrap()], &[]);
         node.tracker = Tracker::new(node.tracker.settings.clone(), node.now);
         node.tracker.set_addresses([NODE.parse().unwrap()].into());
-        node.tracker.on_listing(self.network.entries(), node.now);
+        list(&mut node.tracker, self.network.entries(), node.now);
         node.tracker.adopt(self.network.survey(), store.unfinished().unwrap(), node.now);
         node.store = Some(store);
     }

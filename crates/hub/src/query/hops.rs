@@ -48,7 +48,7 @@ impl<C: Cluster> Inquiry<'_, C> {
         evidence.ends.take(leads_to_a_stranger);
         let (mut joined, mut blind) = (0, 0);
         let is_followed = |Match { record, .. }: &Match| {
-            if record.direction != Direction::Forward {
+            if record.direction != Direction::Forward || record.summary {
                 return false;
             }
             joined += 1;

@@ -283,11 +283,16 @@ fn read_edge(total: &Total) -> Option<Edge> {
         Direction::Out => PolicyType::Egress,
         Direction::Forward | Direction::Unknown => return None,
     };
+    let network = text(total, "peer_network").parse().ok();
+    // A summary of many peers.
+    if matches!(network, Some(PeerNetwork::Address(ip)) if ip.is_unspecified()) {
+        return None;
+    }
     Some(Edge {
         own: text(total, "profile").parse().ok()?,
         way,
         peer: text(total, "peer_profile").parse().ok()?,
-        network: text(total, "peer_network").parse().ok(),
+        network,
         proto: text(total, "proto").parse().ok()?,
         port: text(total, "port").parse().ok().filter(|port| *port != 0)?,
         dns: String::new(),

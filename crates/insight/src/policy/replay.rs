@@ -67,6 +67,7 @@ impl Replay {
         if own.pod.is_none()
             || is_own_affair
             || record.tunnel
+            || record.summary && (far.ip.is_unspecified() || record.local.port == record.remote.port)
             || !(record.outcome == Outcome::Established || is_unanswered_udp)
         {
             return;

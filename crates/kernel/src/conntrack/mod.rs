@@ -95,11 +95,14 @@ impl Conntrack {
         }
     }
 
-    /// Every entry. This takes a quarter of a second for 100,000.
-    pub fn list(&mut self) -> Result<Vec<Translation>, Error> {
+    /// Visits every entry, and holds none. This takes a quarter of a second for 100,000.
+    pub fn list(&mut self, each: impl FnMut(Translation)) -> Result<(), Error> {
         match &mut self.0 {
-            Source::Netlink(table) => table.list(),
-            Source::File(table) => Ok(table.entries().cloned().collect()),
+            Source::Netlink(table) => table.list(each),
+            Source::File(table) => {
+                table.entries().cloned().for_each(each);
+                Ok(())
+            }
         }
     }
 }

@@ -93,24 +93,25 @@ impl NetlinkTable {
         Ok(None)
     }
 
-    pub(super) fn list(&mut self) -> Result<Vec<Translation>, Error> {
-        let entries = self
-            .requests
-            .dump(message::GET, &message::ALL_FAMILIES, message::decode)
+    pub(super) fn list(&mut self, mut each: impl FnMut(Translation)) -> Result<(), Error> {
+        let mut zones = BTreeSet::new();
+        let visit = |reply: &[u8]| {
+            if let Some(entry) = message::decode(reply) {
+                zones.insert(entry.key.zone);
+                each(entry);
+            }
+            None::<()>
+        };
+        self.requests
+            .dump(message::GET, &message::ALL_FAMILIES, visit)
             .while_trying_to("list the conntrack table")?;
-        entries.iter().for_each(|entry| self.note_zone(entry.key.zone));
-        Ok(entries)
+        zones.into_iter().for_each(|zone| self.note_zone(zone));
+        Ok(())
     }
 
     pub(super) fn learn_zones(&mut self) -> Result<(), Error> {
-        let zone = |reply: &[u8]| message::decode(reply).map(|entry| entry.key.zone);
-        let in_use = self
-            .requests
-            .dump(message::GET, &message::ALL_FAMILIES, zone)
-            .while_trying_to("list the conntrack table")?;
-        self.zones = vec![0];
-        BTreeSet::from_iter(in_use).into_iter().for_each(|zone| self.note_zone(zone));
-        Ok(())
+        let before = std::mem::replace(&mut self.zones, vec![0]);
+        self.list(drop).inspect_err(|_| self.zones = before)
     }
 
     fn note_zone(&mut self, zone: u16) {

@@ -2,6 +2,7 @@
 
 mod client;
 mod dns;
+mod flood;
 mod program;
 mod protocol;
 mod server;
@@ -15,7 +16,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::program::main;
-pub use self::protocol::{Attempt, Greeting, Listen, Outcome, Serve, Served, Visit};
+pub use self::protocol::{Attempt, Flood, FloodKind, Greeting, Listen, Outcome, Serve, Served, Visit};
 use self::protocol::{Request, TcpRequest, UdpRequest};
 use crate::{Helper, Host, Must};
 
@@ -93,6 +94,12 @@ impl Traffic {
     #[track_caller]
     pub fn scan(&self, to: impl Into<IpAddr>, ports: &[u16], wait: Duration) -> Vec<Attempt> {
         self.call(Request::Scan { to: to.into(), ports: ports.to_vec(), wait })
+    }
+
+    /// Returns the local port and the peer of its last packet.
+    #[track_caller]
+    pub fn flood(&self, flood: Flood) -> (u16, SocketAddr) {
+        self.call(Request::Flood(flood))
     }
 
     /// Sends `count` echo requests with `size` bytes of payload from a raw socket, each after the last reply.

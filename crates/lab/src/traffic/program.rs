@@ -11,7 +11,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use super::protocol::{Greeting, Listen, Request, TcpRequest, UdpRequest};
 use super::server::Servers;
-use super::{client, dns};
+use super::{client, dns, flood};
 use crate::{Must, patience};
 
 /// Holds any datagram.
@@ -70,6 +70,7 @@ impl Program {
             }
             Request::Visit { to, count, source_ports } => json!(client::visit(to, count, source_ports)?),
             Request::Scan { to, ports, wait } => json!(client::scan(to, &ports, wait)?),
+            Request::Flood(asked) => json!(flood::run(asked)?),
             Request::Ping { to, count, size } => json!(client::ping(to, count, size)?),
             Request::LookUp { resolver, name } => json!(dns::look_up(resolver, &name)?),
         })

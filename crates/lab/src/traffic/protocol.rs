@@ -1,6 +1,6 @@
 //! What a test and its traffic program say to each other: one JSON request a line, and one answer.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -33,6 +33,25 @@ pub enum Serve {
     Send(u64),
     /// Answers DNS over UDP: every name has these addresses.
     Resolve(Vec<IpAddr>),
+}
+
+/// A bounded stream of packets to many ends, which waits for no answer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Flood {
+    pub kind: FloodKind,
+    /// A scan begins here, and goes through the ports and then through the next addresses.
+    pub to: SocketAddrV4,
+    pub count: u32,
+    pub per_second: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum FloodKind {
+    /// From one socket.
+    UdpScan,
+    TcpScan,
+    /// Datagrams to the one server, each from another port, of this address and then of the next ones.
+    UdpClients(Ipv4Addr),
 }
 
 /// A server's account of a client, sent as the line `PEER TAG`.
@@ -89,6 +108,7 @@ pub(super) enum Request {
     Visit { to: SocketAddr, count: usize, source_ports: Range<u16> },
     Scan { to: IpAddr, ports: Vec<u16>, wait: Duration },
     Ping { to: IpAddr, count: u16, size: usize },
+    Flood(Flood),
     LookUp { resolver: SocketAddr, name: String },
 }
 

@@ -190,7 +190,8 @@ impl Matches {
     }
 
     /// The same, where every node that might have a match was asked.
-    pub fn judge_for_every_node(mut self, gaps: Vec<Gap>, holder: Holder) -> Answer {
+    pub fn judge_for_every_node(mut self, mut gaps: Vec<Gap>, holder: Holder) -> Answer {
+        gaps.retain(Gap::can_hide_an_owner);
         self.keep_the_likeliest();
         let (answer, reason) = self.verdict(&gaps, holder);
         if answer == Verdict::Exact {
@@ -237,6 +238,9 @@ impl Matches {
             Some(Cause::Borrowed) => {
                 "only candidates match: a proxy in their pod borrowed this address from its client"
             }
+            Some(Cause::Summary | Cause::WideSummary) => {
+                "only candidates match: their owner had too many connections, and these are summaries"
+            }
             None if sure().any(|record| record.unresolved) => {
                 "the container runtime has not confirmed the owner"
             }
@@ -257,7 +261,7 @@ impl Matches {
     fn may_hide_another_owner(&self, gap: &Gap) -> bool {
         let Question { address, peer, when, .. } = self.question;
         let has_port = address.is_some_and(|end| end.port.is_some());
-        if gap.is_passing_unseen() {
+        if gap.spares_sockets() {
             return !has_port || peer.is_none() && !gap.reason.ends_with(Gap::MAYBE_PASSING_UNSEEN);
         }
         // The match is at the very port, and the address was ours at the very time.

@@ -35,6 +35,10 @@ pub(super) enum Cause {
     Mapped,
     /// A proxy's leg to its application, which has the client's address as its source.
     Borrowed,
+    /// A summary of connections to one address and port.
+    Summary,
+    /// A summary of connections to any port.
+    WideSummary,
 }
 
 impl Fit {
@@ -65,6 +69,9 @@ impl Question {
     pub fn fit(&self, record: &Record, address_is_the_nodes: bool) -> Option<Fit> {
         if !self.fits_proto_and_time(record) {
             return None;
+        }
+        if record.summary {
+            return self.fit_summary(record, address_is_the_nodes);
         }
         // A forwarded connection has two far sides: the backend, and the client that dialled us.
         if record.direction == Direction::Forward && self.fits_ends(record.remote, &[record.local]) {
@@ -97,6 +104,16 @@ impl Question {
             .then(|| self.candidate(record, Cause::Redirected))
     }
 
+    fn fit_summary(&self, record: &Record, address_is_the_nodes: bool) -> Option<Fit> {
+        let is_ours = |asked: Endpoint| {
+            stands_for(record.local, asked)
+                || address_is_the_nodes && record.outside_unknown && may_translate(record.local.ip, asked.ip)
+        };
+        let is_wide = record.remote.ip.is_unspecified() || record.remote.port == Some(0);
+        (self.address.is_none_or(is_ours) && self.peer.is_none_or(|asked| stands_for(record.remote, asked)))
+            .then(|| self.candidate(record, if is_wide { Cause::WideSummary } else { Cause::Summary }))
+    }
+
     /// For a question about the address behind a public one that the node also has on an interface. The node
     /// then sends from the public address itself, unless that is only there for show and the cloud translates.
     pub(super) fn fit_behind_own(&self, record: &Record) -> Option<Fit> {
@@ -122,6 +139,16 @@ impl Question {
     }
 }
 
+/// Whether one of the ends behind an end of a summary may be `asked`.
+fn stands_for(end: Endpoint, asked: Endpoint) -> bool {
+    let has_address = match end.ip {
+        ip if ip.is_unspecified() => may_translate(ip, asked.ip),
+        ip if ip.is_loopback() => asked.ip.is_loopback(),
+        ip => ip == asked.ip,
+    };
+    has_address && (end.port == Some(0) || asked.port.is_none_or(|port| end.port == Some(port)))
+}
+
 fn may_translate(from: IpAddr, to: IpAddr) -> bool {
     from.is_ipv4() == to.is_ipv4() && !to.is_loopback()
 }
@@ -132,6 +159,7 @@ impl Record {
         let (local, remote) = (self.local.ip, self.true_remote().ip);
         self.direction == Direction::Out
             && self.peer.watched
+            && !self.summary
             && local != remote
             && !local.is_loopback()
             && !remote.is_loopback()

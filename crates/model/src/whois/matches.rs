@@ -136,10 +136,13 @@ impl Matches {
         let Question { address, peer, when, .. } = self.question;
         let is_one_tuple =
             when.is_none() && [address, peer].iter().all(|end| end.is_some_and(|end| end.port.is_some()));
+        // Conntrack keeps a closed connection's two ends from others for a while, so a scan does not run into them.
+        let has_both_ends = peer.is_some() && address.is_some_and(|end| end.port.is_some());
         self.keep_classes(|(by_socket, cause)| match cause {
             None => by_socket == (best == Fit::BySocket),
             Some(Cause::Redirected | Cause::Mapped) => false,
-            Some(Cause::HiddenNat | Cause::Borrowed) => !is_one_tuple,
+            Some(Cause::HiddenNat | Cause::Borrowed | Cause::Summary) => !is_one_tuple,
+            Some(Cause::WideSummary) => !has_both_ends,
         });
     }
 

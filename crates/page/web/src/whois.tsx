@@ -238,6 +238,7 @@ function facts(flow: Flow): [string, string | undefined][] {
     ["Container", owner.container],
     ["Process", [owner.process, owner.pid && `pid ${owner.pid}`].filter(Boolean).join(", ")],
     ["Connection", `${flow.proto} ${ends ?? `from ${local} to ${remote}`}`],
+    ["Summary", flow.summary && "Of many connections. Port 0 and an empty address stand for any."],
     ["Seen as", flow.outside_unknown ? `${believed}: ${HIDDEN}` : flow.outside],
     ["Backend", flow.backend_unknown && `Not known: ${HIDDEN}`],
     ["Peer", partyName(flow.peer) ?? flow.dns],

@@ -72,10 +72,16 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "N", default_value = "65536", value_parser = between(64, 4_194_304))]
     #[arg(allow_hyphen_values = true)]
     pub(crate) table_rows: u32,
-    /// The most open connections that the agent keeps track of
-    #[arg(long, value_name = "N", default_value = "262144", value_parser = between(1, u32::MAX))]
+    /// The memory that the agent keeps within, which sets how many connections it tells apart
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
     #[arg(allow_hyphen_values = true)]
-    pub(crate) max_connections: u32,
+    pub(crate) max_memory: u64,
+
+    /// The most open connections that the agent tells apart [default: what --max-memory holds]
+    #[arg(long, value_name = "N", value_parser = between(1, u32::MAX))]
+    #[arg(allow_hyphen_values = true)]
+    pub(crate) max_connections: Option<u32>,
+
     /// Watch Kubernetes with this file: the whole cluster, or with --hub this node's pods alone
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
@@ -180,6 +186,11 @@ pub(super) fn between(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, Str
 pub(super) fn disk_size(text: &str) -> Result<u64, ParseError> {
     let size = units::parse_size(text).filter(|size| *size >= 1 << 20);
     size.ok_or_else(|| ParseError::new(text, "a size of 1MiB or more, such as 500MB or 8GiB"))
+}
+
+fn memory_size(text: &str) -> Result<u64, ParseError> {
+    let size = units::parse_size(text).filter(|size| *size >= 128 << 20);
+    size.ok_or_else(|| ParseError::new(text, "a size of 128MiB or more, such as 512MiB or 1GiB"))
 }
 
 pub(super) fn log_level(text: &str) -> Result<LevelFilter, ParseError> {

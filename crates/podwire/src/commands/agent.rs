@@ -1,6 +1,6 @@
 //! `podwire agent`.
 
-use podwire_agent::{Config, Cri};
+use podwire_agent::{Config, Cri, connections_within};
 use podwire_api::Credentials;
 
 use crate::config::Settings;
@@ -29,7 +29,9 @@ pub(crate) fn run(Settings { socket, agent, ident_rules }: Settings) -> anyhow::
         idle_timeout: agent.idle_timeout,
         report_interval: agent.report_interval,
         table_rows: agent.table_rows,
-        max_connections: agent.max_connections.try_into()?,
+        max_connections: agent
+            .max_connections
+            .map_or(Ok(connections_within(agent.max_memory)), usize::try_from)?,
         cluster_name: agent.cluster_name,
         hubs: agent.hub,
         credentials: Credentials {

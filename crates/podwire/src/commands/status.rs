@@ -40,7 +40,7 @@ fn reply(reply: &mut Reply, status: &Status) -> io::Result<()> {
     list(reply, "gaps", status.gaps.iter().map(output::describe_gap).collect())?;
     let advice = [
         (status.losses.overflow_packets, "raise --table-rows"),
-        (status.losses.records_cut_short, "raise --max-connections"),
+        (status.losses.records_cut_short, "raise --max-memory, or quieten the owner that the gap names"),
         (status.losses.changes_not_stored, "check the space and speed of the disk under --data-dir"),
     ];
     advice
@@ -99,7 +99,7 @@ fn losses(losses: Losses) -> [(&'static str, u64, &'static str); 8] {
         ("overflow_packets", losses.overflow_packets, "packets that found the kernel's tables full"),
         ("conntrack_resyncs", losses.conntrack_resyncs, "times that conntrack events were dropped"),
         ("conntrack_entries_dropped", losses.conntrack_entries_dropped, "conntrack entries not kept"),
-        ("records_cut_short", losses.records_cut_short, "records ended early, with too many open"),
+        ("records_cut_short", losses.records_cut_short, "times that a connection went into a summary"),
         ("changes_not_stored", losses.changes_not_stored, "changes not written to disk"),
         ("dns_answers_skipped", losses.dns_answers_skipped, "DNS answers that could not be read"),
         ("cluster_lookups_failed", losses.cluster_lookups_failed, "look-ups that no hub answered"),

@@ -7,6 +7,7 @@ mod crowd;
 mod degraded;
 mod forwarded;
 mod nat;
+mod noise;
 mod overload;
 mod peers;
 mod pods;

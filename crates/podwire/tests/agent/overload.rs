@@ -1,36 +1,39 @@
 //! What passes a bound is kept another way, or stated.
 
+use std::time::Duration;
+
 use podwire_lab::{Authority, Lab, Listen, Serve, full, wait_until};
 use serde_json::{Value, json};
 
 use crate::crowd::{Crowd, NAME};
-use crate::support::{Agent, Counters, assert_has, tally};
+use crate::support::{Agent, Counters, assert_has, now, tally};
 
 fn has_gap(status: &Value, reason: &str) -> bool {
     status["gaps"].as_array().unwrap().iter().any(|gap| gap["reason"].as_str().unwrap().contains(reason))
 }
 
 #[test]
-fn when_a_burst_overflows_the_kernels_tables_rows_and_losses_add_up_to_the_byte() {
+fn a_burst_past_its_share_of_the_kernels_tables_is_counted_to_the_byte_and_leaves_room() {
     let Some(lab) = Lab::start() else { return };
     let node = lab.node().start();
-    // Without conntrack, nothing makes up for the rows that are lost.
-    node.nft("table inet bare { chain raw { type filter hook output priority raw; notrack; }; }");
     let truth = Counters::with(&node, |name| format!("meta l4proto udp counter name {name}"));
     let mut agent = Agent::start(&node, &["--table-rows", "64"]);
+    let [noisy, quiet] = ["noisy", "quiet"]
+        .map(|name| node.in_cgroup(&format!("system.slice/{name}.service")).traffic(name).udp(Listen::V4(0)));
 
-    let socket = node.traffic("burst").udp(Listen::V4(0));
     agent.process.freeze();
-    (1..=200).for_each(|port| socket.send(lab.outside().v4(port), usize::from(port)));
+    (1..=200).for_each(|port| noisy.send(lab.outside().v4(port), usize::from(port)));
+    (1..=10).for_each(|port| quiet.send(lab.outside().v4(port), 1));
     agent.process.thaw();
-    wait_until("a gap", || has_gap(&agent.status(), "--table-rows"));
 
-    let losses = &agent.status()["losses"];
-    let lost = (losses["overflow_bytes"].as_u64().unwrap(), losses["overflow_packets"].as_u64().unwrap());
-    let kept = tally(&agent.flows(&["--proto", "udp"]), "tx");
-    assert_eq!((kept.0 + lost.0, kept.1 + lost.1), truth.read("tx"));
-    assert_eq!(kept.1, 64);
-    assert!(agent.output(&["flows"]).stderr.contains("--table-rows"));
+    wait_until("a gap", || has_gap(&agent.status(), "some are summaries"));
+    let flows = agent.flows_when(&["--proto", "udp"], |flows| tally(flows, "tx") == truth.read("tx"));
+    let summaries = Vec::from_iter(flows.iter().filter(|flow| flow["summary"] == true));
+    assert_eq!(summaries.len(), 1, "{flows:?}");
+    assert_has(summaries[0], json!({"owner": {"name": "noisy.service"}, "remote": "0.0.0.0:0"}));
+    assert_eq!(agent.flows(&["--unit", "quiet.service"]).len(), 10);
+    assert_eq!(agent.status()["losses"]["overflow_packets"], 0);
+    assert!(agent.output(&["flows"]).stderr.contains("some are summaries"));
 }
 
 #[test]
@@ -39,6 +42,7 @@ fn a_connection_whose_close_was_lost_to_an_overflow_still_ends() {
     let node = lab.node().start();
     let server = lab.outside().traffic("server");
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let truth = Counters::of_port(&node, 80);
     let mut agent = Agent::start(&node, &["--table-rows", "64"]);
     let client = node.traffic("client");
     let (closing, lasting) = (client.connect(to), client.connect(to));
@@ -51,8 +55,8 @@ fn a_connection_whose_close_was_lost_to_an_overflow_still_ends() {
     agent.process.thaw();
     wait_until("the connection to end", || agent.flow_at(local).get("end").is_some());
     assert_has(&agent.flow_at(lasting.local()), json!({"end": null}));
-    // Conntrack stands in for the connections that found no row.
-    agent.flows_when(&["--port", "80"], |flows| flows.len() == 202);
+    let counted = || tally(&agent.flows(&["--proto", "tcp"]), "rx");
+    wait_until("every byte to be counted once", || counted() == truth.read("rx"));
 }
 
 #[test]
@@ -89,30 +93,45 @@ fn after_conntrack_events_are_dropped_the_agent_resynchronises_and_records_a_gap
 }
 
 #[test]
-fn past_the_limit_on_open_connections_records_are_cut_short_and_no_byte_is_lost() {
+fn past_its_share_of_open_connections_a_tenant_loses_no_byte_and_keeps_room_for_tcp() {
     let Some(lab) = Lab::start() else { return };
     let node = lab.node().start();
     let truth = Counters::with(&node, |name| format!("meta l4proto udp counter name {name}"));
     let agent = Agent::start(&node, &["--max-connections", "100"]);
-
     let socket = node.traffic("many").udp(Listen::V4(0));
     (1..=300).chain(1..=300).for_each(|port| socket.send(lab.outside().v4(port), 10));
     agent.flows_when(&["--proto", "udp"], |flows| tally(flows, "tx") == truth.read("tx"));
-    // The flood leaves room for TCP.
+
     let server = lab.outside().traffic("server");
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::Echo));
     let client = node.traffic("client");
     let connections: Vec<_> = (0..20).map(|_| client.connect(to)).collect();
-    agent.who_is(connections[0].local(), to);
-    assert_ne!(agent.whois(connections[19].local(), &[])["answer"], "none");
-
+    connections.iter().for_each(|connection| drop(agent.who_is(connection.local(), to)));
     let status = agent.status();
-    assert!(has_gap(&status, "--max-connections"), "{status}");
     assert!(
         status["open_connections"].as_u64() <= Some(100)
-            && status["losses"]["records_cut_short"].as_u64() >= Some(200),
+            && status["losses"]["records_cut_short"].as_u64() >= Some(250),
         "{status}"
     );
+}
+
+#[test]
+fn the_time_for_which_the_agent_was_frozen_is_marked_and_its_connections_are_still_exact() {
+    let Some(lab) = Lab::start() else { return };
+    let node = lab.node().start();
+    let server = lab.outside().traffic("server");
+    let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
+    let mut agent = Agent::start(&node, &[]);
+    agent.process.freeze();
+    let (visit, at) =
+        (node.in_cgroup("system.slice/app.service").traffic("client").visit(to, 1, 0..0).remove(0), now());
+    // The length of the pause is what is being tested.
+    std::thread::sleep(Duration::from_secs(if full() { 75 } else { 11 }));
+    agent.process.thaw();
+
+    wait_until("a gap", || has_gap(&agent.status(), "the agent stood still"));
+    assert!(agent.output(&["flows", "--group-by", "time:1m"]).stderr.contains("the agent stood still"));
+    assert_eq!(agent.whois(visit.local, &["--at", &at, "--within", "0s"])["answer"], "exact");
 }
 
 #[test]

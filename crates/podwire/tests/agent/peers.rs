@@ -42,7 +42,9 @@ fn each_pod_has_a_loopback_of_its_own() {
     let sockets = [&in_a, &in_b].map(|client| client.udp(Listen::V4(6001)));
     sockets[0].ask(to);
     sockets[1].send(to, 1);
-    let flows = agent.flows_when(&["--port", "323"], |flows| flows.len() == 3);
+    let flows = agent.flows_when(&["--port", "323"], |flows| {
+        flows.len() == 3 && flows.iter().all(|flow| flow["unresolved"].is_null())
+    });
     for flow in &flows {
         assert_has(flow, json!({"peer": {"name": (flow["owner"]["name"] == "a").then_some("a")}}));
     }

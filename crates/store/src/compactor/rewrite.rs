@@ -13,7 +13,7 @@ use crate::connection::Span;
 use crate::corrector::Corrector;
 use crate::dictionary::Names;
 use crate::error::{Context, Error};
-use crate::evicted::{Detail, Rollup, Summary, SummaryBuilder, tenant};
+use crate::evicted::{Detail, Rollup, Summary, SummaryBuilder};
 use crate::in_order::InOrder;
 use crate::metadata::{Form, Metadata};
 use crate::row::{Row, Stored};
@@ -115,7 +115,7 @@ impl<'a> Rewrite<'a> {
         };
         let mut evicted: BTreeMap<_, _> = evict.iter().map(|tenant| (tenant.clone(), new(tenant))).collect();
         self.each_row(|row, draft| {
-            let tenant = tenant(&row.record.owner.identity);
+            let tenant = row.record.owner.identity.tenant();
             let Some((rollup, rows, summaries)) = evicted.get_mut(&tenant) else { return draft.push(row) };
             *rows += 1;
             rollup.add(row);
@@ -160,7 +160,7 @@ impl<'a> Rewrite<'a> {
                 let (owners, mut start) = (group.texts(Stored::Record(Column::Owner))?, 0);
                 for run in owners.runs() {
                     if let Value::Party(owner) = &*group.checked(owners.value(run.code, &mut self.names))? {
-                        tenants.entry(tenant(&owner.identity)).or_default().0 += u64::from(run.end - start);
+                        tenants.entry(owner.identity.tenant()).or_default().0 += u64::from(run.end - start);
                     }
                     start = run.end;
                 }

@@ -33,6 +33,8 @@ enum Role {
     OursUnknown = 4,
     /// The same for remote ends, of either family.
     TheirsUnknown = 5,
+    /// Stands for any end of a [summary](Record::summary).
+    Any = 6,
 }
 
 pub(crate) struct SummaryBuilder {
@@ -67,6 +69,7 @@ impl SummaryBuilder {
         }
         let marks = [
             record.is_redirected().then(|| mark(Role::Redirected, record.local.ip)),
+            record.summary.then(|| mark(Role::Any, Ipv4Addr::UNSPECIFIED.into())),
             record.outside_unknown.then(|| mark(Role::OursUnknown, unspecified(record.local.ip))),
             record.backend_unknown.then(|| mark(Role::TheirsUnknown, Ipv4Addr::UNSPECIFIED.into())),
         ];
@@ -131,6 +134,7 @@ impl Summary {
         let may_be_theirs =
             |end| self.has(Role::Theirs, end) || is_marked(Role::TheirsUnknown, Ipv4Addr::UNSPECIFIED.into());
         (question.address.is_none_or(may_be_ours) && question.peer.is_none_or(may_be_theirs))
+            || is_marked(Role::Any, Ipv4Addr::UNSPECIFIED.into())
             || (!is_the_nodes && question.address.is_some_and(|end| is_marked(Role::Redirected, end.ip)))
     }
 

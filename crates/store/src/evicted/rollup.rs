@@ -215,12 +215,12 @@ impl Detail {
             (record.owner.process, record.peer.process) = (None, None);
         }
         let Record { start, end, cluster, node, proto, direction, outcome, owner, peer, .. } = record;
-        let Record { local, remote, outside, backend, origin, dns, tunnel, .. } = record;
+        let Record { local, remote, outside, backend, origin, dns, tunnel, summary, .. } = record;
         let (owner, peer) = (Party { pid: None, ..owner }, Party { pid: None, ..peer });
         let dns = dns.filter(|_| self == Self::Addresses);
         let kept =
             Record { start, end, cluster, proto, direction, outcome, ..Record::between(node, owner, peer) };
-        Record { local, remote, outside, backend, origin, dns, tunnel, ..kept }
+        Record { local, remote, outside, backend, origin, dns, tunnel, summary, ..kept }
     }
 }
 

@@ -63,6 +63,7 @@ pub(super) fn row(flags: u64, node: Arc<str>, owner: Party, peer: Party) -> Resu
     let record = Record {
         unresolved: bit(1),
         tunnel: bit(2),
+        summary: false,
         direction: DIRECTIONS[(flags >> 3) as usize & 3],
         outcome: *OUTCOMES.get((flags >> 5) as usize & 3).ok_or(Malformed("outcome"))?,
         peer_unresolved: bit(7),

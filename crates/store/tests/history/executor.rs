@@ -79,6 +79,7 @@ fn shape(random: &mut Rng, parties: &[Party]) -> Record {
         backend: maybe(random, 3, end),
         origin: maybe(random, 5, end),
         tunnel: random.u8(..30) == 0,
+        summary: false,
         outside_unknown: random.u8(..30) == 0,
         backend_unknown: random.u8(..30) == 0,
         ..Record::blank()

@@ -189,6 +189,7 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
         Direction::Forward => format!("{proto} forwarded from {local} to {remote}"),
         Direction::Unknown => format!("{proto} between {local} and {remote}"),
     };
+    let connection = if record.summary { format!("many, as one summary: {connection}") } else { connection };
     let length = units::duration(record.end.unwrap_or_else(time::now).since(record.start));
     let state = match (record.outcome, record.end) {
         (Outcome::Established, None) => format!("open for {length}"),

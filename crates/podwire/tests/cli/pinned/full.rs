@@ -46,7 +46,7 @@ fn record() -> Value {
         "outside": "192.0.2.11:37250", "backend": "10.244.2.2:8080", "origin": "198.51.100.7:443",
         "tx_bytes": 1840, "rx_bytes": 52311, "tx_packets": 21, "rx_packets": 40,
         "unresolved": true, "peer_unresolved": true, "tunnel": true,
-        "outside_unknown": true, "backend_unknown": true,
+        "outside_unknown": true, "backend_unknown": true, "summary": true,
     })
 }
 
@@ -55,6 +55,7 @@ pub(super) fn records() -> [Record; 3] {
     let mut of_pod = record();
     of_pod["id"] = json!("a2");
     of_pod["tunnel"] = json!(false);
+    of_pod["summary"] = json!(false);
     of_pod["owner"]["host_network"] = json!(false);
     let mut of_unit = of_pod.clone();
     of_unit["id"] = json!("a3");

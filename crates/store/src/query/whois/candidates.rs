@@ -22,7 +22,8 @@ const OUR_ENDS: usize = 3;
 /// A timeline has a bucket for about this many rows.
 const ROWS_IN_A_BUCKET: usize = 32;
 
-/// A row passes if it has one of the `listed` ends, or if none are listed, or by one of the other fields.
+/// A row passes if it has one of the `listed` ends, or if none are listed, or if it is a summary, or by one of the
+/// other fields.
 #[derive(Default)]
 pub(super) struct Ends {
     pub(super) listed: Vec<Endpoint>,
@@ -59,6 +60,7 @@ impl Search {
             let marks = [
                 (ends.or_outside_unknown, Column::OutsideUnknown),
                 (ends.or_backend_unknown, Column::BackendUnknown),
+                (true, Column::Summary),
             ];
             let marks =
                 marks.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, mark)| Test::Marked(mark));
