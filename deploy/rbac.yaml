@@ -59,6 +59,23 @@ metadata: {name: podwire-hub-client-ca, namespace: kube-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
 subjects: [{kind: ServiceAccount, name: podwire-hub, namespace: podwire}]
 ---
+# Hubs remember the cluster's nodes here.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: podwire-roster, namespace: podwire}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podwire-hub-roster, namespace: podwire}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [podwire-roster], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: podwire-hub-roster, namespace: podwire}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podwire-hub-roster}
+subjects: [{kind: ServiceAccount, name: podwire-hub, namespace: podwire}]
+---
 # A ClusterRoleBinding to it shows everything, and a RoleBinding one namespace's flows.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -27,6 +27,8 @@ agent:
   maxUnavailable: 10%
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+    # settings.max-memory, 256MiB by default, and 128Mi for queries and the history's files. Raise both together.
+    limits: {memory: 384Mi}
   priorityClassName: ""
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]

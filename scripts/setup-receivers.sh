@@ -1,7 +1,7 @@
 #!/bin/bash
 # Gives the lab real receivers for the exporters, in the cache: Debian's Prometheus and nfdump, and from PyPI the
-# OTLP collector Rotel and ClickHouse's own engine, chdb. DuckDB reads the history's files. With PODWIRE_FULL, also
-# Debian's old ClickHouse server.
+# OTLP collector Rotel and ClickHouse's own engine, chdb. DuckDB reads the history's files, and conda-forge's
+# SeaweedFS is the S3 server. With PODWIRE_FULL, also Debian's old ClickHouse server.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -30,6 +30,9 @@ from_apt usr/bin/nfdump nfdump
 [ -e "$prefix/python/chdb" ] || from_pypi "$prefix/python" --no-deps chdb-core==26.9.0 rotel==0.0.1a15 ||
   say "pip cannot fetch chdb-core and rotel, so the tests that need them will be skipped"
 need_duckdb || say "pip cannot fetch DuckDB, so the test that needs it will be skipped"
+
+[ -e "$prefix/seaweedfs/bin/weed" ] || from_conda "$prefix/seaweedfs" seaweedfs=4.18 ||
+  say "SeaweedFS could not be installed, so the tests that need an S3 server will be skipped"
 
 # Rotel links to Python's library, which Debian's python3 does without.
 if [ -e "$prefix/python/rotel" ] && have apt-get; then

@@ -63,7 +63,21 @@ subjects: [{kind: ServiceAccount, name: podwire-hub, namespace: {{ (index . 0).R
 {{- toJson $affinity }}
 {{- end }}
 
-{{/* Takes the same. */}}
+{{/* The DaemonSet's nodes as the hub's flags: a label selector for each term of its affinity. */}}
+{{- define "podwire.agentNodes" -}}
+{{- $affinity := include "podwire.affinity" (list . .Values.agent true) | fromJson }}
+{{- range $affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms }}
+{{- $parts := list }}
+{{- range $key, $value := $.Values.agent.nodeSelector }}{{ $parts = append $parts (printf "%s=%v" $key $value) }}{{ end }}
+{{- range .matchExpressions }}
+{{- $forms := dict "In" "KEY in (SET)" "NotIn" "KEY notin (SET)" "Exists" "KEY" "DoesNotExist" "!KEY" "Gt" "KEY>SET" "Lt" "KEY<SET" }}
+{{- $parts = append $parts (index $forms .operator | replace "SET" (join "," .values) | replace "KEY" .key) }}
+{{- end }}
+- {{ printf "--agent-nodes=%s" (join "," $parts) | quote }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, a component's values, and whether it is a DaemonSet. */}}
 {{- define "podwire.placement" -}}
 {{- $root := index . 0 }}{{ $values := index . 1 -}}
 enableServiceLinks: false

@@ -21,6 +21,8 @@ metadata:
   {{- include "podwire.metadata" (list . "hub") | nindent 2 }}
 spec:
   clusterIP: None
+  # A replica is ready once the agents have linked to it.
+  publishNotReadyAddresses: true
   selector:
     {{- include "podwire.selector" "hub" | nindent 4 }}
   ports: [{name: https, port: 7443}]
@@ -67,6 +69,10 @@ spec:
             {{- end }}
             {{- if not .Values.metrics.tokenSecret }}
             - --metrics-secret={{ .Release.Namespace }}/podwire-metrics
+            {{- end }}
+            - --roster={{ .Release.Namespace }}/podwire-roster
+            {{- if not (index $hub.settings "agent-nodes") }}
+            {{- include "podwire.agentNodes" . | trim | nindent 12 }}
             {{- end }}
             - --viewers-binding={{ .Release.Namespace }}/podwire-viewers,kube-public/podwire-viewers
             {{- with include "podwire.clickhouse" $clickhouse.readerUrl }}

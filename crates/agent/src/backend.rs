@@ -2,9 +2,10 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use podwire_api::{Backend, Batch, EachAnswer, Failure};
+use podwire_api::{Backend, Batch, EachAnswer, Failure, Replay};
 use podwire_directory::SharedDirectory;
 use podwire_ident::StatusHandle;
 use podwire_kernel::read_clock;
@@ -177,6 +178,10 @@ impl Backend for Agent {
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
-        self.rounds.follow()
+        self.rounds.follow(Duration::ZERO).next
+    }
+
+    fn follow_from(&self, ago: Duration) -> Option<Replay> {
+        Some(self.rounds.follow(ago))
     }
 }

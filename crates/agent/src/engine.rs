@@ -6,12 +6,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use podwire_api::Batch;
+use podwire_api::Feed;
 use podwire_directory::SharedDirectory;
 use podwire_flows::{Flush, Tracker};
 use podwire_kernel::{Addresses, limit_heap_slack, read_clock, trim_heap};
 use podwire_model::{Gap, SourceStatus, Unfinished};
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
 use crate::Error;
 use crate::counter::Counter;
@@ -30,8 +30,6 @@ const MIN_PAUSE: Duration = Duration::from_millis(20);
 const GAP_MEMORY: Duration = Duration::from_secs(3);
 /// Trimming takes a millisecond or two, and the pages that are needed again must be faulted in.
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
-/// Rounds that a follower may fall behind by.
-const FOLLOW_BACKLOG: usize = 32;
 
 /// What the engine shares with those who answer questions.
 pub(crate) struct Core {
@@ -54,7 +52,7 @@ pub(crate) struct Engine {
     addresses: Addresses,
     directory: SharedDirectory,
     recorder: Recorder,
-    followers: broadcast::Sender<Arc<Batch>>,
+    followers: Arc<Feed>,
     /// When the latest round that was asked for read the probe.
     progress: watch::Sender<Duration>,
     /// Changes after each round that has questions for the cluster.
@@ -69,8 +67,7 @@ impl Engine {
         directory: SharedDirectory,
         recorder: Recorder,
     ) -> Self {
-        let (followers, progress) =
-            (broadcast::Sender::new(FOLLOW_BACKLOG), watch::Sender::new(Duration::ZERO));
+        let (followers, progress) = (Arc::default(), watch::Sender::new(Duration::ZERO));
         Self {
             core,
             counter,
@@ -100,7 +97,7 @@ impl Engine {
 
         let requests = Arc::new(Requests::default());
         let (finished, stored, followers) =
-            (self.progress.subscribe(), self.recorder.stored(), self.followers.downgrade());
+            (self.progress.subscribe(), self.recorder.stored(), Arc::downgrade(&self.followers));
         let thread = thread::Builder::new().name("podwire-engine".into()).spawn({
             let requests = requests.clone();
             move || self.run(&requests)
@@ -213,10 +210,7 @@ impl Engine {
         }
         let (changes, gaps, is_awaited) = (report.changes, report.gaps.clone(), flush == Flush::Store);
         self.recorder.record(Round { changes, gaps, still_open, addresses, at: now, is_awaited });
-        if !(report.intervals.is_empty() && report.gaps.is_empty()) {
-            // It fails only when nobody follows.
-            let _ = self.followers.send(Arc::new(Batch { intervals: report.intervals, gaps: report.gaps }));
-        }
+        self.followers.emit(report.intervals, report.gaps);
         // Only a round that was asked for has read a conntrack file anew.
         self.progress.send_if_modified(|read_at| kind.map(|_| *read_at = now.monotonic).is_some());
     }

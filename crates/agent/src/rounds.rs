@@ -1,14 +1,14 @@
 //! How other tasks ask the engine for a round, hear of it, and stop it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use podwire_api::Batch;
+use podwire_api::{Feed, Replay};
 use podwire_kernel::read_clock;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
 use crate::Error;
 
@@ -33,7 +33,7 @@ pub(crate) struct Rounds {
     /// When the latest round of each kind read the probe.
     pub finished: watch::Receiver<Duration>,
     pub stored: watch::Receiver<Duration>,
-    pub followers: broadcast::WeakSender<Arc<Batch>>,
+    pub followers: Weak<Feed>,
 }
 
 pub(crate) struct Running {
@@ -55,9 +55,9 @@ impl Rounds {
         progress.wait_for(|read_at| *read_at >= asked).await.is_ok()
     }
 
-    pub(crate) fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
+    pub(crate) fn follow(&self, ago: Duration) -> Replay {
         // After the engine has stopped, a channel that is closed from the start.
-        self.followers.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe()
+        self.followers.upgrade().unwrap_or_default().follow(ago)
     }
 }
 

@@ -3,11 +3,14 @@
 use std::error::Error;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use podwire_model::{
     Answer, Gap, Interval, Query, QueryError, Question, Record, Scope, Status, Totals, Window,
 };
 use tokio::sync::broadcast;
+
+use crate::Replay;
 
 /// `Break` ends the batch.
 pub type EachAnswer<'a> = &'a mut dyn FnMut(Option<(usize, Answer)>) -> ControlFlow<()>;
@@ -50,6 +53,11 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Intervals and gaps as they are emitted. The channel closes at shutdown.
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>>;
+
+    /// The same from `ago` on, if it keeps what it has emitted.
+    fn follow_from(&self, _ago: Duration) -> Option<Replay> {
+        None
+    }
 }
 
 /// What the agent emitted at one time.

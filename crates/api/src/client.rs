@@ -2,6 +2,7 @@
 
 mod batch;
 mod events;
+mod following;
 mod hub;
 mod search;
 mod transport;
@@ -23,7 +24,9 @@ use self::hub::Hub;
 pub use self::search::{Search, SourceKind};
 pub(crate) use self::transport::Transport;
 use crate::reader::{Fault, Reader};
-use crate::wire::{BATCH_PATH, RESUME_HEADER, ROWS_HEADER, Refusal, SCOPE_HEADER, rows_header, write_scope};
+use crate::wire::{
+    BATCH_PATH, REPLAY_HEADER, RESUME_HEADER, ROWS_HEADER, Refusal, SCOPE_HEADER, rows_header, write_scope,
+};
 use crate::{Backend, Coverage, Credentials, Error, HubUrl, Kubectl, query, server};
 
 /// Several heartbeats long.
@@ -43,6 +46,8 @@ pub struct Client {
     patience: Duration,
     scope: Scope,
     rows: Option<Syntax>,
+    /// How far back a stream of intervals is to begin.
+    replay: Option<Duration>,
 }
 
 impl fmt::Debug for Client {
@@ -109,7 +114,13 @@ impl Client {
     }
 
     pub(crate) fn over(transport: Transport) -> Self {
-        Self { transport: Arc::new(transport), patience: PATIENCE, scope: Scope::EVERYTHING, rows: None }
+        Self {
+            transport: Arc::new(transport),
+            patience: PATIENCE,
+            scope: Scope::EVERYTHING,
+            rows: None,
+            replay: None,
+        }
     }
 
     /// Sets how long the other side may stay silent.
@@ -122,6 +133,12 @@ impl Client {
     #[must_use]
     pub fn within(self, scope: &Scope) -> Self {
         Self { scope: scope.clone(), ..self }
+    }
+
+    /// Has [`Self::follow`] begin `ago`. [`Events::is_replayed`] says whether it did.
+    #[must_use]
+    pub fn replaying(self, ago: Option<Duration>) -> Self {
+        Self { replay: ago, ..self }
     }
 
     /// Of an agent.
@@ -163,8 +180,12 @@ impl Client {
     /// Gives intervals and gaps from the time that it returns until the agent stops, or a hub stays away.
     pub async fn follow(&self, filter: &Filter) -> Result<Events, ClientError> {
         let target = format!("/v1/follow?{}", query::write_filter(filter));
-        let events = self.stream(&target).await?;
-        Ok(if matches!(*self.transport, Transport::Hub(_)) { events.reconnecting_to(target) } else { events })
+        let (began, events) = (tokio::time::Instant::now(), self.stream(&target).await?);
+        Ok(if matches!(*self.transport, Transport::Hub(_)) {
+            events.reconnecting_to(target, began)
+        } else {
+            events
+        })
     }
 
     async fn read<T: DeserializeOwned>(&self, target: &str) -> Result<T, ClientError> {
@@ -174,7 +195,7 @@ impl Client {
 
     async fn stream(&self, target: &str) -> Result<Events, ClientError> {
         let opened = self.open(target, None).await.map_err(|(_, error)| error)?;
-        Ok(Events::new(self.clone(), opened.reader))
+        Ok(Events::new(self.clone(), opened))
     }
 
     /// An error comes with the response's status, if there was one.
@@ -197,6 +218,9 @@ impl Client {
         if let Some(syntax) = self.rows {
             request = request.header(ROWS_HEADER, rows_header(syntax));
         }
+        if let Some(ago) = self.replay {
+            request = request.header(REPLAY_HEADER, u32::try_from(ago.as_millis()).unwrap_or(u32::MAX));
+        }
         if let Some(key) = paused {
             request = request.header(RESUME_HEADER, key);
         }
@@ -206,7 +230,9 @@ impl Client {
         let mut reader = Reader::new(body, MAX_LINE_BYTES);
         let error = match (head.status, transport) {
             (StatusCode::OK, _) => {
-                return Ok(Opened { reader, is_resumed: head.headers.contains_key(RESUME_HEADER) });
+                let [is_resumed, is_replayed] =
+                    [RESUME_HEADER, REPLAY_HEADER].map(|it| head.headers.contains_key(it));
+                return Ok(Opened { reader, is_resumed, is_replayed });
             }
             (StatusCode::FORBIDDEN, Transport::Socket(path)) => ClientError::Forbidden(path.clone()),
             (StatusCode::URI_TOO_LONG | StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, _) => too_long(),
@@ -225,4 +251,5 @@ struct Opened {
     reader: Reader,
     /// It carries on with a paused stream.
     is_resumed: bool,
+    is_replayed: bool,
 }

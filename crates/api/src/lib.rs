@@ -8,6 +8,7 @@ mod backend;
 mod client;
 mod credentials;
 mod error;
+mod feed;
 mod hub_url;
 mod kubectl;
 mod link;
@@ -20,6 +21,7 @@ pub use backend::{Backend, Batch, EachAnswer, Failure};
 pub use client::{Answers, Client, ClientError, Events, Search, SourceKind};
 pub use credentials::Credentials;
 pub use error::Error;
+pub use feed::{Feed, Replay};
 pub use hub_url::HubUrl;
 pub use kubectl::Kubectl;
 pub use link::{Hubs, Links};
@@ -31,7 +33,7 @@ pub mod serving {
     pub use crate::link::accept::{Ask, Asks, LINK_PATH, accept_link, claimed_node, switch_to_link};
     pub use crate::server::body::{Lines, Writer, channel};
     pub use crate::server::exchange::{Refused, Response, Route, Site, Turns, json, stream};
-    pub use crate::wire::RESUME_HEADER;
+    pub use crate::wire::{IF_READY_HEADER, REPLAY_HEADER, RESUME_HEADER, asked_replay};
 }
 
 /// Where the agent listens unless it is told otherwise.

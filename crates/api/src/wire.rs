@@ -15,6 +15,10 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(2);
 pub(crate) const SCOPE_HEADER: &str = "podwire-namespaces";
 /// Has the key of an [`Event::Resume`]. The response has it too if it carries on with that stream.
 pub const RESUME_HEADER: &str = "podwire-resume";
+/// Asks to follow from so many milliseconds ago. The response has it too, unless its server cannot do that.
+pub const REPLAY_HEADER: &str = "podwire-replay-ms";
+/// Asks a hub to refuse at once if it is not ready, since the client has another to try.
+pub const IF_READY_HEADER: &str = "podwire-if-ready";
 /// Asks for records as [`Event::Rows`], with a value of [`rows_header`]. A server may take no notice.
 pub(crate) const ROWS_HEADER: &str = "podwire-rows";
 /// Takes a line for each question, with the parameters of `/v1/whois`.
@@ -121,6 +125,17 @@ pub struct Missed {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Refusal {
     pub(crate) error: String,
+}
+
+/// By [`REPLAY_HEADER`].
+pub fn asked_replay(request: &http::HeaderMap) -> Option<Duration> {
+    request
+        .get(REPLAY_HEADER)?
+        .to_str()
+        .ok()?
+        .parse::<u32>()
+        .ok()
+        .map(|millis| Duration::from_millis(millis.into()))
 }
 
 /// Words of the form `NAMESPACE=MILLISECONDS`. `None` for everything.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use podwire_api::serving::Refused;
+pub use podwire_kube::NodeLife as Member;
 use podwire_model::{Findings, Lookups, SourceStatus, Timestamp, Window};
 use podwire_tls::CertificateDer;
 
@@ -24,6 +25,11 @@ pub trait Cluster: Send + Sync + 'static {
     }
 
     fn sources(&self) -> Vec<SourceStatus>;
+
+    /// Whether it knows all that it will of the time before it started.
+    fn has_caught_up(&self) -> bool {
+        true
+    }
 
     /// Refuses with 401, or with 503 if it cannot tell.
     fn authenticate(
@@ -86,13 +92,7 @@ impl fmt::Display for Right<'_> {
 pub struct Roster {
     /// Nodes that left before this are missing.
     pub known_since: Timestamp,
+    /// So are those that came and went within one of these.
+    pub unwatched: Vec<Window>,
     pub members: Vec<Member>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Member {
-    pub name: String,
-    pub from: Timestamp,
-    /// When it left.
-    pub until: Option<Timestamp>,
 }

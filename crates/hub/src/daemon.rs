@@ -9,7 +9,7 @@ use std::time::Duration;
 use podwire_api::serving::Site;
 use podwire_clickhouse::Archive;
 use podwire_kube::{Api, ObjectName};
-use podwire_model::NamedRange;
+use podwire_model::{NamedRange, Selector};
 use podwire_tls::ServerConfig;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,6 +29,8 @@ pub struct Config {
     pub certificate: Certificate,
     pub metrics_secret: Option<ObjectName>,
     pub viewers_bindings: Vec<ObjectName>,
+    pub roster: ObjectName,
+    pub agent_nodes: Vec<Selector>,
     pub kubeconfig: Option<PathBuf>,
     pub client_ca: Option<PathBuf>,
     pub ranges: Vec<NamedRange>,
@@ -71,7 +73,7 @@ pub fn run(config: Config) -> Result<(), Error> {
     }
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
-        let (kubeconfig, ranges) = (config.kubeconfig.as_deref(), config.ranges.clone());
+        let kubeconfig = config.kubeconfig.as_deref();
         let is_in_a_cluster = kubeconfig.is_some() || std::env::var_os(IN_A_POD).is_some();
         let api = if is_in_a_cluster { Some(Api::connect(kubeconfig).await?) } else { None };
         let tls = match (&config.certificate, &api) {
@@ -86,7 +88,7 @@ pub fn run(config: Config) -> Result<(), Error> {
         };
         let Some(api) = api else {
             let client_ca = config.client_ca.as_deref().ok_or(Error::NoAuthority)?;
-            return serve(&config, tls, Standalone::new(client_ca, ranges)?).await;
+            return serve(&config, tls, Standalone::new(client_ca, config.ranges.clone())?).await;
         };
         if let Some(secret) = &config.metrics_secret {
             tokio::spawn(crate::secrets::keep_token(api.clone(), secret.clone()));
@@ -95,7 +97,7 @@ pub fn run(config: Config) -> Result<(), Error> {
             tokio::spawn(podwire_kube::keep_viewers(api.clone(), config.viewers_bindings.clone()));
         }
         let extra_ca = config.client_ca.as_deref().map(read_client_ca).transpose()?;
-        serve(&config, tls, Kubernetes::watch(api, extra_ca, ranges)).await
+        serve(&config, tls, Kubernetes::watch(api, extra_ca, &config)).await
     });
     runtime.shutdown_timeout(STOP_TIME);
     result

@@ -15,8 +15,7 @@ use podwire_model::{
 use tokio::runtime::Handle;
 use tokio::sync::broadcast;
 
-use crate::agents::Agents;
-use crate::{Cluster, Credential, Hub, Right, Roster, Timing, User, now};
+use crate::{Cluster, Credential, Hub, Right, Roster, Timing, User};
 
 const ONLY_THE_PAST: &str = "ClickHouse holds only the past: give --at, or leave out --clickhouse";
 /// How often a total that is under way looks whether its client has left.
@@ -25,14 +24,8 @@ const PULSE: Duration = Duration::from_millis(200);
 /// A client whose answers come from `archive` alone.
 pub fn ask_directly(archive: Archive) -> Client {
     let (name, archive) = (archive.name(), Arc::new(archive));
-    let timing = Timing { node_timeout: Duration::ZERO, recheck_interval: Duration::MAX };
-    let hub = Hub {
-        cluster: Arc::new(NoCluster),
-        agents: Agents::default(),
-        timing,
-        started: now(),
-        archive: Some(archive.clone()),
-    };
+    let timing = Timing { node_timeout: Duration::ZERO, ..Timing::default() };
+    let hub = Hub::new(Arc::new(NoCluster), timing, Some(archive.clone()));
     Client::in_process(name, Arc::new(Direct { hub, archive, doubt: Mutex::default() }))
 }
 

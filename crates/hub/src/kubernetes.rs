@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use http::StatusCode;
 use podwire_api::serving::Refused;
-use podwire_kube::{Api, NodeLife, Reviewer, Scope, User, Watchers};
-use podwire_model::{Findings, Lookups, NamedRange, SourceStatus, Timestamp, Window};
+use podwire_kube::{Api, Nodes, Reviewer, Scope, User, Watchers};
+use podwire_model::{Findings, Lookups, SourceStatus, Timestamp, Window};
 use podwire_tls::{CertificateDer, ClientCa, Pem, Subject};
+
+use tokio::sync::watch;
 
 use self::recent::Recent;
 use crate::standalone::{ClientCaFile, verify};
-use crate::{Cluster, Credential, Member, Right, Roster};
+use crate::{Cluster, Config, Credential, Right, Roster};
 
 const CLIENT_CA_LIFETIME: Duration = Duration::from_secs(30);
 
@@ -24,14 +26,19 @@ pub(crate) struct Kubernetes {
     /// Trusted beside the cluster's own.
     extra_ca: Option<ClientCaFile>,
     cluster_ca: Recent<Option<Arc<ClientCa>>>,
+    roster: watch::Receiver<Option<SourceStatus>>,
     _watchers: Watchers,
 }
 
 impl Kubernetes {
-    pub(crate) fn watch(api: Api, extra_ca: Option<ClientCaFile>, ranges: Vec<NamedRange>) -> Self {
-        let (watched, _watchers) = podwire_kube::Cluster::watch(api.clone(), Scope::Cluster, ranges);
+    pub(crate) fn watch(api: Api, extra_ca: Option<ClientCaFile>, config: &Config) -> Self {
+        let (ranges, agent_nodes) = (config.ranges.clone(), config.agent_nodes.clone());
+        let (watched, _watchers) =
+            podwire_kube::Cluster::watch_for_hub(api.clone(), Scope::Cluster, ranges, agent_nodes);
+        let (status, roster) = watch::channel(None);
+        tokio::spawn(watched.clone().keep_roster(api.clone(), config.roster.clone(), status));
         let (reviewer, cluster_ca) = (Reviewer::new(api), Recent::new(CLIENT_CA_LIFETIME));
-        Self { watched, reviewer, extra_ca, cluster_ca, _watchers }
+        Self { watched, reviewer, extra_ca, cluster_ca, roster, _watchers }
     }
 
     async fn subject(&self, chain: &[CertificateDer<'_>]) -> Result<Subject, Refused> {
@@ -74,10 +81,8 @@ impl Cluster for Kubernetes {
     }
 
     fn roster(&self, window: Window) -> Option<Roster> {
-        let nodes = self.watched.nodes(window);
-        let members =
-            nodes.nodes.into_iter().map(|NodeLife { name, from, until }| Member { name, from, until });
-        Some(Roster { known_since: nodes.known_since.unwrap_or(Timestamp::MAX), members: members.collect() })
+        let Nodes { known_since, unwatched, nodes } = self.watched.nodes(window);
+        Some(Roster { known_since: known_since.unwrap_or(Timestamp::MAX), unwatched, members: nodes })
     }
 
     fn namespaces(&self, most: usize) -> Result<Vec<String>, Refused> {
@@ -89,7 +94,11 @@ impl Cluster for Kubernetes {
     }
 
     fn sources(&self) -> Vec<SourceStatus> {
-        vec![self.watched.status()]
+        [self.watched.status()].into_iter().chain(self.roster.borrow().clone()).collect()
+    }
+
+    fn has_caught_up(&self) -> bool {
+        self.roster.borrow().is_some()
     }
 
     async fn authenticate(&self, credential: &Credential) -> Result<User, Refused> {

@@ -11,6 +11,7 @@ mod daemon;
 mod direct;
 mod kubernetes;
 mod query;
+mod readiness;
 mod secrets;
 mod server;
 mod standalone;
@@ -25,6 +26,7 @@ use crate::agents::Agents;
 pub use crate::cluster::{Cluster, Credential, Member, Right, Roster, User};
 pub use crate::daemon::{Certificate, Config, Error, run};
 pub use crate::direct::ask_directly;
+use crate::readiness::Readiness;
 pub use crate::secrets::TlsSecret;
 pub use crate::server::{Server, Timing};
 pub use crate::standalone::Standalone;
@@ -36,7 +38,21 @@ struct Hub<C> {
     agents: Agents,
     timing: Timing,
     started: Timestamp,
+    readiness: Readiness,
     archive: Option<Arc<Archive>>,
+}
+
+impl<C> Hub<C> {
+    fn new(cluster: Arc<C>, timing: Timing, archive: Option<Arc<Archive>>) -> Self {
+        Self {
+            cluster,
+            agents: Agents::default(),
+            timing,
+            started: now(),
+            readiness: Readiness::default(),
+            archive,
+        }
+    }
 }
 
 fn now() -> Timestamp {

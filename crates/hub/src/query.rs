@@ -1,5 +1,6 @@
 //! Answers for a cluster, by asking its agents. What a node could not give is a gap that names it.
 
+mod absences;
 mod archived;
 mod flows;
 mod follow;
@@ -11,18 +12,18 @@ mod totals;
 mod verdict;
 mod whois;
 
-use std::collections::HashSet;
 use std::fmt::Display;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::ClientError;
-use podwire_model::{Gap, Scope, Timestamp, Window};
+use podwire_model::{Gap, Scope, Window};
 use tokio::time::{Instant, timeout_at};
 
+use self::absences::NO_LINK;
 use crate::agents::Agent;
-use crate::{Cluster, Hub, Member, Roster, now};
+use crate::{Cluster, Hub, now};
 
 /// Of the short questions. A whole zone can be silent without holding up the rest for long.
 const ASKED_AT_ONCE: usize = 1024;
@@ -30,9 +31,6 @@ const ASKED_AT_ONCE: usize = 1024;
 const ANSWER_TIME: Duration = Duration::from_secs(24);
 /// The rest are folded into one.
 const MAX_GAPS_OF_A_NODE: usize = 16;
-
-const NO_LINK: &str = "its agent has no link to this hub";
-const BEFORE_THE_HUB: &str = "the hub was not watching yet, so a node that left then is missing";
 
 /// An agent's answer, or why there is none.
 type AgentAnswer<T> = (Agent, Result<T, String>);
@@ -59,38 +57,6 @@ impl<C: Cluster> Hub<C> {
         };
         stream::iter(agents).map(one).buffer_unordered(ASKED_AT_ONCE)
     }
-
-    fn roster(&self, window: Window) -> Roster {
-        self.cluster.roster(window).unwrap_or_else(|| {
-            let member =
-                |name: Arc<str>| Member { name: name.to_string(), from: Timestamp::MIN, until: None };
-            Roster {
-                known_since: self.started,
-                members: self.agents.ever_linked().into_iter().map(member).collect(),
-            }
-        })
-    }
-
-    /// The gaps that the nodes other than `asked` leave in `window`.
-    fn absences(&self, window: Window, asked: &[Agent]) -> Vec<Gap> {
-        let Roster { known_since, members } = self.roster(window);
-        let asked: HashSet<_> = asked.iter().map(|agent| &*agent.node).collect();
-        let unwatched = (window.since < known_since).then(|| Gap {
-            from: window.since,
-            to: known_since.min(window.until),
-            reason: BEFORE_THE_HUB.to_owned(),
-        });
-        let absent = members.iter().filter(|member| !asked.contains(member.name.as_str())).map(|member| {
-            let life = Window {
-                since: window.since.max(member.from).min(window.until),
-                until: member.until.map_or(window.until, |left| left.min(window.until)),
-            };
-            let reason =
-                if member.until.is_some() { "it has left the cluster, with its history" } else { NO_LINK };
-            gap(&member.name, life, reason)
-        });
-        unwatched.into_iter().chain(absent).collect()
-    }
 }
 
 async fn in_time<T>(
@@ -113,7 +79,7 @@ fn deadline() -> Instant {
 }
 
 /// The window of a question about what is so now.
-fn present() -> Window {
+pub(crate) fn present() -> Window {
     let since = now();
     Window { since, until: since + Duration::from_millis(1) }
 }

@@ -20,8 +20,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use self::routes::{Caller, Routes};
-use crate::agents::Agents;
-use crate::{Cluster, Hub, now};
+
+use crate::{Cluster, Hub};
 
 /// Further clients wait in the kernel's backlog. A connection that has become a link no longer counts.
 const MAX_CONNECTIONS: usize = 2048;
@@ -41,6 +41,15 @@ pub struct Timing {
     pub node_timeout: Duration,
     /// The longest between checks of the credential of a link or a follower.
     pub recheck_interval: Duration,
+    /// How soon after its start a hub can expect its agents.
+    pub warm_up: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let [node_timeout, recheck_interval, warm_up] = [5, 60, 10].map(Duration::from_secs);
+        Self { node_timeout, recheck_interval, warm_up }
+    }
 }
 
 /// A listening socket.
@@ -76,13 +85,7 @@ impl Server {
 
     /// At `shutdown` it closes every link and connection. A stream then lacks its `end`.
     pub async fn serve(self, cluster: Arc<impl Cluster>, timing: Timing, shutdown: impl Future) {
-        let hub = Arc::new(Hub {
-            cluster,
-            agents: Agents::default(),
-            timing,
-            started: now(),
-            archive: self.archive,
-        });
+        let hub = Arc::new(Hub::new(cluster, timing, self.archive));
         let (_stop, stopping) = watch::channel(());
         let (routes, acceptor) =
             (Arc::new(Routes::new(hub, self.site, stopping)), TlsAcceptor::from(self.tls));

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, RwLock};
-use podwire_model::{Findings, Kind, Lookups, NamedRange, Ranges, SourceStatus, Timestamp, Window};
+use podwire_model::{Findings, Kind, Lookups, NamedRange, Ranges, Selector, SourceStatus, Timestamp, Window};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
@@ -32,7 +32,7 @@ pub enum Scope {
 
 /// Who holds and held each address in a cluster.
 #[derive(Clone)]
-pub struct Cluster(Arc<Shared>);
+pub struct Cluster(pub(crate) Arc<Shared>);
 
 /// The tasks that keep a [`Cluster`] current. They stop when this is dropped.
 #[must_use = "the watches stop when this is dropped"]
@@ -54,8 +54,20 @@ pub(crate) struct Shared {
 impl Cluster {
     /// Returns at once. Must be called within a Tokio runtime.
     pub fn watch(api: Api, scope: Scope, ranges: Vec<NamedRange>) -> (Self, Watchers) {
+        Self::watch_for_hub(api, scope, ranges, Vec::new())
+    }
+
+    /// The same, where only the nodes that match one of `agent_nodes` can have an agent.
+    pub fn watch_for_hub(
+        api: Api,
+        scope: Scope,
+        ranges: Vec<NamedRange>,
+        agent_nodes: Vec<Selector>,
+    ) -> (Self, Watchers) {
+        let mut state = ClusterState::new(scope == Scope::Cluster, Ranges::new(ranges));
+        state.agent_nodes = agent_nodes;
         let shared = Arc::new(Shared {
-            state: RwLock::new(ClusterState::new(scope == Scope::Cluster, Ranges::new(ranges))),
+            state: RwLock::new(state),
             changed: Notify::new(),
             scope: scope.clone(),
             problems: Mutex::default(),

@@ -12,6 +12,7 @@ mod lease;
 mod named;
 mod objects;
 mod review;
+mod roster;
 mod secret;
 mod state;
 mod viewers;

@@ -6,7 +6,7 @@ mod workloads;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use podwire_model::Timestamp;
+use podwire_model::{Selector, Timestamp};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -36,6 +36,9 @@ pub(crate) trait Object: DeserializeOwned + Send + 'static {
     fn meta(&self) -> &Meta;
     fn table(state: &mut ClusterState) -> (&mut Table<Self::Fact>, &mut Names);
     fn facts(self, names: &mut Names) -> Vec<Self::Fact>;
+
+    /// Comes before [`Self::facts`]. A node's labels change too often to be among those.
+    fn hold_against(&mut self, _agent_nodes: &[Selector]) {}
 
     /// Whether its facts have ended, though the object is still there.
     fn is_finished(&self) -> bool {

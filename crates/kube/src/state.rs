@@ -7,21 +7,24 @@ mod holder;
 mod identity;
 mod names;
 mod relabelled;
+mod roster;
 mod slots;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use podwire_model::{Findings, Lookups, Ranges, Timestamp, Window};
+use podwire_model::{Findings, Lookups, Ranges, Selector, Timestamp};
 
 pub(crate) use facts::{ControllerKind, Indexed, Key};
 pub(crate) use identity::Wanted;
 pub(crate) use names::{Names, Uid};
+pub(crate) use roster::Remembered;
+pub use roster::{NodeLife, Nodes};
 pub(crate) use table::{Relist, Table};
 
 use crate::objects::Object;
@@ -29,23 +32,6 @@ use facts::{Backend, Controller, Frontend, Namespace, Node, Pod, ServiceRange};
 
 /// Enough to tell whether the CNI takes addresses from the nodes' `podCIDRs`.
 const SAMPLED_PODS: usize = 1000;
-
-/// The nodes of a cluster during some window.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Nodes {
-    /// Nodes that left before this are not known. `None` until the first list.
-    pub known_since: Option<Timestamp>,
-    /// By name, then by time.
-    pub nodes: Vec<NodeLife>,
-}
-
-/// The time for which a Node existed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeLife {
-    pub name: String,
-    pub from: Timestamp,
-    pub until: Option<Timestamp>,
-}
 
 #[derive(Default)]
 pub(crate) struct ClusterState {
@@ -58,6 +44,9 @@ pub(crate) struct ClusterState {
     pub services: Table<Frontend>,
     pub backends: Table<Backend>,
     pub service_ranges: Table<ServiceRange>,
+    /// A node can have an agent if it matches one of these, or if there are none.
+    pub agent_nodes: Vec<Selector>,
+    remembered: Remembered,
     relabelled: relabelled::Recent,
     /// False for the state of one node.
     is_whole: bool,
@@ -74,7 +63,8 @@ impl ClusterState {
     }
 
     /// Takes an event. The last one of a short-lived pod may be the first to show its address.
-    pub(crate) fn apply<O: Object>(&mut self, object: O, is_deleted: bool, now: Timestamp) {
+    pub(crate) fn apply<O: Object>(&mut self, mut object: O, is_deleted: bool, now: Timestamp) {
+        object.hold_against(&self.agent_nodes);
         let (uid, has_ended) = (object.uid(), is_deleted || object.is_finished());
         let (table, names) = O::table(self);
         if has_ended && !table.is_live(uid) {
@@ -91,7 +81,8 @@ impl ClusterState {
     }
 
     /// Takes an item of the list made at `taken`, which counts once that is swapped in.
-    pub(crate) fn stage<O: Object>(&mut self, relist: &mut Relist<O::Fact>, object: O, taken: Timestamp) {
+    pub(crate) fn stage<O: Object>(&mut self, relist: &mut Relist<O::Fact>, mut object: O, taken: Timestamp) {
+        object.hold_against(&self.agent_nodes);
         if !object.is_finished() {
             let (table, names) = O::table(self);
             let (uid, held_since) = (object.uid(), object.held_since());
@@ -129,27 +120,6 @@ impl ClusterState {
             node: node.map(|node| Arc::new(node.identity())),
             public_addresses: node.map(Node::public_addresses).unwrap_or_default(),
             relabelled: lookups.relabelled_within.map_or_else(Vec::new, |it| self.relabelled_within(it, now)),
-        }
-    }
-
-    pub(crate) fn nodes_during(&self, window: Window) -> Nodes {
-        let mut lives = HashMap::new();
-        for fact in self.nodes.all() {
-            let began = fact.value.created.map_or(fact.from, |created| created.min(fact.from));
-            let (_, from, until) = lives.entry(fact.object).or_insert((&fact.value.name, began, fact.until));
-            (*from, *until) = (began.min(*from), fact.until.max(*until));
-        }
-        let mut lives: Vec<_> = lives.into_values().collect();
-        lives.retain(|(_, from, until)| *from < window.until && *until > window.since);
-        lives.sort();
-        let life = |(name, from, until): (&Arc<str>, _, _)| NodeLife {
-            name: name.to_string(),
-            from,
-            until: (until != Timestamp::MAX).then_some(until),
-        };
-        Nodes {
-            known_since: self.nodes.coverage.known_since().map(|since| since.max(self.nodes.horizon)),
-            nodes: lives.into_iter().map(life).collect(),
         }
     }
 

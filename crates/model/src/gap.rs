@@ -33,6 +33,8 @@ impl Gap {
     /// Sockets still get their translations, by look-ups.
     pub const EVENTS_LOST: &str = "conntrack events were dropped";
     pub const STOOD_STILL: &str = "the agent stood still, so the bytes of this time count at its end";
+    /// Ends the reason for nodes outside the agents' DaemonSet. It lasts for good, and the other nodes' totals are whole.
+    pub const NO_AGENT: &str = "can have no agent";
     /// Begins the reason of [`Self::unplaced`].
     const UNPLACED: &str = "some peers are unknown, so ";
 
@@ -70,14 +72,16 @@ impl Gap {
         Self { from: window.since, to: window.until, reason }
     }
 
-    /// Whether it is a time that totals lack. If not, they have the bytes, and only some groups may be off.
+    /// Whether it is a time that totals lack. If not, its reason says what it can change.
     pub fn leaves_time_out(&self) -> bool {
-        self.tenant_in(Self::SUMMARISED).is_none() && !self.reason.contains(Self::UNPLACED)
+        self.tenant_in(Self::SUMMARISED).is_none()
+            && !self.reason.contains(Self::UNPLACED)
+            && !self.reason.ends_with(Self::NO_AGENT)
     }
 
     /// If not, it bears only on counts. A summary is a candidate by itself.
     pub fn can_hide_an_owner(&self) -> bool {
-        self.leaves_time_out()
+        (self.leaves_time_out() || self.reason.ends_with(Self::NO_AGENT))
             && self.tenant_in(Self::UNCOUNTED).is_none()
             && !self.reason.ends_with(Self::STOOD_STILL)
     }

@@ -178,7 +178,10 @@ impl Totals {
     pub fn add_many(&mut self, counted: &Counted, counts: Counts, moved: Timestamp, connections: u64) {
         let (like, sum) = (&*counted.like, counted.share.of(counts, connections));
         if let Some(sighting) = &counted.unplaced {
-            self.unplaced.note(sighting, like.start, counts.rx_bytes > 0);
+            self.unplaced.note(sighting, like.start, counts.rx_bytes);
+        }
+        if let Some(call) = &counted.call {
+            self.unplaced.note_call(call, sum.bytes);
         }
         let step = self.by.as_ref().and_then(GroupBy::step);
         if step.is_none_or(|step| step.start(moved) == step.start(like.start)) {

@@ -48,7 +48,7 @@ pub use owner::{Identity, Kind, NamedPort, Party};
 pub use profile::{PASSING_LABELS, PeerNetwork, Profile};
 pub use query::{Query, QueryError, Term};
 pub use range::{NamedRange, Ranges};
-pub use reach::{Holders, Reach, Sighting, Unplaced};
+pub use reach::{Call, Holders, Listener, Reach, Sighting, Unplaced};
 pub use record::{Change, Counts, Direction, FlowId, Interval, Outcome, Record, Unfinished};
 pub use render::{Renderer, Syntax};
 pub use scope::Scope;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub use self::classes::Term;
 use crate::filter::MAX_ALIKE;
-use crate::share::share;
+use crate::share::{call_of, share};
 use crate::{
     Attribute, Clause, Counted, Direction, Distinct, Field, Filter, GroupBy, Holders, Kind, Order, Outcome,
     Ranking, Reach, Record, Scope, Share, Side, Sighting, Timestamp, Totals, Window,
@@ -158,9 +158,14 @@ impl Query {
             }
             None => includes(far_end),
         });
+        let call =
+            (share == Share::WHOLE && self.may_be_picked_twice(&like)).then(|| call_of(&like)).flatten();
+        if call.iter().flat_map(|call| &call.called).any(|server| self.holders.picked.contains(server)) {
+            return None;
+        }
         let like = stand_in.map_or(like, Cow::Owned);
         share.is_turned ^= self.takes_the_peers_side(&like, share);
-        (!share.is_nothing()).then_some(Counted { like, share, unplaced })
+        (!share.is_nothing()).then_some(Counted { like, share, unplaced, call })
     }
 
     /// False where [`Self::count`] depends on a record's addresses, ports, pids, DNS name and start only through which
@@ -168,11 +173,27 @@ impl Query {
     /// scope's beginnings have passed; and where `like` keeps those values in their places.
     pub fn needs_whole_row(&self, record: &Record) -> bool {
         self.may_be_unplaced(record)
+            || self.may_be_picked_twice(record)
             || match record.direction {
                 Direction::Unknown => record.peer.watched,
                 Direction::Forward => self.reach.has_other(record.peer.node.as_deref(), &record.node),
                 Direction::In | Direction::Out => false,
             }
+    }
+
+    /// Whether the filter asks what runs in a pod or on a host, which only that end's node knows.
+    pub fn picks_by_what_runs(&self) -> bool {
+        use Attribute::{Container, Pid, Process, Unit};
+        self.filter
+            .clauses()
+            .iter()
+            .any(|it| !it.is_negated() && matches!(it.subject().0, Process | Pid | Container | Unit))
+    }
+
+    fn may_be_picked_twice(&self, record: &Record) -> bool {
+        self.is_partial
+            && self.picks_by_what_runs()
+            && self.reach.has_other(record.peer.node.as_deref(), &record.node)
     }
 
     /// No hub could be asked in time, so the peer may be on a node that counts the same bytes. A scope hides the node

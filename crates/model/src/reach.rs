@@ -1,6 +1,6 @@
 //! Which nodes' records go into one total, and on which node a peer is that had no name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
-use crate::{ParseError, Party, Timestamp};
+use crate::{Endpoint, ParseError, Party, Proto, Timestamp};
 
 /// The nodes whose records go into one total. By default, a record's own alone.
 ///
@@ -89,38 +89,78 @@ pub struct Sighting {
     pub(crate) counts_replies: bool,
 }
 
-/// The addresses that an agent met while it added up, and could not place.
+/// Where a server takes connections, in terms that its clients' nodes know too.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Listener {
+    pub proto: Proto,
+    pub address: Endpoint,
+    /// An address passes from one pod to the next.
+    pub pod: Option<String>,
+}
+
+/// A record that a filter picked by what runs at its end. Another node cannot know that, so the far end may be picked too.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Call {
+    pub(crate) called: Option<Listener>,
+    pub(crate) served: Vec<Listener>,
+}
+
+/// What an agent could not settle by itself while it added up.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unplaced {
-    /// The first and the last start of a connection with each, and whether bytes from it were counted.
-    pub addresses: BTreeMap<IpAddr, (Timestamp, Timestamp, bool)>,
-    /// There were too many to list.
-    pub has_more: bool,
+    /// Those on no known node: the first and the last start of a connection with each, and the bytes from it that counted.
+    pub addresses: BTreeMap<IpAddr, (Timestamp, Timestamp, u64)>,
+    /// Of its [`Call`]s.
+    pub called: BTreeSet<Listener>,
+    pub served: BTreeSet<Listener>,
+    /// Of those that were too many to list.
+    pub unlisted_bytes: u64,
 }
 
 impl Unplaced {
     pub const MAX: usize = 4096;
 
-    pub(crate) fn note(&mut self, sighting: &Sighting, start: Timestamp, has_received: bool) {
-        let peer = (sighting.peer, sighting.counts_replies && has_received);
-        for (ip, has_sent) in sighting.initiator.map(|ip| (ip, false)).into_iter().chain([peer]) {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn note(&mut self, sighting: &Sighting, start: Timestamp, received: u64) {
+        let peer = (sighting.peer, if sighting.counts_replies { received } else { 0 });
+        for (ip, bytes) in sighting.initiator.map(|ip| (ip, 0)).into_iter().chain([peer]) {
             if self.addresses.len() >= Self::MAX && !self.addresses.contains_key(&ip) {
-                self.has_more = true;
+                self.unlisted_bytes = self.unlisted_bytes.saturating_add(bytes);
                 continue;
             }
-            let known = self.addresses.entry(ip).or_insert((start, start, false));
-            *known = (known.0.min(start), known.1.max(start), known.2 || has_sent);
+            let known = self.addresses.entry(ip).or_insert((start, start, 0));
+            *known = (known.0.min(start), known.1.max(start), known.2.saturating_add(bytes));
         }
+    }
+
+    pub(crate) fn note_call(&mut self, call: &Call, bytes: u64) {
+        let mut is_listed = true;
+        for (listed, more) in [(&mut self.called, call.called.as_slice()), (&mut self.served, &call.served)] {
+            for listener in more {
+                if !listed.contains(listener) {
+                    is_listed &= listed.len() < Self::MAX && listed.insert(listener.clone());
+                }
+            }
+        }
+        self.unlisted_bytes = self.unlisted_bytes.saturating_add(if is_listed { 0 } else { bytes });
     }
 }
 
-/// A hub's answer to [`Unplaced`]: who had each address from which time on, the latest first.
+/// A hub's answer to [`Unplaced`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holders(pub BTreeMap<IpAddr, Vec<(Timestamp, Party)>>);
+pub struct Holders {
+    /// Who had each address from which time on, the latest first.
+    pub addresses: BTreeMap<IpAddr, Vec<(Timestamp, Party)>>,
+    /// The servers that the filter picks too. They count both directions, so their clients count nothing.
+    pub picked: BTreeSet<Listener>,
+}
 
 impl Holders {
     pub(crate) fn of(&self, ip: IpAddr, at: Timestamp) -> Option<&Party> {
-        self.0.get(&ip)?.iter().find(|(since, _)| *since <= at).map(|(_, holder)| holder)
+        self.addresses.get(&ip)?.iter().find(|(since, _)| *since <= at).map(|(_, holder)| holder)
     }
 }
 

@@ -27,7 +27,7 @@ impl Selector {
         self.0.iter().map(|(key, test)| (key.as_str(), test))
     }
 
-    pub(crate) fn matches(&self, labels: &Labels) -> bool {
+    pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|(key, test)| {
             let value = labels.get(key);
             let number = || value.and_then(|value| value.parse::<i64>().ok());

@@ -8,7 +8,9 @@ mod tests;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::{Counts, Direction, Endpoint, Identity, Kind, Outcome, Party, Reach, Record, Sighting, Sum};
+use crate::{
+    Call, Counts, Direction, Endpoint, Identity, Kind, Listener, Outcome, Party, Reach, Record, Sighting, Sum,
+};
 
 /// What a record adds to a total.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub struct Counted<'a> {
     pub share: Share,
     /// Its peer may be on another node, which only a hub can tell.
     pub unplaced: Option<Sighting>,
+    /// Its far end may count the same bytes, which also only a hub can tell.
+    pub call: Option<Call>,
 }
 
 /// Which parts of a record count.
@@ -83,6 +87,9 @@ fn share_of_end(record: &Record, reach: &Reach, included: impl Fn(&Record) -> bo
     if !is_elsewhere {
         return own;
     }
+    if let Some(share) = share_through_a_node_port(record, &far_end, &included) {
+        return share;
+    }
     // A server that sees only a masquerading node takes itself for the one end that is included.
     let is_masqueraded = record.direction == Direction::Out && record.outside.is_some();
     if is_masqueraded
@@ -97,6 +104,51 @@ fn share_of_end(record: &Record, reach: &Reach, included: impl Fn(&Record) -> bo
         Direction::Unknown => Some(&record.node) > record.peer.node.as_ref(),
     };
     Share { connection: own.connection && speaks_for_both, ..own }
+}
+
+/// A NodePort may hide the client from its server, which then takes itself for the one end that is included. The client
+/// cannot know whether it does, so the server counts both directions in any case.
+fn share_through_a_node_port(
+    record: &Record,
+    far_end: &Record,
+    included: impl Fn(&Record) -> bool,
+) -> Option<Share> {
+    let is_translated_here = record.outside.is_some() && record.owner.identity.service.is_some();
+    let (server, share) = match record.direction {
+        Direction::Out if record.peer.identity.kind == Kind::Service && record.peer.node.is_some() => {
+            (far_end, Share::default())
+        }
+        Direction::In if is_translated_here => (record, Share::WHOLE),
+        _ => return None,
+    };
+    let node = Party {
+        node: Some(server.node.clone()),
+        ..Party::new(Identity::named(Kind::Node, &server.node).into())
+    };
+    let blind = Record { peer: node, ..server.clone() };
+    (included(&blind) && !included(&as_the_far_end_has_it(&blind))).then_some(share)
+}
+
+/// For an end on another node than its peer. Where nobody saw who began, the node with the lower name is the client's.
+pub(crate) fn call_of(record: &Record) -> Option<Call> {
+    let listener = |address, pod| Listener { proto: record.proto, address, pod };
+    let pod = |party: &Party| party.identity.name.clone().filter(|_| party.identity.kind == Kind::Pod);
+    let is_client = match record.direction {
+        Direction::Out => true,
+        Direction::In => false,
+        Direction::Unknown => Some(&record.node) < record.peer.node.as_ref(),
+        Direction::Forward => return None,
+    };
+    if is_client {
+        return Some(Call {
+            called: Some(listener(record.true_remote(), pod(&record.peer))),
+            served: Vec::new(),
+        });
+    }
+    // Its clients may know it by the node's address, and by no name.
+    let nameless = [record.local, record.seen_as()].map(|address| listener(address, None));
+    let named = pod(&record.owner).map(|name| listener(record.local, Some(name)));
+    Some(Call { called: None, served: nameless.into_iter().chain(named).collect() })
 }
 
 fn share_of_hop(hop: &Record, reach: &Reach, included: impl Fn(&Record) -> bool) -> (Share, Option<Record>) {

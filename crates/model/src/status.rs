@@ -60,6 +60,9 @@ pub struct ClusterStatus {
     pub nodes: Vec<Status>,
     /// One for each node that did not.
     pub gaps: Vec<Gap>,
+    /// The names of the nodes that can have no agent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub without_agents: Vec<String>,
 }
 
 /// One of the things that the agent reads from or writes to.

@@ -1,70 +1,54 @@
 //! A streamed answer. One that follows a hub goes on by itself after a new login or a lost connection.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use http::StatusCode;
-use podwire_model::{Gap, Timestamp};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout_at};
 
+use super::following::Following;
 use super::{Client, ClientError, Opened};
 use crate::Event;
-use crate::reader::Reader;
 
-/// Enough for a hub's pod to be replaced.
-const RECONNECT_TIME: Duration = Duration::from_secs(2 * 60);
-const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+/// Another replica has usually taken over by then.
+const NOTICE_TIME: Duration = Duration::from_secs(10);
 
 /// Dropping it stops the query.
 #[derive(Debug)]
 pub struct Events {
     client: Client,
-    reader: Reader,
+    opened: Opened,
     ended: bool,
     following: Option<Following>,
 }
 
-#[derive(Debug)]
-struct Following {
-    target: String,
-    heard: Timestamp,
-    /// The key under which the hub holds the rest of the stream.
-    paused: Option<String>,
-    /// In a task, so that [`Events::next`] can be cancelled meanwhile.
-    reconnecting: JoinSet<Result<Opened, ClientError>>,
-}
-
 impl Events {
-    /// The reason of the gap with which a stream goes on after its connection was lost.
+    /// The reason of the gap with which a stream goes on, if the next hub cannot send what was missed.
     pub const RECONNECTED: &str = "the hub was not followed until now";
 
-    pub(super) fn new(client: Client, reader: Reader) -> Self {
-        Self { client, reader, ended: false, following: None }
+    pub(super) fn new(client: Client, opened: Opened) -> Self {
+        Self { client, opened, ended: false, following: None }
     }
 
     pub(super) fn with_rows(mut self) -> Self {
-        self.reader.takes_rows = true;
+        self.opened.reader.takes_rows = true;
         self
     }
 
-    pub(super) fn reconnecting_to(self, target: String) -> Self {
-        let following = Following { target, heard: now(), paused: None, reconnecting: JoinSet::new() };
-        Self { following: Some(following), ..self }
+    pub(super) fn reconnecting_to(self, target: String, began: Instant) -> Self {
+        Self { following: Some(Following::new(target, began)), ..self }
+    }
+
+    pub fn is_replayed(&self) -> bool {
+        self.opened.is_replayed
     }
 
     /// Gives `None` only after the agent has said that the stream is whole. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Event>, ClientError> {
         while !self.ended {
-            if let Some(following) = &mut self.following
-                && let Some(opened) = following.reconnecting.join_next().await
-            {
-                let opened = opened.map_err(|error| ClientError::Failed(error.to_string()))??;
-                self.reader = opened.reader;
-                if !opened.is_resumed {
-                    return Ok(Some(following.gap(Self::RECONNECTED)));
-                }
+            if let Some(gap) = self.await_reconnection().await? {
+                return Ok(Some(gap));
             }
-            match (self.reader.next_event(self.client.patience).await, &mut self.following) {
+            let asked = Instant::now();
+            match (self.opened.reader.next_event(self.client.patience).await, &mut self.following) {
                 (Ok(Event::End {}), _) => self.ended = true,
                 (Ok(Event::Resume(key)), Some(following)) => following.paused = Some(key),
                 (Ok(Event::Error(_)), Some(following)) if following.paused.is_some() => {
@@ -72,48 +56,37 @@ impl Events {
                 }
                 (Ok(Event::Error(error)), _) => return Err(self.client.transport.refusal(error)),
                 (Ok(event), following) => {
-                    following.iter_mut().for_each(|following| following.heard = now());
-                    return Ok(Some(event));
+                    if following.as_mut().is_none_or(|following| following.takes(&event, asked.elapsed())) {
+                        return Ok(Some(event));
+                    }
                 }
                 (Err(fault), Some(following)) if fault.may_pass() => {
                     following.reconnect(&self.client);
-                    return Ok(Some(following.gap(&format!("the hub is away, and is asked again: {fault}"))));
+                    following.notice = Some((
+                        Instant::now() + NOTICE_TIME,
+                        format!("the hub is away, and is asked again: {fault}"),
+                    ));
                 }
                 (Err(fault), _) => return Err(self.client.transport.fault(fault)),
             }
         }
         Ok(None)
     }
-}
 
-impl Following {
-    fn gap(&self, reason: &str) -> Event {
-        Event::Gap(Gap { from: self.heard, to: now(), reason: reason.to_owned() })
-    }
-
-    fn reconnect(&mut self, client: &Client) {
-        let (client, target, paused) = (client.clone(), self.target.clone(), self.paused.take());
-        let deadline = Instant::now() + RECONNECT_TIME;
-        self.reconnecting.spawn(async move {
-            loop {
-                // A hub that has just stopped may still take a connection.
-                if paused.is_none() {
-                    sleep(RECONNECT_PAUSE).await;
-                }
-                match client.open(&target, paused.as_deref()).await {
-                    Ok(opened) => return Ok(opened),
-                    // Whoever cancelled a login must not be asked again and again.
-                    Err((_, error @ ClientError::Login(_))) => return Err(error),
-                    Err((None | Some(StatusCode::SERVICE_UNAVAILABLE), _)) if Instant::now() < deadline => {
-                        sleep(RECONNECT_PAUSE).await;
-                    }
-                    Err((_, error)) => return Err(error),
-                }
+    /// Gives a gap if that takes long, or leaves something out.
+    async fn await_reconnection(&mut self) -> Result<Option<Event>, ClientError> {
+        let Some(following) = &mut self.following else { return Ok(None) };
+        let opened = match following.notice.clone() {
+            None => following.reconnecting.join_next().await,
+            Some((due, reason)) => {
+                let opened = timeout_at(due, following.reconnecting.join_next()).await;
+                following.notice = None;
+                let Ok(opened) = opened else { return Ok(Some(following.gap(&reason))) };
+                opened
             }
-        });
+        };
+        let Some(opened) = opened else { return Ok(None) };
+        self.opened = opened.map_err(|error| ClientError::Failed(error.to_string()))??;
+        Ok((!self.opened.is_resumed && !self.opened.is_replayed).then(|| following.gap(Self::RECONNECTED)))
     }
-}
-
-fn now() -> Timestamp {
-    SystemTime::now().into()
 }

@@ -11,12 +11,13 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use podwire_http::Stream;
 use tokio::net::UnixStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::hub::{Hub, Stale};
 use crate::credentials::Access;
 use crate::link::streams::Opener;
 use crate::reader::Fault;
+use crate::wire::{IF_READY_HEADER, REPLAY_HEADER, asked_replay};
 use crate::{ClientError, Error};
 
 type Sent = Result<Response<Incoming>, ClientError>;
@@ -57,8 +58,18 @@ impl Transport {
     /// Tries again with a new port-forward if the old one is dead, and with new credentials if those are refused.
     async fn send_to_hub(&self, hub: &Hub, request: Request<Full<Bytes>>, patience: Duration) -> Sent {
         let unreached = |cause| ClientError::Remote(format!("cannot reach the hub at {}: {cause}", hub.url));
-        let attempt = |access: Arc<Access>| {
+        let began = Instant::now();
+        let attempt = |access: Arc<Access>, has_a_choice: bool| {
             let mut request = request.clone();
+            if has_a_choice {
+                request.headers_mut().insert(IF_READY_HEADER, 1.into());
+            }
+            // A new login or port-forward takes time, which a replay must cover too.
+            if let Some(ago) = asked_replay(request.headers()) {
+                request
+                    .headers_mut()
+                    .insert(REPLAY_HEADER, ((ago + began.elapsed()).as_millis() as u64).into());
+            }
             request.headers_mut().extend(hub.url.headers(&access));
             let attempt = timeout(patience, async move {
                 let stream = hub.url.connect_to_any(&access).await.map_err(unreached)?;
@@ -67,13 +78,18 @@ impl Transport {
             Box::pin(async { attempt.await.unwrap_or_else(|_| Err(self.fault(Fault::Silent))) })
         };
         let access = hub.access();
-        let stale = match attempt(access.clone()).await {
+        let stale = match attempt(access.clone(), access.through.is_some()).await {
+            Ok(response)
+                if response.status() == StatusCode::SERVICE_UNAVAILABLE && access.through.is_some() =>
+            {
+                Stale::PortForward
+            }
             Ok(response) if response.status() == StatusCode::UNAUTHORIZED => Stale::Credentials,
             Err(_) if access.through.is_some() => Stale::PortForward,
             sent => return sent,
         };
         match hub.renew(&access, stale).await {
-            Ok(renewed) => attempt(renewed).await,
+            Ok(renewed) => attempt(renewed, false).await,
             Err(Error::Credentials(cause)) => Err(ClientError::Login(cause)),
             Err(error) => Err(unreached(error.to_string())),
         }

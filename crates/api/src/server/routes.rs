@@ -16,8 +16,8 @@ use tokio::time::timeout;
 use super::exchange::{Refused, Response, Route, Turns, json, read_form, stream};
 use super::streams::{Blocking, Capacity};
 use super::{body, streams};
-use crate::wire::{BATCH_PATH, SCOPE_HEADER, read_scope};
-use crate::{Backend, Coverage, Failure, query};
+use crate::wire::{BATCH_PATH, REPLAY_HEADER, SCOPE_HEADER, asked_replay, read_scope};
+use crate::{Backend, Coverage, Failure, Replay, query};
 
 /// Each holds a thread. [`Capacity`] bounds how many of them work at once.
 const MAX_QUERIES: usize = 8;
@@ -77,12 +77,19 @@ impl<B: Backend> Routes<B> {
             }
             Route::Follow(filter) => {
                 let turn = self.followers.take().await?;
-                let (batches, (writer, lines)) = (self.backend.follow(), body::channel());
+                let replay = asked_replay(&request.headers).and_then(|ago| self.backend.follow_from(ago));
+                let ((writer, lines), is_replayed) = (body::channel(), replay.is_some());
+                let batches =
+                    replay.unwrap_or_else(|| Replay { missed: Vec::new(), next: self.backend.follow() });
                 tokio::spawn(async move {
                     let _ = streams::follow(batches, filter, scope, writer).await;
                     drop(turn);
                 });
-                Ok(stream(lines))
+                let mut response = stream(lines);
+                if is_replayed {
+                    response.headers_mut().insert(REPLAY_HEADER, 1.into());
+                }
+                Ok(response)
             }
         }
     }

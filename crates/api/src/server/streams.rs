@@ -2,16 +2,16 @@
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant, SystemTime};
 
 use podwire_model::{Filter, Gap, Interval, Query, Question, Ranking, Record, Scope, TotalColumns, Window};
 use tokio::runtime::Handle;
-use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::body::Writer;
-use crate::{Backend, Batch, Coverage, Event, Failure, Missed};
+use crate::{Backend, Coverage, Event, Failure, Missed, Replay};
 
 /// How long the few matches of a long search may wait for their chunk to fill.
 const LINGER: Duration = Duration::from_millis(200);
@@ -80,7 +80,7 @@ pub(super) fn flows(backend: &impl Backend, query: Query, output: &mut Blocking)
         gathers.then(|| output.wait_for(&output.capacity.gathering).ok_or(Failure::Busy)).transpose()?;
     if query.group_by.is_some() {
         let mut totals = backend.totals(&query, &mut || output.keep_up())?;
-        let unplaced = Some(totals.take_unplaced()).filter(|it| !it.addresses.is_empty());
+        let unplaced = Some(totals.take_unplaced()).filter(|it| !it.is_empty());
         totals.check()?;
         let (mut totals, columns) = (totals.finish(), TotalColumns::of(&query));
         drop(room);
@@ -203,16 +203,21 @@ impl<'a> Blocking<'a> {
 
 /// Passes batches on until their channel closes, or the client leaves.
 pub(super) async fn follow(
-    mut batches: broadcast::Receiver<Arc<Batch>>,
+    Replay { missed, next: mut batches }: Replay,
     filter: Filter,
     scope: Scope,
     mut writer: Writer,
 ) -> ControlFlow<()> {
     let query = Query { filter, scope, ..Query::default() };
-    let (mut last_seq, mut lagged) = (None::<u64>, 0);
+    let (mut last_seq, mut lagged, mut missed) = (None::<u64>, 0, missed.into_iter());
     loop {
-        let received = tokio::select! {
-            received = batches.recv() => received,
+        let next = async {
+            match missed.next() {
+                Some(batch) => Ok(batch),
+                None => batches.recv().await,
+            }
+        };
+        let received = tokio::select! { received = next => received,
             () = writer.abandonment() => return ControlFlow::Break(()),
         };
         let batch = match received {

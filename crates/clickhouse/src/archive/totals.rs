@@ -8,8 +8,6 @@ use super::connections::{self, Connections};
 use crate::server::Row;
 use crate::sql::{Query, share};
 
-const UNPLACED: &str = "some peers are unknown, so their traffic may be counted at both ends";
-
 impl Archive {
     /// With a gap if they may be too high. The window is a [`Survey`](super::Survey)'s, and the reach is every node
     /// that exported in it.
@@ -46,24 +44,21 @@ impl Archive {
             Window { since: since.max(window.since), ..window },
             Window { since, until: Timestamp::MAX },
         ));
-        let (mut totals, mut has_unplaced) = (Totals::new(asked), false);
+        let (mut totals, mut unplaced) = (Totals::new(asked), 0);
         for (shares, query) in parts {
-            has_unplaced |= self.add_up(&shares, query, asked, &mut totals).await?;
+            unplaced += self.add_up(&shares, query, asked, &mut totals).await?;
         }
-        Ok((
-            totals,
-            has_unplaced.then(|| Gap { from: window.since, to: window.until, reason: UNPLACED.to_owned() }),
-        ))
+        Ok((totals, (unplaced > 0).then(|| Gap::unplaced(unplaced, window))))
     }
 
-    /// Returns whether some of `shares` may be counted at both ends.
+    /// Returns the bytes of `shares` that may be counted at both ends.
     async fn add_up(
         &self,
         shares: &str,
         mut query: Query,
         asked: &podwire_model::Query,
         totals: &mut Totals,
-    ) -> Result<bool, Failure> {
+    ) -> Result<u64, Failure> {
         let keys = asked.group_by.as_ref().map(GroupBy::keys).unwrap_or_default();
         let groups = Vec::from_iter((0..keys.len()).map(|place| format!("g{place}"))).join(", ");
         let adds = "sends AND tx_bytes + tx_packets > 0 OR receives AND rx_bytes + rx_packets > 0 OR connects AND is_whole";
@@ -98,19 +93,19 @@ impl Archive {
             for which in &asked.distinct {
                 total.set_distinct(*which, row.number()?);
             }
-            Some((total, sum(row)?, sum(row)?, row.flag()?))
+            Some((total, sum(row)?, sum(row)?, row.number()?))
         };
         let mut rows = self.server.select(&query).await?;
-        let (mut left, mut has_unplaced) = (None, false);
-        while let Some((total, (counts, connections), of_all, is_unplaced)) = rows.next(read).await? {
+        let (mut left, mut unplaced) = (None, 0);
+        while let Some((total, (counts, connections), of_all, unplaced_of_all)) = rows.next(read).await? {
             totals.merge(Total { sum: Sum::new(counts, connections), ..total });
             let (counts_left, connections_left) = left.unwrap_or(of_all);
             left = Some((counts_left.since(counts), connections_left.saturating_sub(connections)));
-            has_unplaced = is_unplaced;
+            unplaced = unplaced_of_all;
         }
         left.into_iter().for_each(|(counts, connections)| {
             totals.add_to(GroupId::OVERFLOW, Sum::new(counts, connections))
         });
-        Ok(has_unplaced)
+        Ok(unplaced)
     }
 }

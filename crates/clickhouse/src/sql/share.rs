@@ -5,6 +5,11 @@ use podwire_model::{GroupBy, Grouping, Kind};
 use super::view::{Party, RecordSql, choose};
 use super::{Query, filter, included};
 
+/// `Record::adds_to_totals`.
+const ADDS: &str =
+    "NOT tunnel AND NOT (owner_kind = 'pod' AND peer_kind = 'pod' AND owner_namespace = peer_namespace
+                    AND owner_name = peer_name AND owner_uid = peer_uid)";
+
 /// A subquery over `connections`, with their counts: `sends`, `receives` and `connects` say which counts belong in the total,
 /// `is_turned` whether they change places, and `is_unplaced` whether its far end may count them too. `g0`, `g1` and so
 /// on give its group, and `d0` and `d1` the values that are counted.
@@ -22,6 +27,12 @@ pub(crate) fn shares(
     let far_end = stored.far_end();
     let has_far_end = included(asked, &far_end.behind_the_service("reached_an_unknown_pod"), query);
     let has_near_end = included(asked, &far_end.far_end(), query);
+    // A NodePort may hide the client from its server.
+    let [blind_far_end, blind_self] = [&far_end, &stored].map(|server| {
+        let node = Party::of_kind(Kind::Node).set("name", &server.node).set("node", &server.node);
+        let blind = RecordSql { peer: node, ..server.clone() };
+        format!("({}) AND NOT ({})", included(asked, &blind, query), included(asked, &blind.far_end(), query))
+    });
     let connections = format!(
         "(SELECT *, direction = 'out' AND outcome = 'established' AND peer_kind = 'service' AND peer_node = ''
                     AND NOT peer_watched AND {} AS reached_an_unknown_pod FROM {connections})",
@@ -35,26 +46,34 @@ pub(crate) fn shares(
             peer_node != node AND peer_node GLOBAL IN ({reach})) AS reaches_peer,
          owner_node != node AND owner_node GLOBAL IN ({reach}) AS from_watched"
     );
+    let facts = format!(
+        "{facts},
+         toBool(direction = 'out' AND peer_kind = 'service' AND peer_node != '' AND {blind_far_end}) AS may_be_hidden,
+         toBool(direction = 'in' AND {has_outside} AND owner_service != '' AND {blind_self}) AS might_have_been_blind"
+    );
+    let with_facts = format!("(SELECT *, {facts} FROM {connections})");
+    let is_picked_twice =
+        if asked.picks_by_what_runs() { is_picked_twice(&with_facts) } else { "false".into() };
     // A namespace's user is never told who left an attempt unanswered.
     let could_be_known = if scope.is_everything() { "true" } else { "outcome = 'established'" };
     let shares = format!(
         "direction = 'forward' AS is_hop,
-         has_far_end AND reaches_peer AS to_watched,
+         has_far_end AND reaches_peer AND NOT might_have_been_blind AS to_watched,
 
-         NOT tunnel AND NOT (owner_kind = 'pod' AND peer_kind = 'pod' AND owner_namespace = peer_namespace
-                             AND owner_name = peer_name AND owner_uid = peer_uid) AS adds,
-         peer_watched AND (is_hop OR has_far_end) AS has_twin,
+         {ADDS} AS adds,
+         peer_watched AND (is_hop OR has_far_end AND NOT (reaches_peer AND might_have_been_blind)) AS has_twin,
          adds AND NOT has_twin AS own_received,
          adds AND (NOT has_twin OR direction IN ('out', 'forward')
                    OR (direction = 'unknown' AND (local_ip, local_port) > (remote_ip, remote_port))) AS own_connection,
 
-         to_watched AND direction = 'out' AND {has_outside} AND peer_kind != 'service' AND NOT has_near_end AS is_left_to_server,
+         to_watched AND direction = 'out' AND {has_outside} AND peer_kind != 'service' AND NOT has_near_end
+             OR to_watched AND may_be_hidden OR {is_picked_twice} AS is_left_to_server,
          NOT from_watched AND NOT (to_watched AND NOT {has_outside}) AS onward,
          is_hop AND to_watched AS stands_in,
 
          adds AND if(is_hop, onward, NOT is_left_to_server) AS sends,
-         own_received AND NOT to_watched AND NOT (is_hop AND from_watched AND NOT {has_backend}) AS receives,
-         own_connection AND multiIf(is_hop, onward, NOT to_watched, true, is_left_to_server, false,
+         own_received AND NOT to_watched AND NOT is_left_to_server AND NOT (is_hop AND from_watched AND NOT {has_backend}) AS receives,
+         own_connection AND multiIf(is_hop, onward, is_left_to_server, false, NOT to_watched, true,
                                     direction = 'out' OR (direction = 'unknown' AND node > peer_node)) AS speaks_for_both,
          {is_new} AND speaks_for_both AS connects,
          receives AND peer_node = '' AND peer_kind = 'unknown' AND {could_be_known} AS is_unplaced"
@@ -106,6 +125,29 @@ pub(crate) fn shares(
     };
     format!(
         "(SELECT {counts}, {shares}, xor(stands_in, {takes_the_peers_side}) AS is_turned, {groups}
-          FROM (SELECT *, {facts} FROM {connections}) {pieces})"
+          FROM {with_facts} {pieces})"
+    )
+}
+
+/// Whether the row is a client's, and its server is among `rows` though neither could tell.
+fn is_picked_twice(rows: &str) -> String {
+    let stored = RecordSql::stored();
+    let (called, outside) = (stored.true_remote(), stored.seen_as());
+    let is_client = "(direction = 'out' OR direction = 'unknown' AND node < peer_node)";
+    let alone = format!(
+        "{ADDS} AND direction != 'forward' AND reaches_peer AND NOT reached_an_unknown_pod
+         AND (NOT has_far_end OR might_have_been_blind)"
+    );
+    format!(
+        "({alone} AND {is_client} AND (toString(proto), {}, toInt32({}), toString({})) GLOBAL IN
+          (SELECT DISTINCT toString(proto), listener.1, toInt32(listener.2), toString(listener.3) FROM {rows}
+           ARRAY JOIN [(local_ip, local_port, {}), (local_ip, local_port, ''), ({}, {}, '')] AS listener
+           WHERE {alone} AND NOT {is_client}))",
+        called.ip,
+        called.port,
+        stored.peer.name_if(Kind::Pod),
+        stored.owner.name_if(Kind::Pod),
+        outside.ip,
+        outside.port
     )
 }

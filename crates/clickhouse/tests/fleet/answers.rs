@@ -186,10 +186,13 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
             if names_no_end { "service,port".to_owned() } else { groupings.next().unwrap().join(",") };
         let by: GroupBy = format!("{step}{fields}").parse().unwrap();
         let query = Query { group_by: Some(by.clone()), distinct: Distinct::ALL.into(), ..query };
+        // As a hub finds the servers that the filter picks too.
+        let mut of_an_agent = Query { is_partial: true, ..query.clone() };
+        of_an_agent.holders.picked = Totals::of(&of_an_agent, &stored(nodes, window)).take_unplaced().served;
         let mut totals = Totals::new(&query);
         for part in steps(window, &by) {
             for record in stored(nodes, part) {
-                let Some(counted) = query.count(&record) else { continue };
+                let Some(counted) = of_an_agent.count(&record) else { continue };
                 let is_first = part.since == window.since || record.start >= part.since;
                 totals.add(&counted, record.counts.unwrap_or_default(), part.since, is_first);
             }

@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::process::{Child, Command};
-use std::time::Duration;
 
 use podwire_hub::{Config, Timing};
 
@@ -38,10 +37,9 @@ impl Hub {
             kubeconfig: Some(kubeconfig.into()),
             client_ca: None,
             ranges: Vec::new(),
-            timing: Timing {
-                node_timeout: Duration::from_secs(5),
-                recheck_interval: Duration::from_secs(60),
-            },
+            roster: "podwire/podwire-roster".parse().unwrap(),
+            agent_nodes: Vec::new(),
+            timing: Timing::default(),
         };
         podwire_hub::run(config).unwrap();
     }

@@ -141,7 +141,8 @@ impl<C: Cluster> Hub<C> {
         let life = |member: crate::Member| {
             let (since, until) =
                 (window.since.max(member.from), window.until.min(member.until.unwrap_or(Timestamp::MAX)));
-            (since < until).then_some((member.name, Window { since, until }))
+            (since < until && member.without_agent.is_none())
+                .then_some((member.name, Window { since, until }))
         };
         self.roster(window).members.into_iter().filter_map(life).collect()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::serving::Writer;
 use podwire_api::{Coverage, Event, Events};
-use podwire_model::{Gap, Query, QueryError, Ranking, Record, Scope, Window};
+use podwire_model::{Filter, Gap, Query, QueryError, Ranking, Record, Scope, Window};
 
 use super::{deadline, failure, gap, named_gaps};
 use crate::access;
@@ -52,21 +52,25 @@ impl<C: Cluster> Hub<C> {
     }
 
     pub(crate) async fn coverage(&self, window: Window, scope: &Scope) -> Coverage {
-        let coverage = match self.archive_for(window, scope).await {
+        let mut coverage = match self.archive_for(window, scope).await {
             Some((_, coverage)) => coverage,
             None => self.survey(window, scope).await.coverage,
         };
+        coverage.gaps.extend(self.unseen(coverage.window, scope, &Filter::default()));
         Coverage { namespaces: scope.clone(), ..coverage }
     }
 
     /// Breaks if the client has left.
     pub(crate) async fn flows(&self, query: Query, writer: &mut Writer) -> ControlFlow<()> {
         access::notice(&query.scope).iter().for_each(|notice| writer.push(notice));
-        if let Some((archive, coverage)) = self.archive_for(query.window, &query.scope).await {
+        let unseen = self.unseen(query.window, &query.scope, &query.filter);
+        if let Some((archive, mut coverage)) = self.archive_for(query.window, &query.scope).await {
+            coverage.gaps.extend(unseen);
             return super::archived::flows(archive, coverage, query, writer).await;
         }
         let began = crate::now();
-        let Survey { coverage, agents } = self.survey(query.window, &query.scope).await;
+        let Survey { mut coverage, agents } = self.survey(query.window, &query.scope).await;
+        coverage.gaps.extend(unseen);
         let query = Query { window: coverage.window, ..query };
         let mut told: HashSet<_> = coverage.gaps.iter().map(|gap| gap.key(began)).collect();
         writer.push(&Event::Coverage(coverage));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use podwire_api::serving::Writer;
-use podwire_api::{Event, Events};
+use podwire_api::{Event, Events, Feed};
 use podwire_model::{Filter, Interval, Scope, Timestamp, Window};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -52,18 +52,29 @@ enum News {
 }
 
 impl<C: Cluster> Hub<C> {
-    /// Returns once every linked agent is being followed, or is a gap.
-    pub(crate) async fn follow(self: Arc<Self>, filter: Filter, scope: Scope) -> Follower<C> {
-        let ((sender, news), checked) = (mpsc::channel(QUEUED_EVENTS), now());
+    /// Returns once every linked agent is being followed, or is a gap. It begins at `since`, if that is given.
+    pub(crate) async fn follow(
+        self: Arc<Self>,
+        filter: Filter,
+        scope: Scope,
+        since: Option<Timestamp>,
+    ) -> Follower<C> {
+        let ((sender, news), checked) = (mpsc::channel(QUEUED_EVENTS), since.unwrap_or_else(now));
         let ask = |agent: Agent| {
             let (filter, agent) = (&filter, agent.within(&scope));
-            async move { agent.client.follow(filter).await }
+            async move { agent.client.replaying(since.map(|since| now().since(since))).follow(filter).await }
         };
+        let unseen = self.unseen(present(), &scope, &filter).map(Event::Gap);
         let opened: Vec<_> = self.ask_each(self.agents.linked(), deadline(), ask).collect().await;
-        let (nodes, tasks, untold) = (HashMap::new(), JoinSet::new(), Vec::from_iter(access::notice(&scope)));
+        let (nodes, tasks, untold) = (
+            HashMap::new(),
+            JoinSet::new(),
+            Vec::from_iter(access::notice(&scope).into_iter().chain(unseen)),
+        );
         let mut follower = Follower { hub: self, filter, scope, nodes, tasks, sender, news, untold, checked };
         for (agent, events) in opened {
-            follower.nodes.insert(agent.node.clone(), Node { has_task: true, missing: None });
+            let missing = since.filter(|_| events.as_ref().is_ok_and(|events| !events.is_replayed()));
+            follower.nodes.insert(agent.node.clone(), Node { has_task: true, missing });
             follower.tasks.spawn(relay(agent.node, checked, events, follower.sender.clone()));
         }
         follower
@@ -99,7 +110,7 @@ impl<C: Cluster> Follower<C> {
             },
             News::Joined(name) => {
                 if let Some(since) = self.nodes.get_mut(&name).and_then(|node| node.missing.take()) {
-                    self.tell(&name, since, "it was not followed until now");
+                    self.tell(&name, since, Feed::NOT_FOLLOWED);
                 }
             }
             News::Lost(name, since, cause) => {
@@ -131,6 +142,7 @@ impl<C: Cluster> Follower<C> {
             .roster(present())
             .members
             .into_iter()
+            .filter(|member| member.without_agent.is_none())
             .map(|member| (member.name.into(), member.from))
             .collect();
         let has_left = |name: &Arc<str>, node: &mut Node| !node.has_task && !members.contains_key(name);

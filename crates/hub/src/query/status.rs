@@ -28,6 +28,7 @@ impl<C: Cluster> Hub<C> {
             sources: self.cluster.sources().into_iter().chain(self.archive_status().await).collect(),
             nodes,
             gaps,
+            without_agents: self.without_agents(window).into_iter().map(|member| member.name).collect(),
         }
     }
 }

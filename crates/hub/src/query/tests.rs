@@ -1,6 +1,7 @@
 //! Agents and a ClickHouse that keep silent, on tokio's clock.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use podwire_api::{Client, Event};
 use podwire_clickhouse::{Archive, Settings};
@@ -12,19 +13,13 @@ use tokio::time::timeout;
 
 use super::*;
 use crate::Timing;
-use crate::agents::Agents;
+
 use crate::direct::NoCluster;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn hub(archive: Option<Archive>) -> Hub<NoCluster> {
-    Hub {
-        cluster: Arc::new(NoCluster),
-        agents: Agents::default(),
-        timing: Timing { node_timeout: Duration::from_secs(5), recheck_interval: HOUR },
-        started: now(),
-        archive: archive.map(Arc::new),
-    }
+    Hub::new(Arc::new(NoCluster), Timing::default(), archive.map(Arc::new))
 }
 
 fn agents(count: usize, client: &Client) -> Vec<Agent> {

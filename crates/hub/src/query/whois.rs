@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use futures_util::StreamExt;
 use podwire_clickhouse::Failure;
 use podwire_model::{
-    Answer, Endpoint, FarEnd, Finding, Gap, Holder, Identity, Kind, Lookups, Party, Proto, Question, Scope,
-    Timestamp, When, Window,
+    Answer, Attribute, Condition, Endpoint, FarEnd, Finding, Gap, Holder, Identity, Kind, Lookups, Party,
+    Proto, Question, Scope, Side, Timestamp, When, Window,
 };
 
 use super::verdict::Evidence;
-use super::{Inquiry, NO_LINK, deadline, gap, in_time, named_gaps, present};
+use super::{Inquiry, deadline, gap, in_time, named_gaps, present};
 use crate::agents::Agent;
 use crate::{Cluster, Hub, now};
 
@@ -27,7 +27,15 @@ impl<C: Cluster> Hub<C> {
         inquiry.join_hops(&question, &mut evidence).await;
         let held =
             question.address.map(|end| inquiry.shown_holder(end.ip, window_of(&question).until.min(now())));
-        evidence.service = held.and_then(|found| found.peer.service_name());
+        evidence.service = held.as_ref().and_then(|found| found.peer.service_name());
+        // An address that an agent knows as its own is no concern of a node that has none.
+        let is_open =
+            question.address.is_none() || evidence.holder == Holder::Unknown && evidence.service.is_none();
+        if is_open && evidence.gaps.iter().all(|gap| !gap.reason.ends_with(Gap::NO_AGENT)) {
+            let node =
+                held.and_then(|found| Condition::new(Attribute::Node, Side::Either, &found.peer.node?).ok());
+            evidence.gaps.extend(self.unseen(window_of(&question), scope, &Vec::from_iter(node).into()));
+        }
         evidence.judge()
     }
 
@@ -158,7 +166,7 @@ impl<C: Cluster> Inquiry<'_, C> {
                 )
                 .await
             }
-            None => Err(NO_LINK.to_owned()),
+            None => Err(self.hub.excuse(node, window_of(&question))),
         };
         match answer {
             Ok(answer) => evidence.add(&node.into(), answer),

@@ -13,9 +13,10 @@ use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use podwire_api::serving::{
-    LINK_PATH, Refused, Response, Route, Site, Turns, channel, claimed_node, json, stream, switch_to_link,
+    IF_READY_HEADER, LINK_PATH, Refused, Response, Route, Site, Turns, channel, claimed_node, json, stream,
+    switch_to_link,
 };
-use podwire_model::{Filter, Health, Holders, Query, Reach, Scope};
+use podwire_model::{Filter, Holders, Query, Reach, Scope};
 use podwire_tls::CertificateDer;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -73,10 +74,7 @@ impl<C: Cluster> Routes<C> {
         let (upgrade, (head, body)) = (hyper::upgrade::on(&mut request), request.into_parts());
         let result = match head.uri.path() {
             "/healthz" => Ok(json(&"ok")),
-            "/readyz" if self.hub.cluster.sources().iter().any(|it| it.health == Health::Unavailable) => {
-                Err(Refused::new(StatusCode::SERVICE_UNAVAILABLE, "it has not listed the cluster's pods yet"))
-            }
-            "/readyz" => Ok(json(&"ok")),
+            "/readyz" => self.check_readiness().map(|()| json(&"ok")),
             LINK_PATH => self.link(&head, &caller, upgrade).await,
             path if path == "/" || path.starts_with("/ui/") => self.page(&head, &caller).await,
             _ => self.query(&head, body, &caller).await,
@@ -88,6 +86,12 @@ impl<C: Cluster> Routes<C> {
         // One request to a connection, so that a stranger cannot keep one.
         response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
         response
+    }
+
+    fn check_readiness(&self) -> Result<(), Refused> {
+        self.hub
+            .hindrance()
+            .map_or(Ok(()), |reason| Err(Refused::new(StatusCode::SERVICE_UNAVAILABLE, reason)))
     }
 
     async fn link(&self, request: &Parts, caller: &Caller, upgrade: OnUpgrade) -> Result<Response, Refused> {
@@ -109,11 +113,17 @@ impl<C: Cluster> Routes<C> {
         caller: &Caller,
     ) -> Result<Response, Refused> {
         let (hub, credential) = (self.hub.clone(), credential(request, caller)?);
-        let (cluster, no_filter) = (&*self.hub.cluster, Filter::default());
+        let (cluster, no_filter, arrived) = (&*self.hub.cluster, Filter::default(), crate::now());
         let user = cluster.authenticate(&credential).await?;
         let turn = if request.method == Method::POST { Some(self.forms.take().await?) } else { None };
         let route = Route::read(request, body).await?;
         drop(turn);
+        if request.headers.contains_key(IF_READY_HEADER) {
+            self.check_readiness()?;
+        }
+        if !matches!(route, Route::Status) {
+            hub.warm_up().await;
+        }
         let scope = match &route {
             Route::Status => access::require(cluster, &user, Right::Status).await.map(|()| Scope::EVERYTHING),
             Route::Flows(query) => access::scope_of(cluster, &user, &query.filter).await,
@@ -149,8 +159,13 @@ impl<C: Cluster> Routes<C> {
                 Ok(stream(lines))
             }
             Route::Follow(filter) => {
-                self.follow(request, Subscription { user: user.name().to_owned(), filter, scope }, credential)
-                    .await
+                self.follow(
+                    request,
+                    Subscription { user: user.name().to_owned(), filter, scope },
+                    credential,
+                    arrived,
+                )
+                .await
             }
         }
     }

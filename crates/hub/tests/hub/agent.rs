@@ -3,13 +3,16 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
-use podwire_api::{Backend, Batch, Failure};
+use podwire_api::{Backend, Batch, Failure, Feed, Replay};
 use podwire_model::{
     Answer, FlowId, Gap, Holder, Interval, Query, Question, Record, Scope, Status, Timestamp, Totals, Window,
 };
 use serde_json::{Value, json};
 use tokio::sync::broadcast;
+
+static NEXT: AtomicU64 = AtomicU64::new(1);
 
 pub(crate) struct Script {
     pub records: Vec<Record>,
@@ -18,30 +21,24 @@ pub(crate) struct Script {
     pub addresses: &'static [&'static str],
     /// It tells its coverage, and then cannot search.
     pub fails: bool,
-    pub batches: broadcast::Sender<Arc<Batch>>,
+    pub feed: Feed,
+    pub emitted: AtomicU64,
 }
 
 impl Script {
     pub(crate) fn new(addresses: &'static [&'static str], records: &[Record]) -> Self {
-        Self {
-            records: records.to_vec(),
-            gaps: vec![],
-            addresses,
-            fails: false,
-            batches: broadcast::Sender::new(8),
-        }
+        Self { records: records.to_vec(), gaps: vec![], addresses, fails: false, feed: Feed::default() }
     }
 
     pub(crate) fn emit(&self, records: &[Record]) {
         let interval = |record: &Record| Interval {
-            seq: 1,
+            seq: self.emitted.fetch_add(1, SeqCst),
             from: record.start,
             to: record.start,
             is_final: false,
             record: record.clone(),
         };
-        let batch = Batch { intervals: records.iter().map(interval).collect(), gaps: vec![] };
-        self.batches.send(Arc::new(batch)).unwrap();
+        self.feed.emit(records.iter().map(interval).collect(), vec![]);
     }
 }
 
@@ -55,7 +52,6 @@ pub(crate) fn pod(namespace: &str, name: &str) -> Value {
 
 /// An open connection whose initiator sent 100 bytes and got 5000. It claims a node that is not its own.
 pub(crate) fn record(direction: &str, owner: Value, local: &str, remote: &str, more: Value) -> Record {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
     let (tx, rx) = if direction == "in" { (5000, 100) } else { (100, 5000) };
     let mut record = json!({
         "id": FlowId(NEXT.fetch_add(1, SeqCst)), "start": then(), "node": "another", "proto": "tcp",
@@ -140,6 +136,10 @@ impl Backend for Script {
     }
 
     fn follow(&self) -> broadcast::Receiver<Arc<Batch>> {
-        self.batches.subscribe()
+        self.feed.follow(Duration::ZERO).next
+    }
+
+    fn follow_from(&self, ago: Duration) -> Option<Replay> {
+        Some(self.feed.follow(ago))
     }
 }

@@ -170,6 +170,79 @@ async fn peers_that_no_hub_named_in_time_are_placed_when_they_are_added_up() {
 }
 
 #[tokio::test]
+async fn attempts_on_unused_addresses_put_only_their_own_bytes_in_doubt() {
+    let probe = |received: u64| {
+        let unknown = json!({"peer": {"kind": "unknown"}, "outcome": "refused", "rx_bytes": received});
+        record("out", pod("shop", "cart"), "10.9.1.1:1", "10.9.9.9:80", unknown)
+    };
+    let mut rig = Rig::start([Script::new(N1, &vec![probe(0); 10])]).await;
+    assert_eq!(list(&rig.user("admin"), &[], "proto").await.unwrap().gaps, []);
+    rig.link("n2", Script::new(N2, &vec![probe(40); 10])).await;
+    let gaps = list(&rig.user("admin"), &[], "proto").await.unwrap().gaps;
+    assert!(
+        matches!(&gaps[..], [gap] if gap.reason.contains("up to 400 bytes") && !gap.leaves_time_out()),
+        "{gaps:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_filter_by_what_runs_at_both_ends_counts_once() {
+    let runs = |name: &str, process: &str| json!({"kind": "pod", "namespace": "shop", "name": name, "process": process, "container": process, "pid": process.len()});
+    let on = |node: &str, name: &str| json!({"peer": {"kind": "pod", "namespace": "shop", "name": name, "node": node}});
+    let (mut clients, mut servers) = (vec![], vec![]);
+    for (port, (client, server)) in (1..).zip([("java", "java"), ("java", "nginx"), ("sh", "java")]) {
+        let (from, to) = (format!("10.244.1.2:{port}"), format!("10.244.2.2:{}", 8000 + server.len()));
+        clients.push(record("out", runs("cart", client), &from, &to, on("n2", "web")));
+        servers.push(record("in", runs("web", server), &to, &from, on("n1", "cart")));
+    }
+    let rig = Rig::start([Script::new(N1, &clients), Script::new(N2, &servers)]).await;
+    for (condition, connections) in
+        [("process=java", 3), ("container=java", 3), ("pid=4", 3), ("process=nginx", 1), ("process=sh", 1)]
+    {
+        let listing = list(&rig.user("admin"), &[condition], "proto").await.unwrap();
+        assert_eq!((listing.sum(), listing.gaps), ((5100 * connections, connections), vec![]), "{condition}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_through_a_node_port_counts_once_for_the_owner_of_both_ends() {
+    let (client, port, backend) = ("10.244.1.2:1", "192.0.2.13:30080", "10.244.2.2:8080");
+    let web = json!({"kind": "pod", "namespace": "shop", "name": "web", "service": "web", "service_namespace": "shop"});
+    let on = |mut party: Value, node: &str| {
+        party["node"] = node.into();
+        party
+    };
+    let service = json!({"kind": "service", "namespace": "shop", "name": "web", "service": "web", "service_namespace": "shop"});
+    let call = record("out", pod("shop", "cart"), client, port, json!({"peer": on(service, "n3")}));
+    let nat = json!({"outside": "192.0.2.13:9", "backend": backend, "peer": on(web.clone(), "n2")});
+    let hop = record("forward", on(pod("shop", "cart"), "n1"), client, port, nat);
+    let hidden = record(
+        "in",
+        web.clone(),
+        backend,
+        "192.0.2.13:9",
+        json!({"peer": {"kind": "node", "name": "n3", "node": "n3"}}),
+    );
+    let beside_the_port =
+        record("in", web, backend, client, json!({"outside": port, "peer": on(pod("shop", "cart"), "n1")}));
+    for (on_n2, on_n3) in [(vec![hidden], hop), (vec![], beside_the_port)] {
+        let rig = Rig::start([
+            Script::new(N1, std::slice::from_ref(&call)),
+            Script::new(N2, &on_n2),
+            Script::new(N3, &[on_n3]),
+        ])
+        .await;
+        for (user, conditions) in [("admin", &[][..]), ("admin", &["namespace=shop"]), ("shop", &[])] {
+            assert_eq!(
+                list(&rig.user(user), conditions, "proto").await.unwrap().sum(),
+                (5100, 1),
+                "{user} {conditions:?} {on_n2:?}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
 async fn replies_through_a_service_with_no_known_backend_count_once() {
     let call = |served_by_pods: bool, outcome: &str| {
         let peer =
@@ -259,7 +332,7 @@ async fn a_stalled_reader_holds_up_no_other_question() {
 #[tokio::test]
 async fn an_agent_stops_following_for_a_user_who_has_left() {
     let rig = Rig::start([Script::new(N1, &[])]).await;
-    let followers = || rig.agents[0].script.batches.receiver_count();
+    let followers = || rig.agents[0].script.feed.followers();
     // More than a link has streams, so that one that was never freed would show.
     for _ in 0..130 {
         let events = rig.user("admin").follow(&Filter::default()).await.unwrap();

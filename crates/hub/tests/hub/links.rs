@@ -121,11 +121,11 @@ async fn new_certificates_serve_new_clients_and_old_links_live() {
 #[tokio::test]
 async fn a_link_that_is_silent_is_closed_and_one_that_is_idle_is_not() {
     let rig = Rig::start([Script::new(N1, &[]), Script::new(N2, &[])]).await;
-    let (admin, batches) = (rig.user("admin"), &rig.agents[0].script.batches);
+    let (admin, feed) = (rig.user("admin"), &rig.agents[0].script.feed);
     let _follower = admin.follow(&Default::default()).await.unwrap();
     let _frozen = rig.agents[1].actor.freeze();
     let is_unlinked = async || {
-        assert_eq!(batches.receiver_count(), 1);
+        assert_eq!(feed.followers(), 1);
         reasons(&admin.cluster_status().await.unwrap().gaps) == ["node n2: its agent has no link to this hub"]
     };
     assert!(comes_true(is_unlinked).await);

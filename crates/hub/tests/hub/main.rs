@@ -1,6 +1,7 @@
 //! A hub and scripted agents, over real TLS links on loopback.
 #![cfg(test)]
 
+mod absences;
 mod agent;
 mod credentials;
 mod flows;

@@ -1,11 +1,12 @@
-//! A command that runs for longer than its token lasts.
+//! A command that runs for longer than its token or its hub lasts.
 
-use podwire_api::{Event, Events};
+use podwire_api::{Client, Event, Events};
 use podwire_model::{Filter, FlowId, Record};
 use serde_json::Value;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::agent::{Script, pod, record};
-use crate::rig::{N1, Rig, comes_true};
+use crate::rig::{Agent, Hub, N1, Rig, comes_true};
 
 fn numbered(number: u64) -> [Record; 1] {
     [Record {
@@ -57,11 +58,50 @@ async fn a_follower_misses_and_repeats_nothing_while_its_token_is_replaced() {
 async fn another_user_does_not_get_the_rest_of_a_paused_stream() {
     let rig = Rig::start([Script::new(N1, &[])]).await;
     let mut events = rig.user("shop").follow(&Filter::default()).await.unwrap();
-    rig.pki.write("shop.token", "admin");
+    rig.pki.write("shop.token", "bank");
     rig.cluster.revoked.lock().insert("shop".to_owned());
-    loop {
-        if let Some(Event::Gap(gap)) = events.next().await.unwrap() {
-            return assert_eq!(gap.reason, Events::RECONNECTED);
-        }
+    assert!(comes_true(async || rig.cluster.refused.lock().contains("shop")).await);
+    let banks = Record {
+        id: FlowId(2),
+        ..record("out", pod("bank", "teller"), "10.0.0.1:1", "10.0.0.2:2", Value::Null)
+    };
+    rig.agents[0].script.emit(&[numbered(1)[0].clone(), banks]);
+    assert_eq!(next_number(&mut events).await, 2);
+}
+
+#[tokio::test]
+async fn a_follower_carries_on_at_another_replica_and_misses_and_repeats_nothing() {
+    let rig = Rig::start([]).await;
+    let other = Hub::start(&rig.pki, rig.cluster.clone());
+    let agent = Agent::start(
+        &[rig.hub.url(), other.url()],
+        "n1",
+        rig.pki.token("system:node:n1"),
+        Script::new(N1, &[]),
+    );
+    for hub in [&rig.hub, &other] {
+        let admin = hub.client(&rig.pki.token("admin"));
+        assert!(comes_true(async || admin.cluster_status().await.unwrap().recording).await);
     }
+    // As a Service leads to the replicas that are up.
+    let (front, replicas) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), [rig.hub.address, other.address]);
+    let client =
+        Client::of_hub(front.local_addr().unwrap().to_string().parse().unwrap(), &rig.pki.token("admin"))
+            .unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = front.accept().await {
+            let mut far = TcpStream::connect(&replicas[..]).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+
+    let mut events = client.follow(&Filter::default()).await.unwrap();
+    agent.script.emit(&numbered(1));
+    assert_eq!(next_number(&mut events).await, 1);
+    drop(rig.hub);
+    agent.script.emit(&numbered(2));
+    assert_eq!(next_number(&mut events).await, 2);
+    agent.script.emit(&numbered(3));
+    assert_eq!(next_number(&mut events).await, 3);
 }

@@ -23,8 +23,11 @@ use crate::agent::Script;
 use crate::guards::Blank;
 use crate::pki::Pki;
 
-const TIMING: Timing =
-    Timing { node_timeout: Duration::from_secs(5), recheck_interval: Duration::from_millis(200) };
+const TIMING: Timing = Timing {
+    node_timeout: Duration::from_secs(5),
+    recheck_interval: Duration::from_millis(200),
+    warm_up: Duration::ZERO,
+};
 
 pub(crate) const N1: &[&str] = &["192.0.2.11", "10.244.1."];
 pub(crate) const N2: &[&str] = &["192.0.2.12", "10.244.2."];
@@ -85,12 +88,16 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub(crate) fn start(pki: &Pki, cluster: Arc<impl Cluster>) -> Self {
+        Self::warming_up(pki, cluster, TIMING.warm_up)
+    }
+
+    pub(crate) fn warming_up(pki: &Pki, cluster: Arc<impl Cluster>, warm_up: Duration) -> Self {
         let tls = podwire_tls::server_config(&pki.path("hub.crt"), &pki.path("hub.key")).unwrap();
         let mut address = "127.0.0.1:0".parse().unwrap();
         let actor = Actor::start(|stop| {
             let server = Server::bind(address, tls).unwrap().with_site(Some(Arc::new(Blank)));
             address = server.address().unwrap();
-            server.serve(cluster, TIMING, stop)
+            server.serve(cluster, Timing { warm_up, ..TIMING }, stop)
         });
         Self { actor, address }
     }
@@ -163,7 +170,11 @@ impl Cluster for Scripted {
     }
 
     fn roster(&self, _: Window) -> Option<Roster> {
-        Some(Roster { known_since: *self.known_since.lock(), members: self.members.lock().clone() })
+        Some(Roster {
+            known_since: *self.known_since.lock(),
+            unwatched: vec![],
+            members: self.members.lock().clone(),
+        })
     }
 
     fn namespaces(&self, _: usize) -> Result<Vec<String>, Refused> {
@@ -214,7 +225,12 @@ impl Rig {
     }
 
     pub(crate) fn list(&self, node: &str, until: Option<Timestamp>) {
-        self.cluster.members.lock().push(Member { name: node.to_owned(), from: Timestamp::MIN, until });
+        self.cluster.members.lock().push(Member {
+            name: node.to_owned(),
+            from: Timestamp::MIN,
+            until,
+            without_agent: None,
+        });
     }
 
     pub(crate) async fn link(&mut self, node: &str, script: Script) {

@@ -67,10 +67,10 @@ async fn a_nodes_own_address_needs_no_other_node_and_any_other_question_names_th
     let by_peer = ask(&rig, "", "203.0.113.5:80").await;
     assert_eq!(matches(&by_peer), (Verdict::Ambiguous, vec!["n1 shop/cart".into()]));
     let expected = [
+        "no hub was watching yet, so a node that left then is missing",
         "node n3: its agent did not answer in time",
         "node n4: its agent has no link to this hub",
         "node n5: it has left the cluster, with its history",
-        "the hub was not watching yet, so a node that left then is missing",
         "node n2: agent stopped",
     ];
     assert_eq!(reasons(&by_peer.gaps), expected);

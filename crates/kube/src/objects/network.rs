@@ -1,7 +1,7 @@
 //! Nodes, Services, their endpoints and their ranges.
 
 use ipnet::IpNet;
-use podwire_model::{NamedPort, Timestamp};
+use podwire_model::{NamedPort, Selector, Timestamp};
 use serde::Deserialize;
 
 use super::{List, Meta, Object, address, protocol};
@@ -13,6 +13,8 @@ pub(crate) struct Node {
     metadata: Meta,
     spec: NodeSpec,
     status: NodeStatus,
+    #[serde(skip)]
+    is_agentless: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -54,6 +56,12 @@ impl Object for Node {
         (&mut state.nodes, &mut state.names)
     }
 
+    fn hold_against(&mut self, agent_nodes: &[Selector]) {
+        let labels = self.metadata.labels.iter().flatten().collect();
+        self.is_agentless =
+            !agent_nodes.is_empty() && !agent_nodes.iter().any(|selector| selector.matches(&labels));
+    }
+
     fn held_since(&self) -> Option<Timestamp> {
         let mut conditions = self.status.conditions.iter().flatten();
         let ready = conditions.find(|it| it.r#type == "Ready" && it.status == "True")?;
@@ -74,6 +82,7 @@ impl Object for Node {
             internal: addresses("InternalIP"),
             external: addresses("ExternalIP"),
             pod_ranges: networks(&self.spec.pod_cidrs).collect(),
+            is_agentless: self.is_agentless,
         }]
     }
 }

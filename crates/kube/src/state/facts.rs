@@ -153,6 +153,7 @@ pub(crate) struct Node {
     pub internal: Box<[IpAddr]>,
     pub external: Box<[IpAddr]>,
     pub pod_ranges: Box<[IpNet]>,
+    pub is_agentless: bool,
 }
 
 impl Indexed for Node {

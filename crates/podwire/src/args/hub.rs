@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use podwire_api::HubUrl;
 use podwire_hub::ObjectName;
-use podwire_model::NamedRange;
+use podwire_model::{NamedRange, Selector};
 use tracing::level_filters::LevelFilter;
 
 use super::agent::listen_address;
@@ -15,6 +15,9 @@ use crate::units;
 
 /// An agent gives up on a question after this long.
 const LONGEST_NODE_TIMEOUT: Duration = Duration::from_secs(8);
+
+const AGENT_NODES: &str =
+    "kubernetes.io/os!=windows,eks.amazonaws.com/compute-type!=fargate,type!=virtual-kubelet";
 
 // None is required here, since `config` may find it elsewhere.
 #[derive(Debug, Args)]
@@ -43,6 +46,12 @@ pub(crate) struct HubArgs {
     /// A RoleBinding whose subjects it keeps equal to those who may view flows; repeatable
     #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',')]
     pub(crate) viewers_binding: Vec<ObjectName>,
+    /// The ConfigMap in which it remembers the cluster's nodes
+    #[arg(long, value_name = "NAMESPACE/NAME", default_value = "podwire/podwire-roster")]
+    pub(crate) roster: ObjectName,
+    /// The nodes that can have an agent, as a label selector; repeat it for alternatives
+    #[arg(long, value_name = "SELECTOR", default_value = AGENT_NODES)]
+    pub(crate) agent_nodes: Vec<Selector>,
     /// The cluster to watch [default: in a pod, its own]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,

@@ -28,12 +28,18 @@ pub(crate) fn run(args: HubArgs) -> anyhow::Result<u8> {
         certificate,
         metrics_secret: args.metrics_secret,
         viewers_bindings: args.viewers_binding,
+        roster: args.roster,
+        agent_nodes: args.agent_nodes,
         kubeconfig: args.kubeconfig,
         client_ca: args.client_ca,
         ranges: args.range,
         clickhouse: args.fleet.settings(),
         site: Some(Arc::new(answers)),
-        timing: Timing { node_timeout: args.node_timeout, recheck_interval: args.recheck_interval },
+        timing: Timing {
+            node_timeout: args.node_timeout,
+            recheck_interval: args.recheck_interval,
+            ..Timing::default()
+        },
     })?;
     Ok(0)
 }

@@ -161,6 +161,11 @@ fn keeps_off_nodes_that_cannot_run_it(release: &Release) {
         Some(pods).filter(|pods| pods.to_string().contains(r#""usual""#))
     });
     assert_eq!(pods["items"].as_array().unwrap().len(), 3);
+    let status = release.eventually(&["status"], |status| status[0]["gaps"].to_string().contains("usual"));
+    assert_eq!(
+        (&status[0]["without_agents"], status[0]["gaps"].as_array().unwrap().len()),
+        (&json!(["arm", "fargate"]), 1)
+    );
 }
 
 /// By the steps of `docs/install.md`.

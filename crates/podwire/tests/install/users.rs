@@ -1,5 +1,6 @@
 //! What the chart lets a tenant reach and see.
 
+use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
 
 use podwire_lab::{Bound, Lab, Listen, Serve, wait_for, wait_longer_for, wait_until};
@@ -114,7 +115,15 @@ pub(crate) fn a_follower_outlives(lab: &Lab, release: &Release, restart: impl Fn
         client.visit(to, 1, 0..0);
         follower.stdout().contains("afterwards").then_some(())
     });
-    assert!(follower.stderr().contains("the hub was not followed until now"), "{}", follower.stderr());
+    let told = follower.stderr();
+    assert!(
+        !told.contains("the hub was not followed") && told.matches("this covers only").count() == 1,
+        "{told}"
+    );
+    let intervals = lines(&follower.stdout());
+    let distinct =
+        HashSet::<String>::from_iter(intervals.iter().map(|it| format!("{} {}", it["node"], it["seq"])));
+    assert_eq!(distinct.len(), intervals.len());
     let (site, token) = url.split_once("/?token=").unwrap();
     let header = format!("Authorization: Bearer {token}");
     let answer = cluster

@@ -121,6 +121,7 @@ impl Rollup {
             let Some(mut counted) = query.count(like) else { continue };
             counted.share.connection |= is_told_by_addresses(like);
             counted.unplaced.take_if(|_| self.detail < Detail::Addresses);
+            counted.call.take_if(|_| self.detail < Detail::Addresses);
             if can_group {
                 totals.add_many(&counted, *counts, like.start, *connections);
             } else {

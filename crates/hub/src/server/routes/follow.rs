@@ -8,8 +8,10 @@ use http::StatusCode;
 use http::request::Parts;
 use parking_lot::Mutex;
 use podwire_api::Event;
-use podwire_api::serving::{RESUME_HEADER, Refused, Response, Writer, channel, stream};
-use podwire_model::{Filter, Scope};
+use podwire_api::serving::{
+    REPLAY_HEADER, RESUME_HEADER, Refused, Response, Writer, asked_replay, channel, stream,
+};
+use podwire_model::{Filter, Scope, Timestamp};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -39,6 +41,7 @@ impl<C: Cluster> Routes<C> {
         request: &Parts,
         asked: Subscription,
         mut credential: Credential,
+        arrived: Timestamp,
     ) -> Result<Response, Refused> {
         let (mut writer, lines) = channel();
         let mut response = stream(lines);
@@ -55,7 +58,11 @@ impl<C: Cluster> Routes<C> {
         }
         let (turn, routes) = (self.followers.take().await?, self.clone());
         // Whoever has the response must miss nothing.
-        let mut follower = self.hub.clone().follow(asked.filter.clone(), asked.scope.clone()).await;
+        let since = asked_replay(&request.headers).map(|ago| arrived - ago);
+        if since.is_some() {
+            response.headers_mut().insert(REPLAY_HEADER, 1.into());
+        }
+        let mut follower = self.hub.clone().follow(asked.filter.clone(), asked.scope.clone(), since).await;
         self.spawn(async move {
             let _turn = turn;
             loop {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use podwire_model::Relabelled;
 
+use podwire_model::Window;
+
 use super::*;
 
 const IP: &str = "10.244.1.5";
@@ -126,12 +128,72 @@ fn nodes_that_left_are_remembered() {
         name: name.into(),
         from: at(from),
         until: until.map(at),
+        without_agent: None,
     };
     assert_eq!(
         during(20, 70),
-        Nodes { known_since: Some(at(0)), nodes: vec![life("n1", 0, None), life("n2", 0, Some(50))] }
+        Nodes {
+            known_since: Some(at(0)),
+            unwatched: vec![],
+            nodes: vec![life("n1", 0, None), life("n2", 0, Some(50))]
+        }
     );
     assert_eq!(during(50, 71).nodes, [life("n1", 0, None), life("n3", 70, None)]);
+}
+
+/// A watch that first listed the nodes at `time`.
+fn restarted(time: i64, numbers: &[u8]) -> ClusterState {
+    let (mut state, mut list) = (ClusterState::new(true, Ranges::default()), Relist::default());
+    for number in numbers {
+        let mut node = node((*number).into(), "a");
+        node["metadata"]["creationTimestamp"] = at(0).to_string().into();
+        state.stage(&mut list, serde_json::from_value::<api::Node>(node).unwrap(), at(time));
+    }
+    state.nodes.swap_in(list, at(time));
+    state.nodes.coverage.resumed(at(time));
+    state
+}
+
+#[test]
+fn a_later_watch_knows_what_an_earlier_one_stored() {
+    let stored = |state: &mut ClusterState, before, time| {
+        let json = serde_json::to_string(&state.remember(before, at(time))).unwrap();
+        serde_json::from_str(&json).unwrap()
+    };
+    let ever =
+        |state: &ClusterState| state.nodes_during(Window { since: Timestamp::MIN, until: Timestamp::MAX });
+    let ends = |nodes: &Nodes| Vec::from_iter(nodes.nodes.iter().map(|life| (life.name.clone(), life.until)));
+    let first = stored(&mut restarted(10, &[1, 2]), None, 100);
+
+    let mut soon = restarted(130, &[1]);
+    assert_eq!(ever(&soon).known_since, Some(at(130)));
+    let second = stored(&mut soon, first, 200);
+    assert_eq!((ever(&soon).known_since, ever(&soon).unwatched), (Some(at(10)), vec![]));
+    assert_eq!(ends(&ever(&soon)), [("n1".into(), None), ("n2".into(), Some(at(130)))]);
+
+    let mut late = restarted(5000, &[1]);
+    let third = stored(&mut late, second, 5010);
+    stored(&mut late, third, 5020);
+    assert_eq!(ever(&late).unwatched, [Window { since: at(200), until: at(5000) }]);
+    assert_eq!(ends(&ever(&late)), ends(&ever(&soon)));
+}
+
+#[test]
+fn a_roster_that_outgrows_its_config_map_forgets_the_nodes_that_left_first() {
+    let life = |n| NodeLife {
+        name: format!("ip-10-0-0-1.eu-central-1.compute.internal-{n}"),
+        from: at(0),
+        until: Some(at(n)),
+        without_agent: None,
+    };
+    let nodes =
+        Nodes { known_since: Some(at(0)), unwatched: vec![], nodes: (1..=30_000).map(life).collect() };
+    let kept =
+        restarted(30_010, &[1]).remember(Some(Remembered { seen: at(30_000), nodes }), at(30_020)).unwrap();
+    assert!(serde_json::to_string(&kept).unwrap().len() < 1 << 20);
+    let first_kept = kept.nodes.nodes.iter().filter_map(|life| life.until).min();
+    assert_eq!(kept.nodes.known_since.map(|since| since + std::time::Duration::from_secs(1)), first_kept);
+    assert!(kept.nodes.nodes.len() > 10_000);
 }
 
 #[test]

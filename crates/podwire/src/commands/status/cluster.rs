@@ -9,6 +9,9 @@ use super::{as_source, csv_cells, list, losses, sources};
 use crate::output::{self, Format, Reply, Stdout, Style};
 use crate::{time, units};
 
+/// Each Fargate pod is a node.
+const NAMED_WITHOUT_AGENTS: usize = 5;
+
 pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<u8> {
     let status = client.cluster_status().await?;
     output::print(|out| match format {
@@ -31,6 +34,11 @@ fn reply(reply: &mut Reply, status: &ClusterStatus) -> io::Result<()> {
     reply.line("hub", &format!("podwire {}, up {running}", status.version))?;
     sources(reply, &status.sources)?;
     list(reply, "gaps", status.gaps.iter().map(|gap| gap.reason.clone()).collect())?;
+    if let Some(named) = status.without_agents.chunks(NAMED_WITHOUT_AGENTS).next() {
+        let more = if named.len() < status.without_agents.len() { " and more" } else { "" };
+        let count = units::count(status.without_agents.len() as u64, "node");
+        reply.line("no agent", &format!("{count} can have none: {}{more}", named.join(", ")))?;
+    }
     if !status.nodes.is_empty() {
         reply.blank()?;
         reply.headline("Nodes", Style::Bold)?;

@@ -144,6 +144,9 @@ impl Feed {
         self.keep_up();
         let gap = match event {
             Event::Interval(interval) => {
+                if !self.reading.absent.is_empty() {
+                    self.reading.absent.remove(&format!("node {}", interval.record.node));
+                }
                 self.reading.meter.add_interval(interval);
                 return false;
             }

@@ -109,8 +109,8 @@ fn a_hubs_routes_and_its_status_are_pinned() {
     pinned.add_shape("podwire status --hub URL -o json", &[printed]);
     pinned.add("podwire status --hub URL -o csv", status("csv").stdout.lines().next().unwrap());
     let troubled: ClusterStatus = full::whole(json!({
-        "version": "0.1.0", "started": TIME, "recording": true,
-        "sources": full::status().sources, "nodes": [full::status()], "gaps": [full::gap()],
+           "version": "0.1.0", "started": TIME, "recording": true,
+           "sources": full::status().sources, "nodes": [full::status()], "gaps": [full::gap()], "without_agents": ["n3"],
     }));
     pinned.add_shape("the status of a hub that has sources and gaps", &[json!(troubled)]);
 
