@@ -13,7 +13,7 @@ export PODWIRE_REQUIRE_PAGE = 1
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: release image deb test-build test-source bench-listing bench-page soak fuzz
+.PHONY: release image deb test-build test-source bench-listing bench-page bench-bucket soak fuzz
 .PHONY: help demo test test-full test-kernel test-data-planes bench bench-net bench-history bench-cluster bench-tunnel bench-exports lint
 .NOTPARALLEL:
 
@@ -88,6 +88,11 @@ bench-page: ## Measure each view of the page in Chromium (PODWIRE_FULL=1 for ten
 	@scripts/setup.sh build lab browser
 	@scripts/setup-page.sh
 	cargo bench $(AS_ROOT) -p podwire --bench page -- $(ARGS)
+
+bench-bucket: ## Measure whois over a bucket with 1,000 nodes (or ARGS), for one day and for fourteen
+	@scripts/setup.sh build lab
+	@scripts/setup-receivers.sh
+	cargo bench $(AS_ROOT) -p podwire --bench bucket -- $(ARGS)
 
 bench-cluster: ## Measure a hub with 5,000 linked nodes and 150,000 pods
 	@scripts/setup.sh build

@@ -35,6 +35,8 @@ agent:
   # Whatever this says, DaemonSets keep off Fargate and virtual nodes.
   affinity: {}
   podAnnotations: {}
+  # For its ServiceAccount, such as eks.amazonaws.com/role-arn.
+  accountAnnotations: {}
 
 hub:
   replicas: 2
@@ -50,6 +52,7 @@ hub:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  accountAnnotations: {}
 
 # By default the hub makes a certificate that lasts ten years.
 tls:
@@ -82,6 +85,19 @@ clickhouse:
   # The same for the hub, which answers from there. It needs a user of its own, as the agents' must not read records.
   readerUrl: ""
   readerPasswordSecret: ""
+
+bucket:
+  # Such as s3://flows/prod. Agents copy their history there, and the hub answers from it for nodes that have left.
+  url: ""
+  region: ""
+  # For another server than Amazon's, such as https://storage.googleapis.com.
+  endpoint: ""
+  # Empty for the agents' own retention.
+  retention: ""
+  # Secrets with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY: the agents', which need not read, and the hub's.
+  # Leave them empty for a role, which agent.accountAnnotations and hub.accountAnnotations can name.
+  secret: ""
+  readerSecret: ""
 
 # Agents for a Konnectivity server, which runs beside the API server.
 tunnel:

@@ -151,6 +151,21 @@ podwire-hub.{{ .Release.Namespace }}.svc
 {{- end }}
 {{- end }}
 
+{{/* Takes the root, and the key of the value that names a Secret. */}}
+{{- define "podwire.bucketEnv" -}}
+{{- $bucket := (index . 0).Values.bucket | default dict }}{{ $secret := index $bucket (index . 1) }}
+{{- if $bucket.url }}
+{{- range $name, $value := dict "AWS_REGION" $bucket.region "AWS_ENDPOINT_URL" $bucket.endpoint }}
+{{- with $value }}
+- {name: {{ $name }}, value: {{ quote . }}}
+{{- end }}
+{{- end }}
+{{- range ternary list (list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") (empty $secret) }}
+- {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}}}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "podwire.secretMounts" -}}
 {{- range $number, $name := .Values.mountedSecrets }}
 - {name: secret-{{ $number }}, mountPath: {{ printf "/etc/podwire/%s" $name | quote }}, readOnly: true}

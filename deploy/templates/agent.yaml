@@ -37,6 +37,12 @@ spec:
             {{- with include "podwire.clickhouse" .Values.clickhouse.url }}
             - {{ printf "--export=clickhouse+%s" . | quote }}
             {{- end }}
+            {{- with (.Values.bucket).url }}
+            - {{ printf "--export=%s" . | quote }}
+            {{- with $.Values.bucket.retention }}
+            - {{ printf "--bucket-retention=%v" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics-listen={{ .Values.metrics.address }}:{{ .Values.metrics.port }}
             - --metrics-token-file=/run/metrics/token
@@ -45,6 +51,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- include "podwire.bucketEnv" (list . "secret") | trim | nindent 12 }}
             {{- include "podwire.env" (list .Values.clickhouse.passwordSecret $agent) | trim | nindent 12 }}
           readinessProbe:
             exec: {command: [podwire, status]}

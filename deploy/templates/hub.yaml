@@ -14,6 +14,14 @@
 {{- fail "the hub needs a ClickHouse user and a password of its own, or every node could read the fleet's history: set clickhouse.readerUrl and clickhouse.readerPasswordSecret" }}
 {{- end }}
 {{- end }}
+{{- with .Values.bucket }}
+{{- if and .url (not (regexMatch "^s3://[^@?:]+$" .url)) }}
+{{- fail "bucket.url is s3://BUCKET/PREFIX: a server goes in bucket.endpoint, and keys in bucket.secret" }}
+{{- end }}
+{{- if and .secret (not .readerSecret) (not $hub.accountAnnotations) }}
+{{- fail "the hub needs credentials of its own, or every node could read the cluster's history: set bucket.readerSecret" }}
+{{- end }}
+{{- end }}
 # Headless, so that every agent finds every replica.
 apiVersion: v1
 kind: Service
@@ -78,8 +86,12 @@ spec:
             {{- with include "podwire.clickhouse" $clickhouse.readerUrl }}
             - {{ printf "--clickhouse=%s" . | quote }}
             {{- end }}
+            {{- with (.Values.bucket).url }}
+            - {{ printf "--bucket=%s" . | quote }}
+            {{- end }}
             {{- include "podwire.flags" $hub.settings | trim | nindent 12 }}
           env:
+            {{- include "podwire.bucketEnv" (list . "readerSecret") | trim | nindent 12 }}
             {{- include "podwire.env" (list $clickhouse.readerPasswordSecret $hub) | trim | nindent 12 }}
           ports: [{name: https, containerPort: 7443}]
           readinessProbe:

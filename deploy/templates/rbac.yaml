@@ -1,7 +1,14 @@
 {{- range .Files.Get "rbac.yaml" | splitList "\n---\n" }}
 {{- if not (contains "kind: Namespace" .) }}
 ---
-{{ replace "namespace: podwire}" (printf "namespace: %q}" $.Release.Namespace) . }}
+{{- $object := . }}
+{{- range $part := list "agent" "hub" }}
+{{- $account := printf "kind: ServiceAccount\nmetadata: {name: podwire-%s," $part }}
+{{- with (index $.Values $part).accountAnnotations }}
+{{- $object = replace $account (printf "%s annotations: %s," $account (include "podwire.texts" .)) $object }}
+{{- end }}
+{{- end }}
+{{ replace "namespace: podwire}" (printf "namespace: %q}" $.Release.Namespace) $object }}
 {{- end }}
 {{- end }}
 {{- if has "system:authenticated" (.Values.kubectl.groups | default list) }}

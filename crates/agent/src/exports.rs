@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use podwire_bucket::{Bucket, Uploader};
 use podwire_clickhouse::{Inserter, Settings};
 use podwire_export::{
     Exporters, Failure, Ipfix, JsonLines, Metrics, MetricsServer, Otlp, Rotation, Secret, SeriesLimits,
@@ -26,6 +27,8 @@ pub struct ExportConfig {
     pub clickhouse_password: Secret,
     pub clickhouse_ca: Option<PathBuf>,
     pub clickhouse_ttl: Duration,
+    /// By default, the history's own.
+    pub bucket_retention: Option<Duration>,
     pub metrics_listen: Option<SocketAddr>,
     pub metrics_token: Secret,
     pub series: SeriesLimits,
@@ -37,6 +40,7 @@ pub(crate) fn start(
     config: &ExportConfig,
     folder: &Path,
     node: &str,
+    retention: Duration,
     writer: &mut Writer,
 ) -> Result<(Exporters, Option<(MetricsServer, Metrics)>), Failure> {
     let bind = |address| MetricsServer::bind(address)?.with_token(config.metrics_token.clone());
@@ -53,6 +57,13 @@ pub(crate) fn start(
                 exporters.spawn(&name, JsonLines::to_standard_output(config.rotation), writer)
             }
             Target::Ipfix(host) => exporters.spawn(&name, Ipfix::new(host.clone(), node), writer),
+            Target::Bucket(url) => {
+                let retention = config.bucket_retention.unwrap_or(retention);
+                exporters.spawn_mirror(
+                    &name,
+                    Uploader::new(Bucket::open(url)?, writer.reader(), folder, node, retention),
+                )
+            }
             Target::Otlp(url) => {
                 let sink = Otlp::new(url.clone(), config.otlp_headers.clone(), config.otlp_ca.clone())?;
                 exporters.spawn(&name, sink, writer)

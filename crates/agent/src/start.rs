@@ -85,7 +85,8 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
     let unfinished = writer.unfinished()?;
     core.lock().tracker.ask_again(&writer.take_unconfirmed(), started);
     // Before the compactor, which must know where the exporters are.
-    let (exporters, metrics) = exports::start(&config.exports, &config.data_dir, &node, &mut writer)?;
+    let (exporters, metrics) =
+        exports::start(&config.exports, &config.data_dir, &node, config.retention, &mut writer)?;
     [podwire_ident::KEY_FILE, podwire_clickhouse::HISTORY_FILE]
         .into_iter()
         .for_each(|name| writer.preserve(name));

@@ -1,21 +1,17 @@
-//! The loop of one exporter: read, send, and only then move the cursor.
+//! One step of an exporter of rows: read, send, and only then move the cursor.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use podwire_http::Backoff;
+
 use podwire_model::{ExportStatus, Health, Timestamp};
 use podwire_store::Tail;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
 
 use crate::cursor::{Cursor, Place};
+use crate::pace::{Exporter, FIRST_BACKOFF, Step};
 use crate::{Delivery, Failure, Refusal, Sink, now};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(15);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 /// A receiver that fails more often in a row is taken to be down.
 const PASSING_FAILURES: u32 = 3;
 /// A stopping agent does not wait out a longer `Retry-After`.
@@ -43,64 +39,23 @@ pub(crate) struct Driver<S> {
     pub(crate) tail: Tail,
     pub(crate) cursor: Option<Cursor>,
     pub(crate) place: Place,
-    pub(crate) batch_time: Duration,
     pub(crate) progress: Arc<Mutex<Progress>>,
-    /// Closes once the history has its last row.
-    pub(crate) stopping: watch::Receiver<()>,
+    /// What the receiver has yet to take.
+    pub(crate) in_hand: Option<Delivery>,
 }
 
-/// How a step that did not fail has ended.
-#[derive(PartialEq, Eq)]
-enum Step {
-    HasMore,
-    CaughtUp,
-    /// Nothing was delivered.
-    Rewound,
+impl<S: Sink> Exporter for Driver<S> {
+    async fn step(&mut self, is_last: bool) -> Result<Step, Failure> {
+        let mut in_hand = self.in_hand.take();
+        let step = self.deliver(&mut in_hand, is_last).await;
+        self.in_hand = in_hand;
+        step
+    }
 }
 
 impl<S: Sink> Driver<S> {
-    /// Once the agent stops, goes on until it has caught up or its receiver is down.
-    pub(crate) async fn run(mut self) {
-        // A receiver that needs long batches must not get more requests for failing.
-        let mut backoff =
-            Backoff::new(FIRST_BACKOFF.max(self.batch_time / 2), LONGEST_BACKOFF.max(self.batch_time * 2));
-        let (mut in_hand, mut has_its_turn) = (None, false);
-        loop {
-            let is_last = self.stopping.has_changed().is_err();
-            let pause = match self.step(&mut in_hand, is_last).await {
-                Ok(Step::Rewound) => continue,
-                Ok(step) => {
-                    backoff.reset();
-                    if step == Step::HasMore {
-                        continue;
-                    }
-                    // Nodes that started together, or were held up together, spread over the batch time.
-                    let is_spread = std::mem::replace(&mut has_its_turn, true);
-                    self.batch_time.mul_f64(if is_spread { 1.0 } else { fastrand::f64() })
-                }
-                Err(failure) if is_last => {
-                    self.progress.lock().failed(failure);
-                    let Some(pause) = self.progress.lock().last_pause() else { return };
-                    sleep(pause).await;
-                    continue;
-                }
-                Err(failure) => {
-                    let pause = backoff.pause();
-                    has_its_turn = false;
-                    let pause = failure.retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER).max(pause);
-                    self.progress.lock().failed(failure);
-                    pause
-                }
-            };
-            if is_last {
-                return;
-            }
-            let _ = timeout(pause, self.stopping.changed()).await;
-        }
-    }
-
     /// Delivers what is `in_hand`, or else the next portion.
-    async fn step(&mut self, in_hand: &mut Option<Delivery>, is_last: bool) -> Result<Step, Failure> {
+    async fn deliver(&mut self, in_hand: &mut Option<Delivery>, is_last: bool) -> Result<Step, Failure> {
         let was_in_hand = in_hand.is_some();
         let delivery = match in_hand {
             Some(waiting) => waiting,
@@ -182,7 +137,7 @@ impl Progress {
     }
 
     /// Before a stopping agent's next attempt. `None` if that would only hold up the next run.
-    fn last_pause(&self) -> Option<Duration> {
+    pub(crate) fn last_pause(&self) -> Option<Duration> {
         let asked = self.failure.as_ref().filter(|_| !self.is_down())?.retry_after.unwrap_or_default();
         Some(asked.max(FIRST_BACKOFF * self.failures_in_a_row)).filter(|pause| *pause <= LONGEST_LAST_PAUSE)
     }
@@ -198,7 +153,7 @@ impl Progress {
         self.warning = warning;
     }
 
-    fn failed(&mut self, failure: Failure) {
+    pub(crate) fn failed(&mut self, failure: Failure) {
         if self.failure.as_ref().is_none_or(|known| known.fix != failure.fix) {
             tracing::warn!("{}: {failure}", self.name);
         }
@@ -206,14 +161,18 @@ impl Progress {
         (self.failures, self.failure) = (self.failures + 1, Some(failure));
     }
 
-    fn delivered(&mut self, delivery: &Delivery, refusal: Option<Refusal>, current_at: Timestamp) {
+    pub(crate) fn succeeded(&mut self, records: u64, current_at: Timestamp) {
+        (self.records, self.current_at) = (self.records + records, current_at);
         self.failures_in_a_row = 0;
         if self.failure.take().is_some() {
             tracing::info!("{}: delivering again", self.name);
         }
+    }
+
+    fn delivered(&mut self, delivery: &Delivery, refusal: Option<Refusal>, current_at: Timestamp) {
         let refused = refusal.as_ref().map_or(0, |refusal| refusal.records);
-        self.records += (delivery.portion.rows.len() as u64).saturating_sub(refused);
-        (self.refused, self.current_at) = (self.refused + refused, current_at);
+        self.succeeded((delivery.portion.rows.len() as u64).saturating_sub(refused), current_at);
+        self.refused += refused;
         if let Some(Refusal { records, reason }) = refusal {
             let problem = format!("the receiver refused {records} records: {reason}");
             self.lost(Failure::new(problem, "see its log; `podwire flows` still has them"));
@@ -238,7 +197,11 @@ mod tests {
     use podwire_store::{Limits, Start, Writer};
     use tokio::time::Instant;
 
+    use tokio::sync::watch;
+    use tokio::time::timeout;
+
     use super::*;
+    use crate::pace::Pace;
 
     const DAY: Duration = Duration::from_secs(86_400);
 
@@ -258,16 +221,16 @@ mod tests {
         Writer::open(folder.path(), Limits { retention: DAY, max_disk: 1 << 30 }, now()).unwrap()
     }
 
-    fn driver<S>(sink: S, writer: &Writer, batch_time: u64, stopping: watch::Receiver<()>) -> Driver<S> {
-        Driver {
-            sink,
-            tail: writer.tail(Start::Now).unwrap(),
-            cursor: None,
-            place: Place::default(),
-            batch_time: Duration::from_secs(batch_time),
-            progress: Arc::default(),
-            stopping,
-        }
+    fn driver<S: Sink>(
+        sink: S,
+        writer: &Writer,
+        batch_time: u64,
+        stopping: watch::Receiver<()>,
+    ) -> impl Future<Output = ()> + use<S> {
+        let (tail, place, progress) = (writer.tail(Start::Now).unwrap(), Place::default(), Arc::default());
+        let pace =
+            Pace { batch_time: Duration::from_secs(batch_time), progress: Arc::clone(&progress), stopping };
+        pace.run(Driver { sink, tail, cursor: None, place, progress, in_hand: None })
     }
 
     /// The seconds at which each of `nodes`, which start together, makes an attempt.
@@ -284,7 +247,7 @@ mod tests {
             let (attempts, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
             let driver =
                 driver(Watched(attempts.clone(), failure.clone()), &writer, batch_time, stopping.clone());
-            timeout(Duration::from_secs(seconds), driver.run()).await.unwrap_err();
+            timeout(Duration::from_secs(seconds), driver).await.unwrap_err();
             all.push(attempts.lock().iter().map(|at| at.duration_since(began).as_secs()).collect());
         }
         all
@@ -299,7 +262,7 @@ mod tests {
         {
             let (folder, attempts) = (tempfile::tempdir().unwrap(), Arc::<Mutex<Vec<_>>>::default());
             let (_, stopped) = watch::channel(());
-            driver(Watched(attempts.clone(), failure), &history(&folder), 30, stopped).run().await;
+            driver(Watched(attempts.clone(), failure), &history(&folder), 30, stopped).await;
             assert_eq!(attempts.lock().len(), expected);
         }
     }
@@ -324,7 +287,7 @@ mod tests {
         let (folder, attempts) = (tempfile::tempdir().unwrap(), Arc::<Mutex<Vec<_>>>::default());
         let sink = Forgetful(Watched(attempts.clone(), Some(Failure::new("it is busy", "wait"))));
         let (writer, (_running, stopping)) = (history(&folder), watch::channel(()));
-        timeout(Duration::from_secs(600), driver(sink, &writer, 30, stopping).run()).await.unwrap_err();
+        timeout(Duration::from_secs(600), driver(sink, &writer, 30, stopping)).await.unwrap_err();
         assert!(attempts.lock().len() <= 23);
     }
 

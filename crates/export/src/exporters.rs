@@ -14,7 +14,8 @@ use tokio::sync::watch;
 
 use crate::cursor::{Cursor, Place};
 use crate::driver::{Driver, Progress};
-use crate::{Failure, Metrics, Sink, now};
+use crate::pace::{Exporter, Mirroring, Pace};
+use crate::{Failure, Metrics, Mirror, Sink, now};
 
 /// How long receivers get to take the last records. A node that is scaled away has no next run, and its pod has 30 s.
 const FINISH_TIME: Duration = Duration::from_secs(20);
@@ -68,21 +69,26 @@ impl Exporters {
         let _ = cursor.save(place);
         let progress = Arc::new(Mutex::new(Progress::new(name, place.current_at)));
         self.statuses.0.push(progress.clone());
-        let (batch_time, stopping) = (self.batch_time.unwrap_or(S::BATCH_TIME), self.stop.subscribe());
-        self.run(Driver { sink, tail, cursor: Some(cursor), place, batch_time, progress, stopping })
+        let driver =
+            Driver { sink, tail, cursor: Some(cursor), place, progress: progress.clone(), in_hand: None };
+        self.run(driver, self.batch_time.unwrap_or(S::BATCH_TIME), progress)
+    }
+
+    pub fn spawn_mirror<M: Mirror>(&mut self, name: &str, mirror: M) -> Result<(), Failure> {
+        let progress = Arc::new(Mutex::new(Progress::new(name, now())));
+        self.statuses.0.push(progress.clone());
+        self.run(Mirroring(mirror, progress.clone()), self.batch_time.unwrap_or(M::BATCH_TIME), progress)
     }
 
     /// The counters are saved together with their place, so this one needs no cursor.
     pub fn spawn_metrics(&mut self, mut sink: Metrics, writer: &Writer) -> Result<(), Failure> {
-        self.run(Driver {
-            tail: writer.tail(sink.resume(&self.folder))?,
-            batch_time: sink.batch_time(),
-            sink,
-            cursor: None,
-            place: Place::default(),
-            progress: Arc::new(Mutex::new(Progress::new("metrics", now()))),
-            stopping: self.stop.subscribe(),
-        })
+        let (tail, batch_time) = (writer.tail(sink.resume(&self.folder))?, sink.batch_time());
+        let (place, progress) = (Place::default(), Arc::new(Mutex::new(Progress::new("metrics", now()))));
+        self.run(
+            Driver { sink, tail, cursor: None, place, progress: progress.clone(), in_hand: None },
+            batch_time,
+            progress,
+        )
     }
 
     pub fn statuses(&self) -> Statuses {
@@ -104,9 +110,15 @@ impl Exporters {
         }
     }
 
-    fn run<S: Sink>(&mut self, driver: Driver<S>) -> Result<(), Failure> {
+    fn run(
+        &mut self,
+        exporter: impl Exporter,
+        batch_time: Duration,
+        progress: Arc<Mutex<Progress>>,
+    ) -> Result<(), Failure> {
         let (running, thread) = mpsc::sync_channel(0);
-        self.running.push((thread, driver.progress.clone()));
+        self.running.push((thread, progress.clone()));
+        let pace = Pace { batch_time, progress: progress.clone(), stopping: self.stop.subscribe() };
         let unstarted = |cause| {
             Failure::new(
                 format!("cannot start an exporter: {cause}"),
@@ -114,10 +126,10 @@ impl Exporters {
             )
         };
         let work = move || {
-            let _guard = PanicGuard(driver.progress.clone());
+            let _guard = PanicGuard(progress.clone());
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(driver.run()),
-                Err(cause) => driver.progress.lock().failure = Some(unstarted(cause)),
+                Ok(runtime) => runtime.block_on(pace.run(exporter)),
+                Err(cause) => progress.lock().failure = Some(unstarted(cause)),
             }
             drop(running);
         };

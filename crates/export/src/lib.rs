@@ -13,6 +13,7 @@ pub mod http;
 mod ipfix;
 mod metrics;
 mod otlp;
+mod pace;
 mod pairs;
 mod secret;
 mod target;
@@ -30,7 +31,7 @@ pub use crate::metrics::{Metrics, MetricsServer, SeriesLimits};
 pub use crate::otlp::Otlp;
 pub use crate::pairs::{Charge, Pair, Traffic, Workload, charged_traffic};
 pub use crate::secret::Secret;
-pub use crate::target::{HttpUrl, Target};
+pub use crate::target::{BucketUrl, HttpUrl, Target};
 pub use podwire_http::Host;
 
 /// A receiver of records. It has a thread to itself, so it may block.
@@ -60,6 +61,22 @@ pub trait Sink: Send + 'static {
     fn warning(&self) -> Option<Failure> {
         None
     }
+}
+
+/// A receiver of the history's files. It too has a thread to itself.
+pub trait Mirror: Send + 'static {
+    const BATCH_TIME: Duration;
+
+    fn update(&mut self, now: Timestamp, is_last: bool) -> impl Future<Output = Result<Mirrored, Failure>>;
+}
+
+/// What one update of a mirror did.
+#[derive(Clone, Copy, Debug)]
+pub struct Mirrored {
+    pub records: u64,
+    /// When the history was read for it.
+    pub current_at: Timestamp,
+    pub has_more: bool,
 }
 
 /// What a sink is given at one time.
@@ -102,7 +119,8 @@ impl Failure {
         Self { problem: problem.to_string(), fix: fix.to_string(), retry_after: None, is_unanswered: false }
     }
 
-    fn unanswered(self) -> Self {
+    #[must_use]
+    pub fn unanswered(self) -> Self {
         Self { is_unanswered: true, ..self }
     }
 }

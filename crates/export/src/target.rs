@@ -10,7 +10,7 @@ use podwire_http::Host;
 
 use crate::Failure;
 
-const FORMS: &str = "use file:PATH, ipfix://HOST:PORT, otlp+http(s)://HOST:PORT or clickhouse+http(s)://USER@HOST:PORT/DATABASE";
+const FORMS: &str = "use file:PATH, ipfix://HOST:PORT, otlp+http(s)://HOST:PORT, s3://BUCKET/PREFIX or clickhouse+http(s)://USER@HOST:PORT/DATABASE";
 
 /// Where records go. No URL holds a secret, so its text may be logged.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +21,41 @@ pub enum Target {
     Otlp(HttpUrl),
     /// Its path is the database.
     ClickHouse(HttpUrl),
+    Bucket(BucketUrl),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BucketUrl {
+    pub bucket: String,
+    /// With no slash at either end.
+    pub prefix: String,
+}
+
+impl FromStr for BucketUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let url = text.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3"));
+        let (_, rest) =
+            url.ok_or("it is not s3://BUCKET/PREFIX; another server than Amazon's goes in AWS_ENDPOINT_URL")?;
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_plain = |part: &str| {
+            !part.trim_matches('.').is_empty()
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.=".contains(c))
+        };
+        let parts = Vec::from_iter(prefix.split('/').filter(|part| !part.is_empty()));
+        if !is_plain(bucket) || !parts.iter().all(|part| is_plain(part)) {
+            return Err("a bucket and its prefix are made of letters, digits and - _ . = /; keys go in AWS_ACCESS_KEY_ID and \
+                        AWS_SECRET_ACCESS_KEY, and a server in AWS_ENDPOINT_URL".into());
+        }
+        Ok(Self { bucket: bucket.to_owned(), prefix: parts.join("/") })
+    }
+}
+
+impl fmt::Display for BucketUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s3://{}{}{}", self.bucket, if self.prefix.is_empty() { "" } else { "/" }, self.prefix)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +83,7 @@ impl FromStr for Target {
                 "-" | "/dev/stdout" => Ok(Self::StandardOutput),
                 path => Ok(Self::File(path.into())),
             },
+            ("s3", _) => text.parse().map(Self::Bucket),
             ("ipfix" | "ipfix+udp", Some(host)) => {
                 read_host(host.trim_end_matches('/'), 4739).map(Self::Ipfix)
             }
@@ -152,6 +188,7 @@ impl fmt::Display for Target {
             Self::File(path) => write!(f, "file:{}", path.display()),
             Self::StandardOutput => f.write_str("file:-"),
             Self::Ipfix(host) => write!(f, "ipfix://{host}"),
+            Self::Bucket(url) => url.fmt(f),
             Self::Otlp(url) => write!(f, "otlp+{url}"),
             Self::ClickHouse(url) => write!(f, "clickhouse+{url}"),
         }

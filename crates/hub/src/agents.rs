@@ -1,12 +1,12 @@
 //! The agents that are linked.
 
-use podwire_model::Scope;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use podwire_api::Client;
+use podwire_model::{Gap, Scope, Window};
 use tokio::sync::oneshot;
 
 /// Four times Kubernetes' own limit.
@@ -20,10 +20,50 @@ pub(crate) struct Agent {
     /// From its credential. Whatever it sends is put down to this node.
     pub(crate) node: Arc<str>,
     pub(crate) client: Client,
-    pub(crate) source: IpAddr,
+    /// `None` for a history in the bucket.
+    pub(crate) source: Option<IpAddr>,
+    /// The times that it answers for. A node has no gap before it joined, or after it left.
+    pub(crate) lives: Arc<[Window]>,
 }
 
 impl Agent {
+    pub(crate) fn linked(node: &str, client: Client, source: IpAddr) -> Self {
+        Self { node: node.into(), client, source: Some(source), lives: [Window::EVER].into() }
+    }
+
+    pub(crate) fn keep_to(&mut self, time: Window) {
+        let lives = self.lives.iter().filter(|life| life.overlaps(time));
+        self.lives = lives
+            .map(|life| Window { since: life.since.max(time.since), until: life.until.min(time.until) })
+            .collect();
+    }
+
+    /// The parts of `told` in its lives that touch `window`. Those about an address hold at any time.
+    pub(crate) fn own_gaps(&self, told: Vec<Gap>, window: Window) -> Vec<Gap> {
+        if *self.lives == [Window::EVER] {
+            return told;
+        }
+        let parts = |gap: Gap| {
+            if gap.reason == Gap::NOT_HELD {
+                return vec![gap];
+            }
+            let lives = self
+                .lives
+                .iter()
+                .filter(|life| life.overlaps(window) && gap.from < life.until && gap.to > life.since);
+            lives
+                .map(|life| Gap { from: gap.from.max(life.since), to: gap.to.min(life.until), ..gap.clone() })
+                .filter(|part| part.touches(window))
+                .collect()
+        };
+        told.into_iter().flat_map(parts).collect()
+    }
+
+    /// What a gap calls it.
+    pub(crate) fn title(&self) -> &'static str {
+        if self.source.is_some() { "its agent" } else { "the bucket" }
+    }
+
     pub(crate) fn within(self, scope: &Scope) -> Self {
         Self { client: self.client.within(scope), ..self }
     }
@@ -88,7 +128,7 @@ mod tests {
     use super::*;
 
     fn agent(node: &str) -> Agent {
-        Agent { node: node.into(), client: Client::new("never-asked"), source: [192, 0, 2, 1].into() }
+        Agent::linked(node, Client::new("never-asked"), [192, 0, 2, 1].into())
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_api::serving::Site;
+use podwire_bucket::{Bucket, BucketUrl};
 use podwire_clickhouse::Archive;
 use podwire_kube::{Api, ObjectName};
 use podwire_model::{NamedRange, Selector};
@@ -36,6 +37,7 @@ pub struct Config {
     pub ranges: Vec<NamedRange>,
     pub timing: Timing,
     pub clickhouse: Option<podwire_clickhouse::Settings>,
+    pub bucket: Option<BucketUrl>,
     pub site: Option<Arc<dyn Site>>,
 }
 
@@ -57,7 +59,7 @@ pub enum Error {
     #[error(transparent)]
     Kubernetes(#[from] podwire_kube::Error),
     #[error(transparent)]
-    ClickHouse(#[from] podwire_clickhouse::Failure),
+    Past(#[from] podwire_clickhouse::Failure),
     #[error("cannot listen at {0}: {1}; choose another --listen")]
     Listen(SocketAddr, io::Error),
     #[error("cannot start: {0}")]
@@ -107,6 +109,7 @@ async fn serve(config: &Config, tls: Arc<ServerConfig>, cluster: impl Cluster) -
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let server = Server::bind(config.listen, tls).map_err(|cause| Error::Listen(config.listen, cause))?;
     let server = server.with_archive(config.clickhouse.clone().map(Archive::new).transpose()?);
+    let server = server.with_bucket(config.bucket.as_ref().map(Bucket::open).transpose()?);
     let server = server.with_site(config.site.clone());
     tracing::info!("listening at {}", server.address()?);
     let stop = async {

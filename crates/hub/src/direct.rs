@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
 use parking_lot::Mutex;
 use podwire_api::serving::Refused;
 use podwire_api::{Backend, Batch, Client, Failure};
@@ -96,7 +95,7 @@ impl Backend for Direct {
     }
 }
 
-/// Knows no names, no nodes and no users.
+/// Knows no names and no nodes. Its one user is the command itself, so it must never be behind a port.
 pub(crate) struct NoCluster;
 
 impl User for NoCluster {
@@ -129,10 +128,10 @@ impl Cluster for NoCluster {
     }
 
     async fn authenticate(&self, _: &Credential) -> Result<Self, Refused> {
-        Err(Refused::new(StatusCode::UNAUTHORIZED, "there are no users"))
+        Ok(Self)
     }
 
     async fn allows(&self, _: &Self, _: Right<'_>) -> Result<bool, Refused> {
-        Ok(false)
+        Ok(true)
     }
 }

@@ -6,6 +6,7 @@
 
 mod access;
 mod agents;
+mod bucket;
 mod cluster;
 mod daemon;
 mod direct;
@@ -14,6 +15,7 @@ mod query;
 mod readiness;
 mod secrets;
 mod server;
+mod stand_in;
 mod standalone;
 
 use std::sync::Arc;
@@ -23,12 +25,13 @@ use podwire_clickhouse::Archive;
 use podwire_model::Timestamp;
 
 use crate::agents::Agents;
+use crate::bucket::Histories;
 pub use crate::cluster::{Cluster, Credential, Member, Right, Roster, User};
 pub use crate::daemon::{Certificate, Config, Error, run};
 pub use crate::direct::ask_directly;
 use crate::readiness::Readiness;
 pub use crate::secrets::TlsSecret;
-pub use crate::server::{Server, Timing};
+pub use crate::server::{Server, Timing, ask_bucket};
 pub use crate::standalone::Standalone;
 pub use podwire_kube::ObjectName;
 
@@ -40,6 +43,7 @@ struct Hub<C> {
     started: Timestamp,
     readiness: Readiness,
     archive: Option<Arc<Archive>>,
+    bucket: Option<Arc<Histories>>,
 }
 
 impl<C> Hub<C> {
@@ -51,6 +55,7 @@ impl<C> Hub<C> {
             started: now(),
             readiness: Readiness::default(),
             archive,
+            bucket: None,
         }
     }
 }

@@ -5,6 +5,7 @@ mod archived;
 mod flows;
 mod follow;
 mod hops;
+mod panel;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -14,11 +15,13 @@ mod whois;
 
 use std::fmt::Display;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::ClientError;
 use podwire_model::{Gap, Scope, Window};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use self::absences::NO_LINK;
@@ -27,6 +30,8 @@ use crate::{Cluster, Hub, now};
 
 /// Of the short questions. A whole zone can be silent without holding up the rest for long.
 const ASKED_AT_ONCE: usize = 1024;
+/// Of the histories in a bucket. Each takes a thread.
+const READ_AT_ONCE: usize = 32;
 /// For all the rounds of a short question. Less than the client's patience, so that it gets an answer.
 const ANSWER_TIME: Duration = Duration::from_secs(24);
 /// The rest are folded into one.
@@ -50,28 +55,36 @@ impl<C: Cluster> Hub<C> {
         deadline: Instant,
         ask: impl Fn(Agent) -> F,
     ) -> impl Stream<Item = AgentAnswer<T>> {
-        let limit = self.timing.node_timeout;
+        let (limit, turns) = (self.timing.node_timeout, Arc::new(Semaphore::new(READ_AT_ONCE)));
         let one = move |agent: Agent| {
-            let asked = ask(agent.clone());
-            async move { (agent, in_time(limit, deadline, asked).await) }
+            let (asked, turns) = (ask(agent.clone()), turns.clone());
+            async move {
+                let (_turn, limit) = match agent.source {
+                    Some(_) => (None, limit),
+                    None => (turns.acquire().await.ok(), ANSWER_TIME),
+                };
+                let answer = in_time(agent.title(), limit, deadline, asked).await;
+                (agent, answer)
+            }
         };
         stream::iter(agents).map(one).buffer_unordered(ASKED_AT_ONCE)
     }
 }
 
 async fn in_time<T>(
+    who: &str,
     limit: Duration,
     deadline: Instant,
     asked: impl Future<Output = Result<T, ClientError>>,
 ) -> Result<T, String> {
     match timeout_at(deadline.min(Instant::now() + limit), asked).await {
-        Ok(answer) => answer.map_err(failure),
-        Err(_) => Err("its agent did not answer in time".to_owned()),
+        Ok(answer) => answer.map_err(|error| failure(who, &error)),
+        Err(_) => Err(format!("{who} did not answer in time")),
     }
 }
 
-fn failure(error: ClientError) -> String {
-    format!("its agent gave no answer: {error}")
+fn failure(who: &str, error: &ClientError) -> String {
+    format!("{who} gave no answer: {error}")
 }
 
 fn deadline() -> Instant {

@@ -10,16 +10,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_api::serving::Site;
+use podwire_bucket::Bucket;
 use podwire_clickhouse::Archive;
 use podwire_http::{Connections, Http1};
 use podwire_tls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+pub use self::routes::ask_bucket;
 use self::routes::{Caller, Routes};
+use crate::bucket::Histories;
 
 use crate::{Cluster, Hub};
 
@@ -58,19 +62,32 @@ pub struct Server {
     listener: TcpListener,
     tls: Arc<ServerConfig>,
     archive: Option<Arc<Archive>>,
+    bucket: Option<Arc<Histories>>,
     site: Option<Arc<dyn Site>>,
 }
 
 impl Server {
     /// Needs a runtime.
     pub fn bind(address: SocketAddr, tls: Arc<ServerConfig>) -> io::Result<Self> {
-        Ok(Self { listener: podwire_http::listen(address, BACKLOG)?, tls, archive: None, site: None })
+        Ok(Self {
+            listener: podwire_http::listen(address, BACKLOG)?,
+            tls,
+            archive: None,
+            bucket: None,
+            site: None,
+        })
     }
 
     /// Has the past answered from ClickHouse.
     #[must_use]
     pub(crate) fn with_archive(self, archive: Option<Archive>) -> Self {
         Self { archive: archive.map(Arc::new), ..self }
+    }
+
+    /// Has the nodes that cannot answer stood in for by their histories there.
+    #[must_use]
+    pub fn with_bucket(self, bucket: Option<Bucket>) -> Self {
+        Self { bucket: bucket.map(|bucket| Histories::new(bucket).into()), ..self }
     }
 
     /// Has the web page served too.
@@ -85,7 +102,11 @@ impl Server {
 
     /// At `shutdown` it closes every link and connection. A stream then lacks its `end`.
     pub async fn serve(self, cluster: Arc<impl Cluster>, timing: Timing, shutdown: impl Future) {
-        let hub = Arc::new(Hub::new(cluster, timing, self.archive));
+        let hub = Arc::new(Hub { bucket: self.bucket.clone(), ..Hub::new(cluster, timing, self.archive) });
+        let mut listing = JoinSet::new();
+        self.bucket
+            .into_iter()
+            .for_each(|bucket| _ = listing.spawn(async move { bucket.keep_listed().await }));
         let (_stop, stopping) = watch::channel(());
         let (routes, acceptor) =
             (Arc::new(Routes::new(hub, self.site, stopping)), TlsAcceptor::from(self.tls));

@@ -45,6 +45,7 @@ mod receivers;
 mod record;
 mod requirements;
 mod runtime;
+mod s3;
 mod servers;
 mod tools;
 mod traffic;
@@ -72,6 +73,7 @@ pub use receivers::Receivers;
 pub use requirements::{full, has_programs, in_throwaway_vm, skip};
 pub use runtime::{Runtime, RuntimeKind};
 pub use rustix::process::Signal;
+pub use s3::S3;
 pub use servers::Servers;
 pub use traffic::{
     Attempt, Connection, Flood, FloodKind, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit,

@@ -6,14 +6,14 @@ use std::process::Command;
 use crate::requirements::require;
 use crate::{Host, Must, Output, Process, tools};
 
-const PLACES: [&str; 4] = ["usr/bin", "usr/sbin", "python/rotel", "python"];
+const PLACES: [&str; 5] = ["usr/bin", "usr/sbin", "python/rotel", "python", "seaweedfs/bin"];
 
 pub struct Receivers {
     root: PathBuf,
 }
 
 impl Receivers {
-    /// Of `prometheus`, `promtool`, `nfcapd`, `nfdump`, `rotel-agent`, `chdb`, `duckdb` and `clickhouse-server`.
+    /// Of `prometheus`, `promtool`, `nfcapd`, `nfdump`, `rotel-agent`, `chdb`, `duckdb`, `weed` and `clickhouse-server`.
     /// Returns `None`, having reported a [`skip`](crate::skip), if one of `programs` is missing.
     #[track_caller]
     pub fn find(programs: &[&str]) -> Option<Self> {
@@ -79,7 +79,7 @@ impl Receivers {
         command
     }
 
-    fn path(&self, program: &str) -> Option<PathBuf> {
+    pub(crate) fn path(&self, program: &str) -> Option<PathBuf> {
         PLACES.iter().map(|place| self.root.join(place).join(program)).find(|path| path.exists())
     }
 }

@@ -11,7 +11,7 @@ use crate::filter::MAX_ALIKE;
 use crate::share::{call_of, share};
 use crate::{
     Attribute, Clause, Counted, Direction, Distinct, Field, Filter, GroupBy, Holders, Kind, Order, Outcome,
-    Ranking, Reach, Record, Scope, Share, Side, Sighting, Timestamp, Totals, Window,
+    Ranking, Reach, Record, Scope, Share, Side, Sighting, Totals, Window,
 };
 
 /// By default, every record of all time.
@@ -63,7 +63,7 @@ pub enum QueryError {
 
 impl Default for Query {
     fn default() -> Self {
-        Self::new(Window { since: Timestamp::MIN, until: Timestamp::MAX })
+        Self::new(Window::EVER)
     }
 }
 

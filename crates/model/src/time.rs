@@ -42,6 +42,8 @@ pub struct Window {
 }
 
 impl Window {
+    pub const EVER: Self = Self { since: Timestamp::MIN, until: Timestamp::MAX };
+
     /// From one time to another, with both inside it.
     pub fn through(first: Timestamp, last: Timestamp) -> Self {
         Self { since: first, until: last + Duration::from_millis(1) }

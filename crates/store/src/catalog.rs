@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use podwire_model::Gap;
 
 use crate::connection::Span;
+use crate::copy::Copied;
 use crate::error::Error;
 use crate::folder::{Folder, Stamp, private_file};
 use crate::gaps;
@@ -18,6 +19,8 @@ const LOGS_KEPT: usize = 2;
 
 pub(crate) struct Catalog {
     pub(crate) folder: Folder,
+    /// Stands in for the folder, which then has only a name.
+    pub(crate) copy: Option<Copied>,
     memory: Mutex<Memory>,
     logs: Mutex<BTreeMap<u32, LogFile>>,
 }
@@ -33,13 +36,19 @@ struct Memory {
 
 impl Catalog {
     pub(crate) fn new(folder: Folder) -> Self {
-        Self { folder, memory: Mutex::default(), logs: Mutex::default() }
+        Self { folder, copy: None, memory: Mutex::default(), logs: Mutex::default() }
+    }
+
+    pub(crate) fn of_copy(name: Folder, copy: Copied) -> Self {
+        Self { copy: Some(copy), ..Self::new(name) }
     }
 
     /// All slices, oldest first, and at least one.
     pub(crate) fn numbers(&self) -> Result<Vec<u32>, Error> {
-        self.folder.check_format()?;
-        let numbers = self.folder.numbers()?;
+        let numbers = match &self.copy {
+            Some(copy) => copy.numbers(),
+            None => self.folder.check_format().and_then(|_| self.folder.numbers())?,
+        };
         let oldest = *numbers.first().ok_or_else(|| Error::NoHistory { dir: self.folder.0.clone() })?;
         let mut memory = self.memory.lock();
         memory.unreadable.retain(|number| *number >= oldest);
@@ -50,6 +59,9 @@ impl Catalog {
 
     /// That of a slice that is no longer written.
     pub(crate) fn metadata(&self, number: u32) -> Result<Option<Arc<Metadata>>, Error> {
+        if let Some(copy) = &self.copy {
+            return Ok(copy.metadata(number));
+        }
         // Taken first, so that what is read is never older than its stamp.
         let stamp = self.folder.stamp(number);
         if let Some((_, known)) =
@@ -70,6 +82,9 @@ impl Catalog {
 
     /// `None` if the slice is gone, or cannot be opened.
     pub(crate) fn open(&self, number: u32) -> Result<Option<Slice>, Error> {
+        if let Some(copy) = &self.copy {
+            return Ok(copy.open(number));
+        }
         if self.memory.lock().unreadable.contains(&number) {
             return Ok(None);
         }

@@ -27,6 +27,9 @@ pub enum Error {
     Damaged { path: PathBuf, cause: String },
     #[error("the query was abandoned")]
     Cancelled,
+    /// The place of a copy has failed.
+    #[error("{0}")]
+    Elsewhere(String),
     /// The disk or the system refused. A retry can help.
     #[error("cannot {action} {}: {cause}; {cure}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: String, cure: &'static str },

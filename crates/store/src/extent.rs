@@ -43,7 +43,11 @@ impl Snapshot<'_> {
             match self.after(number) {
                 None => self.end_with(number, slice, &mut extent),
                 Some(next) if self.is_cut_off(number) => {
-                    extent.gaps.push(gaps::between(slice.covered - UNSEALED, next.began, Gap::DAMAGED));
+                    extent.gaps.push(gaps::between(
+                        slice.covered - UNSEALED,
+                        next.began,
+                        self.reason_for_a_hole(),
+                    ));
                 }
                 Some(_) => {}
             }
@@ -69,8 +73,19 @@ impl Snapshot<'_> {
         }
     }
 
+    fn reason_for_a_hole(&self) -> &'static str {
+        if self.catalog.copy.is_some() { gaps::NOT_COPIED } else { Gap::DAMAGED }
+    }
+
     /// Adds the gap after the newest readable slice, unless it is being written.
     fn end_with(&self, number: u32, slice: &Metadata, extent: &mut Extent) {
+        if let Some(mut gap) = self.catalog.copy.as_ref().map(|copy| copy.last_gap()) {
+            if self.is_cut_off(number) {
+                gap = gaps::between(slice.covered - UNSEALED, Timestamp::MAX, gaps::NOT_COPIED);
+            }
+            extent.until = gap.from;
+            return extent.gaps.push(gap);
+        }
         let folder = &self.catalog.folder;
         let coverage = Coverage::read(folder, number, slice);
         extent.until = coverage.until;

@@ -7,6 +7,7 @@ use podwire_model::{Gap, Timestamp, Window};
 use crate::connection::Span;
 
 pub(crate) const STOPPED: &str = "agent stopped";
+pub(crate) const NOT_COPIED: &str = "its history of this time has not reached the bucket";
 pub(crate) const FUTURE: &str = "in the future";
 pub(crate) const FAILING: &str = "the history cannot be written";
 

@@ -13,6 +13,7 @@ pub mod checked_line;
 mod chunk;
 mod compactor;
 mod connection;
+mod copy;
 mod corrector;
 mod coverage;
 mod dictionary;
@@ -43,6 +44,7 @@ mod varint;
 mod writer;
 
 pub use compactor::Compactor;
+pub use copy::{CopiedFile, Files, Inventory, Update};
 pub use error::Error;
 pub use holdings::Held;
 pub use reader::{KeepGoing, Reader, Summary};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use podwire_model::{Answer, Gap, Identity, Query, Question, Record, Scope, Timestamp, Totals, Window};
 
 use crate::catalog::Catalog;
+use crate::copy::{Copied, Files, Inventory};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::gaps;
@@ -23,7 +24,7 @@ pub type KeepGoing<'a> = &'a mut dyn FnMut() -> ControlFlow<()>;
 /// Reads a history, beside its writer or in a copied folder. Clones share what they have learnt.
 #[derive(Clone)]
 pub struct Reader {
-    catalog: Arc<Catalog>,
+    pub(crate) catalog: Arc<Catalog>,
 }
 
 /// The history at a glance.
@@ -39,6 +40,11 @@ impl Reader {
     /// Touches nothing until it is asked.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         Self::of(Arc::new(Catalog::new(Folder(dir.into()))))
+    }
+
+    /// Reads a copy, which errors call `name`.
+    pub fn of_copy(name: impl Into<PathBuf>, inventory: Inventory, files: Arc<dyn Files>) -> Self {
+        Self::of(Arc::new(Catalog::of_copy(Folder(name.into()), Copied::new(inventory, files))))
     }
 
     pub(crate) fn of(catalog: Arc<Catalog>) -> Self {

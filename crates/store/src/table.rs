@@ -17,6 +17,7 @@ mod run_sums;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -68,7 +69,7 @@ struct GroupHeader {
 pub(crate) struct Table {
     pub(crate) metadata: Arc<Metadata>,
     path: PathBuf,
-    file: File,
+    file: Box<dyn ReadAt>,
     size: u64,
     groups: Vec<GroupHeader>,
     /// Where the frame after the header begins.
@@ -93,12 +94,17 @@ impl Table {
             file => file.during("open", path)?,
         };
         let size = file.metadata().during("read", path)?.len();
-        let reader = Reader { file: &file, size, path };
+        Self::of(path, Box::new(file), size).map(Some)
+    }
+
+    /// `path` is for errors.
+    pub(crate) fn of(path: &Path, file: Box<dyn ReadAt>, size: u64) -> Result<Arc<Self>, Error> {
+        let reader = Reader { file: &*file, size, path };
         let frame = reader.frame(MAGIC.len() as u64)?;
         let Header { metadata, groups } = Versioned::read(&frame[frame::HEAD..], path)?;
         let after_header = (MAGIC.len() + frame.len()) as u64;
         let (metadata, path, footer) = (metadata.into(), path.to_owned(), OnceLock::new());
-        Ok(Some(Arc::new(Self { metadata, path, file, size, groups, after_header, footer })))
+        Ok(Arc::new(Self { metadata, path, file, size, groups, after_header, footer }))
     }
 
     pub(crate) fn groups(self: &Arc<Self>, slice: u32) -> impl Iterator<Item = GroupRef> {
@@ -163,7 +169,7 @@ impl Table {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader { file: &self.file, size: self.size, path: &self.path }
+        Reader { file: &*self.file, size: self.size, path: &self.path }
     }
 }
 
@@ -200,8 +206,27 @@ impl Source for Table {
     }
 }
 
+/// A file's bytes, wherever they are.
+pub(crate) trait ReadAt: Send + Sync {
+    /// `range` lies within the file.
+    fn read_at(&self, path: &Path, range: Range<u64>) -> Result<Vec<u8>, Error>;
+}
+
+impl ReadAt for File {
+    fn read_at(&self, path: &Path, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_exact_at(&mut bytes, range.start).during("read", path).map(|()| bytes)
+    }
+}
+
+impl ReadAt for Bytes {
+    fn read_at(&self, _: &Path, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        Ok(self[range.start as usize..range.end as usize].to_vec())
+    }
+}
+
 struct Reader<'a> {
-    file: &'a File,
+    file: &'a dyn ReadAt,
     size: u64,
     path: &'a Path,
 }
@@ -211,8 +236,7 @@ impl Reader<'_> {
         if at.saturating_add(length) > self.size {
             return Err(Malformed("length")).during("read", self.path);
         }
-        let mut bytes = vec![0; length as usize];
-        self.file.read_exact_at(&mut bytes, at).during("read", self.path).map(|()| bytes)
+        self.file.read_at(self.path, at..at + length)
     }
 
     fn frame_size(&self, at: u64) -> Result<u64, Error> {

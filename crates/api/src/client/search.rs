@@ -75,6 +75,7 @@ pub enum SourceKind {
     Agent,
     Hub,
     ClickHouse,
+    Bucket,
     Folder,
 }
 
@@ -90,6 +91,7 @@ impl std::fmt::Display for SourceKind {
             Self::Agent => "agent",
             Self::Hub => "hub",
             Self::ClickHouse => "ClickHouse",
+            Self::Bucket => "bucket",
             Self::Folder => "folder",
         })
     }

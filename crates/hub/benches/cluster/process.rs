@@ -30,6 +30,7 @@ impl Hub {
         let config = Config {
             site: None,
             clickhouse: None,
+            bucket: None,
             listen: listen.parse().unwrap(),
             certificate: podwire_hub::Certificate::Files { cert: cert.into(), key: key.into() },
             metrics_secret: None,

@@ -37,7 +37,7 @@ impl<C: Cluster> Hub<C> {
     pub(super) fn absences(&self, window: Window, asked: &[Agent]) -> Vec<Gap> {
         let Roster { known_since, unwatched, members } = self.roster(window);
         let asked: HashSet<_> = asked.iter().map(|agent| &*agent.node).collect();
-        let before = Some((Window { since: Timestamp::MIN, until: known_since }, BEFORE_THE_HUB));
+        let before = Some((Window { until: known_since, ..Window::EVER }, BEFORE_THE_HUB));
         let blind = before.into_iter().chain(unwatched.into_iter().map(|time| (time, UNWATCHED)));
         let blind = blind.filter(|(time, _)| time.overlaps(window)).map(|(time, reason)| Gap {
             from: time.since.max(window.since),
@@ -51,6 +51,11 @@ impl<C: Cluster> Hub<C> {
                 gap(&it.name, life(it, window), if it.until.is_some() { HAS_LEFT } else { NO_LINK })
             }))
             .collect()
+    }
+
+    /// Whether it is one of those for a time in which the nodes are not known.
+    pub(super) fn is_blind(gap: &Gap) -> bool {
+        [BEFORE_THE_HUB, UNWATCHED].contains(&gap.reason.as_str())
     }
 
     /// The nodes that can have no agent, and have none.

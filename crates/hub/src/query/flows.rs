@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use podwire_api::serving::Writer;
 use podwire_api::{Coverage, Event, Events};
-use podwire_model::{Filter, Gap, Query, QueryError, Ranking, Record, Scope, Window};
+use podwire_model::{Filter, Gap, Query, QueryError, Ranking, Record, Scope, Timestamp, Window};
 
+use super::panel::{Panel, Whose};
 use super::{deadline, failure, gap, named_gaps};
 use crate::access;
 use crate::agents::Agent;
@@ -30,17 +31,37 @@ impl<C: Cluster> Hub<C> {
     /// Agents round a window to their own buckets. All get the widest, so that two ends of a connection
     /// count the same time.
     async fn survey(&self, asked: Window, scope: &Scope) -> Survey {
-        let linked: Vec<_> = self.agents.linked().into_iter().map(|agent| agent.within(scope)).collect();
+        let Panel { agents: panel, mut gaps } = self.panel(asked, Whose::All, true).await;
+        let panel = Vec::from_iter(panel.into_iter().map(|agent| agent.within(scope)));
         let ask = |agent: Agent| async move { agent.client.coverage(asked).await };
-        let answers: Vec<_> = self.ask_each(linked.clone(), deadline(), ask).collect().await;
+        let answers: Vec<_> = self.ask_each(panel, deadline(), ask).collect().await;
         let window = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).fold(asked, |all, one| {
             Window { since: all.since.min(one.window.since), until: all.until.max(one.window.until) }
         });
-        let (mut agents, mut gaps) = (Vec::new(), self.absences(window, &linked));
-        for (agent, answer) in answers {
+        // All of time begins with the oldest history, however long the nodes have been known.
+        let leading = answers
+            .iter()
+            .flat_map(|(_, answer)| answer)
+            .flat_map(|it| &it.gaps)
+            .filter(|gap| gap.from == Timestamp::MIN);
+        let first = leading.map(|gap| gap.to).min();
+        for gap in &mut gaps {
+            if gap.from == asked.since {
+                gap.from = window.since;
+            }
+            if gap.to == asked.until {
+                gap.to = window.until;
+            }
+            gap.from = gap.from.max(first.unwrap_or(gap.from));
+        }
+        gaps.retain(|gap| gap.from < gap.to || first.is_none());
+        gaps.extend(first.map(|to| Gap { from: Timestamp::MIN, to, reason: Gap::BEFORE_HISTORY.to_owned() }));
+        let mut agents = Vec::new();
+        for (mut agent, answer) in answers {
+            first.into_iter().for_each(|since| agent.keep_to(Window { since, ..Window::EVER }));
             match answer {
                 Ok(coverage) => {
-                    gaps.extend(named_gaps(&agent.node, coverage.gaps));
+                    gaps.extend(named_gaps(&agent.node, agent.own_gaps(coverage.gaps, window)));
                     let client = agent.client.with_patience(self.timing.node_timeout.max(LEAST_PATIENCE));
                     agents.push(Agent { client, ..agent });
                 }
@@ -157,8 +178,8 @@ impl Search {
             match self.read().await.transpose()? {
                 Ok(Event::Record(record)) => return Some(Ok(Event::Record(Record { node, ..record }))),
                 Ok(part @ (Event::Total(_) | Event::Unplaced(_))) => return Some(Ok(part)),
-                Ok(Event::Coverage(coverage)) => self.gaps.extend(named_gaps(&node, coverage.gaps)),
-                Ok(Event::Gap(gap)) => self.gaps.extend(named_gaps(&node, vec![gap])),
+                Ok(Event::Coverage(coverage)) => self.tell(coverage.gaps),
+                Ok(Event::Gap(gap)) => self.tell(vec![gap]),
                 Ok(_) => {}
                 Err(cause) => {
                     self.has_ended = true;
@@ -169,7 +190,12 @@ impl Search {
         None
     }
 
+    fn tell(&mut self, gaps: Vec<Gap>) {
+        self.gaps.extend(named_gaps(&self.agent.node, self.agent.own_gaps(gaps, self.query.window)));
+    }
+
     async fn read(&mut self) -> Result<Option<Event>, String> {
+        let failure = |error| failure(self.agent.title(), &error);
         let events = match &mut self.events {
             Some(events) => events,
             unopened => unopened.insert(self.agent.client.flows(&self.query).await.map_err(failure)?),

@@ -133,7 +133,7 @@ impl<C: Cluster> Follower<C> {
                 (self.filter.clone(), self.hub.timing.node_timeout, self.sender.clone());
             let agent = agent.within(&self.scope);
             self.tasks.spawn(async move {
-                let events = in_time(limit, deadline(), agent.client.follow(&filter)).await;
+                let events = in_time(agent.title(), limit, deadline(), agent.client.follow(&filter)).await;
                 relay(agent.node, since, events, sender).await;
             });
         }
@@ -179,7 +179,7 @@ async fn relay(
     let pass_on = async {
         let mut events = events?;
         let _ = news.send(News::Joined(node.clone())).await;
-        while let Some(event) = events.next().await.map_err(failure)? {
+        while let Some(event) = events.next().await.map_err(|error| failure("its agent", &error))? {
             heard = now();
             let event = match event {
                 Event::Interval(mut interval) => {

@@ -25,7 +25,13 @@ impl<C: Cluster> Hub<C> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             started: self.started,
             recording: gaps.is_empty() && !nodes.is_empty() && nodes.iter().all(|node| node.recording),
-            sources: self.cluster.sources().into_iter().chain(self.archive_status().await).collect(),
+            sources: self
+                .cluster
+                .sources()
+                .into_iter()
+                .chain(self.archive_status().await)
+                .chain(self.bucket.as_ref().map(|bucket| bucket.status()))
+                .collect(),
             nodes,
             gaps,
             without_agents: self.without_agents(window).into_iter().map(|member| member.name).collect(),

@@ -24,18 +24,20 @@ fn hub(archive: Option<Archive>) -> Hub<NoCluster> {
 
 fn agents(count: usize, client: &Client) -> Vec<Agent> {
     let source = IpAddr::from([192, 0, 2, 1]);
-    (0..count)
-        .map(|number| Agent { node: format!("n{number}").into(), client: client.clone(), source })
-        .collect()
+    (0..count).map(|number| Agent::linked(&format!("n{number}"), client.clone(), source)).collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn rounds_of_silent_agents_end_after_24_s_in_all() {
     let (began, deadline) = (Instant::now(), deadline());
     for _ in 0..4 {
-        let heard =
-            in_time(Duration::from_secs(8), deadline, std::future::pending::<Result<(), ClientError>>())
-                .await;
+        let heard = in_time(
+            "its agent",
+            Duration::from_secs(8),
+            deadline,
+            std::future::pending::<Result<(), ClientError>>(),
+        )
+        .await;
         assert_eq!(heard.unwrap_err(), "its agent did not answer in time");
     }
     assert_eq!(began.elapsed().as_secs(), 24);

@@ -12,8 +12,8 @@ use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use podwire_api::Event;
 use podwire_model::{
-    Attribute, FieldValue, Gap, Holders, Identity, Kind, Listener, Party, Query, QueryError, Reach,
-    Timestamp, Total, Totals, Unplaced, Window,
+    Attribute, FieldValue, Gap, Holders, Identity, Kind, Listener, Party, Query, QueryError, Reach, Total,
+    Totals, Unplaced, Window,
 };
 use tokio::time::timeout;
 
@@ -73,7 +73,7 @@ impl<C: Cluster> Hub<C> {
 
     pub(super) fn reach(&self, agents: &[Agent], window: Window) -> Reach {
         let asked: HashSet<&str> = agents.iter().map(|agent| &*agent.node).collect();
-        let roster = self.roster(Window { since: Timestamp::MIN, until: Timestamp::MAX });
+        let roster = self.roster(Window::EVER);
         if asked.len() <= MAX_LISTED
             || window.since < roster.known_since
             || roster.unwatched.iter().any(|time| time.overlaps(window))
@@ -132,7 +132,7 @@ impl<C: Cluster> Pass<'_, C> {
                 Event::Gap(gap) => self.gaps.lock().push(gap),
                 Event::Unplaced(mut unplaced) => {
                     self.served.lock().append(&mut unplaced.served);
-                    self.called.lock().insert(agent.node.clone(), std::mem::take(&mut unplaced.called));
+                    self.called.lock().entry(agent.node.clone()).or_default().append(&mut unplaced.called);
                     if std::mem::replace(&mut is_told, true) {
                         continue;
                     }

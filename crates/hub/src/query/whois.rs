@@ -9,8 +9,9 @@ use podwire_model::{
     Proto, Question, Scope, Side, Timestamp, When, Window,
 };
 
+use super::panel::{Panel, Whose};
 use super::verdict::Evidence;
-use super::{Inquiry, deadline, gap, in_time, named_gaps, present};
+use super::{Inquiry, deadline, gap, named_gaps, present};
 use crate::agents::Agent;
 use crate::{Cluster, Hub, now};
 
@@ -122,7 +123,7 @@ impl<C: Cluster> Inquiry<'_, C> {
     }
 
     fn only_agent_at(&self, ip: IpAddr) -> Option<Agent> {
-        let mut agents = self.hub.agents.linked().into_iter().filter(|agent| agent.source == ip);
+        let mut agents = self.hub.agents.linked().into_iter().filter(|agent| agent.source == Some(ip));
         agents.next().filter(|_| agents.next().is_none() && !ip.is_loopback())
     }
 
@@ -156,33 +157,25 @@ impl<C: Cluster> Inquiry<'_, C> {
     }
 
     async fn ask_agent(&self, node: &str, question: Question) -> Evidence {
-        let mut evidence = Evidence::new(&question, self.scope, Vec::new());
-        let answer = match self.hub.agents.get(node) {
-            Some(agent) => {
-                in_time(
-                    self.hub.timing.node_timeout,
-                    self.deadline,
-                    agent.within(self.scope).client.whois(question),
-                )
-                .await
-            }
-            None => Err(self.hub.excuse(node, window_of(&question))),
-        };
-        match answer {
-            Ok(answer) => evidence.add(&node.into(), answer),
-            Err(cause) => evidence.gaps.push(gap(node, window_of(&question), cause)),
-        }
-        evidence
+        self.ask_panel(Whose::Node(node), question).await
     }
 
     async fn ask_every_agent(&self, question: Question) -> Evidence {
-        let (agents, window) = (self.hub.agents.linked(), window_of(&question));
-        let mut evidence = Evidence::new(&question, self.scope, self.hub.absences(window, &agents));
+        self.ask_panel(question.address.map_or(Whose::All, |end| Whose::Holders(end.ip)), question).await
+    }
+
+    async fn ask_panel(&self, whose: Whose<'_>, question: Question) -> Evidence {
+        let window = window_of(&question);
+        let Panel { agents, gaps } = self.hub.panel(window, whose, question.when.is_some()).await;
+        let mut evidence = Evidence::new(&question, self.scope, gaps);
         let ask = |agent: Agent| async move { agent.within(self.scope).client.whois(question).await };
         let mut answers = self.hub.ask_each(agents, self.deadline, ask);
         while let Some((agent, answer)) = answers.next().await {
             match answer {
-                Ok(answer) => evidence.add(&agent.node, answer),
+                Ok(answer) => {
+                    let gaps = agent.own_gaps(answer.gaps.clone(), window);
+                    evidence.add(&agent.node, Answer { gaps, ..answer });
+                }
                 Err(cause) => evidence.gaps.push(gap(&agent.node, window, cause)),
             }
         }

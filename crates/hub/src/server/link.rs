@@ -29,7 +29,7 @@ impl<'a, C: Cluster> Link<'a, C> {
     /// The error is why the link ended.
     pub(super) async fn hold(&self, upgrade: OnUpgrade, source: IpAddr) -> Result<Infallible, String> {
         let (client, asks) = accept_link(upgrade).await?;
-        let agent = Agent { node: self.node.into(), client, source };
+        let agent = Agent::linked(self.node, client, source);
         let held = self.hub.agents.add(agent).ok_or("too many nodes are linked")?;
         tracing::info!(node = %self.node, %source, "linked");
         tokio::select! {

@@ -1,6 +1,7 @@
 //! From a request to its response.
 
 mod follow;
+mod inside;
 mod page;
 
 use std::net::IpAddr;
@@ -22,6 +23,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use self::follow::{Paused, Subscription};
+pub use self::inside::ask_bucket;
 use super::link::Link;
 use crate::access;
 use crate::{Cluster, Credential, Hub, Right, User};

@@ -27,7 +27,14 @@ pub(crate) struct Script {
 
 impl Script {
     pub(crate) fn new(addresses: &'static [&'static str], records: &[Record]) -> Self {
-        Self { records: records.to_vec(), gaps: vec![], addresses, fails: false, feed: Feed::default() }
+        Self {
+            records: records.to_vec(),
+            gaps: vec![],
+            addresses,
+            fails: false,
+            feed: Feed::default(),
+            emitted: AtomicU64::new(1),
+        }
     }
 
     pub(crate) fn emit(&self, records: &[Record]) {

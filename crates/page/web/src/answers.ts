@@ -5,7 +5,7 @@ import type { Flow } from "./record";
 export type { Flow, Party } from "./record";
 
 export interface Session {
-  source: "agent" | "hub" | "clickhouse" | "folder";
+  source: "agent" | "hub" | "clickhouse" | "bucket" | "folder";
   live: boolean;
   /** From `--tz`. */
   zone: string | null;

@@ -35,7 +35,7 @@ const ROUNDS_BETWEEN_KILLS: usize = 2;
 /// With a round of work in each, however idle the machine is: an agent's memory goes with the rate.
 const OUTAGE_SECONDS: u64 = 5;
 /// So few that each has many owners in turn.
-const POD_ADDRESSES: u8 = 6;
+const POD_ADDRESSES: u8 = 7;
 
 fn main() {
     podwire_lab::helper_main(&[]);

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream};
 use std::time::SystemTime;
 
 use podwire_lab::{
-    Cluster, ClusterPod, Connection, Lab, Listen, Serve, Traffic, patience, wait_longer_for, wait_until,
+    Cluster, ClusterPod, Connection, Flood, FloodKind, Lab, Listen, Serve, Traffic, patience,
+    wait_longer_for, wait_until,
 };
 use serde_json::json;
 
@@ -17,6 +18,8 @@ const NAMESPACES: [&str; 3] = ["red", "green", "blue"];
 const AT_ONCE: usize = 4;
 /// Every pod uses the same few ports, so that the same tuple has many owners in turn.
 const SOURCE_PORTS: std::ops::Range<u16> = 20_000..20_025;
+/// In each round. A few rounds use up a tenant's share.
+const SCANNED: u32 = 20_000;
 const VISITS_BETWEEN_PODS: usize = 200;
 
 pub(crate) struct Tenants<'lab> {
@@ -29,6 +32,8 @@ pub(crate) struct Tenants<'lab> {
     inside: SocketAddr,
     /// Between two nodes. No kill may break it.
     steady: Connection,
+    /// Of a tenant that scans, on n1.
+    noisy: Traffic,
     _programs: [Traffic; 3],
 }
 
@@ -39,6 +44,11 @@ impl<'lab> Tenants<'lab> {
         let programs = [lab.outside().traffic("server"), far.traffic("server"), near.traffic("steady")];
         let outside = lab.outside().v4(programs[0].serve_tcp(Listen::V4(443), Serve::greet("outside")));
         let inside = far.v4(programs[1].serve_tcp(Listen::V4(80), Serve::greet("far")));
+        cluster.create_namespace("loud", &[]);
+        lab.outside().ip("route add local 198.51.100.0/24 dev lo");
+        // All namespaces share the kernel's table, which a flood must not fill.
+        cluster.node(1).sysctl("net.netfilter.nf_conntrack_udp_timeout", "2");
+        let noisy = start_pod(cluster, "loud", "noisy", 1).traffic("scanner");
         let steady = programs[2].connect(inside);
         steady.greeting();
         Self {
@@ -50,6 +60,7 @@ impl<'lab> Tenants<'lab> {
             outside,
             inside,
             steady,
+            noisy,
             _programs: programs,
         }
     }
@@ -71,6 +82,15 @@ impl<'lab> Tenants<'lab> {
 
     /// Needs none of the parts that are killed.
     pub(crate) fn work(&mut self, verdicts: &mut Verdicts) {
+        let target =
+            if self.started.is_multiple_of(2) { Ipv4Addr::LOCALHOST } else { Ipv4Addr::new(198, 51, 100, 1) };
+        let flood = Flood {
+            kind: FloodKind::UdpScan,
+            to: SocketAddrV4::new(target, 0),
+            count: SCANNED,
+            per_second: 20_000,
+        };
+        self.noisy.flood(flood);
         for (pod, node, program) in &self.pods {
             let from = SystemTime::now();
             let visits = program.visit(self.outside, SOURCE_PORTS.len(), SOURCE_PORTS);
@@ -114,7 +134,7 @@ impl<'lab> Tenants<'lab> {
                 .count()
         };
         wait_until("dead pods' addresses to be given up", || {
-            reserved(1) + reserved(2) == 2 * (self.pods.len() + 2)
+            reserved(1) + reserved(2) == 2 * (self.pods.len() + 3)
         });
         println!("no address is reserved for a pod that has gone");
     }

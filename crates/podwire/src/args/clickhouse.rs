@@ -1,11 +1,11 @@
-//! The flags that lead to ClickHouse.
+//! The flags that lead to ClickHouse, or to a bucket.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use podwire_clickhouse::Settings;
-use podwire_export::{HttpUrl, Secret};
+use podwire_export::{BucketUrl, HttpUrl, Secret};
 
 use super::agent::at_least;
 
@@ -23,9 +23,12 @@ pub(crate) struct ClickHouseAccess {
     pub(super) clickhouse_ca: Option<PathBuf>,
 }
 
-// What all that read from it share.
+// What all that read the exported past share.
 #[derive(Debug, Args)]
 pub(crate) struct Fleet {
+    /// Take the past from the bucket that the agents export to: s3://BUCKET/PREFIX, with the usual AWS_* variables
+    #[arg(long, value_name = "URL")]
+    pub(crate) bucket: Option<BucketUrl>,
     /// Take the past from the database that the agents export to: http(s)://USER@HOST:PORT/DATABASE
     #[arg(long, value_name = "URL", value_parser = HttpUrl::of_clickhouse, help_heading = HEADING)]
     clickhouse: Option<HttpUrl>,

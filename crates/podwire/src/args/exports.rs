@@ -17,14 +17,14 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Args)]
 pub(crate) struct ExportArgs {
-    /// file:PATH, ipfix://HOST:PORT, otlp+http(s)://HOST:PORT or clickhouse+http(s)://USER@HOST:PORT/DATABASE; repeatable
+    /// file:PATH, ipfix://HOST:PORT, otlp+http(s)://HOST:PORT, s3://BUCKET/PREFIX or clickhouse+http(s)://USER@HOST:PORT/DATABASE; repeatable
     #[arg(long, value_name = "URL", value_delimiter = ',', help_heading = HEADING)]
     export: Vec<Target>,
     /// How often a connection that stays open is exported, up to 60s
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = up_to(MINUTE))]
     #[arg(allow_hyphen_values = true, help_heading = HEADING)]
     export_interval: Duration,
-    /// How long records are gathered before they are sent, up to 60s [default: 1s, and 30s for ClickHouse]
+    /// How long records are gathered before they are sent, up to 60s [default: 1s, and 30s for ClickHouse and a bucket]
     #[arg(long, value_name = "DURATION", value_parser = up_to(MINUTE))]
     #[arg(allow_hyphen_values = true, help_heading = HEADING)]
     export_batch_time: Option<Duration>,
@@ -36,6 +36,10 @@ pub(crate) struct ExportArgs {
     #[arg(long, value_name = "N", default_value = "5", value_parser = between(1, 1000))]
     #[arg(allow_hyphen_values = true, help_heading = HEADING)]
     export_files_kept: u32,
+    /// How long a bucket keeps records [default: --retention]
+    #[arg(long, value_name = "DURATION", value_parser = at_least("1h"))]
+    #[arg(allow_hyphen_values = true, help_heading = HEADING)]
+    bucket_retention: Option<Duration>,
     /// Headers for OTLP, a `Name: value` on each line [default: those in OTEL_EXPORTER_OTLP_HEADERS]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     otlp_headers_file: Option<PathBuf>,
@@ -81,6 +85,7 @@ impl From<ExportArgs> for ExportConfig {
             clickhouse_password: args.clickhouse.password(),
             clickhouse_ca: args.clickhouse.clickhouse_ca,
             clickhouse_ttl: args.clickhouse_ttl,
+            bucket_retention: args.bucket_retention,
             metrics_listen: args.metrics_listen,
             metrics_token: Secret::find(args.metrics_token_file, &[]),
             series: SeriesLimits { max_pairs: args.metrics_max_pairs as usize, expiry: args.metrics_expiry },

@@ -34,6 +34,7 @@ pub(crate) fn run(args: HubArgs) -> anyhow::Result<u8> {
         client_ca: args.client_ca,
         ranges: args.range,
         clickhouse: args.fleet.settings(),
+        bucket: args.fleet.bucket,
         site: Some(Arc::new(answers)),
         timing: Timing {
             node_timeout: args.node_timeout,

@@ -11,6 +11,7 @@ pub(crate) enum Source {
     Agent(Client),
     Hub(Client),
     ClickHouse(Client),
+    Bucket(Client),
     /// A history with no agent behind it.
     Folder(PathBuf),
 }
@@ -50,6 +51,7 @@ impl Source {
             Self::Agent(_) => SourceKind::Agent,
             Self::Hub(_) => SourceKind::Hub,
             Self::ClickHouse(_) => SourceKind::ClickHouse,
+            Self::Bucket(_) => SourceKind::Bucket,
             Self::Folder(_) => SourceKind::Folder,
         }
     }
@@ -61,7 +63,9 @@ impl Source {
     /// Needs the runtime.
     pub(crate) fn client(&self) -> anyhow::Result<Client> {
         match self {
-            Self::Agent(client) | Self::Hub(client) | Self::ClickHouse(client) => Ok(client.clone()),
+            Self::Agent(client) | Self::Hub(client) | Self::ClickHouse(client) | Self::Bucket(client) => {
+                Ok(client.clone())
+            }
             Self::Folder(folder) => Ok(podwire_agent::open_history(folder)?),
         }
     }

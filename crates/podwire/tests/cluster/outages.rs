@@ -5,15 +5,17 @@ use std::net::SocketAddr;
 use podwire_lab::{Connection, Listen, Serve, Signal, SnatMaps, wait_until};
 use serde_json::{Value, json};
 
+use crate::hub::Hub;
 use crate::labels;
 use crate::services::sum;
 use crate::shop::{LATE, Shop, UNSEEN, agent_kubeconfig, eventually, record, start_agent};
 use crate::steps::{Outage, steps};
-use crate::support::{Agent, Counters, PODWIRE, tally};
+use crate::support::{Agent, Counters, PODWIRE, assert_has, lines, now, tally};
 
 /// The last three leave the cluster with fewer agents.
 pub(crate) const STEPS: &[Outage] = steps![
     counting_goes_on_while_the_hub_hangs,
+    the_past_stays_whole_after_a_restart_of_the_hub,
     peers_are_named_after_a_restart_of_the_agent,
     watches_survive_a_restart_of_the_api_server,
     a_service_in_tc_counts_once_with_no_sight_of_the_wire,
@@ -39,6 +41,39 @@ fn counting_goes_on_while_the_hub_hangs(shop: &mut Shop) {
     for (local, dialled) in [(brief.local, LATE.v4()), (open.local(), LATE.v6())] {
         record(&shop.n1, local, dialled, named(shop, dialled));
     }
+}
+
+fn the_past_stays_whole_after_a_restart_of_the_hub(shop: &mut Shop) {
+    let (server, cluster) = (shop.outside.traffic("server"), shop.cluster);
+    let to = shop.outside.v4(server.serve_tcp(Listen::V4(2525), Serve::greet("mail")));
+    let client = shop.cart.traffic("before-restart");
+    let connection = client.connect(to);
+    connection.greeting();
+    let (peer, at) = (to.to_string(), now());
+    let by_peer = |hub: &Hub| {
+        lines(&hub.output(&["whois", "--peer", &peer, "--at", &at, "--within", "0s"]).stdout).remove(0)
+    };
+    restart(shop);
+    // The very first answer.
+    assert_has(&by_peer(&shop.hub), json!({"answer": "exact"}));
+
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "spot"}}).to_string());
+    wait_until("the node to be remembered", || {
+        cluster.kubectl(&["-n", "podwire", "get", "configmap/podwire-roster", "-o=json"]).contains("spot")
+    });
+    shop.hub.process.freeze();
+    cluster.kubectl(&["delete", "node", "spot"]);
+    restart(shop);
+    let told = shop.hub.output(&["flows", "--since", "1m", "--process", "nobody"]).stderr;
+    assert!(told.contains("node spot: it has left the cluster"), "{told}");
+    shop.hub.wait_for_agents();
+}
+
+fn restart(shop: &mut Shop) {
+    shop.hub.process.signal(Signal::KILL);
+    shop.hub.process.wait();
+    shop.hub = Hub::start(shop.cluster);
+    shop.hub.process.wait_for_output("listening at");
 }
 
 /// The hub hangs, so each run ends with no name for a connection that has ended, one that ends while the

@@ -1,9 +1,12 @@
 //! The real agent, exporting to real receivers.
 #![cfg(test)]
 
+mod bucket;
 mod clickhouse;
 mod duckdb;
 mod file;
+#[path = "../support/fleet.rs"]
+mod fleet;
 mod ipfix;
 mod otlp;
 mod prometheus;

@@ -1,12 +1,14 @@
 use std::os::unix::fs::PermissionsExt;
 
-use podwire_lab::{Authority, Certificate, Cluster, Lab, Listen, Serve, full, wait_for};
+use podwire_lab::{
+    Authority, Certificate, Cluster, Lab, Listen, Receivers, S3, Serve, full, wait_for, wait_until,
+};
 use podwire_model::Timestamp;
 use serde_json::{Value, json};
 
 use crate::CHECKOUT;
 use crate::release::{NAMESPACE, Release};
-use crate::support::{PODWIRE, assert_has};
+use crate::support::{PODWIRE, assert_has, lines};
 use crate::users;
 
 /// As on Talos.
@@ -21,7 +23,10 @@ plugins:
 
 #[test]
 fn the_chart_installs_names_a_deleted_pod_and_upgrades_under_traffic() {
-    let Some(lab) = Lab::start_with_kubernetes() else { return };
+    let (Some(lab), Some(receivers)) = (Lab::start_with_kubernetes(), Receivers::find(&["weed"])) else {
+        return;
+    };
+    let s3 = S3::start(&receivers, lab.outside());
     let admission = format!("{}/admission.yaml", lab.files());
     std::fs::write(&admission, BASELINE_BY_DEFAULT).unwrap();
     let cluster =
@@ -36,10 +41,21 @@ fn the_chart_installs_names_a_deleted_pod_and_upgrades_under_traffic() {
         node.run("ctr", &["--namespace", "k8s.io", "images", "import", &image]);
     }
     std::os::unix::fs::symlink(PODWIRE, format!("{}/kubectl-podwire", lab.files())).unwrap();
-    let release = Release(&cluster);
+    let bucket = format!(
+        "bucket.url=s3://podwire/lab,bucket.endpoint=http://{},bucket.secret={},bucket.readerSecret={}",
+        s3.address(),
+        S3::WRITER,
+        S3::READER
+    );
+    let release = Release(&cluster, bucket);
     let too_early = release.ask(&["status"]);
     assert!(too_early.stderr.contains("install the chart"), "{too_early:?}");
     release.prepare();
+    for user in [S3::WRITER, S3::READER] {
+        let keys =
+            S3::variables(s3.address(), user).map(|(name, value)| format!("--from-literal={name}={value}"));
+        cluster.kubectl(&["-n", NAMESPACE, "create", "secret", "generic", user, &keys[1], &keys[2]]);
+    }
     release.roll_out(&["--set=hub.settings.recheck-interval=2s"]);
     let history = std::fs::metadata(cluster.node(1).path("/var/lib/podwire")).unwrap();
     assert_eq!(history.permissions().mode() & 0o777, 0o700);
@@ -57,7 +73,7 @@ fn the_chart_installs_names_a_deleted_pod_and_upgrades_under_traffic() {
         pod("bank", "teller", "n2"),
     ];
     cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": pods}).to_string());
-    names_a_deleted_pod(&lab, &release);
+    let report = names_a_deleted_pod(&lab, &release);
     let tenant = users::only_viewers_reach_the_hub(&release);
     users::a_tenant_learns_nothing_of_another(&lab, &release, &tenant);
     users::a_follower_outlives(&lab, &release, || upgrades_under_traffic(&release));
@@ -66,10 +82,12 @@ fn the_chart_installs_names_a_deleted_pod_and_upgrades_under_traffic() {
         replaces_its_certificate(&release);
         works_with_fewer_rights_and_a_certificate_of_ones_own(&lab, &release);
     }
+    answers_for_a_deleted_node_after_a_restart(&release, &report);
     keeps_off_nodes_that_cannot_run_it(&release);
 }
 
-fn names_a_deleted_pod(lab: &Lab, release: &Release) {
+/// Returns the question.
+fn names_a_deleted_pod(lab: &Lab, release: &Release) -> String {
     let (server, pod) = (lab.outside().traffic("server"), release.0.pod("shop", "mailer"));
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(25), Serve::greet("mail")));
     let connection = pod.traffic("sendmail").connect(to);
@@ -84,6 +102,53 @@ fn names_a_deleted_pod(lab: &Lab, release: &Release) {
     let owner =
         json!({"namespace": "shop", "name": "mailer", "uid": pod.uid(), "process": "sendmail", "zone": "a"});
     assert_has(&answer[0]["matches"][0], json!({"owner": owner, "outside": seen}));
+    format!("whois {reported} --at {at} --within 1s")
+}
+
+/// As an autoscaler takes a node away.
+fn answers_for_a_deleted_node_after_a_restart(release: &Release, report: &str) {
+    let (cluster, report) = (release.0, Vec::from_iter(report.split(' ')));
+    // The tenants are quiet by now, and podwire's own pods are not.
+    let bill = || {
+        let output = release.ask(&["cost", "-n", "shop", "--group-by", "pod"]);
+        (lines(&output.stdout), output.stderr)
+    };
+    release.eventually(&["flows", "-n", "shop", "--since", "1h"], |records| {
+        records.iter().all(|it| it["peer_unresolved"].is_null())
+    });
+    let (before, answer) = (bill().0, lines(&release.ask(&report).stdout));
+    assert!(before.iter().any(|row| row["pod"] == "cart" && row["class"] == "cross-zone"), "{before:?}");
+
+    let history = cluster.node(1).path("/var/lib/podwire");
+    cluster.kubectl(&["delete", "node", "n1"]);
+    cluster.kubectl(&[
+        "-n",
+        NAMESPACE,
+        "delete",
+        "pods",
+        "--field-selector=spec.nodeName=n1",
+        "--wait=false",
+    ]);
+    wait_until("its agent to stop", || {
+        std::fs::File::open(history.join("lock")).unwrap().try_lock_shared().is_ok()
+    });
+    wait_until("its last records to be sent", || !cluster.node(1).path("/run/podwire/agent.sock").exists());
+    std::fs::remove_dir_all(history).unwrap();
+    cluster.kubectl(&["-n", NAMESPACE, "delete", "pods", "-l=app.kubernetes.io/component=hub", "--force"]);
+    let restarted = now();
+    release.eventually(&["status"], |status| {
+        status[0]["recording"] == true
+            && status[0]["started"].as_str().unwrap().parse::<Timestamp>().unwrap()
+                > restarted - std::time::Duration::from_secs(1)
+    });
+
+    assert_eq!(lines(&release.ask(&report).stdout), answer);
+    let by_peer =
+        [&["whois", "--peer", answer[0]["matches"][0]["remote"].as_str().unwrap()], &report[2..]].concat();
+    assert_has(&lines(&release.ask(&by_peer).stdout)[0], json!({"answer": "exact"}));
+    let (after, notes) = bill();
+    assert_eq!(after, before);
+    assert!(!notes.contains("no hub was watching") && !notes.contains("has left"), "{notes}");
 }
 
 fn upgrades_under_traffic(release: &Release) {
@@ -160,7 +225,11 @@ fn keeps_off_nodes_that_cannot_run_it(release: &Release) {
         let pods = release.0.get(&["-n", NAMESPACE, "pods", "-l=app.kubernetes.io/component=agent"]);
         Some(pods).filter(|pods| pods.to_string().contains(r#""usual""#))
     });
-    assert_eq!(pods["items"].as_array().unwrap().len(), 3);
+    let node_of = |pod: &Value| {
+        pod.pointer("/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchFields/0/values/0").cloned()
+    };
+    let mut nodes = pods["items"].as_array().unwrap().iter().map(|pod| node_of(pod).unwrap());
+    assert!(nodes.all(|node| node != "arm" && node != "fargate"));
     let status = release.eventually(&["status"], |status| status[0]["gaps"].to_string().contains("usual"));
     assert_eq!(
         (&status[0]["without_agents"], status[0]["gaps"].as_array().unwrap().len()),

@@ -9,7 +9,8 @@ use crate::support::lines;
 /// Not the usual one, so that nothing can lean on that.
 pub(crate) const NAMESPACE: &str = "observe";
 
-pub(crate) struct Release<'a>(pub &'a Cluster);
+/// With the values that every upgrade has.
+pub(crate) struct Release<'a>(pub &'a Cluster, pub String);
 
 impl Release<'_> {
     /// Runs the README's steps that come before `helm install`.
@@ -24,7 +25,7 @@ impl Release<'_> {
 
     pub(crate) fn upgrade(&self, more: &[&str]) {
         let chart = format!("{CHECKOUT}/deploy");
-        let args = ["upgrade", "--install", "podwire", &chart, "-n", NAMESPACE];
+        let args = ["upgrade", "--install", "podwire", &chart, "-n", NAMESPACE, "--set", &self.1];
         let helm = self.0.as_admin(
             "helm",
             &[&args[..], if full() { &[] } else { &["--set=hub.minReadySeconds=0"][..] }, more].concat(),

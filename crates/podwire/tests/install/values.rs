@@ -22,6 +22,8 @@ fn values_as_people_type_them_are_taken_or_refused_with_the_cure() {
         ("clickhouse.url=https://db/flows,clickhouse.readerUrl=https://reader@db/flows", "default user"),
         ("kubectl.groups={system:authenticated}", "kubectl.groups=null"),
         ("tls.secretName=own", "tls.ca"),
+        ("bucket.url=https://flows.s3.example", "bucket.endpoint"),
+        ("bucket.url=s3://flows,bucket.secret=keys", "bucket.readerSecret"),
         ("metrics.serviceMonitor=true", "metrics.enabled"),
     ] {
         let output = render(&plane, values);
@@ -48,7 +50,8 @@ fn values_as_people_type_them_are_taken_or_refused_with_the_cure() {
         agent.settings.range={10.1.0.0/16=db,10.2.0.0/16=cache},tunnel.server=cp.example,\
         clickhouse.url=https://me@db.example/flows,clickhouse.passwordSecret=db,\
         clickhouse.readerUrl=https://reader@db.example/flows,clickhouse.readerPasswordSecret=reader,\
-        metrics.enabled=true,metrics.serviceMonitor=true,metrics.labels.release=prometheus,openshift=true,\
+        bucket.url=s3://flows/prod,bucket.retention=90d,agent.accountAnnotations.role=writer,\
+                  metrics.enabled=true,metrics.serviceMonitor=true,metrics.labels.release=prometheus,openshift=true,\
         agent.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0]\
         .matchExpressions[0].key=pool,\
         agent.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0]\
@@ -69,6 +72,18 @@ fn values_as_people_type_them_are_taken_or_refused_with_the_cure() {
         let [args, env] = ["args", "env"].map(|key| pod["containers"][0][key].to_string());
         assert!(args.contains(url) && env.contains(&format!(r#""name":"{secret}""#)), "{pod}");
     }
+    assert!(
+        pod.to_string().contains("--bucket-retention=90d")
+            && hub.to_string().contains("--bucket=s3://flows/prod")
+    );
+    assert!(
+        hub.to_string().contains("--agent-nodes=kubernetes.io/os=linux,pool,kubernetes.io/arch in (amd64),"),
+        "{hub}"
+    );
+    assert_eq!(
+        plane.get(&["serviceaccount/podwire-agent"])["metadata"]["annotations"],
+        json!({"role": "writer"})
+    );
     let terms = pod["affinity"].to_string();
     assert!(["pool", "kubernetes.io/arch", "fargate"].iter().all(|key| terms.contains(key)), "{terms}");
     let monitor = &plane.get(&["servicemonitor/podwire-agent"])["spec"]["endpoints"][0];

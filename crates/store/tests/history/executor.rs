@@ -9,8 +9,10 @@ use podwire_model::{
     Change, Condition, Counts, Direction, Distinct, Endpoint, Field, FlowId, Outcome, Party, Proto, Query,
     Question, Ranking, Reach, Record, Scope, Timestamp, Totals, When, Window,
 };
+use podwire_store::Reader;
 use serde_json::json;
 
+use crate::copy::Copy;
 use crate::fixture::*;
 
 const SECONDS: i64 = 2 * HOUR + 900;
@@ -171,19 +173,17 @@ fn plain_scan(connections: &[Vec<Change>], query: &Query) -> (Totals, Vec<Record
     (totals, records)
 }
 
-fn check_query(history: &History, connections: &[Vec<Change>], query: &Query) {
-    let (totals, expected) = plain_scan(
-        connections,
-        &Query { window: history.reader.align(query.window).unwrap(), ..query.clone() },
-    );
-    let added: Vec<_> = history.reader.totals(query, &mut go_on).unwrap().finish().collect();
+fn check_query(reader: &Reader, connections: &[Vec<Change>], query: &Query) {
+    let (totals, expected) =
+        plain_scan(connections, &Query { window: reader.align(query.window).unwrap(), ..query.clone() });
+    let added: Vec<_> = reader.totals(query, &mut go_on).unwrap().finish().collect();
     assert!(added == Vec::from_iter(totals.finish()), "the totals of {query:?}");
     let mut listed = Vec::new();
     let each = |record: Option<&Record>| {
         listed.extend(record.cloned());
         ControlFlow::Continue(())
     };
-    history.reader.flows(query, each).unwrap();
+    reader.flows(query, each).unwrap();
     listed.sort_by_key(|record| record.id);
     assert!(listed == expected, "the records of {query:?}");
 
@@ -204,12 +204,12 @@ fn check_query(history: &History, connections: &[Vec<Change>], query: &Query) {
         record.into_iter().for_each(|record| _ = first.offer(record));
         ControlFlow::Continue(())
     };
-    history.reader.flows(&query, each).unwrap();
+    reader.flows(&query, each).unwrap();
     assert!(first.finish().unwrap().eq(of_all.finish().unwrap()), "the first of {query:?}");
 }
 
 /// A batch gives what a look at every record gives.
-fn check_whois(history: &History, connections: &[Vec<Change>], random: &mut Rng) {
+fn check_whois(reader: &Reader, connections: &[Vec<Change>], random: &mut Rng) {
     let (_, records) = plain_scan(connections, &Query::default());
     let question = |_| {
         let record = &records[random.usize(..records.len())];
@@ -234,12 +234,12 @@ fn check_whois(history: &History, connections: &[Vec<Change>], random: &mut Rng)
         assert_eq!(ids(answer.matches), ids(inquiry.judge(Vec::new(), true).matches), "{question:?}");
         answered += 1;
     };
-    history.reader.whois_many(&questions, &Scope::EVERYTHING, &mut go_on, &mut check).unwrap();
+    reader.whois_many(&questions, &Scope::EVERYTHING, &mut go_on, &mut check).unwrap();
     assert_eq!(answered, questions.len());
 }
 
 #[test]
-fn the_executor_agrees_with_a_plain_scan() {
+fn the_executor_agrees_with_a_plain_scan_in_a_folder_and_in_its_copy() {
     let (seeds, queries) = if std::env::var_os("PODWIRE_FULL").is_some() { (3, 60) } else { (1, 25) };
     for seed in 0..seeds {
         let random = &mut Rng::with_seed(seed);
@@ -253,7 +253,13 @@ fn the_executor_agrees_with_a_plain_scan() {
                 .push(change.clone());
         }
         let (history, mut writer) = History::started();
-        rounds.iter().for_each(|(round, changes)| writer.write(changes, &[], at(round * 10)).unwrap());
+        let mut copy = Copy::default();
+        for (round, changes) in &rounds {
+            writer.write(changes, &[], at(round * 10)).unwrap();
+            if round % 29 == 0 {
+                copy.update(&history.reader, false);
+            }
+        }
         assert!(history.with_extension("part").len() > 3);
 
         for hours in [None, Some(0), Some(27)] {
@@ -271,8 +277,11 @@ fn the_executor_agrees_with_a_plain_scan() {
             // These are answered from the sums of runs, and from the stored class of the peer's address.
             let stored = ["port,time:1h", "namespace,time:2h", "locality,peer-network"];
             asked.extend(stored.map(|by| Query { group_by: by.parse().ok(), ..Query::default() }));
-            asked.iter().for_each(|query| check_query(&history, &connections, query));
-            check_whois(&history, &connections, random);
+            copy.update(&history.reader, false);
+            for reader in [&history.reader, &copy.reader()] {
+                asked.iter().for_each(|query| check_query(reader, &connections, query));
+                check_whois(reader, &connections, random);
+            }
         }
     }
 }

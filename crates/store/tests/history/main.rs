@@ -3,6 +3,7 @@
 
 mod candidates;
 mod compaction;
+mod copy;
 mod coverage;
 mod damage;
 mod executor;

@@ -145,7 +145,7 @@ fn nodes_that_left_are_remembered() {
 fn restarted(time: i64, numbers: &[u8]) -> ClusterState {
     let (mut state, mut list) = (ClusterState::new(true, Ranges::default()), Relist::default());
     for number in numbers {
-        let mut node = node((*number).into(), "a");
+        let mut node = node(*number, "a");
         node["metadata"]["creationTimestamp"] = at(0).to_string().into();
         state.stage(&mut list, serde_json::from_value::<api::Node>(node).unwrap(), at(time));
     }

@@ -1,0 +1,233 @@
+//! Keeps an agent's copy in the bucket up to date: new files first, then the manifest, and then the old files go.
+//!
+//! It notes on its own disk what it has written, so it needs no right to read anyone's records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path as Key;
+use podwire_export::{Failure, Mirror, Mirrored};
+use podwire_model::{Timestamp, Window};
+use podwire_store::{Inventory, Reader, Update};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{self, FORMAT, FORMAT_KEY, Name};
+use crate::{Bucket, manifest};
+
+const WRITTEN_AT_ONCE: usize = 8;
+const SWEEP_EVERY: Duration = Duration::from_secs(3 * 3600);
+/// Of one sweep, which holds up the next update. It is taken up again after that.
+const SWEEP_TIME: Duration = Duration::from_secs(10);
+/// While it may not delete. The sweep gets the rest.
+const MAX_LOOSE: usize = 10_000;
+/// Of days whose addresses are known to be in the index.
+const MAX_DAYS: usize = 32;
+
+pub struct Uploader {
+    bucket: Bucket,
+    reader: Reader,
+    node: String,
+    retention: Duration,
+    note_file: PathBuf,
+    note: Option<Note>,
+    /// An update that failed is tried again as it was, so that an outage leaves no stray files.
+    in_hand: Option<(Name, Update, Timestamp)>,
+    indexed: BTreeMap<Timestamp, BTreeSet<Option<IpAddr>>>,
+    /// `None` until the first update.
+    next_sweep: Option<Timestamp>,
+}
+
+/// What the bucket has of this history.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    name: Name,
+    inventory: Inventory,
+    /// Objects that may exist, and are to be deleted unless the manifest has them.
+    loose: BTreeSet<String>,
+}
+
+impl Uploader {
+    /// `folder` is the history's, which `reader` reads.
+    pub fn new(bucket: Bucket, reader: Reader, folder: &Path, node: &str, retention: Duration) -> Self {
+        let note_file =
+            folder.join(format!("bucket-{:08x}.state", crc32fast::hash(bucket.url().to_string().as_bytes())));
+        let note = match fs::read(&note_file).and_then(|bytes| manifest::decode::<Note>(&bytes)) {
+            Ok(note) => Some(note).filter(|note| note.name.node == node),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => {
+                tracing::warn!(
+                    "cannot read {}, so {} gets the whole history again: {error}",
+                    note_file.display(),
+                    bucket.url()
+                );
+                None
+            }
+        };
+        Self {
+            bucket,
+            reader,
+            node: node.to_owned(),
+            retention,
+            note_file,
+            note,
+            in_hand: None,
+            indexed: BTreeMap::new(),
+            next_sweep: None,
+        }
+    }
+
+    fn plan(&mut self, now: Timestamp, is_last: bool) -> Result<(Name, Update), Failure> {
+        let horizon = now - self.retention;
+        if let Some(note) = &self.note
+            && let Some(update) = self.reader.update_copy(&note.inventory, horizon, is_last)?
+        {
+            return Ok((Name { retention: self.retention, ..note.name.clone() }, update));
+        }
+        // The folder is new, or has been put back from a copy. What the bucket has stays, as a history of its own.
+        let mut began = self.reader.summary()?.history_from;
+        if let Some(earlier) = self.note.take().filter(|note| note.name.began == began) {
+            began = earlier.name.began + Duration::from_millis(1);
+        }
+        let update = self.reader.update_copy(&Inventory::default(), horizon, is_last)?.unwrap_or_default();
+        Ok((Name { node: self.node.clone(), began, retention: self.retention }, update))
+    }
+
+    async fn write(&mut self, name: &Name, update: &Update, now: Timestamp) -> Result<(), Failure> {
+        let mut objects =
+            Vec::from_iter(update.files.iter().map(|(file, bytes)| (name.file(file), bytes.clone())));
+        let note = self.note.get_or_insert_with(|| Note {
+            name: name.clone(),
+            inventory: Inventory::default(),
+            loose: BTreeSet::new(),
+        });
+        if objects.iter().fold(false, |is_new, (key, _)| note.loose.insert(key.to_string()) || is_new) {
+            self.save()?;
+        }
+
+        let marks = self.marks(update, now);
+        objects.extend(
+            marks.iter().map(|(day, address)| {
+                (layout::holders(*day, *address).join(self.node.as_str()), Bytes::new())
+            }),
+        );
+        objects.extend(self.next_sweep.is_none().then(|| (FORMAT_KEY.into(), format!("{FORMAT}\n").into())));
+        let bucket = &self.bucket;
+        let puts = stream::iter(objects).map(|(key, bytes)| async move { bucket.put(&key, bytes).await });
+        puts.buffer_unordered(WRITTEN_AT_ONCE).try_collect::<()>().await?;
+        for (day, address) in marks {
+            self.indexed.entry(day).or_default().insert(address);
+        }
+        while self.indexed.len() > MAX_DAYS {
+            self.indexed.pop_first();
+        }
+        self.bucket
+            .put(
+                &name.manifest(),
+                manifest::encode(&update.inventory).map_err(|error| self.unsaved(&error))?.into(),
+            )
+            .await
+    }
+
+    /// The days and addresses that the index lacks.
+    fn marks(&self, update: &Update, now: Timestamp) -> BTreeSet<(Timestamp, Option<IpAddr>)> {
+        let listed = update.addresses.iter().map(|(ip, time)| (Some(*ip), *time));
+        let mut marks = BTreeSet::new();
+        for (address, time) in listed.chain(update.unlisted.map(|time| (None, time))) {
+            for day in layout::days(Window {
+                since: time.since.max(now - self.retention),
+                until: time.until.min(now + layout::DAY),
+            }) {
+                let known = self.indexed.get(&day);
+                let address = address.filter(|_| {
+                    known.is_none_or(|known| known.len() < Update::MAX_ADDRESSES || known.contains(&address))
+                });
+                marks.extend(known.is_none_or(|known| !known.contains(&address)).then_some((day, address)));
+            }
+        }
+        marks
+    }
+
+    /// Once the bucket has the new manifest.
+    async fn settle(&mut self, name: Name, inventory: Inventory) -> Result<(), Failure> {
+        let keys = |name: &Name, inventory: &Inventory| {
+            BTreeSet::from_iter(
+                inventory.files().map(|file| name.file(file)).chain([name.manifest()]).map(String::from),
+            )
+        };
+        let before =
+            self.note.take().map(|note| &keys(&note.name, &note.inventory) | &note.loose).unwrap_or_default();
+        let loose = BTreeSet::from_iter(before.difference(&keys(&name, &inventory)).take(MAX_LOOSE).cloned());
+        let spent = Vec::from_iter(loose.iter().filter_map(|key| Key::parse(key).ok()));
+        self.note = Some(Note { name, inventory, loose });
+        self.save()?;
+        self.bucket.delete(spent).await?;
+        self.note.iter_mut().for_each(|note| note.loose.clear());
+        Ok(())
+    }
+
+    fn save(&self) -> Result<(), Failure> {
+        let draft = self.note_file.with_extension("draft");
+        let write = || {
+            let mut file =
+                OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            file.write_all(&manifest::encode(&self.note)?)?;
+            file.sync_data()?;
+            fs::rename(&draft, &self.note_file)?;
+            draft.parent().map_or(Ok(()), |folder| fs::File::open(folder)?.sync_all())
+        };
+        write().map_err(|error| self.unsaved(&error))
+    }
+
+    fn unsaved(&self, error: &io::Error) -> Failure {
+        Failure::new(
+            format!("cannot keep {}: {error}", self.note_file.display()),
+            "check the disk under --data-dir",
+        )
+    }
+
+    async fn sweep_if_due(&mut self, now: Timestamp) {
+        if self.next_sweep.is_some_and(|due| now < due) {
+            return;
+        }
+        let swept = tokio::time::timeout(SWEEP_TIME, self.bucket.sweep(now)).await;
+        self.next_sweep = Some(
+            now + if swept.is_ok() { SWEEP_EVERY.mul_f64(0.5 + fastrand::f64()) } else { SWEEP_TIME * 6 },
+        );
+        if let Ok(Err(failure)) = swept {
+            tracing::warn!("what has expired stays in the bucket: {failure}");
+        }
+    }
+}
+
+impl Mirror for Uploader {
+    /// With the time that an update takes, a node that vanishes loses less than a minute.
+    const BATCH_TIME: Duration = Duration::from_secs(30);
+
+    async fn update(&mut self, now: Timestamp, is_last: bool) -> Result<Mirrored, Failure> {
+        let (name, update, current_at) = match self.in_hand.take() {
+            Some(failed) => failed,
+            None => {
+                let (name, update) = self.plan(now, is_last)?;
+                (name, update, now)
+            }
+        };
+        if let Err(failure) = self.write(&name, &update, now).await {
+            self.in_hand = Some((name, update, current_at));
+            return Err(failure);
+        }
+        let Update { inventory, new_rows: records, has_more, .. } = update;
+        self.settle(name, inventory).await?;
+        let has_more = has_more || current_at != now;
+        if !has_more && !is_last {
+            self.sweep_if_due(now).await;
+        }
+        Ok(Mirrored { records, current_at, has_more })
+    }
+}
