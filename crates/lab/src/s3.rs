@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{Host, Must, Process, Receivers, wait_for};
 
@@ -34,11 +34,11 @@ impl<'host> S3<'host> {
             .must("find SeaweedFS");
         let user = |name, right| json!({"name": name, "credentials": [{"accessKey": name, "secretKey": Self::secret(name)}], "actions": [right, "List"]});
         let users =
-            json!({"identities": [user(Self::WRITER, "Write"), user(Self::READER, "Read")]}).to_string();
+            json!({"identities": [user(Self::WRITER, "Write"), user(Self::READER, "Read"), {"name": "anonymous", "actions": ["List"]}]}).to_string();
         let process =
             host.spawn("unshare", &["--mount", "sh", "-c", START, &folder, &users, &host.ipv4().to_string()]);
         let server = Self { process, host };
-        wait_for("the bucket", || server.ask_filer(&format!("POST /buckets/{}/", Self::BUCKET)));
+        wait_for("the bucket", || server.ask(FILER_PORT, &format!("POST /buckets/{}/", Self::BUCKET)));
         wait_for("the S3 port", || host.in_netns(|| TcpStream::connect(server.address()).ok()));
         server
     }
@@ -66,33 +66,27 @@ impl<'host> S3<'host> {
         on.spawn("env", &[&variables.each_ref().map(String::as_str)[..], &[program], args].concat())
     }
 
-    /// The keys below `folder`, up to 1,000 at each level, by the server's own file interface.
+    /// The first 1,000 that begin with `prefix`.
     #[track_caller]
-    pub fn keys(&self, folder: &str) -> Vec<String> {
-        let listing: Value =
-            serde_json::from_slice(&self.object(&format!("{folder}/?limit=1000")).unwrap_or_default())
-                .unwrap_or_default();
-        let below = |entry: &Value| {
-            let key =
-                entry["FullPath"].as_str().unwrap_or_default().splitn(4, '/').last().unwrap_or_default();
-            // As Go writes a mode.
-            if entry["Mode"].as_u64() >= Some(1 << 31) { self.keys(key) } else { vec![key.to_owned()] }
-        };
-        listing["Entries"].as_array().into_iter().flatten().flat_map(below).collect()
+    pub fn keys(&self, prefix: &str) -> Vec<String> {
+        let listing = self.ask(Self::PORT, &format!("GET /{}?list-type=2&prefix={prefix}", Self::BUCKET));
+        let listing =
+            String::from_utf8_lossy(&listing.ok_or("it is refused").must("list the bucket")).into_owned();
+        listing.split("<Key>").skip(1).filter_map(|rest| Some(rest.split_once('<')?.0.to_owned())).collect()
     }
 
     pub fn object(&self, key: &str) -> Option<Vec<u8>> {
-        self.ask_filer(&format!("GET /buckets/{}/{key}", Self::BUCKET))
+        self.ask(FILER_PORT, &format!("GET /buckets/{}/{key}", Self::BUCKET))
     }
 
     pub fn delete(&self, key: &str) -> bool {
-        self.ask_filer(&format!("DELETE /buckets/{}/{key}", Self::BUCKET)).is_some()
+        self.ask(FILER_PORT, &format!("DELETE /buckets/{}/{key}", Self::BUCKET)).is_some()
     }
 
-    fn ask_filer(&self, request: &str) -> Option<Vec<u8>> {
+    fn ask(&self, port: u16, request: &str) -> Option<Vec<u8>> {
         let (mut stream, mut response) =
-            (self.host.in_netns(|| TcpStream::connect(self.host.v4(FILER_PORT))).ok()?, Vec::new());
-        write!(stream, "{request} HTTP/1.0\r\nAccept: application/json\r\nContent-Length: 0\r\n\r\n").ok()?;
+            (self.host.in_netns(|| TcpStream::connect(self.host.v4(port))).ok()?, Vec::new());
+        write!(stream, "{request} HTTP/1.0\r\nHost: s3\r\nContent-Length: 0\r\n\r\n").ok()?;
         stream.read_to_end(&mut response).ok()?;
         let body = response.windows(4).position(|four| four == b"\r\n\r\n")? + 4;
         response.starts_with(b"HTTP/1.0 2").then(|| response.split_off(body))
