@@ -28,6 +28,7 @@ const SOURCES = {
   agent: "This node's agent",
   hub: "The cluster's hub",
   clickhouse: "ClickHouse",
+  bucket: "a bucket",
   folder: "A history folder",
 };
 

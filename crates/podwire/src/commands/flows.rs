@@ -41,7 +41,7 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     );
     ensure!(
         !source.has_only_the_past(),
-        "-f needs a running agent: leave out --data-dir or --clickhouse, or use --since in place of -f"
+        "-f needs a running agent: leave out --data-dir, --bucket or --clickhouse, or use --since in place of -f"
     );
     let events = source.client()?.follow(&args.filters.0).await?;
     let header = records::titles(INTERVAL_CSV).chain(records::record_titles());
