@@ -28,7 +28,7 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     # settings.max-memory, 256MiB by default, and 128Mi for queries and the history's files. Raise both together.
-    limits: {memory: 384Mi}
+    limits: {memory: 448Mi}
   priorityClassName: ""
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]

@@ -27,6 +27,8 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(600);
 /// The same after the tables were full, when closes certainly may have been.
 const SURVEY_AFTER_OVERFLOW: Duration = Duration::from_secs(2);
 
+/// The same while summaries are kept open for sockets.
+const SURVEY_OF_SUMMARIES: Duration = Duration::from_secs(20);
 /// The pause after a visit to the namespaces is this many times as long as the visit.
 const VISIT_PAUSE: u32 = 20;
 
@@ -44,6 +46,7 @@ pub(crate) struct Attached {
     /// When the namespaces may next be visited, which must not take much of the time.
     visit_due: Duration,
     survey_due: Duration,
+
     survey: Option<JoinHandle<(Survey, Clock)>>,
 }
 
@@ -175,6 +178,14 @@ impl Counter {
         Ok(readout)
     }
 
+    pub(crate) fn hasten_survey(&mut self, tracker: &Tracker) {
+        if let Self::Attached(attached) = self
+            && tracker.holds_sockets()
+        {
+            attached.survey_due = attached.survey_due.min(read_clock().monotonic + SURVEY_OF_SUMMARIES);
+        }
+    }
+
     /// Passes on the DNS answers that are waiting.
     pub(crate) fn read_dns(&mut self, tracker: &mut Tracker) {
         if let Self::Attached(attached) = self {
@@ -185,6 +196,7 @@ impl Counter {
     /// A finished survey and when it began. One is started in the background when it is due.
     pub(crate) fn later_survey(&mut self, now: Clock) -> Option<(Survey, Clock)> {
         let Self::Attached(attached) = self else { return None };
+
         // A survey that cannot see every process would find their connections gone.
         if attached.survey.is_none() && attached.shares_pids && now.monotonic >= attached.survey_due {
             attached.survey_due = now.monotonic + SURVEY_INTERVAL;

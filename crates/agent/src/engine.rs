@@ -190,10 +190,13 @@ impl Engine {
             tracker.reconcile(&survey, began);
         }
 
+        self.counter.hasten_survey(tracker);
+
         let still_open = self.recorder.has_room_again().then(|| tracker.retell());
         let flush = match kind {
             _ if is_last => Flush::LastRound,
             Some(RoundKind::StoredRound) => Flush::Store,
+            _ if self.recorder.is_crowded() => Flush::LightTenants,
             _ => Flush::None,
         };
         let report = tracker.report(&self.directory.read(), now, flush);

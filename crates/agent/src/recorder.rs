@@ -101,6 +101,12 @@ impl Recorder {
         self.state.clone()
     }
 
+    /// Whether the disk is behind, and rounds are not dropped yet.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.dropping_since.is_none()
+            && self.state.queued_changes.load(Ordering::Acquire) > MAX_QUEUED_CHANGES / 4
+    }
+
     /// Whether rounds were dropped, and the queue has since emptied.
     pub(crate) fn has_room_again(&self) -> bool {
         self.dropping_since.is_some()

@@ -16,6 +16,8 @@ const ALLOW_NETLINK: &str = "load the module nf_conntrack_netlink, and give the 
 
 /// Listing a large table takes a quarter of a second, and the flood that lost events may still be on.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(2);
+/// While summaries are kept open for entries, of which some may end with no event.
+const RELIST_INTERVAL: Duration = Duration::from_secs(120);
 /// How long a failed request shows in the status.
 const FAILURE_MEMORY: Duration = Duration::from_secs(5);
 
@@ -28,6 +30,7 @@ pub(crate) struct Translator {
     /// Events have been missed, so the tracker's picture is wrong until the table is listed.
     is_behind: bool,
     next_resync: Duration,
+    next_relisting: Duration,
 }
 
 impl Translator {
@@ -49,6 +52,7 @@ impl Translator {
             failure: None,
             is_behind: false,
             next_resync: Duration::ZERO,
+            next_relisting: Duration::ZERO,
         })
     }
 
@@ -129,8 +133,14 @@ impl Translator {
         }
     }
 
-    /// Lists the whole table if events were lost.
+    /// Lists the whole table if events were lost, or may have been.
     pub(crate) fn resync_if_behind(&mut self, tracker: &mut Tracker, now: Clock) {
+        if !tracker.holds_entries() {
+            self.next_relisting = now.monotonic + RELIST_INTERVAL;
+        } else if now.monotonic >= self.next_relisting {
+            self.next_relisting = now.monotonic + RELIST_INTERVAL;
+            self.list(tracker);
+        }
         if !self.is_behind {
             return;
         }

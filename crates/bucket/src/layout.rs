@@ -104,6 +104,11 @@ pub(crate) fn holders(day: Timestamp, address: Option<IpAddr>) -> Path {
     ])
 }
 
+/// Counts as a mark for any address, and is deleted once the node's own marks for that day are there.
+pub(crate) fn not_yet_indexed(day: Timestamp, node: &str) -> Path {
+    holders(day, None).join("pending").join(node)
+}
+
 /// The beginning of each day that `window` touches.
 pub(crate) fn days(window: Window) -> impl Iterator<Item = Timestamp> {
     let day = DAY.as_millis() as i64;

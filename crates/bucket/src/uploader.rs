@@ -19,7 +19,7 @@ use podwire_store::{Inventory, Reader, Update};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{self, FORMAT, FORMAT_KEY, Name};
-use crate::{Bucket, manifest};
+use crate::{Bucket, Listed, manifest};
 
 const WRITTEN_AT_ONCE: usize = 8;
 const SWEEP_EVERY: Duration = Duration::from_secs(3 * 3600);
@@ -59,7 +59,7 @@ impl Uploader {
         let note_file =
             folder.join(format!("bucket-{:08x}.state", crc32fast::hash(bucket.url().to_string().as_bytes())));
         let note = match fs::read(&note_file).and_then(|bytes| manifest::decode::<Note>(&bytes)) {
-            Ok(note) => Some(note).filter(|note| note.name.node == node),
+            Ok(note) => Some(note),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => {
                 tracing::warn!(
@@ -83,25 +83,70 @@ impl Uploader {
         }
     }
 
-    fn plan(&mut self, now: Timestamp, is_last: bool) -> Result<(Name, Update), Failure> {
+    /// The note is void if its manifest is gone, as from a bucket that was emptied or moved.
+    async fn check_note(&mut self) -> Result<(), Failure> {
+        let Some(note) = self.note.as_ref().filter(|note| note.inventory.files().next().is_some()) else {
+            return Ok(());
+        };
+        let listed = self.bucket.list(&layout::manifests(Some(&note.name.node))).await?;
+        if listed.iter().all(|object| object.location != note.name.manifest()) {
+            tracing::warn!(
+                "{} is gone, so the whole history is written again",
+                self.bucket.name_of(&note.name.manifest())
+            );
+            (self.note, self.indexed, self.next_sweep) = Default::default();
+        }
+        Ok(())
+    }
+
+    async fn plan(&mut self, now: Timestamp, is_last: bool) -> Result<(Name, Update), Failure> {
+        self.check_note().await?;
         let horizon = now - self.retention;
-        if let Some(note) = &self.note
+        if let Some(note) = self.note.as_ref().filter(|note| note.name.node == self.node)
             && let Some(update) = self.reader.update_copy(&note.inventory, horizon, is_last)?
         {
             return Ok((Name { retention: self.retention, ..note.name.clone() }, update));
         }
-        // The folder is new, or has been put back from a copy. What the bucket has stays, as a history of its own.
-        let mut began = self.reader.summary()?.history_from;
-        if let Some(earlier) = self.note.take().filter(|note| note.name.began == began) {
-            began = earlier.name.began + Duration::from_millis(1);
-        }
+        // The folder is new, or has been put back from a copy, or the node has another name.
+        let from = self.reader.summary()?.history_from;
+        let began = self
+            .note
+            .as_ref()
+            .map_or(from, |earlier| from.max(earlier.name.began + Duration::from_millis(1)));
+        let name = Name { node: self.node.clone(), began, retention: self.retention };
+        self.succeed(&name, from).await?;
         let update = self.reader.update_copy(&Inventory::default(), horizon, is_last)?.unwrap_or_default();
-        Ok((Name { node: self.node.clone(), began, retention: self.retention }, update))
+        Ok((name, update))
+    }
+
+    /// Leaves the earlier history only what came before `from`, so that no row is in both.
+    async fn succeed(&mut self, name: &Name, from: Timestamp) -> Result<(), Failure> {
+        let Some(earlier) = &self.note else { return Ok(()) };
+        let mut loose = &keys(&earlier.name, &earlier.inventory) | &earlier.loose;
+        if let Some(kept) = earlier.inventory.before(from) {
+            self.put_manifest(&earlier.name, &kept).await?;
+            loose = &loose - &keys(&earlier.name, &kept);
+        } else {
+            self.bucket.delete(vec![earlier.name.manifest()]).await?;
+        }
+        self.note = Some(Note { name: name.clone(), inventory: Inventory::default(), loose });
+        self.indexed.clear();
+        self.save()
+    }
+
+    async fn put_manifest(&self, name: &Name, inventory: &Inventory) -> Result<(), Failure> {
+        let bytes = manifest::encode(inventory).map_err(|error| self.unsaved(&error))?;
+        self.bucket.put(&name.manifest(), bytes.into()).await
     }
 
     async fn write(&mut self, name: &Name, update: &Update, now: Timestamp) -> Result<(), Failure> {
         let mut objects =
             Vec::from_iter(update.files.iter().map(|(file, bytes)| (name.file(file), bytes.clone())));
+        if update.has_more {
+            // Until their slices are copied, the index cannot rule this node out for the older days.
+            let days = layout::days(Window::through(name.began.max(now - self.retention).min(now), now));
+            objects.extend(days.map(|day| (layout::not_yet_indexed(day, &self.node), Bytes::new())));
+        }
         let note = self.note.get_or_insert_with(|| Note {
             name: name.clone(),
             inventory: Inventory::default(),
@@ -127,12 +172,7 @@ impl Uploader {
         while self.indexed.len() > MAX_DAYS {
             self.indexed.pop_first();
         }
-        self.bucket
-            .put(
-                &name.manifest(),
-                manifest::encode(&update.inventory).map_err(|error| self.unsaved(&error))?.into(),
-            )
-            .await
+        self.put_manifest(name, &update.inventory).await
     }
 
     /// The days and addresses that the index lacks.
@@ -155,20 +195,17 @@ impl Uploader {
     }
 
     /// Once the bucket has the new manifest.
-    async fn settle(&mut self, name: Name, inventory: Inventory) -> Result<(), Failure> {
-        let keys = |name: &Name, inventory: &Inventory| {
-            BTreeSet::from_iter(
-                inventory.files().map(|file| name.file(file)).chain([name.manifest()]).map(String::from),
-            )
-        };
+    async fn settle(&mut self, name: Name, inventory: Inventory, has_more: bool) -> Result<(), Failure> {
         let before =
             self.note.take().map(|note| &keys(&note.name, &note.inventory) | &note.loose).unwrap_or_default();
         let loose = BTreeSet::from_iter(before.difference(&keys(&name, &inventory)).take(MAX_LOOSE).cloned());
-        let spent = Vec::from_iter(loose.iter().filter_map(|key| Key::parse(key).ok()));
+        let is_needed = |key: &String| has_more && key.starts_with(layout::ADDRESSES);
+        let spent =
+            Vec::from_iter(loose.iter().filter(|key| !is_needed(key)).filter_map(|key| Key::parse(key).ok()));
         self.note = Some(Note { name, inventory, loose });
         self.save()?;
         self.bucket.delete(spent).await?;
-        self.note.iter_mut().for_each(|note| note.loose.clear());
+        self.note.iter_mut().for_each(|note| note.loose.retain(is_needed));
         Ok(())
     }
 
@@ -196,7 +233,14 @@ impl Uploader {
         if self.next_sweep.is_some_and(|due| now < due) {
             return;
         }
-        let swept = tokio::time::timeout(SWEEP_TIME, self.bucket.sweep(now)).await;
+        // One node's wrong clock must not cost every node its records, so the bucket's has a say.
+        let sweep = async {
+            let own = Listed::all(&self.bucket.list(&layout::manifests(Some(&self.node))).await?);
+            self.bucket
+                .sweep(own.iter().map(|history| history.written).max().unwrap_or(Timestamp::MIN).min(now))
+                .await
+        };
+        let swept = tokio::time::timeout(SWEEP_TIME, sweep).await;
         self.next_sweep = Some(
             now + if swept.is_ok() { SWEEP_EVERY.mul_f64(0.5 + fastrand::f64()) } else { SWEEP_TIME * 6 },
         );
@@ -204,6 +248,10 @@ impl Uploader {
             tracing::warn!("what has expired stays in the bucket: {failure}");
         }
     }
+}
+
+fn keys(name: &Name, inventory: &Inventory) -> BTreeSet<String> {
+    inventory.files().map(|file| name.file(file)).chain([name.manifest()]).map(String::from).collect()
 }
 
 impl Mirror for Uploader {
@@ -214,7 +262,7 @@ impl Mirror for Uploader {
         let (name, update, current_at) = match self.in_hand.take() {
             Some(failed) => failed,
             None => {
-                let (name, update) = self.plan(now, is_last)?;
+                let (name, update) = self.plan(now, is_last).await?;
                 (name, update, now)
             }
         };
@@ -223,7 +271,7 @@ impl Mirror for Uploader {
             return Err(failure);
         }
         let Update { inventory, new_rows: records, has_more, .. } = update;
-        self.settle(name, inventory).await?;
+        self.settle(name, inventory, has_more).await?;
         let has_more = has_more || current_at != now;
         if !has_more && !is_last {
             self.sweep_if_due(now).await;

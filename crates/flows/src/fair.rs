@@ -10,6 +10,8 @@ pub(crate) enum Tenant {
     Cgroup(u64),
     /// For conntrack, which knows no cgroups.
     Address(IpAddr),
+    /// What passes through the node after dialling this port, such as a NodePort.
+    Port(u16),
 }
 
 impl Tenant {
@@ -20,13 +22,20 @@ impl Tenant {
 /// How much of an empty table one tenant can fill, in the order in which detail is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
-    /// A fifth.
+    /// A sixth.
     Low,
-    /// Half.
+    /// Over two fifths.
     Normal,
-    /// Four fifths.
+    /// Seven tenths.
     High,
 }
+
+/// One part in this many is kept for the tenants that hold little.
+const RESERVE: usize = 8;
+/// A tenant may always take more while it holds less than one part in this many of what is free.
+const FLOOR: usize = 6;
+/// A tenant is heavy from one part in this many of the table on.
+const HEAVY: usize = 32;
 
 #[derive(Clone)]
 pub(crate) struct Shares {
@@ -42,16 +51,22 @@ impl Shares {
 
     pub(crate) fn has_room(&self, tenant: Tenant, priority: Priority) -> bool {
         let free = self.limit.saturating_sub(self.total);
+        let spare = free.saturating_sub(self.limit / RESERVE);
         let most = match priority {
-            Priority::Low => free / 4,
-            Priority::Normal => free,
-            Priority::High => free.saturating_mul(4),
+            Priority::Low => spare / 4,
+            Priority::Normal => spare,
+            Priority::High => spare.saturating_mul(4),
         };
+        let most = most.max(free / FLOOR);
         self.total < most || self.held(tenant) < most
     }
 
     pub(crate) fn held(&self, tenant: Tenant) -> usize {
         self.held.get(&tenant).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn is_heavy(&self, tenant: Tenant) -> bool {
+        self.held(tenant) > self.limit / HEAVY
     }
 
     pub(crate) fn is_half_full(&self) -> bool {
@@ -88,10 +103,14 @@ mod tests {
     fn a_noisy_tenant_leaves_room_for_the_next() {
         let alone =
             [Priority::Low, Priority::Normal, Priority::High].map(|it| fill(&mut Shares::new(1000), 1, it));
-        assert_eq!(alone, [200, 500, 800]);
+        assert_eq!(alone, [175, 438, 700]);
         let mut shares = Shares::new(1000);
-        assert_eq!([1, 2, 3].map(|cgroup| fill(&mut shares, cgroup, Priority::Normal)), [500, 250, 125]);
-        (0..500).for_each(|_| shares.give_back(Tenant::Cgroup(1)));
-        assert_eq!(fill(&mut shares, 4, Priority::Normal), 313);
+        assert_eq!([1, 2, 3].map(|cgroup| fill(&mut shares, cgroup, Priority::Normal)), [438, 219, 109]);
+        (0..438).for_each(|_| shares.give_back(Tenant::Cgroup(1)));
+        assert_eq!(fill(&mut shares, 4, Priority::Normal), 274);
+
+        let mut shares = Shares::new(65_536);
+        let noisy: usize = (1..=10).map(|cgroup| fill(&mut shares, cgroup, Priority::High)).sum();
+        assert!(noisy > 60_000 && fill(&mut shares, 11, Priority::Low) > 300);
     }
 }

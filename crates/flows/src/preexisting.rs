@@ -144,14 +144,19 @@ impl Tracker {
             self.flows.give_up(Some(key));
         }
         self.preexisting.sockets.retain(|cookie, _| cookies.contains(cookie));
+        for socket in survey.sockets.iter().filter(|socket| socket.tuple.proto == Proto::TCP) {
+            if self.may_be_in_a_summary(socket) && self.flows.of_sockets_with(socket.tuple).next().is_none() {
+                self.summarise_socket(socket, began);
+            }
+        }
+        self.summaries.sockets.sweep(began.monotonic);
     }
 
     fn adopt_stream(&mut self, socket: Socket, now: Clock) {
         let source = CountSource::Stream { cgroup: socket.cgroup, cookie: socket.cookie };
         let tenant = Tenant::Cgroup(socket.cgroup);
-        // Its next packet goes into a summary.
         if !self.flows.shares.has_room(tenant, Priority::High) {
-            return;
+            return self.summarise_socket(&socket, now);
         }
         let key = self.open(tenant, source, socket.tuple, direction_of(socket.usage), now.monotonic, now);
         if let Some(flow) = self.flows.touch(key) {

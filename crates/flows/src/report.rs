@@ -34,6 +34,8 @@ pub struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flush {
     None,
+    /// The store is behind, so tenants with many connections wait and leave its queue to the others.
+    LightTenants,
     /// The store must hear of every flow now, because it is about to be asked.
     Store,
     /// Nothing can wait. Connections that are still open stay so.
@@ -60,6 +62,7 @@ impl Tracker {
         self.active.clear();
         self.check_the_wire(now);
         self.unseen_sends.count(&mut self.flows, &self.nat);
+        self.prolong_summaries(now);
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, flush == Flush::LastRound),
             changes: self.namer.with_corrections(self.preexisting.take_ended(now), now),
@@ -108,6 +111,11 @@ impl Tracker {
     fn report_flow(&mut self, key: FlowKey, report: &mut Report, now: Clock, flush: Flush) {
         let is_last = flush == Flush::LastRound;
         let anchor = self.flows.get(key).and_then(|flow| self.anchor_of(flow));
+        let is_heavy = |flow: &Flow| !flow.record.summary && self.flows.shares.is_heavy(flow.tenant);
+        if flush == Flush::LightTenants && self.flows.get(key).is_some_and(is_heavy) {
+            self.flows.touch(key);
+            return;
+        }
         let Some(flow) = self.flows.get_mut(key) else { return };
         let is_over =
             has_ended(flow, self.settings.idle_timeout, self.read_at) || is_last && flow.is_closed();

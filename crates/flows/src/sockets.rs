@@ -126,6 +126,7 @@ impl Tracker {
             self.summarise_row(row, tuple, now);
             return None;
         }
+        self.release_socket(row.cookie, row.first);
         Some(self.open(tenant, source, tuple, direction, row.first, now))
     }
 
@@ -230,6 +231,7 @@ impl Tracker {
     fn on_release(&mut self, release: Release) {
         self.preexisting.forget(release.cookie);
         self.dns.forget_socket(release.cookie);
+        self.release_socket(release.cookie, release.at);
         let keys: Vec<_> = self.flows.with_cookie(release.cookie).map(|(key, _)| key).collect();
         for key in keys {
             if let Some(flow) = self.flows.touch(key) {

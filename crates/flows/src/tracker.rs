@@ -134,9 +134,11 @@ impl Tracker {
         {
             self.nat.note_published(reply.src);
         }
+        let destroyed = if let Event::Destroyed(entry) = &event { Some(entry.key) } else { None };
         if let Some(refused) = self.nat.on_event(event, now) {
-            self.summarise_entry(&refused, now);
+            self.summarise_entry(&refused, true, now);
         }
+        destroyed.iter().for_each(|key| self.release_entry(key, now));
     }
 
     /// An entry that a look-up found.
@@ -146,13 +148,15 @@ impl Tracker {
 
     /// One entry of the whole table, which is listed at the start and after events were lost.
     pub fn on_listed(&mut self, entry: Translation, now: Clock) {
-        if let Some(refused) = self.nat.on_listed(entry, now) {
-            self.summarise_entry(&refused, now);
+        let is_held = self.renew_entry(&entry.key, now);
+        if let Some(refused) = self.nat.on_listed(entry, now).filter(|_| !is_held) {
+            self.summarise_entry(&refused, true, now);
         }
     }
 
     pub fn on_listing_ended(&mut self, began: Clock, now: Clock) {
         self.nat.on_listing_ended(began, now);
+        self.summaries.entries.sweep(began.monotonic);
     }
 
     /// Conntrack's events since the previous round may be incomplete.

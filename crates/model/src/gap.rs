@@ -45,7 +45,7 @@ impl Gap {
     const EVICTED: [&str; 2] = ["records of ", " were evicted to stay within --max-disk"];
 
     const SUMMARISED: [&str; 2] =
-        ["connections of ", " were too many, and some are summaries with all their bytes"];
+        ["connections of ", " were too many, and some are summaries, whose bytes may count at both ends"];
     const UNCOUNTED: [&str; 2] = ["connections of ", " were too many, and some are summaries with no counts"];
 
     pub fn evicted(tenant: &str, from: Timestamp, to: Timestamp) -> Self {

@@ -54,7 +54,7 @@ SECTION("cgroup/sock_release") int pw_release(struct bpf_sock *socket)
 	__u64 cookie = get_socket_cookie(socket);
 	__u32 cgroup = stamp ? stamp->cgroup : 0;
 	struct row *row = take_page_row(epoch, cgroup, &index);
-	if (!row && has_shared_room(epoch, cgroup)) {
+	if (!row && has_shared_room(epoch, cgroup, TABLE_SHARED)) {
 		struct key key = { .cookie = cookie };
 		struct row fresh = {};
 		row = add_shared_row(epoch, &key, &fresh);

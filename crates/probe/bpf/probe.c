@@ -109,13 +109,29 @@ INLINE struct row *stream_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 // Summaries of one cgroup that keep their local address. A sender can make up any number of those.
 #define MAX_SUMMARIES 64
 
+INLINE int is_mapped(const __u32 *ip)
+{
+	return !(ip[0] | ip[1]) && ip[2] == swap32(0xffff);
+}
+
+INLINE int is_on_loopback(const __u32 *ip)
+{
+	return is_mapped(ip) ? swap32(ip[3]) >> 24 == 127 : !(ip[0] | ip[1] | ip[2]) && ip[3] == swap32(1);
+}
+
+// A raw socket gets a copy of every packet of its protocol, whoever that is meant for.
+INLINE int may_be_overheard(enum kind kind, const struct packet *packet, int outbound)
+{
+	__u8 proto = packet->proto;
+	return kind == KIND_RAW && !outbound &&
+	       (proto == IPPROTO_TCP || proto == IPPROTO_UDP || proto == IPPROTO_ICMP || proto == IPPROTO_ICMPV6);
+}
+
 // Keeps the protocol, the local address, and whether the peer is on loopback.
 INLINE void blur(struct ends *ends)
 {
 	__u32 *remote = ends->remote;
-	int is_ipv4 = !(remote[0] | remote[1]) && remote[2] == swap32(0xffff);
-	int is_loopback = is_ipv4 ? swap32(remote[3]) >> 24 == 127 :
-				    !(remote[0] | remote[1] | remote[2]) && remote[3] == swap32(1);
+	int is_ipv4 = is_mapped(remote), is_loopback = is_on_loopback(remote);
 	__u32 last = !is_loopback ? 0 : is_ipv4 ? swap32(0x7f000001) : swap32(1);
 	remote[0] = remote[1] = 0;
 	remote[2] = is_ipv4 ? swap32(0xffff) : 0;
@@ -153,7 +169,11 @@ INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 
 	struct row fresh = { .ends = ends, .kind = kind, .proto = proto, .tcp_state = socket->state };
 	__u64 cgroup = skb_cgroup_id(skb);
-	if (!has_shared_room(epoch, cgroup)) {
+	int has_room = is_on_loopback(ends.remote) ? has_shared_room(epoch, cgroup, TABLE_LOOPBACK) :
+						     has_shared_room(epoch, cgroup, TABLE_SHARED);
+	if (!has_room) {
+		if (may_be_overheard(kind, packet, outbound))
+			return 0;
 		blur(&fresh.ends);
 		key = (struct key){ .cookie = cgroup, .ends = fresh.ends, .proto = KIND_SUMMARY << 8 | proto };
 		row = find_shared_row(epoch, &key);
@@ -268,7 +288,7 @@ static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct 
 			note_sent(socket, stamp, &packet, row, epoch);
 		add(row, &packet, outbound);
 		row->last_ns = now;
-	} else {
+	} else if (!may_be_overheard(kind, &packet, outbound)) {
 		count_overflow(epoch, packet.bytes, packet.packets);
 	}
 	if (!outbound && (kind == KIND_STREAM || kind == KIND_DATAGRAM))

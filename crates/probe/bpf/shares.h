@@ -7,7 +7,7 @@
 // Cgroups are numbered in turn, so two live ones seldom have the same slot.
 #define SHARE_SLOTS 4096
 
-enum table { TABLE_PAGE, TABLE_SHARED, TABLE_SUMMARIES, TABLE_DNS, TABLES };
+enum table { TABLE_PAGE, TABLE_SHARED, TABLE_LOOPBACK, TABLE_SUMMARIES, TABLE_DNS, TABLES };
 
 // What one cgroup has taken of each table in an epoch. A race may lose a few, which does no harm.
 struct share {
@@ -40,5 +40,9 @@ INLINE int take_share(__u32 cgroup, __u32 epoch, enum table table, __u32 amount,
 // The first eighth of a table is not accounted for, so a usual node pays nothing for this.
 INLINE int may_take_row(__u32 cgroup, __u32 epoch, enum table table, __u32 used, __u32 size)
 {
-	return used < size / 8 || (used < size && take_share(cgroup, epoch, table, 1, size - used));
+	if (used < size / 8)
+		return 1;
+	// What stays inside a pod gives way first, and takes nothing from that pod's other traffic.
+	__u32 most = table == TABLE_LOOPBACK ? (size - used) / 4 : size - used;
+	return used < size && take_share(cgroup, epoch, table, 1, most);
 }

@@ -183,12 +183,12 @@ INLINE struct row *find_shared_row(__u32 epoch, const struct key *key)
 	return map_lookup_elem(&shared_even, key);
 }
 
-INLINE int has_shared_room(__u32 epoch, __u32 cgroup)
+INLINE int has_shared_room(__u32 epoch, __u32 cgroup, enum table table)
 {
 	struct ledger *ledger = ledger_of(epoch);
 	if (!ledger)
 		return 0;
-	if (may_take_row(cgroup, epoch, TABLE_SHARED, ledger->shared_used, rows_per_half))
+	if (may_take_row(cgroup, epoch, table, ledger->shared_used, rows_per_half))
 		return 1;
 	ledger->refused = 1;
 	return 0;

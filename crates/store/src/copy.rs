@@ -57,6 +57,17 @@ impl Inventory {
         unpacked.flat_map(Entry::files).filter(move |file| file.bounds().span.touches(window))
     }
 
+    /// The part that began before `time`, if there is any.
+    pub fn before(&self, time: Timestamp) -> Option<Self> {
+        let mut slices = self.slices.clone();
+        slices.retain(|_, entry| entry.metadata.began < time);
+        (!slices.is_empty()).then(|| Self {
+            slices,
+            until: self.until.min(time),
+            is_closed: self.is_closed || time < self.until,
+        })
+    }
+
     /// Forgets the slices that ended before `window`, or began after it. One always stays.
     pub fn trim(&mut self, window: Window) {
         while self.slices.len() > 1

@@ -258,7 +258,9 @@ impl Writer {
             self.start_over(now)?;
         }
         self.slice.check()?;
-        if self.slice_is_full() {
+        // A slice that began by a wrong clock is filed under the wrong day in a bucket, and would expire with it.
+        let has_stepped = now.since(self.covered) > LONGEST_PAUSE;
+        if self.slice_is_full() || has_stepped {
             if self.slice.metadata.age_began >= self.age_at_start {
                 self.age = self.age.saturating_add(millis(std::mem::take(&mut self.doubtful_age)));
             }

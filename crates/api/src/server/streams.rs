@@ -239,7 +239,7 @@ pub(super) async fn follow(
             return writer.flush().await;
         };
         last_seq = batch.intervals.last().map(|interval| interval.seq).or(last_seq);
-        let losses = batch.gaps.iter().filter(|gap| !gap.is_passing_unseen());
+        let losses = batch.gaps.iter().filter(|gap| !gap.is_passing_unseen() && query.scope.minds(gap));
         losses.for_each(|gap| writer.push(&Event::Gap(gap.clone())));
         let shown = |interval: &Interval| {
             Some(Interval { record: query.select(&interval.record)?.into_owned(), ..*interval })

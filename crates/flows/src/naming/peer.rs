@@ -82,7 +82,7 @@ impl Namer {
                 let watched = flow.record.direction != Direction::Forward
                     && local.kind.is_contained()
                     && (flow.record.summary && flow.source.is_socket()
-                        || round.summaries.cover(ip, flow.record.proto));
+                        || round.summaries.cover(flow.record.true_remote(), flow.record.proto));
                 Party {
                     node: Some(self.names.node.clone()),
                     watched,

@@ -46,7 +46,9 @@ impl NatTable {
     pub(crate) fn tenant_of(&self, entry: &Translation) -> (Tenant, Direction) {
         let ends = [(entry.key.original.src.ip, Direction::Out), (entry.reply.src.ip, Direction::In)];
         let local = ends.into_iter().find(|(ip, _)| self.locals.addresses.contains_key(ip));
-        local
-            .map_or((Tenant::PASSING, Direction::Forward), |(ip, direction)| (Tenant::Address(ip), direction))
+        let dialled = entry.key.original.dst;
+        let passing =
+            dialled.port.filter(|_| dialled != entry.reply.src).map_or(Tenant::PASSING, Tenant::Port);
+        local.map_or((passing, Direction::Forward), |(ip, direction)| (Tenant::Address(ip), direction))
     }
 }

@@ -186,6 +186,7 @@ impl Tracker {
             stand_in.map(|key| self.flows.touch(key));
         } else if (is_syn || seen.proto == Proto::UDP && !is_tunnel(seen))
             && self.is_node_address(seen.src.ip)
+            && !self.summaries.have_taken_an_entry(now)
             && self.flows.with_tuple(seen).next().is_none()
             && self.nat.ids_with(seen).is_empty()
             && self.nat.ids_with(seen.reversed()).is_empty()

@@ -71,8 +71,10 @@ impl Tracker {
         };
         let is_new = !tracked.is_watched && ends != [None, None];
         let is_refused = is_new && !self.flows.shares.has_room(tracked.tenant, Priority::Normal);
-        if is_refused && tracked.has_news {
-            self.summarise_entry(&tracked.entry.clone(), now);
+        if is_refused && (tracked.has_news || self.is_open_and_preexisting(tracked)) {
+            let mut entry = tracked.entry.clone();
+            entry.progress.closed |= tracked.died.is_some();
+            self.summarise_entry(&entry, false, now);
         }
         let ends = if is_refused { [None, None] } else { ends };
         for (side, direction) in Side::BOTH.into_iter().zip(ends) {

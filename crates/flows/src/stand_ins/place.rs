@@ -3,7 +3,7 @@
 use podwire_directory::Directory;
 use podwire_model::{Clock, Direction};
 
-use super::GRACE;
+use super::{GRACE, is_tunnel};
 use crate::Tracker;
 use crate::claims::span_of;
 use crate::flow::Flow;
@@ -45,7 +45,9 @@ impl Tracker {
     fn is_summarised(&self, claim: Claim) -> bool {
         self.nat.get(claim.id).is_some_and(|tracked| {
             let own = tracked.tuples_of(claim.side).own;
-            tracked.end(claim.side).stand_in.is_none() && self.summaries.cover(own.src.ip, own.proto)
+            tracked.end(claim.side).stand_in.is_none()
+                && !is_tunnel(tracked.entry.key.original)
+                && self.summaries.cover(own.src, own.proto)
         })
     }
 

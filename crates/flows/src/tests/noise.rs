@@ -1,5 +1,6 @@
 //! A tenant with more connections than its share, beside a quiet one.
 
+use podwire_model::survey::{Opener, Socket, SocketUse, Survey};
 use podwire_model::{Answer, Direction, Holder, Question, Verdict};
 
 use super::*;
@@ -59,7 +60,7 @@ fn a_busy_servers_clients_go_first_and_keep_their_addresses() {
     };
     node.rows(Vec::from_iter((0..20_000).map(query)));
     let (summaries, single): (Vec<&Record>, Vec<_>) = node.records().into_iter().partition(|it| it.summary);
-    assert_eq!((summaries.len(), single.len(), sent(&node)), (10, 2000, 20_000 * 100));
+    assert_eq!((summaries.len(), single.len(), sent(&node)), (10, 1750, 20_000 * 100));
     assert!(summaries.iter().all(|it| it.direction == Direction::In && it.remote.port == Some(0)));
     assert_eq!(ask(&node, "192.0.2.11:54", "").0, Verdict::None);
 
@@ -77,9 +78,118 @@ fn a_flood_with_no_sockets_is_a_candidate_and_a_gap_in_totals_alone() {
     (0..30_000).map(passing).for_each(|event| node.tracker.on_event(event, node.now));
     let gaps = node.report();
     assert!(gaps.len() == 1 && gaps[0].leaves_time_out() && !gaps[0].can_hide_an_owner(), "{gaps:?}");
-    node.wait(ms(3000));
-    assert!(node.tracker.open_connections() <= 5001);
-    assert_eq!(node.records().iter().filter(|it| it.summary && it.counts.is_none()).count(), 1);
+    node.wait(IDLE_TIMEOUT * 3);
+    let open = |node: &Node| {
+        node.records().iter().filter(|it| it.summary && it.counts.is_none() && it.end.is_none()).count()
+    };
+    assert_eq!((open(&node), node.tracker.open_connections()), (1, 1));
+    list(&mut node.tracker, Vec::new(), node.now);
+    node.wait(IDLE_TIMEOUT + ms(2000));
+    assert_eq!(open(&node), 0);
+}
+
+/// Uses up the share of [`CGROUP`] with connections that stay open.
+fn crowd(node: &mut Node) {
+    let to_db = |nth: u64| {
+        connecting(
+            100 + nth,
+            tuple(Proto::TCP, &format!("{NODE}:{}", 1024 + nth), "10.0.0.1:5432"),
+            node.soon(1),
+            node.soon(2),
+        )
+    };
+    node.rows(Vec::from_iter((0..7000).map(to_db)));
+}
+
+#[test]
+fn an_idle_connection_stays_a_candidate_until_it_closes() {
+    let hidden = tuple(Proto::TCP, &format!("{NODE}:50000"), "203.0.113.7:22");
+    let verdict = |node: &Node| ask(node, "192.0.2.11:50000", "203.0.113.7:22").0;
+    for is_seen_to_close in [true, false] {
+        let mut node = node();
+        crowd(&mut node);
+        node.rows([connecting(2, hidden, node.soon(1), node.soon(2))]);
+        node.wait(IDLE_TIMEOUT * 5);
+        assert_eq!(verdict(&node), Verdict::Ambiguous);
+        if is_seen_to_close {
+            node.round(
+                vec![],
+                vec![],
+                vec![Release { cookie: 2, state: SocketState::Synchronized, at: node.soon(1) }],
+            );
+        } else {
+            node.tracker.reconcile(&Survey::default(), node.now);
+        }
+        node.wait(IDLE_TIMEOUT + ms(2000));
+        assert_eq!((verdict(&node), node.tracker.holds_sockets()), (Verdict::None, false));
+    }
+}
+
+#[test]
+fn a_survey_finds_the_connections_that_the_kernel_summarised() {
+    let (mut node, hidden) = (node(), tuple(Proto::TCP, &format!("{NODE}:50000"), "203.0.113.7:22"));
+    let blurred = tuple(Proto::TCP, &format!("{NODE}:0"), "0.0.0.0:0");
+    node.rows([row(RowKind::Summary, 2, blurred, node.soon(1), node.soon(2))]);
+    node.wait(IDLE_TIMEOUT * 2);
+    assert_eq!(ask(&node, "192.0.2.11:1", "198.51.100.1:1").0, Verdict::Ambiguous);
+    let usage = SocketUse::Connected(Opener::Local);
+    let sockets =
+        vec![Socket { cookie: 2, cgroup: CGROUP, netns: None, tuple: hidden, usage, process: None }];
+    node.tracker.reconcile(&Survey { sockets, ..Survey::default() }, node.now);
+    node.wait(IDLE_TIMEOUT * 2);
+    assert_eq!(ask(&node, "192.0.2.11:1", "198.51.100.1:1").0, Verdict::None);
+    assert_eq!(
+        ask(&node, "192.0.2.11:50000", "203.0.113.7:22"),
+        (Verdict::Ambiguous, vec!["app.service".into()])
+    );
+}
+
+#[test]
+fn a_summary_is_found_by_the_ends_that_nat_gave_its_connections() {
+    let mut node = node();
+    crowd(&mut node);
+    let own = tuple(Proto::TCP, &format!("{NODE}:50000"), "10.96.0.9:80");
+    let translated = Event::New(entry(own, tuple(Proto::TCP, "203.0.113.7:8080", "198.51.100.200:61000")));
+    node.round(vec![translated], vec![connecting(2, own, node.soon(1), node.soon(2))], vec![]);
+    assert_eq!(
+        ask(&node, "198.51.100.200:61000", "203.0.113.7:8080"),
+        (Verdict::Ambiguous, vec!["app.service".into()])
+    );
+}
+
+#[test]
+fn a_scan_stays_a_candidate_beside_a_match_that_only_may_be_the_one() {
+    let mut node = node();
+    node.rows([row(
+        RowKind::Summary,
+        1,
+        tuple(Proto::TCP, &format!("{NODE}:0"), "0.0.0.0:0"),
+        node.soon(1),
+        node.soon(2),
+    )]);
+    let to_web = tuple(Proto::TCP, &format!("{NODE}:40000"), "203.0.113.7:443");
+    node.rows([Row { cgroup: QUIET, ..connecting(2, to_web, node.soon(1), node.soon(2)) }]);
+    assert_eq!(ask(&node, "192.0.2.11:40000", "203.0.113.7:443").0, Verdict::Exact);
+    assert_eq!(ask(&node, "192.0.2.11:40000", "203.0.113.7").0, Verdict::Ambiguous);
+}
+
+#[test]
+fn a_store_that_is_behind_hears_first_of_the_light_tenants() {
+    let mut node = node();
+    crowd(&mut node);
+    let to_db = |port: u64| {
+        connected(
+            port - 924,
+            tuple(Proto::TCP, &format!("{NODE}:{port}"), "10.0.0.1:5432"),
+            node.soon(1),
+            node.soon(2),
+        )
+    };
+    let rows = Vec::from_iter((1024..2024).map(to_db).chain([Row { cgroup: QUIET, ..to_db(60_000) }]));
+    node.tracker.on_readout(Readout { rows, ..Readout::default() }, &node.directory, node.now);
+    let told = [Flush::LightTenants, Flush::None]
+        .map(|flush| node.tracker.report(&node.directory, node.now, flush).changes.len());
+    assert_eq!(told, [1, 1000]);
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::{Cluster, Hub, now};
 
 /// How soon a node that has linked is followed.
 const JOIN_INTERVAL: Duration = Duration::from_secs(1);
+/// How long agents may take to find a hub that has restarted.
+const LINK_TIME: Duration = Duration::from_secs(60);
 /// Past this the agents' own queues fill, and they say what was missed.
 const QUEUED_EVENTS: usize = 256;
 
@@ -33,6 +35,8 @@ pub(crate) struct Follower<C> {
     news: mpsc::Receiver<News>,
     /// Gaps that are still to be written.
     untold: Vec<Event>,
+    /// The time to replay from, while agents are still finding this hub.
+    replay_from: Option<Timestamp>,
     /// When the nodes were last looked over.
     checked: Timestamp,
 }
@@ -40,12 +44,15 @@ pub(crate) struct Follower<C> {
 #[derive(Default)]
 struct Node {
     has_task: bool,
+    /// If not, it can replay its intervals with none repeated.
+    was_followed: bool,
     /// Since when nothing has been heard from it.
     missing: Option<Timestamp>,
 }
 
 enum News {
-    Joined(Arc<str>),
+    /// With whether it has replayed what was missed.
+    Joined(Arc<str>, bool),
     Event(Box<Event>),
     /// With the time of its last word, and the cause.
     Lost(Arc<str>, Timestamp, String),
@@ -71,10 +78,21 @@ impl<C: Cluster> Hub<C> {
             JoinSet::new(),
             Vec::from_iter(access::notice(&scope).into_iter().chain(unseen)),
         );
-        let mut follower = Follower { hub: self, filter, scope, nodes, tasks, sender, news, untold, checked };
+        let mut follower = Follower {
+            hub: self,
+            filter,
+            scope,
+            nodes,
+            tasks,
+            sender,
+            news,
+            untold,
+            replay_from: since,
+            checked,
+        };
         for (agent, events) in opened {
             let missing = since.filter(|_| events.as_ref().is_ok_and(|events| !events.is_replayed()));
-            follower.nodes.insert(agent.node.clone(), Node { has_task: true, missing });
+            follower.nodes.insert(agent.node.clone(), Node { has_task: true, was_followed: false, missing });
             follower.tasks.spawn(relay(agent.node, checked, events, follower.sender.clone()));
         }
         follower
@@ -108,8 +126,10 @@ impl<C: Cluster> Follower<C> {
                 }
                 event => writer.push(&event),
             },
-            News::Joined(name) => {
-                if let Some(since) = self.nodes.get_mut(&name).and_then(|node| node.missing.take()) {
+            News::Joined(name, is_replayed) => {
+                let node = self.nodes.entry(name.clone()).or_default();
+                node.was_followed = true;
+                if let Some(since) = node.missing.take().filter(|_| !is_replayed) {
                     self.tell(&name, since, Feed::NOT_FOLLOWED);
                 }
             }
@@ -123,6 +143,7 @@ impl<C: Cluster> Follower<C> {
     fn look_over_nodes(&mut self) {
         while self.tasks.try_join_next().is_some() {}
         let (linked, checked) = (self.hub.agents.linked(), std::mem::replace(&mut self.checked, now()));
+        let checked = self.replay_from.filter(|since| now().since(*since) < LINK_TIME).unwrap_or(checked);
         for agent in linked {
             let node = self.nodes.entry(agent.node.clone()).or_default();
             if std::mem::replace(&mut node.has_task, true) {
@@ -131,9 +152,10 @@ impl<C: Cluster> Follower<C> {
             let since = *node.missing.get_or_insert(checked);
             let (filter, limit, sender) =
                 (self.filter.clone(), self.hub.timing.node_timeout, self.sender.clone());
-            let agent = agent.within(&self.scope);
+            let (agent, is_first) = (agent.within(&self.scope), !node.was_followed);
             self.tasks.spawn(async move {
-                let events = in_time(agent.title(), limit, deadline(), agent.client.follow(&filter)).await;
+                let client = agent.client.clone().replaying(is_first.then(|| now().since(since)));
+                let events = in_time(agent.title(), limit, deadline(), client.follow(&filter)).await;
                 relay(agent.node, since, events, sender).await;
             });
         }
@@ -178,7 +200,7 @@ async fn relay(
 ) {
     let pass_on = async {
         let mut events = events?;
-        let _ = news.send(News::Joined(node.clone())).await;
+        let _ = news.send(News::Joined(node.clone(), events.is_replayed())).await;
         while let Some(event) = events.next().await.map_err(|error| failure("its agent", &error))? {
             heard = now();
             let event = match event {

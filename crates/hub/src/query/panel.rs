@@ -155,7 +155,7 @@ impl<C: Cluster> Hub<C> {
     /// When the cluster had each node, in order.
     fn lives(&self) -> HashMap<String, Vec<Window>> {
         let mut lives = HashMap::<_, Vec<_>>::new();
-        for member in self.cluster.roster(Window::EVER).into_iter().flat_map(|roster| roster.members) {
+        for member in self.roster(Window::EVER).members {
             lives
                 .entry(member.name)
                 .or_default()

@@ -108,8 +108,13 @@ impl<C: Cluster> Inquiry<'_, C> {
             _ if is_of_a_pod && is_vouched => true,
             Holder::Node => evidence.is_held_throughout(),
             Holder::Workload => evidence.is_held_throughout() && (is_vouched || question.when.is_none()),
+            // A node that has left may have had the address before this one.
+            Holder::Unknown if self.hub.bucket.is_some() && question.when.is_some() => false,
             // The answer will be unsure whoever else is asked.
-            Holder::Unknown => evidence.gaps.iter().any(|gap| !gap.is_passing_unseen()),
+            Holder::Unknown => evidence
+                .gaps
+                .iter()
+                .any(|gap| !gap.is_passing_unseen() && !gap.reason.ends_with(Gap::BEFORE_HISTORY)),
         };
         is_enough.then_some(evidence)
     }
@@ -161,7 +166,15 @@ impl<C: Cluster> Inquiry<'_, C> {
     }
 
     async fn ask_every_agent(&self, question: Question) -> Evidence {
-        self.ask_panel(question.address.map_or(Whose::All, |end| Whose::Holders(end.ip)), question).await
+        // As with one node, the gaps of the index's few would show where another's pod was.
+        let at = window_of(&question).until.min(now());
+        let is_shown =
+            |end: &Endpoint| self.scope.is_everything() || self.shown_holder(end.ip, at).peer.node.is_some();
+        self.ask_panel(
+            question.address.filter(is_shown).map_or(Whose::All, |end| Whose::Holders(end.ip)),
+            question,
+        )
+        .await
     }
 
     async fn ask_panel(&self, whose: Whose<'_>, question: Question) -> Evidence {

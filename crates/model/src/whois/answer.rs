@@ -238,7 +238,7 @@ impl Matches {
             Some(Cause::Borrowed) => {
                 "only candidates match: a proxy in their pod borrowed this address from its client"
             }
-            Some(Cause::Summary | Cause::WideSummary) => {
+            Some(Cause::PassingSummary | Cause::Summary | Cause::WideSummary) => {
                 "only candidates match: their owner had too many connections, and these are summaries"
             }
             None if sure().any(|record| record.unresolved) => {

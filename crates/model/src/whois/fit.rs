@@ -35,6 +35,8 @@ pub(super) enum Cause {
     Mapped,
     /// A proxy's leg to its application, which has the client's address as its source.
     Borrowed,
+    /// A summary of what passed through the node, where the address is not the node's.
+    PassingSummary,
     /// A summary of connections to one address and port.
     Summary,
     /// A summary of connections to any port.
@@ -107,11 +109,20 @@ impl Question {
     fn fit_summary(&self, record: &Record, address_is_the_nodes: bool) -> Option<Fit> {
         let is_ours = |asked: Endpoint| {
             stands_for(record.local, asked)
+                || record.outside.is_some_and(|end| stands_for(end, asked))
                 || address_is_the_nodes && record.outside_unknown && may_translate(record.local.ip, asked.ip)
         };
-        let is_wide = record.remote.ip.is_unspecified() || record.remote.port == Some(0);
-        (self.address.is_none_or(is_ours) && self.peer.is_none_or(|asked| stands_for(record.remote, asked)))
-            .then(|| self.candidate(record, if is_wide { Cause::WideSummary } else { Cause::Summary }))
+        let is_theirs = |asked: Endpoint| stands_for(record.remote, asked) || record.backend_unknown;
+        let has_one_peer = !record.remote.ip.is_unspecified()
+            && record.remote.port != Some(0)
+            && self.peer.is_none_or(|asked| asked.covers(record.remote));
+        let cause = match record.direction {
+            Direction::Forward if self.address.is_some() && !address_is_the_nodes => Cause::PassingSummary,
+            _ if has_one_peer => Cause::Summary,
+            _ => Cause::WideSummary,
+        };
+        (self.address.is_none_or(is_ours) && self.peer.is_none_or(is_theirs))
+            .then(|| self.candidate(record, cause))
     }
 
     /// For a question about the address behind a public one that the node also has on an interface. The node

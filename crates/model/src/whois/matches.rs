@@ -2,10 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use super::fit::Cause;
 use super::{Answer, Fit, Question};
 use crate::{Direction, Kind, Record};
+
+/// A sure match rules out wide summaries for a time that is no vaguer than this, and no further from it than that.
+const BRIEF: Duration = Duration::from_secs(60);
+const NEAR: Duration = Duration::from_secs(10);
 
 /// A record, and how it fits.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,15 +139,19 @@ impl Matches {
         };
         // One tuple has one owner at a time.
         let Question { address, peer, when, .. } = self.question;
-        let is_one_tuple =
-            when.is_none() && [address, peer].iter().all(|end| end.is_some_and(|end| end.port.is_some()));
+        let has_both_ends = [address, peer].iter().all(|end| end.is_some_and(|end| end.port.is_some()));
+        let is_one_tuple = when.is_none() && has_both_ends;
         // Conntrack keeps a closed connection's two ends from others for a while, so a scan does not run into them.
-        let has_both_ends = peer.is_some() && address.is_some_and(|end| end.port.is_some());
+        let is_near = |found: &Match| {
+            found.fit.is_sure()
+                && when.is_none_or(|when| when.length <= BRIEF && when.distance(&found.record) <= NEAR)
+        };
+        let is_taken = has_both_ends && self.kept.iter().any(is_near);
         self.keep_classes(|(by_socket, cause)| match cause {
             None => by_socket == (best == Fit::BySocket),
-            Some(Cause::Redirected | Cause::Mapped) => false,
+            Some(Cause::Redirected | Cause::Mapped | Cause::PassingSummary) => false,
             Some(Cause::HiddenNat | Cause::Borrowed | Cause::Summary) => !is_one_tuple,
-            Some(Cause::WideSummary) => !has_both_ends,
+            Some(Cause::WideSummary) => !is_taken,
         });
     }
 

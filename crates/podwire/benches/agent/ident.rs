@@ -32,7 +32,16 @@ pub(crate) fn run(lab: &Lab) {
     outside.sysctl("net.ipv4.tcp_max_tw_buckets", "0");
     let server = outside.traffic("server");
     let to = outside.v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
-    let flags = ["--idle-timeout", "10m", "--ident-listen", "0.0.0.0:113", "--ident-reply", "{name}"];
+    let flags = [
+        "--idle-timeout",
+        "10m",
+        "--max-memory",
+        "736MiB",
+        "--ident-listen",
+        "0.0.0.0:113",
+        "--ident-reply",
+        "{name}",
+    ];
     let agent = Agent::start(&node, &flags);
 
     let pod = node.pod("shop", "cart").start();

@@ -20,7 +20,7 @@ pub(crate) fn run(lab: &Lab) {
         .nft("table inet sink { chain in { type filter hook input priority 0; meta l4proto udp drop; }; }");
     let server = lab.outside().traffic("server");
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
-    let agent = Agent::start(&node, &["--idle-timeout", "10m"]);
+    let agent = Agent::start(&node, &["--idle-timeout", "10m", "--max-memory", "736MiB"]);
 
     let pod = node.pod("shop", "cart").start();
     let client = pod.traffic("client");

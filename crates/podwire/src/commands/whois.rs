@@ -16,8 +16,7 @@ use crate::questions::Asked;
 use crate::time::Moment;
 use crate::{address, time};
 
-const NEEDS_TIME: &str =
-    "a history has no live connections: give a time with --at, or leave out --data-dir, --bucket or --clickhouse";
+const NEEDS_TIME: &str = "a history has no live connections: give a time with --at, or leave out --data-dir, --bucket or --clickhouse";
 
 pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> anyhow::Result<u8> {
     let (clock, words) = (args.reading.clock(), args.address.join(" "));

@@ -89,6 +89,38 @@ fn a_node_that_is_shut_down_or_vanishes_is_answered_for_and_an_outage_loses_noth
     assert!(lost && ask(&far, server, URL, &["flows", "--since=1h"]).stderr.contains("damaged or missing"));
 }
 
+#[test]
+fn no_row_is_counted_twice_or_left_out_after_a_rename_a_restore_or_an_emptied_bucket() {
+    let (Some(lab), Some(receivers)) = (Lab::start(), Receivers::find(&["weed"])) else { return };
+    let (node, far, _server, to) =
+        (lab.node().start(), lab.node().start(), greeter(&lab), lab.outside().v4(80));
+    let (s3, client) = (S3::start(&receivers, &far), node.traffic("client"));
+    let connections = || {
+        let output =
+            ask(&far, s3.address(), URL, &["flows", "--since=1h", "--port=80", "--group-by=process"]);
+        assert!(!output.stderr.contains("damaged"), "{output:?}");
+        lines(&output.stdout).iter().filter_map(|total| total["connections"].as_u64()).sum::<u64>()
+    };
+    let run = |name: &str, visits| {
+        let agent = agent(&node, &s3, &["--node-name", name]);
+        client.visit(to, visits, 0..0);
+        agent.stop();
+        connections()
+    };
+    assert_eq!(run("before", 10), 10);
+    assert_eq!(run("after", 1), 11);
+    assert!(s3.keys("prod").iter().all(|key| s3.delete(key)));
+    assert_eq!(run("after", 1), 12);
+
+    let folder = node.path("/var/lib/podwire");
+    let files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    let history = files.filter(|path| path.is_file() && path.extension().is_none_or(|it| it != "state"));
+    let backup = Vec::from_iter(history.map(|path| (std::fs::read(&path).unwrap(), path)));
+    assert_eq!(run("after", 20), 32);
+    backup.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
+    assert_eq!(run("after", 1), 13);
+}
+
 /// With the statements that the docs show.
 fn other_engines_read_it(receivers: &Receivers, host: &Host, s3: &S3, sent: u64) {
     let docs = include_str!("../../../../docs/bucket.md");

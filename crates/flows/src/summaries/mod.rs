@@ -1,21 +1,31 @@
 //! What becomes of the connections of a tenant that has used up its share: they go into summaries, flows that each
 //! stand for many. A summary keeps the owner and the bytes, and as much of the two ends as there is room for.
 
+mod holds;
+
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use podwire_model::nat::Translation;
-use podwire_model::sockets::{Role, Row, RowKind};
+use podwire_model::nat::{self, Translation};
+use podwire_model::sockets::{Role, Row, RowKind, SocketState};
+use podwire_model::survey::{Opener, Socket, SocketUse};
 use podwire_model::{Clock, Direction, Endpoint, Gap, Outcome, Proto, Tuple};
 
+use self::holds::Holds;
 use crate::Tracker;
 use crate::fair::{Priority, Shares, Tenant};
 use crate::flow::{CountSource, Flow};
+use crate::nat::Claim;
 use crate::table::FlowKey;
 
 /// A summary ends after this long without traffic, so that it is a candidate for little more than its own time.
 pub(crate) const SUMMARY_PATIENCE: Duration = Duration::from_secs(10);
+/// A summary whose connections are idle tells the history this often that they live.
+const HEARTBEAT: Duration = Duration::from_secs(4);
+/// Connections that are held, for each of `max_connections`.
+const HOLDS: usize = 3;
 /// One for this many of `max_connections` may be a summary that knows its peer's address.
 const CONNECTIONS_TO_A_SUMMARY: usize = 16;
 /// A tenant's summaries beyond those, for each step by which they get wider.
@@ -33,24 +43,46 @@ pub(crate) struct Summaries {
     /// Past this many, only a tenant's first is opened.
     limit: usize,
     repeats: HashMap<Key, u8>,
-    /// When a socket at each local address last went into a summary.
-    addresses: HashMap<(IpAddr, Proto), Duration>,
+    /// When a socket last went into a summary with each local end.
+    addresses: HashMap<(Endpoint, Proto), Duration>,
+    pub sockets: Holds,
+    /// Only those that no socket speaks for.
+    pub entries: Holds,
+    hasher: RandomState,
+    /// When an entry last found no room.
+    refused_at: Option<Duration>,
 }
 
 impl Summaries {
     pub(crate) fn new(max_connections: usize) -> Self {
         let fine = max_connections / CONNECTIONS_TO_A_SUMMARY;
-        let (open, repeats, addresses) = Default::default();
-        Self { open, shares: Shares::new(fine), limit: 2 * fine + 16 * SPARE, repeats, addresses }
+        let (open, repeats, addresses, hasher, refused_at) = Default::default();
+        let [sockets, entries] = [(); 2].map(|()| Holds::new(HOLDS * max_connections));
+        Self {
+            open,
+            shares: Shares::new(fine),
+            limit: 2 * fine + 16 * SPARE,
+            repeats,
+            addresses,
+            sockets,
+            entries,
+            hasher,
+            refused_at,
+        }
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = FlowKey> {
         self.open.values().copied()
     }
 
-    /// Whether a socket at `ip` that has no flow has its bytes in a summary.
-    pub(crate) fn cover(&self, ip: IpAddr, proto: Proto) -> bool {
-        self.addresses.contains_key(&(ip, proto))
+    /// Whether a socket at `local` that has no flow may have its bytes in a summary.
+    pub(crate) fn cover(&self, local: Endpoint, proto: Proto) -> bool {
+        [local, any_port(local)].iter().any(|end| self.addresses.contains_key(&(*end, proto)))
+    }
+
+    /// Whether a packet that left just now may have an entry that we have not kept.
+    pub(crate) fn have_taken_an_entry(&self, now: Clock) -> bool {
+        self.refused_at.is_some_and(|at| now.monotonic < at + LAG)
     }
 
     pub(crate) fn end_round(&mut self, now: Clock) {
@@ -121,8 +153,16 @@ impl Tracker {
             self.losses.overflow_packets += row.counts.packets();
             return;
         };
+        self.hold_socket(key, row, now);
+        if let Some((&id, tracked)) =
+            self.nat.ids_with(tuple).last().and_then(|id| Some((id, self.nat.get(*id)?)))
+        {
+            let side = tracked.side_of(tuple);
+            self.note_translation(key, tuple, tracked.tuples_of(side).translated);
+            self.hand_to_socket(Claim { id, side });
+        }
         let Some(flow) = self.flows.touch(key) else { return };
-        self.summaries.addresses.insert((flow.record.local.ip, tuple.proto), now.monotonic);
+        self.summaries.addresses.insert((flow.record.local, tuple.proto), now.monotonic);
         flow.add(row.counts, row.last);
         flow.netns = flow.netns.or(row.netns);
         let totals = flow.record.counts.unwrap_or_default();
@@ -135,17 +175,139 @@ impl Tracker {
         }
     }
 
+    fn hold_socket(&mut self, summary: FlowKey, row: &Row, now: Clock) {
+        let is_closing = row.released || row.sent.rst || row.received.rst;
+        let cookie = match row.kind {
+            RowKind::Stream { .. } if is_closing => return self.release_socket(row.cookie, row.last),
+            RowKind::Stream { state, .. } if state == SocketState::Synchronized || row.received.syn => {
+                Some(row.cookie)
+            }
+            // Only a survey can tell which sockets these were.
+            RowKind::Handshake { .. } if row.received.plain => None,
+            RowKind::Summary if row.tuple.proto == Proto::TCP => None,
+            _ => return,
+        };
+        self.summaries.sockets.hold(cookie, summary, now.monotonic);
+    }
+
+    /// It has closed, or has a flow from now on.
+    pub(crate) fn release_socket(&mut self, cookie: u64, at: Duration) {
+        let summary = self.summaries.sockets.release(cookie);
+        self.prolong(summary, at);
+    }
+
+    pub(crate) fn release_entry(&mut self, key: &nat::Key, now: Clock) {
+        if !self.summaries.entries.is_empty() {
+            let summary = self.summaries.entries.release(self.summaries.hasher.hash_one(key));
+            self.prolong(summary, now.monotonic);
+        }
+    }
+
+    /// For each entry of a listing.
+    pub(crate) fn renew_entry(&mut self, key: &nat::Key, now: Clock) -> bool {
+        !self.summaries.entries.is_empty()
+            && self.summaries.entries.renew(self.summaries.hasher.hash_one(key), now.monotonic)
+    }
+
+    pub(crate) fn prolong_summaries(&mut self, now: Clock) {
+        let (Summaries { sockets, entries, .. }, every) =
+            (&mut self.summaries, HEARTBEAT.min(self.settings.idle_timeout / 2));
+        for key in Vec::from_iter(sockets.summaries(now.monotonic).chain(entries.summaries(now.monotonic))) {
+            let is_due = self.flows.get(key).is_some_and(|flow| self.read_at >= flow.last + every);
+            self.prolong(is_due.then_some(key), self.read_at);
+        }
+    }
+
+    fn prolong(&mut self, summary: Option<FlowKey>, until: Duration) {
+        if let Some(flow) = summary.and_then(|key| self.flows.touch(key)) {
+            (flow.last, flow.reported.stale) = (flow.last.max(until), true);
+        }
+    }
+
+    /// Whether a survey could end a summary.
+    pub fn holds_sockets(&self) -> bool {
+        !self.summaries.sockets.is_empty()
+    }
+
+    /// The same for a listing of conntrack.
+    pub fn holds_entries(&self) -> bool {
+        !self.summaries.entries.is_empty()
+    }
+
+    /// Whether a socket that has no flow may be one that found no room.
+    pub(crate) fn may_be_in_a_summary(&self, socket: &Socket) -> bool {
+        self.summaries.shares.held(Tenant::Cgroup(socket.cgroup)) > 0
+    }
+
+    /// For a TCP socket that a survey found, and that has no flow.
+    pub(crate) fn summarise_socket(&mut self, socket: &Socket, now: Clock) {
+        if self.summaries.sockets.renew(socket.cookie, now.monotonic) {
+            return;
+        }
+        let direction = match socket.usage {
+            SocketUse::Connected(Opener::Local) => Direction::Out,
+            SocketUse::Connected(Opener::Remote) => Direction::In,
+            SocketUse::Connected(Opener::Unknown) => Direction::Unknown,
+            SocketUse::Connecting | SocketUse::Waiting => return,
+        };
+        let (tenant, source) =
+            (Tenant::Cgroup(socket.cgroup), CountSource::Summary { cgroup: Some(socket.cgroup) });
+        let Some(key) = self.summary(tenant, source, direction, socket.tuple, now.monotonic, now) else {
+            return;
+        };
+        self.summaries.sockets.hold(Some(socket.cookie), key, now.monotonic);
+        if let Some(flow) = self.flows.touch(key) {
+            (flow.netns, flow.record.outcome) = (flow.netns.or(socket.netns), Outcome::Established);
+        }
+    }
+
     /// For an entry that has no room. Its address stays a candidate, though nothing is counted.
-    pub(crate) fn summarise_entry(&mut self, entry: &Translation, now: Clock) {
+    pub(crate) fn summarise_entry(&mut self, entry: &Translation, may_have_a_socket: bool, now: Clock) {
         self.losses.conntrack_entries_dropped += 1;
+        self.summaries.refused_at = Some(now.monotonic);
         let (tenant, direction) = self.nat.tenant_of(entry);
-        let tuple = if direction == Direction::In { entry.reply } else { entry.key.original };
-        let has_sockets = self.nat.has_sockets(tuple.src.ip) && direction != Direction::Forward;
-        let source = CountSource::Summary { cgroup: None };
-        let key = self.summary(tenant, source, direction, tuple, now.monotonic, now);
-        if let Some(flow) = key.and_then(|key| self.flows.touch(key)) {
-            (flow.last, flow.reported.stale) = (now.monotonic, true);
-            flow.record.counts = flow.record.counts.filter(|_| has_sockets);
+        let tenant = if direction == Direction::Forward { Tenant::PASSING } else { tenant };
+        let (original, reply) = (entry.key.original, entry.reply);
+        let (tuple, translated) = if direction == Direction::In {
+            (reply, original.reversed())
+        } else {
+            (original, reply.reversed())
+        };
+        let has_sockets =
+            may_have_a_socket && self.nat.has_sockets(tuple.src.ip) && direction != Direction::Forward;
+        // It was made some time since the previous round.
+        let Some(key) =
+            self.summary(tenant, CountSource::Summary { cgroup: None }, direction, tuple, self.read_at, now)
+        else {
+            return;
+        };
+        self.prolong(Some(key), now.monotonic);
+        self.note_translation(key, tuple, translated);
+        if let Some(flow) = self.flows.touch(key).filter(|_| !has_sockets) {
+            flow.record.counts = None;
+            if !entry.progress.closed {
+                self.summaries.entries.hold(
+                    Some(self.summaries.hasher.hash_one(entry.key)),
+                    key,
+                    now.monotonic,
+                );
+            }
+        }
+    }
+
+    /// Widens a summary to be found by the ends that NAT gives one of its connections.
+    fn note_translation(&mut self, key: FlowKey, own: Tuple, translated: Tuple) {
+        let outside = Some(any_port(translated.src))
+            .filter(|end| end.ip != own.src.ip && !self.is_node_address(end.ip));
+        let Some(Flow { record, .. }) = self.flows.touch(key) else { return };
+        record.backend_unknown |= translated.dst != own.dst;
+        record.outside_unknown |= translated.src != own.src;
+        if let Some(outside) = outside {
+            record.outside = Some(if record.outside.is_none_or(|known| known == outside) {
+                outside
+            } else {
+                any_address(outside)
+            });
         }
     }
 
@@ -170,6 +332,7 @@ impl Tracker {
             !tuple.dst.ip.is_loopback() && (direction != Direction::In || self.may_be_published(tuple.src));
         let mut flow = self.new_flow(tenant, source, tuple, direction, first, now);
         (flow.record.summary, flow.record.outside_unknown) = (true, may_be_translated);
+        flow.record.backend_unknown = !tuple.dst.ip.is_loopback() && self.trust.has_hidden_nat();
         let key = self.flows.insert(flow);
         self.summaries.open.insert((tenant, direction, tuple), key);
         self.summaries.shares.take(tenant);
@@ -184,6 +347,7 @@ impl Tracker {
 
 /// Tells those who add up a summary's tenant that its groups are coarse.
 pub(crate) fn gap_of(summary: &Flow, since: Duration, now: Clock) -> Gap {
+    let since = if summary.record.counts.is_none() { since.saturating_sub(HEARTBEAT) } else { since };
     let (record, from) = (&summary.record, now.timestamp_of(since.max(summary.first).min(summary.last)));
     Gap::of_summaries(
         &record.owner.identity.tenant(),
