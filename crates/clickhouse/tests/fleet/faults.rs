@@ -226,7 +226,7 @@ async fn rows_that_were_deleted_or_may_have_expired_are_a_gap() {
     writer.set_addresses(&[address_of("n1")], &[]);
     writer.write(&[], &[], ago(3 * day)).unwrap();
     writer.write(&[brief(0..1, ago(2 * day)), brief(1..2, ago(20))].concat(), &[], ago(15)).unwrap();
-    attempt(&engine, &node, &writer, false, true).await;
+    catch_up(&mut node.inserter(&engine), &mut writer.tail(Start::Oldest).unwrap()).await;
     let question = Question { address: "192.0.2.11:40000".parse().ok(), ..Question::default() };
     let answer = async |minutes| {
         let when = When::new(ago(minutes), Duration::from_secs(5));

@@ -109,12 +109,14 @@ async fn a_follower_carries_on_at_another_replica_and_misses_and_repeats_nothing
 #[tokio::test]
 async fn an_agent_that_finds_a_restarted_hub_after_a_follower_did_replays_too() {
     let (mut rig, script) = (Rig::start([]).await, Script::new(N1, &[]));
-    let began = std::time::Instant::now();
     script.emit(&numbered(1));
     // Longer than the hub takes between two looks at its nodes.
     tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
-    let client = rig.user("admin").replaying(Some(began.elapsed()));
+    let client = rig.user("admin").replaying(Some(std::time::Duration::from_secs(30)));
     let mut events = client.follow(&Filter::default()).await.unwrap();
     rig.link("n1", script).await;
-    while !matches!(events.next().await.unwrap().unwrap(), Event::Interval(it) if it.record.id.0 == 1) {}
+    let replayed = async {
+        while !matches!(events.next().await.unwrap().unwrap(), Event::Interval(it) if it.record.id.0 == 1) {}
+    };
+    tokio::time::timeout(std::time::Duration::from_secs(30), replayed).await.unwrap();
 }

@@ -47,4 +47,5 @@ export interface Flow {
   outside_unknown?: true;
   backend_unknown?: true;
   tunnel?: true;
+  summary?: true;
 }

@@ -123,15 +123,18 @@ fn the_time_for_which_the_agent_was_frozen_is_marked_and_its_connections_are_sti
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
     let mut agent = Agent::start(&node, &[]);
     agent.process.freeze();
-    let (visit, at) =
-        (node.in_cgroup("system.slice/app.service").traffic("client").visit(to, 1, 0..0).remove(0), now());
+    let client = node.in_cgroup("system.slice/app.service").traffic("client");
+    let connection = client.connect(to);
+    let (local, at) = (connection.greeting().peer, now());
+    connection.round_trips(1, 10);
+    drop(connection);
     // The length of the pause is what is being tested.
     std::thread::sleep(Duration::from_secs(if full() { 75 } else { 11 }));
     agent.process.thaw();
 
     wait_until("a gap", || has_gap(&agent.status(), "the agent stood still"));
     assert!(agent.output(&["flows", "--group-by", "time:1m"]).stderr.contains("the agent stood still"));
-    assert_eq!(agent.whois(visit.local, &["--at", &at, "--within", "0s"])["answer"], "exact");
+    assert_eq!(agent.whois(local, &["--at", &at, "--within", "0s"])["answer"], "exact");
 }
 
 #[test]

@@ -170,7 +170,8 @@ fn with_50_000_distinct_ports_and_peers_series_are_capped_and_the_overflow_keeps
     // The scrapes are traffic too, and must have their series before these run out.
     wait_until("both directions of a scrape", || bytes().len() >= 3);
 
-    let scanner = node.traffic("scanner");
+    // In a cgroup of its own, so that the scrapes do not go into summaries.
+    let scanner = node.in_cgroup("system.slice/scan.service").traffic("scanner");
     let socket = scanner.udp(Listen::Dual(0));
     for (nth, peer) in (0..50_000).zip(peers.cycle()) {
         socket.send(SocketAddr::new(peer.parse().unwrap(), 10_000 + nth), 100);
