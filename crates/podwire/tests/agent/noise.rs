@@ -64,7 +64,12 @@ impl Stage<'_> {
             (port, peer, at)
         });
         let open = client.connect(to);
-        assert_has(&agent.who_is(open.greeting().peer, to), json!({"owner": {"name": "quiet"}}));
+        let seen_as = open.greeting().peer;
+        // A debug build that shares two cores with the other floods can be seconds behind, and says so.
+        wait_until("the agent to catch up", || {
+            !agent.output(&["whois", &seen_as.to_string()]).stderr.contains("too busy to answer in time")
+        });
+        assert_has(&agent.who_is(seen_as, to), json!({"owner": {"name": "quiet"}}));
 
         std::fs::write(node.path("/run/questions.csv"), questions).unwrap();
         let asked = ["whois", "--file", "/run/questions.csv", "--within", "2s", "-o", "json"];
