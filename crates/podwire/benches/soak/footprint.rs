@@ -9,6 +9,8 @@ use crate::parts::Parts;
 /// As shares of the run. The time before them lets caches fill after the last restart.
 const EARLY: Range<f64> = 0.6..0.8;
 const LATE: Range<f64> = 0.8..2.0;
+/// The two newest slices keep their parts open, which pile up until they are packed.
+const OPEN_PARTS: usize = 2 * 64;
 
 /// For each process: when, its own resident MiB, and its descriptors.
 #[derive(Default)]
@@ -17,7 +19,11 @@ pub(crate) struct Footprints(BTreeMap<&'static str, Vec<(f64, [f64; 2])>>);
 impl Footprints {
     pub(crate) fn note(&mut self, share: f64, parts: &Parts) {
         for (name, pid) in parts.pids() {
-            let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+            let open = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+            let (parts, others): (Vec<_>, Vec<_>) = open
+                .filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok())
+                .partition(|path| path.extension().is_some_and(|it| it == "part"));
+            let descriptors = others.len() + parts.len().saturating_sub(OPEN_PARTS);
             self.0.entry(name).or_default().push((share, [memory(pid, "RssAnon"), descriptors as f64]));
         }
     }
