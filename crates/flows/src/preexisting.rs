@@ -282,7 +282,7 @@ impl Tracker {
     }
 }
 
-fn direction_of(usage: SocketUse) -> Direction {
+pub(crate) fn direction_of(usage: SocketUse) -> Direction {
     match usage {
         SocketUse::Connecting | SocketUse::Connected(Opener::Local) => Direction::Out,
         SocketUse::Connected(Opener::Remote) => Direction::In,

@@ -1,8 +1,14 @@
 //! Keeps a summary open while a connection in it lives. An idle one sends nothing that would.
 
 use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::time::Duration;
 
+use podwire_model::sockets::{Row, RowKind, SocketState};
+use podwire_model::{Clock, Proto, nat};
+
+use super::{HEARTBEAT, Summaries};
+use crate::Tracker;
 use crate::table::FlowKey;
 
 /// How long a summary waits for the survey or listing that tells what it holds, should none ever come.
@@ -68,6 +74,67 @@ impl Holds {
     pub(super) fn summaries(&mut self, now: Duration) -> impl Iterator<Item = FlowKey> {
         self.unsure.retain(|_, since| now < *since + UNSURE_PATIENCE);
         self.counts.keys().chain(self.unsure.keys()).copied()
+    }
+}
+
+impl Tracker {
+    pub(super) fn hold_socket(&mut self, summary: FlowKey, row: &Row, now: Clock) {
+        let is_closing = row.released || row.sent.rst || row.received.rst;
+        let cookie = match row.kind {
+            RowKind::Stream { .. } if is_closing => return self.release_socket(row.cookie, row.last),
+            RowKind::Stream { state, .. } if state == SocketState::Synchronized || row.received.syn => {
+                Some(row.cookie)
+            }
+            // Only a survey can tell which sockets these were.
+            RowKind::Handshake { .. } if row.received.plain => None,
+            RowKind::Summary if row.tuple.proto == Proto::TCP => None,
+            _ => return,
+        };
+        self.summaries.sockets.hold(cookie, summary, now.monotonic);
+    }
+
+    /// It has closed, or has a flow from now on.
+    pub(crate) fn release_socket(&mut self, cookie: u64, at: Duration) {
+        let summary = self.summaries.sockets.release(cookie);
+        self.prolong(summary, at);
+    }
+
+    pub(crate) fn release_entry(&mut self, key: &nat::Key, now: Clock) {
+        if !self.summaries.entries.is_empty() {
+            let summary = self.summaries.entries.release(self.summaries.hasher.hash_one(key));
+            self.prolong(summary, now.monotonic);
+        }
+    }
+
+    /// For each entry of a listing.
+    pub(crate) fn renew_entry(&mut self, key: &nat::Key, now: Clock) -> bool {
+        !self.summaries.entries.is_empty()
+            && self.summaries.entries.renew(self.summaries.hasher.hash_one(key), now.monotonic)
+    }
+
+    pub(crate) fn prolong_summaries(&mut self, now: Clock) {
+        let (Summaries { sockets, entries, .. }, every) =
+            (&mut self.summaries, HEARTBEAT.min(self.settings.idle_timeout / 2));
+        for key in Vec::from_iter(sockets.summaries(now.monotonic).chain(entries.summaries(now.monotonic))) {
+            let is_due = self.flows.get(key).is_some_and(|flow| self.read_at >= flow.last + every);
+            self.prolong(is_due.then_some(key), self.read_at);
+        }
+    }
+
+    pub(super) fn prolong(&mut self, summary: Option<FlowKey>, until: Duration) {
+        if let Some(flow) = summary.and_then(|key| self.flows.touch(key)) {
+            (flow.last, flow.reported.stale) = (flow.last.max(until), true);
+        }
+    }
+
+    /// Whether a survey could end a summary.
+    pub fn holds_sockets(&self) -> bool {
+        !self.summaries.sockets.is_empty()
+    }
+
+    /// The same for a listing of conntrack.
+    pub fn holds_entries(&self) -> bool {
+        !self.summaries.entries.is_empty()
     }
 }
 

@@ -8,9 +8,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use podwire_model::nat::{self, Translation};
-use podwire_model::sockets::{Role, Row, RowKind, SocketState};
-use podwire_model::survey::{Opener, Socket, SocketUse};
+use podwire_model::nat::Translation;
+use podwire_model::sockets::{Role, Row, RowKind};
+use podwire_model::survey::{Socket, SocketUse};
 use podwire_model::{Clock, Direction, Endpoint, Gap, Outcome, Proto, Tuple};
 
 use self::holds::Holds;
@@ -18,6 +18,7 @@ use crate::Tracker;
 use crate::fair::{Priority, Shares, Tenant};
 use crate::flow::{CountSource, Flow};
 use crate::nat::Claim;
+use crate::preexisting::direction_of;
 use crate::table::FlowKey;
 
 /// A summary ends after this long without traffic, so that it is a candidate for little more than its own time.
@@ -175,65 +176,6 @@ impl Tracker {
         }
     }
 
-    fn hold_socket(&mut self, summary: FlowKey, row: &Row, now: Clock) {
-        let is_closing = row.released || row.sent.rst || row.received.rst;
-        let cookie = match row.kind {
-            RowKind::Stream { .. } if is_closing => return self.release_socket(row.cookie, row.last),
-            RowKind::Stream { state, .. } if state == SocketState::Synchronized || row.received.syn => {
-                Some(row.cookie)
-            }
-            // Only a survey can tell which sockets these were.
-            RowKind::Handshake { .. } if row.received.plain => None,
-            RowKind::Summary if row.tuple.proto == Proto::TCP => None,
-            _ => return,
-        };
-        self.summaries.sockets.hold(cookie, summary, now.monotonic);
-    }
-
-    /// It has closed, or has a flow from now on.
-    pub(crate) fn release_socket(&mut self, cookie: u64, at: Duration) {
-        let summary = self.summaries.sockets.release(cookie);
-        self.prolong(summary, at);
-    }
-
-    pub(crate) fn release_entry(&mut self, key: &nat::Key, now: Clock) {
-        if !self.summaries.entries.is_empty() {
-            let summary = self.summaries.entries.release(self.summaries.hasher.hash_one(key));
-            self.prolong(summary, now.monotonic);
-        }
-    }
-
-    /// For each entry of a listing.
-    pub(crate) fn renew_entry(&mut self, key: &nat::Key, now: Clock) -> bool {
-        !self.summaries.entries.is_empty()
-            && self.summaries.entries.renew(self.summaries.hasher.hash_one(key), now.monotonic)
-    }
-
-    pub(crate) fn prolong_summaries(&mut self, now: Clock) {
-        let (Summaries { sockets, entries, .. }, every) =
-            (&mut self.summaries, HEARTBEAT.min(self.settings.idle_timeout / 2));
-        for key in Vec::from_iter(sockets.summaries(now.monotonic).chain(entries.summaries(now.monotonic))) {
-            let is_due = self.flows.get(key).is_some_and(|flow| self.read_at >= flow.last + every);
-            self.prolong(is_due.then_some(key), self.read_at);
-        }
-    }
-
-    fn prolong(&mut self, summary: Option<FlowKey>, until: Duration) {
-        if let Some(flow) = summary.and_then(|key| self.flows.touch(key)) {
-            (flow.last, flow.reported.stale) = (flow.last.max(until), true);
-        }
-    }
-
-    /// Whether a survey could end a summary.
-    pub fn holds_sockets(&self) -> bool {
-        !self.summaries.sockets.is_empty()
-    }
-
-    /// The same for a listing of conntrack.
-    pub fn holds_entries(&self) -> bool {
-        !self.summaries.entries.is_empty()
-    }
-
     /// Whether a socket that has no flow may be one that found no room.
     pub(crate) fn may_be_in_a_summary(&self, socket: &Socket) -> bool {
         self.summaries.shares.held(Tenant::Cgroup(socket.cgroup)) > 0
@@ -241,15 +183,12 @@ impl Tracker {
 
     /// For a TCP socket that a survey found, and that has no flow.
     pub(crate) fn summarise_socket(&mut self, socket: &Socket, now: Clock) {
-        if self.summaries.sockets.renew(socket.cookie, now.monotonic) {
+        if !matches!(socket.usage, SocketUse::Connected(_))
+            || self.summaries.sockets.renew(socket.cookie, now.monotonic)
+        {
             return;
         }
-        let direction = match socket.usage {
-            SocketUse::Connected(Opener::Local) => Direction::Out,
-            SocketUse::Connected(Opener::Remote) => Direction::In,
-            SocketUse::Connected(Opener::Unknown) => Direction::Unknown,
-            SocketUse::Connecting | SocketUse::Waiting => return,
-        };
+        let direction = direction_of(socket.usage);
         let (tenant, source) =
             (Tenant::Cgroup(socket.cgroup), CountSource::Summary { cgroup: Some(socket.cgroup) });
         let Some(key) = self.summary(tenant, source, direction, socket.tuple, now.monotonic, now) else {
