@@ -37,8 +37,9 @@ fn a_node_that_is_shut_down_or_vanishes_is_answered_for_and_an_outage_loses_noth
     };
     let (node, far, _server, to) =
         (lab.node().start(), lab.node().start(), greeter(&lab), lab.outside().v4(80));
-    let (mut s3, truth, client) =
-        (S3::start(&receivers, &far), Counters::of_port(lab.outside(), 80), node.traffic("client"));
+    // A busy machine repeats a FIN now and then, and the time-wait stub that answers it is nobody's socket.
+    let truth = Counters::with(&node, |name| format!("meta skuid >= 0 tcp dport 80 counter name {name}"));
+    let (mut s3, client) = (S3::start(&receivers, &far), node.traffic("client"));
     let server = s3.address();
     let sent = || {
         tally(
@@ -49,18 +50,24 @@ fn a_node_that_is_shut_down_or_vanishes_is_answered_for_and_an_outage_loses_noth
         )
     };
 
-    let mut first = agent(&node, &s3, &["--export-batch-time=500ms"]);
+    let has_all = || {
+        let (sent, truth) = (sent(), truth.read("tx"));
+        println!("the bucket has {sent:?} of {truth:?}");
+        sent == truth
+    };
+
+    let mut first = agent(&node, &s3, &["--export-batch-time=1500ms"]);
     // It stays open, so that a question's instant is sure to lie in it.
     let connection = client.connect(to);
     let open = connection.greeting().peer;
     visit(&client, to);
-    wait_until("the first bytes", || sent() == truth.read("rx"));
+    wait_until("the first bytes", has_all);
     s3.process.freeze();
     client.visit(to, 200, 0..0);
     first.flows_when(&["--port", "80"], |flows| flows.len() == 202);
     assert_has(&first.who_is(open, to), json!({"owner": {"process": "client"}}));
     s3.process.thaw();
-    wait_longer_for(2, "what the outage held up", || (sent() == truth.read("rx")).then_some(()));
+    wait_longer_for(2, "what the outage held up", || has_all().then_some(()));
     let during = now();
     let is_exact =
         |answer: &Value| answer["answer"] == "exact" && answer["matches"][0]["owner"]["process"] == "client";
@@ -79,11 +86,11 @@ fn a_node_that_is_shut_down_or_vanishes_is_answered_for_and_an_outage_loses_noth
     client.visit(to, 50, 0..0);
 
     second.stop();
-    assert_eq!(sent(), truth.read("rx"));
+    assert!(has_all());
     assert!(is_exact(&whois(&far, server, URL, (open, &during))));
     assert!(s3.keys("prod/flows").len() <= 7, "{:?}", s3.keys("prod/flows"));
 
-    other_engines_read_it(&receivers, &far, &s3, truth.read("rx").0);
+    other_engines_read_it(&receivers, &far, &s3, truth.read("tx").0);
     let lost =
         s3.keys("prod/flows").into_iter().filter(|key| !key.contains("open")).all(|key| s3.delete(&key));
     assert!(lost && ask(&far, server, URL, &["flows", "--since=1h"]).stderr.contains("damaged or missing"));
