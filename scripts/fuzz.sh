@@ -1,14 +1,14 @@
 #!/bin/bash
 # Runs fuzz targets under libFuzzer, two at a time, for FUZZ_SECONDS each (default: 600).
 #
-#   scripts/fuzz.sh [netlink] [ident] [times] [connect] [headers] [packets] [cni] [policies]
+#   scripts/fuzz.sh [netlink] [ident] [times] [connect] [headers] [packets] [cni] [policies] [hello]
 set -euo pipefail
 
 # Cargo calls this script in place of rustc for our own crates, so the dependencies need no second build.
 if [ -n "${FUZZ_IS_BUILDING:-}" ]; then
   flags=(--cfg fuzzing --cap-lints allow)
   case ${CARGO_CRATE_NAME:-} in
-    podwire | podwire_cni | podwire_ident | podwire_insight | podwire_kernel | podwire_model | podwire_report | podwire_tunnel)
+    podwire | podwire_cni | podwire_flows | podwire_ident | podwire_insight | podwire_kernel | podwire_model | podwire_report | podwire_tunnel)
       flags+=(-Copt-level=1 -Cdebug-assertions -Cpasses=sancov-module "-Cllvm-args=-sanitizer-coverage-level=4")
       for option in inline-8bit-counters pc-table trace-compares; do
         flags+=("-Cllvm-args=-sanitizer-coverage-$option")
@@ -19,7 +19,7 @@ if [ -n "${FUZZ_IS_BUILDING:-}" ]; then
 fi
 
 cd "$(dirname "$0")/.."
-[ $# -gt 0 ] || set -- netlink ident times connect headers packets cni policies
+[ $# -gt 0 ] || set -- netlink ident times connect headers packets cni policies hello
 target=${CARGO_TARGET_DIR:-$PWD/target}
 export FUZZ_FOLDER=$target/fuzz FUZZ_SECONDS=${FUZZ_SECONDS:-600}
 

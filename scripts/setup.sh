@@ -58,6 +58,8 @@ want() {
       program setpriv util-linux
       program strip binutils
       program git
+      program curl
+      program openssl
       [ -e "$tools/.unpacked/servers" ] || servers="ngircd oidentd postgresql"
       ;;
     kubernetes)

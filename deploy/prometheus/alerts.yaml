@@ -65,3 +65,31 @@ groups:
         annotations:
           summary: Some traffic at {{ $labels.instance }} has no series of its own.
           description: Totals are still right. Raise --metrics-max-pairs to see whose it is.
+  - name: podwire-workloads
+    rules:
+      - alert: PodwireDependencyFailing
+        # Strangers' attempts are left out, and so is a pair with only a few.
+        expr: |
+          sum by (src_namespace, src_workload, dst_namespace, dst_workload) (rate(podwire_connection_failures_total{src_workload!=""}[5m])) > 0.05
+          and sum by (src_namespace, src_workload, dst_namespace, dst_workload) (rate(podwire_connection_failures_total[5m]))
+          > 0.1 * sum by (src_namespace, src_workload, dst_namespace, dst_workload) (rate(podwire_connections_total[5m]))
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over a tenth of the connections from {{ $labels.src_workload }} to {{ or $labels.dst_workload "the outside" }} fail.
+          description: Run `podwire health --from-workload {{ $labels.src_workload }}` for the cause.
+      - alert: PodwireFilterMatched
+        expr: sum by (filter, owner_namespace, owner_workload) (increase(podwire_filter_connections_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.owner_namespace }}/{{ $labels.owner_workload }} has connections that pass the filter {{ $labels.filter }}."
+          description: Run `podwire flows` with that filter to see the pod and the process.
+      - alert: PodwireScanning
+        expr: sum by (instance, owner_namespace, owner_workload) (increase(podwire_failed_targets_total[5m])) > 100
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.owner_namespace }}/{{ $labels.owner_workload }} at {{ $labels.instance }} has failed at over 100 addresses or ports."
+          description: Run `podwire flows --failed --group-by pod,process --distinct peers,ports` to see which pod scans.

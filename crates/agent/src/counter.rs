@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use podwire_directory::CgroupTree;
 use podwire_flows::Tracker;
-use podwire_kernel::{Sockets, find_process, read_clock, residences, survey_sockets, survey_with_owners};
+use podwire_kernel::{Sockets, process_name, read_clock, residences, survey_sockets, survey_with_owners};
 use podwire_model::sockets::Readout;
-use podwire_model::survey::{Process, Residence, Survey};
+use podwire_model::survey::{Residence, Survey};
 use podwire_model::{Clock, SourceStatus};
 use podwire_probe::Probe;
 
@@ -174,6 +174,8 @@ impl Counter {
         }
         if attached.shares_pids {
             name_processes_not_threads(&mut readout);
+        } else {
+            readout.executables.clear();
         }
         Ok(readout)
     }
@@ -186,10 +188,10 @@ impl Counter {
         }
     }
 
-    /// Passes on the DNS answers that are waiting.
-    pub(crate) fn read_dns(&mut self, tracker: &mut Tracker) {
+    /// Passes on the DNS answers and the hellos that are waiting.
+    pub(crate) fn read_pieces(&mut self, tracker: &mut Tracker) {
         if let Self::Attached(attached) = self {
-            attached.probe.read_dns(|piece| tracker.on_dns(piece));
+            attached.probe.read_pieces(|piece| tracker.on_piece(piece));
         }
     }
 
@@ -214,9 +216,7 @@ fn name_processes_not_threads(readout: &mut Readout) {
     for process in
         readout.rows.iter_mut().filter_map(|row| row.process.as_mut()).filter(|process| process.of_thread)
     {
-        if let Some(Process { name, .. }) =
-            names.entry(process.pid).or_insert_with(|| find_process(process.pid))
-        {
+        if let Some(name) = names.entry(process.pid).or_insert_with(|| process_name(process.pid)) {
             process.comm = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0));
         }
     }

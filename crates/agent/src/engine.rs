@@ -135,7 +135,7 @@ impl Engine {
             thread::park_timeout(left.min(EVENT_INTERVAL));
             let Core { tracker, translator, .. } = &mut *self.core.lock();
             translator.catch_up(tracker);
-            self.counter.read_dns(tracker);
+            self.counter.read_pieces(tracker);
         }
     }
 
@@ -171,7 +171,7 @@ impl Engine {
             Default::default()
         });
         translator.catch_up(tracker);
-        self.counter.read_dns(tracker);
+        self.counter.read_pieces(tracker);
         translator.resync_if_behind(tracker, now);
         let unmatched = tracker.unmatched(&readout);
         if !unmatched.is_empty() || kind.is_some() {
@@ -212,7 +212,15 @@ impl Engine {
             self.directory.request_refresh();
         }
         let (changes, gaps, is_awaited) = (report.changes, report.gaps.clone(), flush == Flush::Store);
-        self.recorder.record(Round { changes, gaps, still_open, addresses, at: now, is_awaited });
+        self.recorder.record(Round {
+            changes,
+            gaps,
+            still_open,
+            addresses,
+            at: now,
+            is_awaited,
+            holds_back: flush == Flush::LightTenants,
+        });
         self.followers.emit(report.intervals, report.gaps);
         // Only a round that was asked for has read a conntrack file anew.
         self.progress.send_if_modified(|read_at| kind.map(|_| *read_at = now.monotonic).is_some());

@@ -7,8 +7,8 @@ use std::time::Duration;
 use podwire_bucket::{Bucket, Uploader};
 use podwire_clickhouse::{Inserter, Settings};
 use podwire_export::{
-    Exporters, Failure, Ipfix, JsonLines, Metrics, MetricsServer, Otlp, Rotation, Secret, SeriesLimits,
-    Target,
+    Exporters, Failure, Ipfix, JsonLines, Metrics, MetricsServer, NamedFilter, Otlp, Rotation, Secret,
+    SeriesLimits, Target,
 };
 use podwire_store::Writer;
 
@@ -32,6 +32,7 @@ pub struct ExportConfig {
     pub metrics_listen: Option<SocketAddr>,
     pub metrics_token: Secret,
     pub series: SeriesLimits,
+    pub metrics_filters: Vec<NamedFilter>,
     pub scrape_interval: Duration,
 }
 
@@ -81,8 +82,14 @@ pub(crate) fn start(
         }?;
         names.push(name);
     }
-    let metrics = server
-        .map(|server| (server, Metrics::new(config.series).with_scrape_interval(config.scrape_interval)));
+    let metrics = server.map(|server| {
+        (
+            server,
+            Metrics::new(config.series)
+                .with_scrape_interval(config.scrape_interval)
+                .with_filters(config.metrics_filters.clone()),
+        )
+    });
     metrics.iter().try_for_each(|(_, metrics)| exporters.spawn_metrics(metrics.clone(), writer))?;
     if config.interval < BUCKET && (metrics.is_some() || !names.is_empty()) {
         writer.seal_every(config.interval);

@@ -46,6 +46,8 @@ pub(crate) struct Round {
     pub at: Clock,
     /// A question waits for it to be on disk.
     pub is_awaited: bool,
+    /// It leaves out the tenants that have many connections, for a later one.
+    pub holds_back: bool,
 }
 
 /// How the recording is going.
@@ -70,6 +72,8 @@ pub(crate) struct Recorder {
     unsent_addresses: Option<HashSet<IpAddr>>,
     /// When the first round began that has been dropped since the queue last took one.
     dropping_since: Option<Timestamp>,
+    /// When the first of the latest rounds began that all held some back.
+    holding_since: Option<Timestamp>,
 }
 
 impl Recorder {
@@ -94,6 +98,7 @@ impl Recorder {
             previous_round: None,
             unsent_addresses: None,
             dropping_since: None,
+            holding_since: None,
         })
     }
 
@@ -124,6 +129,7 @@ impl Recorder {
         let (count, queued, at) =
             (round.changes.len(), self.state.queued_changes.load(Ordering::Acquire), round.at.timestamp());
         let began = self.previous_round.replace(at).unwrap_or(at);
+        let (began, holds_back) = (self.holding_since.unwrap_or(began), round.holds_back);
         let fits = (queued == 0 || queued + count <= MAX_QUEUED_CHANGES)
             && self.dropping_since.is_some() == round.still_open.is_some();
         round.gaps.extend(self.dropping_since.map(|from| Gap {
@@ -137,6 +143,7 @@ impl Recorder {
         self.state.queued_changes.fetch_add(count, Ordering::AcqRel);
         if fits && self.queue.try_send(round).is_ok() {
             (self.dropping_since, self.unsent_addresses) = (None, None);
+            self.holding_since = holds_back.then_some(began);
             return;
         }
         self.state.queued_changes.fetch_sub(count, Ordering::AcqRel);
@@ -271,7 +278,15 @@ mod tests {
         let at = read_clock();
         let record = Record { start: at.timestamp(), ..Record::blank() };
         let changes = vec![Change { record, last_seen: at.timestamp(), anchor: None }; changes];
-        Round { changes, gaps: Vec::new(), still_open: None, addresses: None, at, is_awaited: false }
+        Round {
+            changes,
+            gaps: Vec::new(),
+            still_open: None,
+            addresses: None,
+            at,
+            is_awaited: false,
+            holds_back: false,
+        }
     }
 
     #[test]
@@ -286,9 +301,11 @@ mod tests {
                 previous_round: None,
                 unsent_addresses: None,
                 dropping_since: None,
+                holding_since: None,
             };
+            recorder.previous_round = Some(Timestamp::from_millis(1));
             for _ in 0..rounds {
-                recorder.record(round(changes));
+                recorder.record(Round { holds_back: true, ..round(changes) });
             }
             assert_eq!(recorder.state.changes_not_stored(), 0);
             recorder.record(round(1));
@@ -299,7 +316,9 @@ mod tests {
             }
             assert!(recorder.has_room_again());
             recorder.record(Round { still_open: Some(HashSet::new()), ..round(1) });
-            assert_eq!(queued.try_recv().unwrap().gaps[0].reason, "the history could not be written");
+            // What the rounds before the drop held back is lost with it.
+            let gap = queued.try_recv().unwrap().gaps.remove(0);
+            assert_eq!((gap.from.millis(), gap.reason.as_str()), (1, "the history could not be written"));
         }
     }
 }

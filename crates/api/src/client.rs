@@ -165,6 +165,17 @@ impl Client {
         self.read(&format!("/v1/coverage?{}", query::write_query(&Query::new(window)))).await
     }
 
+    /// Of a hub: the NetworkPolicies of those of `namespaces` that the caller may see.
+    pub async fn policies<'a>(
+        &self,
+        namespaces: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<serde_json::Value>, ClientError> {
+        let mut target =
+            form_urlencoded::Serializer::for_suffix(String::from("/v1/policies?"), "/v1/policies?".len());
+        let target = target.extend_pairs(namespaces.into_iter().map(|name| ("namespace", name))).finish();
+        self.read(&target).await
+    }
+
     /// Gives the coverage, then records or totals.
     pub async fn flows(&self, query: &Query) -> Result<Events, ClientError> {
         let client =

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use form_urlencoded::Serializer;
-use podwire_model::{Condition, Filter, ParseError, Query, Question, Timestamp, When, Window};
+use podwire_model::{Condition, Filter, Measure, ParseError, Query, Question, Timestamp, When, Window};
 
 use crate::wire::MAX_BATCH;
 
@@ -18,6 +18,7 @@ pub(crate) fn write_query(query: &Query) -> String {
     pairs.extend_pairs(query.order.iter().map(|order| ("sort", order.to_string())));
     pairs.extend_pairs(query.limit.map(|limit| ("limit", limit.to_string())));
     pairs.extend_pairs(query.per_node.then_some(("per-node", "true")));
+    pairs.extend_pairs((query.measure != Measure::Traffic).then(|| ("measure", query.measure.name())));
     if query.is_partial {
         pairs.append_pair("reach", &query.reach.to_string());
         pairs.append_pair("holders", &serde_json::to_string(&query.holders).unwrap_or_default());
@@ -35,6 +36,7 @@ pub(crate) fn read_query(text: &str, now: Timestamp) -> Result<Query, String> {
             "group-by" => set_once(&mut query.group_by, value)?,
             "distinct" => value.split(',').try_for_each(|it| it.parse().map(|it| query.distinct.push(it)))?,
             "sort" => set_once(&mut query.order, value)?,
+            "measure" => query.measure = value.parse()?,
             "limit" => query.limit = Some(value.parse().map_err(|_| not("a number of rows"))?),
             "per-node" => query.per_node = value.parse().map_err(|_| not("true or false"))?,
             "reach" => (query.reach, query.is_partial) = (value.parse()?, true),

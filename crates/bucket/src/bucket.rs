@@ -134,8 +134,13 @@ impl Bucket {
         }
     }
 
-    pub(crate) async fn put(&self, key: &Path, bytes: Bytes) -> Result<(), Failure> {
-        self.store.put(key, bytes.into()).await.map(drop).map_err(|error| self.failure("write", key, &error))
+    /// Returns the object's ETag.
+    pub(crate) async fn put(&self, key: &Path, bytes: Bytes) -> Result<Option<String>, Failure> {
+        self.store
+            .put(key, bytes.into())
+            .await
+            .map(|put| put.e_tag)
+            .map_err(|error| self.failure("write", key, &error))
     }
 
     pub(crate) async fn delete(&self, keys: Vec<Path>) -> Result<(), Failure> {

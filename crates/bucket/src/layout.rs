@@ -41,13 +41,17 @@ impl Name {
         manifests(Some(&self.node)).join(format!("{}-{}", self.began.millis(), self.retention.as_secs()))
     }
 
+    pub(crate) fn folder(&self, day: Timestamp) -> Path {
+        Path::from_iter([FLOWS.to_owned(), date(day), format!("node={}", self.node)])
+    }
+
     pub(crate) fn file(&self, file: &CopiedFile) -> Path {
-        Path::from_iter([
-            FLOWS.to_owned(),
-            date(file.began),
-            format!("node={}", self.node),
-            format!("{}-{}.parquet", self.began.millis(), file.name),
-        ])
+        self.folder(file.began).join(format!("{}-{}.parquet", self.began.millis(), file.name))
+    }
+
+    /// For a file in one of its folders.
+    pub(crate) fn owns(&self, file: &Path) -> bool {
+        file.filename().is_some_and(|name| name.starts_with(&format!("{}-", self.began.millis())))
     }
 }
 

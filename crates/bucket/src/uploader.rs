@@ -51,6 +51,8 @@ struct Note {
     inventory: Inventory,
     /// Objects that may exist, and are to be deleted unless the manifest has them.
     loose: BTreeSet<String>,
+    /// Of the manifest, as we last wrote it.
+    e_tag: Option<String>,
 }
 
 impl Uploader {
@@ -83,26 +85,51 @@ impl Uploader {
         }
     }
 
-    /// The note is void if its manifest is gone, as from a bucket that was emptied or moved.
-    async fn check_note(&mut self) -> Result<(), Failure> {
-        let Some(note) = self.note.as_ref().filter(|note| note.inventory.files().next().is_some()) else {
-            return Ok(());
+    /// The note is void if its manifest is gone, as from a bucket that was emptied or moved. Returns the time by the
+    /// slower of our clock and the bucket's, and whether the note has been put back from a copy.
+    async fn check_note(&mut self, now: Timestamp) -> Result<(Timestamp, bool), Failure> {
+        let Some(note) = self.note.as_mut().filter(|note| note.inventory.files().next().is_some()) else {
+            return Ok((now, false));
         };
         let listed = self.bucket.list(&layout::manifests(Some(&note.name.node))).await?;
-        if listed.iter().all(|object| object.location != note.name.manifest()) {
+        let Some(manifest) = listed.iter().find(|object| object.location == note.name.manifest()) else {
             tracing::warn!(
                 "{} is gone, so the whole history is written again",
                 self.bucket.name_of(&note.name.manifest())
             );
             (self.note, self.indexed, self.next_sweep) = Default::default();
+            return Ok((now, false));
+        };
+        let written = Timestamp::from_millis(manifest.last_modified.timestamp_millis());
+        if manifest.e_tag.as_deref().map(unquoted) == note.e_tag.as_deref().map(unquoted) {
+            return Ok((now.min(written), false));
         }
-        Ok(())
+        // After a crash the note may lack the latest manifest too, but it knows every file of that.
+        let (known, mut strays) = (&keys(&note.name, &note.inventory) | &note.loose, BTreeSet::new());
+        let first = note.inventory.files().map(|file| file.began).min().unwrap_or(written);
+        for day in
+            layout::days(Window::through(first.max(written - note.name.retention).min(written), written))
+        {
+            let files =
+                self.bucket.list(&note.name.folder(day)).await?.into_iter().map(|object| object.location);
+            strays.extend(
+                files.filter(|key| note.name.owns(key)).map(String::from).filter(|key| !known.contains(key)),
+            );
+        }
+        let is_a_copy = !strays.is_empty();
+        note.loose.append(&mut strays);
+        if is_a_copy && note.name.node != self.node {
+            // The node whose disk was copied has gone on, and its history stays its own.
+            self.note = None;
+        }
+        Ok((now.min(written), is_a_copy))
     }
 
     async fn plan(&mut self, now: Timestamp, is_last: bool) -> Result<(Name, Update), Failure> {
-        self.check_note().await?;
+        // A clock that is far ahead must not expire what only the bucket has.
+        let (now, is_a_copy) = self.check_note(now).await?;
         let horizon = now - self.retention;
-        if let Some(note) = self.note.as_ref().filter(|note| note.name.node == self.node)
+        if let Some(note) = self.note.as_ref().filter(|note| note.name.node == self.node && !is_a_copy)
             && let Some(update) = self.reader.update_copy(&note.inventory, horizon, is_last)?
         {
             return Ok((Name { retention: self.retention, ..note.name.clone() }, update));
@@ -129,17 +156,22 @@ impl Uploader {
         } else {
             self.bucket.delete(vec![earlier.name.manifest()]).await?;
         }
-        self.note = Some(Note { name: name.clone(), inventory: Inventory::default(), loose });
+        self.note = Some(Note { name: name.clone(), inventory: Inventory::default(), loose, e_tag: None });
         self.indexed.clear();
         self.save()
     }
 
-    async fn put_manifest(&self, name: &Name, inventory: &Inventory) -> Result<(), Failure> {
+    async fn put_manifest(&self, name: &Name, inventory: &Inventory) -> Result<Option<String>, Failure> {
         let bytes = manifest::encode(inventory).map_err(|error| self.unsaved(&error))?;
         self.bucket.put(&name.manifest(), bytes.into()).await
     }
 
-    async fn write(&mut self, name: &Name, update: &Update, now: Timestamp) -> Result<(), Failure> {
+    async fn write(
+        &mut self,
+        name: &Name,
+        update: &Update,
+        now: Timestamp,
+    ) -> Result<Option<String>, Failure> {
         let mut objects =
             Vec::from_iter(update.files.iter().map(|(file, bytes)| (name.file(file), bytes.clone())));
         if update.has_more {
@@ -151,6 +183,7 @@ impl Uploader {
             name: name.clone(),
             inventory: Inventory::default(),
             loose: BTreeSet::new(),
+            e_tag: None,
         });
         if objects.iter().fold(false, |is_new, (key, _)| note.loose.insert(key.to_string()) || is_new) {
             self.save()?;
@@ -164,7 +197,8 @@ impl Uploader {
         );
         objects.extend(self.next_sweep.is_none().then(|| (FORMAT_KEY.into(), format!("{FORMAT}\n").into())));
         let bucket = &self.bucket;
-        let puts = stream::iter(objects).map(|(key, bytes)| async move { bucket.put(&key, bytes).await });
+        let puts =
+            stream::iter(objects).map(|(key, bytes)| async move { bucket.put(&key, bytes).await.map(drop) });
         puts.buffer_unordered(WRITTEN_AT_ONCE).try_collect::<()>().await?;
         for (day, address) in marks {
             self.indexed.entry(day).or_default().insert(address);
@@ -195,14 +229,20 @@ impl Uploader {
     }
 
     /// Once the bucket has the new manifest.
-    async fn settle(&mut self, name: Name, inventory: Inventory, has_more: bool) -> Result<(), Failure> {
+    async fn settle(
+        &mut self,
+        name: Name,
+        inventory: Inventory,
+        e_tag: Option<String>,
+        has_more: bool,
+    ) -> Result<(), Failure> {
         let before =
             self.note.take().map(|note| &keys(&note.name, &note.inventory) | &note.loose).unwrap_or_default();
         let loose = BTreeSet::from_iter(before.difference(&keys(&name, &inventory)).take(MAX_LOOSE).cloned());
         let is_needed = |key: &String| has_more && key.starts_with(layout::ADDRESSES);
         let spent =
             Vec::from_iter(loose.iter().filter(|key| !is_needed(key)).filter_map(|key| Key::parse(key).ok()));
-        self.note = Some(Note { name, inventory, loose });
+        self.note = Some(Note { name, inventory, loose, e_tag });
         self.save()?;
         self.bucket.delete(spent).await?;
         self.note.iter_mut().for_each(|note| note.loose.retain(is_needed));
@@ -250,6 +290,10 @@ impl Uploader {
     }
 }
 
+fn unquoted(e_tag: &str) -> &str {
+    e_tag.trim_matches('"')
+}
+
 fn keys(name: &Name, inventory: &Inventory) -> BTreeSet<String> {
     inventory.files().map(|file| name.file(file)).chain([name.manifest()]).map(String::from).collect()
 }
@@ -266,12 +310,15 @@ impl Mirror for Uploader {
                 (name, update, now)
             }
         };
-        if let Err(failure) = self.write(&name, &update, now).await {
-            self.in_hand = Some((name, update, current_at));
-            return Err(failure);
-        }
+        let e_tag = match self.write(&name, &update, now).await {
+            Ok(e_tag) => e_tag,
+            Err(failure) => {
+                self.in_hand = Some((name, update, current_at));
+                return Err(failure);
+            }
+        };
         let Update { inventory, new_rows: records, has_more, .. } = update;
-        self.settle(name, inventory, has_more).await?;
+        self.settle(name, inventory, e_tag, has_more).await?;
         let has_more = has_more || current_at != now;
         if !has_more && !is_last {
             self.sweep_if_due(now).await;

@@ -246,6 +246,10 @@ impl Row {
         self.0.next()
     }
 
+    pub(crate) fn array(&mut self) -> Option<Self> {
+        if let Value::Array(values) = self.value()? { Some(Self(values.into_iter())) } else { None }
+    }
+
     pub(crate) fn text(&mut self) -> Option<String> {
         if let Value::String(text) = self.value()? { Some(text) } else { None }
     }

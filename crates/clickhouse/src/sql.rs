@@ -8,6 +8,7 @@ pub(crate) mod order;
 pub(crate) mod scope;
 pub(crate) mod share;
 pub(crate) mod view;
+pub(crate) mod vitals;
 
 use std::net::IpAddr;
 

@@ -27,7 +27,7 @@ use podwire_store::{Portion, Sealed};
 pub use crate::exporters::{Exporters, Statuses};
 pub use crate::file::{JsonLines, Rotation};
 pub use crate::ipfix::Ipfix;
-pub use crate::metrics::{Metrics, MetricsServer, SeriesLimits};
+pub use crate::metrics::{Metrics, MetricsServer, NamedFilter, SeriesLimits};
 pub use crate::otlp::Otlp;
 pub use crate::pairs::{Charge, Pair, Traffic, Workload, charged_traffic};
 pub use crate::secret::Secret;

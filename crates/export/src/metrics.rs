@@ -1,5 +1,6 @@
 //! Prometheus metrics: traffic by pair of workloads, and the agent's own health.
 
+mod amounts;
 mod page;
 mod saved;
 mod series;
@@ -14,6 +15,8 @@ use podwire_model::Status;
 use podwire_store::Start;
 use tokio::time::Instant;
 
+pub use self::amounts::NamedFilter;
+use self::amounts::{Family, Sorter};
 use self::page::Page;
 use self::saved::Saved;
 use self::series::Series;
@@ -28,18 +31,32 @@ const LONGEST_BATCH_TIME: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Metrics {
     series: Arc<Mutex<Series>>,
+    sorter: Arc<Mutex<Sorter>>,
     saved: Option<Saved>,
 }
 
 impl Metrics {
     pub fn new(limits: SeriesLimits) -> Self {
-        Self { series: Arc::new(Mutex::new(Series::new(limits, Instant::now()))), saved: None }
+        Self {
+            series: Arc::new(Mutex::new(Series::new(limits, Instant::now()))),
+            sorter: Arc::new(Mutex::new(Sorter::new())),
+            saved: None,
+        }
     }
 
     /// The longest of any scraper.
     #[must_use]
     pub fn with_scrape_interval(self, interval: Duration) -> Self {
         self.series.lock().scrape_interval = interval;
+        self
+    }
+
+    #[must_use]
+    pub fn with_filters(self, filters: Vec<NamedFilter>) -> Self {
+        self.series
+            .lock()
+            .add_overflows(filters.iter().map(|it| Family::Filter(it.name.clone())), Instant::now());
+        self.sorter.lock().filters = filters;
         self
     }
 
@@ -81,7 +98,7 @@ impl Sink for Metrics {
     async fn send(&mut self, delivery: &Delivery) -> Result<Option<Refusal>, Failure> {
         // On a copy, so that a disk that hangs holds up no scrape.
         let mut next = self.series.lock().clone();
-        let has_changed = next.add(&delivery.portion.rows, Instant::now());
+        let has_changed = next.add(self.sorter.lock().sort(&delivery.portion.rows), Instant::now());
         if let Some(saved) = self.saved.as_mut().filter(|saved| has_changed || saved.is_due()) {
             saved.save(&next, delivery);
         }

@@ -6,7 +6,7 @@ use podwire_model::{Direction, Kind, Locality, Party, Query, Sum};
 use podwire_store::Sealed;
 
 /// An end of some traffic. What is unknown is empty.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Workload {
     pub kind: Kind,
     pub namespace: String,
@@ -79,7 +79,12 @@ pub fn charged_traffic(row: &Sealed) -> impl Iterator<Item = (Pair, Charge, Traf
 }
 
 impl Workload {
-    fn of(party: &Party) -> Self {
+    pub(crate) fn nobody() -> Self {
+        let [namespace, name, zone, region] = <[String; 4]>::default();
+        Self { kind: Kind::Unknown, namespace, name, zone, region }
+    }
+
+    pub(crate) fn of(party: &Party) -> Self {
         let who = &*party.identity;
         // A cluster has too many nodes for each to be a workload.
         let name = who.workload.as_ref().or(who.name.as_ref().filter(|_| who.kind != Kind::Node));

@@ -10,6 +10,7 @@ use crate::fair::Tenant;
 use crate::naming::NameState;
 use crate::nat::Claim;
 use crate::path::Path;
+use crate::signs::Symptoms;
 use crate::summaries::SUMMARY_PATIENCE;
 
 /// A closed connection waits this long for its last packets, so that they make no record of their own.
@@ -35,6 +36,9 @@ pub(crate) struct Flow {
     pub claim: Option<Claim>,
     pub path: Path,
     pub closing: Closing,
+    pub symptoms: Symptoms,
+    /// The process whose names the record has, and its user.
+    pub signer: Option<(u32, u32)>,
     pub names: NameState,
     pub reported: Reported,
 }
@@ -141,6 +145,8 @@ impl Flow {
             claim: None,
             path: Path::default(),
             closing: Closing::default(),
+            symptoms: Symptoms::default(),
+            signer: None,
             reported: Reported { stale: true, ..Reported::default() },
         }
     }
@@ -188,7 +194,8 @@ impl Flow {
 
     pub(crate) fn add_row(&mut self, row: &Row) {
         self.path.on_traffic(self.last, row.first);
-        self.add(row.counts, row.last);
+        let retransmits = self.take_signs(row);
+        self.add(Counts { retransmits, ..row.counts }, row.last);
         self.closing.fin_sent |= row.sent.fin;
         self.closing.fin_received |= row.received.fin;
         self.closing.fin_unanswered =
@@ -227,6 +234,7 @@ impl Flow {
     }
 
     pub(crate) fn release(&mut self, release: Release) {
+        self.note_release(release);
         self.closing.released = true;
         let is_stream = matches!(self.source, CountSource::Stream { .. });
         // A connected stream still has its queue and its FIN to send.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use podwire_model::sockets::{Row, RowKind};
 use podwire_model::survey::{Opener, Process, Socket, SocketUse, Survey};
-use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Tuple, Unfinished};
+use podwire_model::{Change, Clock, Direction, FlowId, Outcome, Proto, Record, Signs, Tuple, Unfinished};
 
 use crate::Tracker;
 use crate::fair::{Priority, Tenant};
@@ -162,8 +162,7 @@ impl Tracker {
         if let Some(flow) = self.flows.touch(key) {
             flow.netns = socket.netns;
             let record = &mut flow.record;
-            (record.owner.pid, record.owner.process) =
-                socket.process.map(|each| (each.pid, each.name.into())).unzip();
+            socket.process.iter().for_each(|process| process.sign(&mut record.owner));
             if socket.usage != SocketUse::Connecting {
                 record.outcome = Outcome::Established;
             }
@@ -207,7 +206,7 @@ impl Tracker {
         }
         self.resume(key);
         if let Some(flow) = self.flows.touch(key) {
-            (flow.record.owner.pid, flow.record.owner.process) = (owner.pid, owner.process);
+            flow.record.owner.take_process_of(owner);
         }
     }
 
@@ -255,6 +254,8 @@ impl Tracker {
         let record = &mut flow.record;
         (record.id, record.start, record.counts, record.dns) =
             (stored.id, stored.start, stored.counts, stored.dns);
+        record.signs = Signs { rtt_us: record.signs.rtt_us.or(stored.signs.rtt_us), ..stored.signs };
+        (record.sni, record.dns_query, record.dns_error) = (stored.sni, stored.dns_query, stored.dns_error);
         if stored.outcome == Outcome::Established {
             record.outcome = stored.outcome;
         }

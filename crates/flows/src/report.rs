@@ -63,6 +63,7 @@ impl Tracker {
         self.check_the_wire(now);
         self.unseen_sends.count(&mut self.flows, &self.nat);
         self.prolong_summaries(now);
+        self.record_failed_look_ups(now);
         let mut report = Report {
             wants_refresh: self.stand_in(directory, now, flush == Flush::LastRound),
             changes: self.namer.with_corrections(self.preexisting.take_ended(now), now),
@@ -79,6 +80,7 @@ impl Tracker {
             self.flows.wake(|flow| {
                 flow.closing.gone |= matches!(flow.source, CountSource::Datagram { .. }) && has_lapsed(flow);
                 has_ended(flow, idle_timeout, read_at)
+                    || !flow.is_established() && flow.judged(read_at) != flow.record.signs
                     || flow.names.is_a_nameless_pods() && directory.pods() > 0
             });
         }
@@ -117,11 +119,15 @@ impl Tracker {
             return;
         }
         let Some(flow) = self.flows.get_mut(key) else { return };
-        let is_over =
-            has_ended(flow, self.settings.idle_timeout, self.read_at) || is_last && flow.is_closed();
+        let socket = flow.source.cgroup().zip(flow.source.cookie());
+        let may_have_failed = socket.is_some_and(|(cgroup, cookie)| self.dns.failures.awaits(cgroup, cookie));
+        let is_over = has_ended(flow, self.settings.idle_timeout, self.read_at) && !may_have_failed
+            || is_last && flow.is_closed();
         if is_over && flow.record.end.is_none() {
             (flow.record.end, flow.reported.stale) = (Some(last_seen(flow, now)), true);
         }
+        let signs = flow.judged(self.read_at);
+        flow.reported.stale |= std::mem::replace(&mut flow.record.signs, signs) != signs;
         report.wants_refresh |= flow.names.awaits_runtime();
         let age = self.read_at.saturating_sub(flow.opened_at);
         // Most connections are over when they are first seen, and so can be told of once.

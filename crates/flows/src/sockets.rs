@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use podwire_directory::Directory;
-use podwire_model::sockets::{Readout, Release, Rewrite, Role, Row, RowKind};
+use podwire_model::sockets::{ProcessName, Readout, Release, Rewrite, Role, Row, RowKind};
 use podwire_model::{Clock, Direction, Gap, Proto, Tuple};
 
 use crate::Tracker;
@@ -11,11 +11,12 @@ use crate::fair::Tenant;
 use crate::flow::{CountSource, Flow};
 use crate::naming::keeps_its_peer;
 use crate::path::Basis;
+use crate::signs::DNS_PORT;
 use crate::summaries::priority;
 use crate::table::FlowKey;
 
-/// The flows of one socket that are examined for a rewrite.
-const LATEST_PEERS: usize = 64;
+/// The flows of one socket that are examined for a rewrite or a look-up.
+pub(crate) const LATEST_PEERS: usize = 64;
 /// Rounds this far apart may put bytes in another minute than their own.
 const STANDSTILL: Duration = Duration::from_secs(10);
 
@@ -60,6 +61,7 @@ impl Tracker {
             self.losses.overflow_packets += readout.overflow_packets;
             self.add_gap("the eBPF tables were full (see --table-rows)", now);
         }
+        self.executables = readout.executables;
         let mut unjoined: Vec<_> =
             readout.rows.iter().filter_map(|row| self.on_row(row, directory, now)).collect();
         unjoined.sort_unstable();
@@ -76,6 +78,7 @@ impl Tracker {
             self.on_release(release);
         }
         self.read_at = now.monotonic;
+        self.hellos.expire(now.monotonic);
     }
 
     /// Returns the row's flow if it needs a conntrack entry.
@@ -91,6 +94,15 @@ impl Tracker {
         };
         let flow = self.flows.touch(key)?;
         flow.add_row(row);
+        if let Some(name) = self.hellos.take(row.cookie) {
+            let record = &mut flow.record;
+            record.dns =
+                record.dns.take().or_else(|| (record.direction == Direction::Out).then(|| name.clone()));
+            record.sni = Some(name);
+        }
+        if flow.record.direction == Direction::In && flow.record.local.port == Some(DNS_PORT) {
+            self.dns.failures.on_serving(row.cgroup, row.last);
+        }
         flow.netns = flow.netns.or_else(|| self.preexisting.netns_of(row.cookie));
         // The listener's process does not outrank the one that accepted, nor a reader the writer.
         let speaks_for_owner = match row.kind {
@@ -99,13 +111,14 @@ impl Tracker {
             RowKind::Datagram { .. } | RowKind::Raw => row.counts.tx_packets > 0,
         };
         let owner = &mut flow.record.owner;
-        if let Some(process) = row
-            .process
-            .filter(|process| speaks_for_owner && owner.pid != Some(process.pid) || owner.pid.is_none())
-        {
-            (owner.pid, owner.process) = (Some(process.pid), Some(self.namer.names.process(process.comm)));
+        let is_news = |process: &ProcessName| {
+            speaks_for_owner && flow.signer != Some((process.pid, process.uid)) || owner.pid.is_none()
+        };
+        if let Some(process) = row.process.filter(is_news) {
+            self.namer.names.sign(owner, process, self.executables.get(&process.pid));
+            flow.signer = Some((process.pid, process.uid));
         } else if let Some(process) = self.preexisting.process_of(row).filter(|_| owner.pid.is_none()) {
-            (owner.pid, owner.process) = (Some(process.pid), Some(process.name.as_str().into()));
+            process.sign(owner);
         }
         self.active.push(key);
         let awaits_pick_up = flow.path.basis == Basis::Memory && flow.record.proto == Proto::TCP;

@@ -1,6 +1,6 @@
 //! The state that all the steps share, and the ways in for conntrack and the cluster.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use podwire_directory::Directory;
 use podwire_model::nat::{Event, Key, Timeouts, Translation};
-use podwire_model::sockets::DnsPiece;
+use podwire_model::sockets::Piece;
 use podwire_model::survey::Residence;
 use podwire_model::{Change, Clock, Direction, Findings, FlowId, Gap, Lookups, Losses, Ranges, Tuple};
 
 use crate::dns::Dns;
 use crate::fair::Tenant;
 use crate::flow::{CountSource, Flow};
+use crate::hello::Hellos;
 use crate::naming::Namer;
 use crate::nat::NatTable;
 use crate::nested::Unjoined;
@@ -76,6 +77,9 @@ pub struct Tracker {
     pub(crate) preexisting: Preexisting,
     pub(crate) namer: Namer,
     pub(crate) dns: Dns,
+    pub(crate) hellos: Hellos,
+    /// Of the processes of this round's rows.
+    pub(crate) executables: HashMap<u32, Arc<str>>,
     pub(crate) unjoined: Unjoined,
     pub(crate) trust: Trust,
     pub(crate) wire: Wire,
@@ -108,6 +112,8 @@ impl Tracker {
             active: Vec::new(),
             unhooked: Unhooked::new(&settings),
             dns: Dns::default(),
+            hellos: Hellos::default(),
+            executables: HashMap::new(),
             unseen_sends: UnseenSends::default(),
             losses: Losses::default(),
             gaps: Vec::new(),
@@ -165,9 +171,9 @@ impl Tracker {
         self.add_gap(Gap::EVENTS_LOST, now);
     }
 
-    /// Answers come before the rows of the connections that they led to.
-    pub fn on_dns(&mut self, piece: DnsPiece<'_>) {
-        self.dns.on_piece(piece);
+    /// Hellos and answers come before the rows of the connections that they belong or led to.
+    pub fn on_piece(&mut self, piece: Piece<'_>) {
+        if piece.is_hello { self.hellos.on_piece(piece) } else { self.dns.on_piece(piece) }
     }
 
     /// The questions for the cluster that flows have noted since the last call.

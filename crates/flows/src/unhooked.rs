@@ -53,8 +53,12 @@ impl Unhooked {
             if !is_in_reach || !flow.record.proto.has_ports() {
                 continue;
             }
-            // Until it closes, a connection's packets say all that its socket could.
-            if flow.record.proto == Proto::TCP && flow.is_established() && !flow.closing.fin_sent {
+            // Until it closes or its peer falls silent, a connection's packets say all that its socket could.
+            if flow.record.proto == Proto::TCP
+                && flow.is_established()
+                && !flow.closing.fin_sent
+                && !flow.symptoms.is_unheard()
+            {
                 self.queue.push_back(key);
                 continue;
             }
@@ -67,8 +71,11 @@ impl Unhooked {
                 self.queue.push_back(key);
                 continue;
             };
-            let state =
-                if flow.is_established() { SocketState::Synchronized } else { SocketState::Connecting };
+            let state = match (flow.is_established(), flow.closing.fin_sent) {
+                (true, true) => SocketState::Synchronized,
+                (true, false) => SocketState::Closed,
+                (false, _) => SocketState::Connecting,
+            };
             if let Some(flow) = flows.touch(key) {
                 flow.release(Release { cookie, at: now.monotonic, state });
             }

@@ -24,6 +24,14 @@ pub trait Cluster: Send + Sync + 'static {
         Some(Timestamp::MIN)
     }
 
+    /// A namespace's NetworkPolicies.
+    fn policies(
+        &self,
+        _namespace: &str,
+    ) -> impl Future<Output = Result<Vec<serde_json::Value>, Refused>> + Send {
+        async { Err(Refused::new(http::StatusCode::NOT_FOUND, "this hub watches no Kubernetes")) }
+    }
+
     fn sources(&self) -> Vec<SourceStatus>;
 
     /// Whether it knows all that it will of the time before it started.

@@ -22,6 +22,7 @@ const CLIENT_CA_LIFETIME: Duration = Duration::from_secs(30);
 
 pub(crate) struct Kubernetes {
     watched: podwire_kube::Cluster,
+    api: Api,
     reviewer: Reviewer,
     /// Trusted beside the cluster's own.
     extra_ca: Option<ClientCaFile>,
@@ -37,8 +38,8 @@ impl Kubernetes {
             podwire_kube::Cluster::watch_for_hub(api.clone(), Scope::Cluster, ranges, agent_nodes);
         let (status, roster) = watch::channel(None);
         tokio::spawn(watched.clone().keep_roster(api.clone(), config.roster.clone(), status));
-        let (reviewer, cluster_ca) = (Reviewer::new(api), Recent::new(CLIENT_CA_LIFETIME));
-        Self { watched, reviewer, extra_ca, cluster_ca, roster, _watchers }
+        let (reviewer, cluster_ca) = (Reviewer::new(api.clone()), Recent::new(CLIENT_CA_LIFETIME));
+        Self { watched, api, reviewer, extra_ca, cluster_ca, roster, _watchers }
     }
 
     async fn subject(&self, chain: &[CertificateDer<'_>]) -> Result<Subject, Refused> {
@@ -91,6 +92,13 @@ impl Cluster for Kubernetes {
 
     fn namespace_created(&self, name: &str) -> Option<Timestamp> {
         self.watched.namespace_created(name)
+    }
+
+    async fn policies(&self, namespace: &str) -> Result<Vec<serde_json::Value>, Refused> {
+        self.api
+            .network_policies(namespace)
+            .await
+            .map_err(|cause| Refused::new(StatusCode::SERVICE_UNAVAILABLE, cause.to_string()))
     }
 
     fn sources(&self) -> Vec<SourceStatus> {

@@ -1,10 +1,11 @@
-//! What the history is worth: a bill, and NetworkPolicies. Nothing here does I/O.
+//! What the history is worth: a bill, NetworkPolicies, and the causes of failures. Nothing here does I/O.
 //!
 //! Internal to podwire: its items may change in any release.
 #![forbid(unsafe_code)]
 
 pub mod cost;
 mod coverage;
+pub mod health;
 pub mod policy;
 
 pub use crate::coverage::Covered;

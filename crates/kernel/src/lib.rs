@@ -23,7 +23,7 @@ pub use diag::{Sockets, has_socket};
 pub use flowtables::uncounted_flowtables;
 pub use links::{Address, Link, LinkChange, Links, Mac, Route, Veth};
 pub use namespace::{Namespace, NamespaceId, netns_cookie};
-pub use process::{find_process, shares_the_nodes_pids};
+pub use process::{process_name, shares_the_nodes_pids};
 pub use raw::{get_option, limit_heap_slack, trim_heap};
 pub use residences::residences;
 pub use survey::{survey_sockets, survey_with_owners};

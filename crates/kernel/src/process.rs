@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use podwire_model::Program;
 use podwire_model::survey::Process;
 
 /// The inode of the first pid namespace, which the kernel fixes.
@@ -14,10 +15,19 @@ pub fn shares_the_nodes_pids() -> bool {
     fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE)
 }
 
-pub fn find_process(pid: u32) -> Option<Process> {
+pub fn process_name(pid: u32) -> Option<String> {
     let comm = fs::read(format!("/proc/{pid}/comm")).ok()?;
-    let name = String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into_owned();
-    Some(Process { pid, name })
+    Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into_owned())
+}
+
+pub(crate) fn find_process(pid: u32) -> Option<Process> {
+    let name = process_name(pid)?;
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let user = String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok());
+    let exe = fs::read_link(format!("/proc/{pid}/exe")).ok().map(|path| Program::exe_of(&path));
+    Some(Process { pid, name, program: Program::new(user, exe) })
 }
 
 /// The inode of each socket that a process holds, and the path of its descriptor.

@@ -11,6 +11,7 @@ mod fetch;
 mod lease;
 mod named;
 mod objects;
+mod policies;
 mod review;
 mod roster;
 mod secret;

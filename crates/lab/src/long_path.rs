@@ -12,7 +12,7 @@ use nix::sys::socket::{bind, setsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Lab, Must, Node};
+use crate::{Host, Lab, Must, Node};
 
 /// Large frames keep the cost of carrying them low.
 const MTU: usize = 9000;
@@ -43,9 +43,30 @@ impl LongPath {
         let is_over = Arc::new(AtomicBool::new(false));
         let carriers = [(0, 1), (1, 0)].map(|(from, to)| {
             let (from, to, is_over) = (ports[from].clone(), ports[to].clone(), is_over.clone());
-            std::thread::spawn(move || carry(&from, &to, round_trip / 2, &is_over))
+            std::thread::spawn(move || carry(&from, &to, round_trip / 2, &is_over, |_| true))
         });
         Self { is_over, carriers: carriers.into() }
+    }
+
+    /// Delays only what reaches one TCP port of `server` over IPv4. Its clients must compute their own checksums.
+    #[track_caller]
+    pub fn to_port(server: &Host, port: u16, delay: Duration) -> Self {
+        server.sysctl("net.ipv4.conf.all.rp_filter", "0");
+        server.sysctl("net.ipv4.conf.lo.rp_filter", "0");
+        server.nft(&format!("table ip slow {{ chain in {{ type filter hook input priority 0; iifname eth0 tcp dport {port} drop; }}; }}"));
+        let ([from, to], is_over) =
+            (server.in_netns(|| ["eth0", "lo"].map(tap)), Arc::new(AtomicBool::new(false)));
+        let has_ended = is_over.clone();
+        let prepare = move |frame: &mut [u8]| {
+            // Loopback takes only frames with no address.
+            frame[..12].fill(0);
+            frame[12..14] == [8, 0]
+                && frame.get(ETHERNET_HEADER + 22..ETHERNET_HEADER + 24) == Some(&port.to_be_bytes())
+        };
+        Self {
+            is_over,
+            carriers: vec![std::thread::spawn(move || carry(&from, &to, delay, &has_ended, prepare))],
+        }
     }
 }
 
@@ -69,7 +90,13 @@ fn tap(link: &str) -> Socket {
     socket
 }
 
-fn carry(mut from: &Socket, to: &Socket, delay: Duration, is_over: &AtomicBool) {
+fn carry(
+    mut from: &Socket,
+    to: &Socket,
+    delay: Duration,
+    is_over: &AtomicBool,
+    prepare: impl Fn(&mut [u8]) -> bool,
+) {
     let (mut waiting, mut buffer) = (VecDeque::new(), vec![0; MTU + ETHERNET_HEADER]);
     while !is_over.load(Ordering::Relaxed) {
         if waiting.is_empty() {
@@ -83,7 +110,9 @@ fn carry(mut from: &Socket, to: &Socket, delay: Duration, is_over: &AtomicBool) 
         while waiting.len() < MAX_WAITING_FRAMES
             && let Ok(length) = from.read(&mut buffer)
         {
-            waiting.push_back((Instant::now() + delay, buffer[..length].to_vec()));
+            if prepare(&mut buffer[..length]) {
+                waiting.push_back((Instant::now() + delay, buffer[..length].to_vec()));
+            }
         }
         while let Some((_, frame)) = waiting.pop_front_if(|(due, _)| *due <= Instant::now()) {
             let _ = to.send(&frame);

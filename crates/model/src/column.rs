@@ -11,15 +11,19 @@ use std::sync::Arc;
 pub use self::export::Export;
 pub use self::field::{Cell, Field};
 pub use self::party::{PartyField, Role};
-use self::value::{Slot, count, ip, port};
+use self::value::{Slot, count, ip, port, resent};
 pub use self::value::{Type, Value};
-use crate::{Counts, Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp};
+use crate::{
+    Counts, Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Signs, Timestamp,
+};
 
 /// What a column holds once two rows of one connection have become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merge {
     Latest,
     Sum,
+    /// The latest too, of a number that changes with the traffic.
+    Gauge,
 }
 
 /// Whether connections share a column's values. The history sorts rows by the columns that they share.
@@ -91,17 +95,22 @@ macro_rules! columns {
 macro_rules! get {
     (field, $record:ident, $($path:ident).+) => { $record.$($path).+.get() };
     (count, $record:ident, $name:ident) => { $record.counts.map_or(Value::Null, |counts| Value::Number(counts.$name)) };
-    ($part:ident, $record:ident, $end:ident) => { $part::get($record.$end) };
+    (resent, $record:ident, $name:ident) => { $record.$name().map_or(Value::Null, Value::Number) };
+($part:ident, $record:ident, $end:ident) => { $part::get($record.$end) };
 }
 
 macro_rules! set {
     (field, $record:ident, $($path:ident).+, $value:ident) => { $record.$($path).+.set($value) };
     (count, $record:ident, $name:ident, $value:ident) => { count(&mut $record.counts, |counts| &mut counts.$name, $value) };
-    ($part:ident, $record:ident, $end:ident, $value:ident) => { $part::set(&mut $record.$end, $value) };
+    (resent, $record:ident, $name:ident, $value:ident) => { resent(&mut $record.counts, $value) };
+($part:ident, $record:ident, $end:ident, $value:ident) => { $part::set(&mut $record.$end, $value) };
 }
 
 macro_rules! part {
     (count, $counts:ident, $name:ident) => {
+        Some(&mut $counts.$name)
+    };
+    (resent, $counts:ident, $name:ident) => {
         Some(&mut $counts.$name)
     };
     ($lens:ident, $counts:ident, $($path:ident).+) => {
@@ -143,6 +152,15 @@ columns! {
     BackendUnknown "backend_unknown" Flag    Latest Low  field(backend_unknown);
     Tunnel         "tunnel"          Flag    Latest Low  field(tunnel);
     Summary        "summary"         Flag    Latest Low  field(summary);
+    ConnectUs      "connect_us"      Number  Latest High field(signs.connect_us);
+    RttUs          "rtt_us"          Number  Gauge  High field(signs.rtt_us);
+    ResponseUs     "response_us"     Number  Latest High field(signs.response_us);
+    EndedBy        "ended_by"        Word    Latest Low  field(signs.ended_by);
+    Failed         "failed"          Flag    Latest Low  field(signs.failed);
+    Sni            "sni"             Text    Latest High field(sni);
+    DnsQuery       "dns_query"       Text    Latest High field(dns_query);
+    DnsError       "dns_error"       Word    Latest Low  field(dns_error);
+    Retransmits    "retransmits"     Number  Sum    High resent(retransmits);
 }
 
 impl Column {
@@ -184,6 +202,10 @@ impl Record {
             backend_unknown: false,
             tunnel: false,
             summary: false,
+            signs: Signs::default(),
+            sni: None,
+            dns_query: None,
+            dns_error: None,
         }
     }
 }
@@ -197,6 +219,7 @@ pub(crate) mod tests {
     /// Without `..`, so that a new field must be given a value here, which only its column carries over.
     pub(crate) fn full_record() -> Record {
         let end = |text: &str| text.parse().ok();
+        let time = |micros| Some(crate::Micros::of(std::time::Duration::from_micros(micros)));
         let Record { id, start, node, direction, owner, local, remote, outside, counts, .. } = example();
         Record {
             id,
@@ -215,13 +238,23 @@ pub(crate) mod tests {
             origin: end("198.51.100.7"),
             peer: full_party(),
             dns: Some("api.example".into()),
-            counts,
+            counts: counts.map(|counts| Counts { retransmits: 3, ..counts }),
             unresolved: true,
             peer_unresolved: true,
             outside_unknown: true,
             backend_unknown: true,
             tunnel: true,
             summary: true,
+            signs: Signs {
+                connect_us: time(120),
+                rtt_us: time(95),
+                response_us: time(4300),
+                ended_by: Some(crate::EndedBy::ServerReset),
+                failed: true,
+            },
+            sni: Some("tls.example".into()),
+            dns_query: Some("gone.example".into()),
+            dns_error: Some(crate::DnsError::NxDomain),
         }
     }
 

@@ -44,6 +44,15 @@ impl Filter {
         Vec::from_iter(self.conditions().filter(is_kept).chain(&conditions).cloned()).into()
     }
 
+    #[must_use]
+    pub fn without(&self, is_dropped: impl Fn(Attribute) -> bool) -> Self {
+        Vec::from_iter(self.conditions().filter(|it| !is_dropped(it.subject().0)).cloned()).into()
+    }
+
+    pub fn has(&self, is_wanted: impl Fn(Attribute) -> bool) -> bool {
+        self.clauses.iter().any(|clause| is_wanted(clause.subject().0))
+    }
+
     /// Refuses one that is too long to travel, or to be quick.
     pub fn check(&self) -> Result<(), QueryError> {
         let bytes: usize = self.conditions().map(|condition| condition.value().len()).sum();

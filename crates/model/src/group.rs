@@ -7,6 +7,7 @@ mod key;
 mod step;
 #[cfg(test)]
 mod tests;
+mod vitals;
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -21,7 +22,10 @@ pub use self::distinct::{Distinct, Sketch};
 pub use self::field::{Field, FieldValue, GroupBy, Grouping};
 use self::key::{KeyWriter, Value};
 pub use self::step::Step;
-use crate::{Counted, Counts, Order, Query, QueryError, Record, Timestamp, Unplaced, is_false};
+pub use self::vitals::{GroupHealth, Histogram, Measure, Meter, Vitals};
+use crate::{
+    Counted, Counts, Micros, Order, Query, QueryError, Record, Signs, Timestamp, Unplaced, Window, is_false,
+};
 
 /// Adds up records, or others' totals.
 #[derive(Debug)]
@@ -40,6 +44,9 @@ pub struct Totals {
     key_writer: KeyWriter,
     distinct: Vec<Distinct>,
     sketches: Sketches,
+    measure: Measure,
+    window: Window,
+    vitals: HashMap<GroupId, Vitals>,
     unplaced: Unplaced,
 }
 
@@ -73,6 +80,11 @@ pub struct Total {
     /// What a partial result has in the place of its distinct counts.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sketches: BTreeMap<Distinct, Sketch>,
+    #[serde(flatten)]
+    pub health: Option<GroupHealth>,
+    /// What a partial result has in the place of its health.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vitals: Option<Box<Vitals>>,
     /// By [`GroupBy::keys`], without those that are unknown. It takes the keys that are left, so it
     /// must stay last.
     #[serde(flatten)]
@@ -109,7 +121,7 @@ pub struct Sum {
 
 impl Sum {
     pub fn new(counts: Counts, connections: u64) -> Self {
-        let Counts { tx_bytes, rx_bytes, tx_packets, rx_packets } = counts;
+        let Counts { tx_bytes, rx_bytes, tx_packets, rx_packets, .. } = counts;
         let (bytes, packets) = (counts.bytes(), counts.packets());
         Self { bytes, packets, tx_bytes, rx_bytes, tx_packets, rx_packets, connections }
     }
@@ -135,6 +147,9 @@ impl Totals {
     /// Some 25 MB with a few fields.
     pub const MAX_GROUPS: usize = 50_000;
 
+    /// Each has three histograms.
+    pub const MAX_GROUPS_WITH_HEALTH: usize = 10_000;
+
     /// Without a grouping, all is one group.
     pub fn new(query: &Query) -> Self {
         Self {
@@ -143,15 +158,22 @@ impl Totals {
             order: query.order.clone(),
             limit: query.limit,
             is_partial: query.is_partial,
-            most: Self::MAX_GROUPS,
+            most: Self::most_groups(query),
             sums: vec![Sum::default()],
             ids: HashMap::default(),
             ids_by_key: HashMap::default(),
             key_writer: KeyWriter::default(),
             distinct: query.distinct.clone(),
             sketches: Sketches::default(),
+            measure: query.measure,
+            window: query.window,
+            vitals: HashMap::default(),
             unplaced: Unplaced::default(),
         }
+    }
+
+    pub fn most_groups(query: &Query) -> usize {
+        if query.measure == Measure::Health { Self::MAX_GROUPS_WITH_HEALTH } else { Self::MAX_GROUPS }
     }
 
     /// A plain scan of whole records.
@@ -164,14 +186,47 @@ impl Totals {
     /// Its bytes count at its start, since a record does not say when they moved.
     pub fn add_record(&mut self, query: &Query, record: &Record) {
         if let Some(counted) = query.count(record) {
-            self.add(&counted, record.counts.unwrap_or_default(), record.start, true);
+            self.add(query, &counted, record.counts.unwrap_or_default(), record.start, true);
         }
     }
 
     /// Adds `counts` in the step in which they `moved`. One row of each connection `is_whole`, and adds the
     /// connection in the step of its start.
-    pub fn add(&mut self, counted: &Counted, counts: Counts, moved: Timestamp, is_whole: bool) {
+    pub fn add(
+        &mut self,
+        query: &Query,
+        counted: &Counted,
+        counts: Counts,
+        moved: Timestamp,
+        is_whole: bool,
+    ) {
         self.add_many(counted, counts, moved, is_whole.into());
+        let (Some(meter), like) = (Meter::of(query, counted), &*counted.like) else { return };
+        let Signs { connect_us, rtt_us, response_us, .. } = like.signs;
+        let times = [connect_us, rtt_us, response_us].map(|time| time.map_or(0, Micros::get));
+        let group = self.group_of(like, moved);
+        meter.add_traffic(
+            self.vitals_of(group),
+            [counts.tx_packets, counts.rx_packets, counts.retransmits],
+            times[1],
+        );
+        if is_whole {
+            let beginning = self.beginning(like, moved);
+            let (group, is_new) =
+                (self.group_of(like, beginning), beginning == like.start && beginning >= self.window.since);
+            meter.add_outcome(self.vitals_of(group), like.start, moved);
+            if is_new {
+                meter.add_opening(self.vitals_of(group), times);
+            }
+        }
+    }
+
+    fn beginning(&self, like: &Record, moved: Timestamp) -> Timestamp {
+        self.by.as_ref().and_then(GroupBy::step).map_or(like.start, |step| step.beginning(like.start, moved))
+    }
+
+    pub fn vitals_of(&mut self, group: GroupId) -> &mut Vitals {
+        self.vitals.entry(group).or_default()
     }
 
     /// The same for several connections that are alike.
@@ -184,11 +239,12 @@ impl Totals {
             self.unplaced.note_call(call, sum.bytes);
         }
         let step = self.by.as_ref().and_then(GroupBy::step);
-        if step.is_none_or(|step| step.start(moved) == step.start(like.start)) {
-            return self.add_in_step(like, like.start, sum);
+        let beginning = self.beginning(like, moved);
+        if step.is_none_or(|step| step.start(moved) == step.start(beginning)) {
+            return self.add_in_step(like, beginning, sum);
         }
         self.add_in_step(like, moved, Sum { connections: 0, ..sum });
-        self.add_in_step(like, like.start, Sum { connections: sum.connections, ..Sum::default() });
+        self.add_in_step(like, beginning, Sum { connections: sum.connections, ..Sum::default() });
     }
 
     /// A row's peer and port count wherever it adds something.
@@ -249,6 +305,7 @@ impl Totals {
         let values = Vec::from_iter(self.keys.iter().map(|key| total.fields.remove(key)));
         let group = if total.overflow { GroupId::OVERFLOW } else { self.group(&values) };
         self.add_to(group, total.sum);
+        total.vitals.iter().for_each(|vitals| self.vitals_of(group).merge(vitals));
         for which in &self.distinct {
             let sketch = total.sketches.remove(which).or_else(|| total.distinct(*which).map(Sketch::counted));
             sketch.into_iter().for_each(|sketch| self.sketches.merge(group, *which, sketch));
@@ -262,21 +319,45 @@ impl Totals {
 
     /// Refuses an order among groups of which some found no room. The first could be one of those.
     pub fn check(&self) -> Result<(), QueryError> {
-        let has_overflowed =
-            self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default();
-        if has_overflowed && self.order.is_some() { Err(QueryError::TooManyGroupsToSort) } else { Ok(()) }
+        if self.has_overflowed() && self.order.is_some() {
+            Err(QueryError::TooManyGroupsToSort(self.most))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default()
     }
 
     /// In the query's order, up to its limit, and then the overflow. A partial result has every group.
     pub fn finish(self) -> impl Iterator<Item = Total> {
-        let Self { keys, sums, distinct, mut sketches, is_partial, .. } = self;
+        let Self { keys, sums, distinct, mut sketches, mut vitals, measure, is_partial, .. } = self;
         let sum_of = |group: GroupId| sums[group.0 as usize];
+        let with_health = move |total: Total, vitals: Option<Vitals>| match measure {
+            Measure::Traffic => total,
+            Measure::Health if !is_partial => {
+                Total { health: Some((&vitals.unwrap_or_default()).into()), ..total }
+            }
+            _ => Total { vitals: vitals.map(Box::new), ..total },
+        };
         let overflow = Total { overflow: true, sum: sum_of(GroupId::OVERFLOW), ..Total::default() };
+        let overflow = with_health(overflow, vitals.remove(&GroupId::OVERFLOW));
         let groups = self.ids.into_iter().map(|(values, group)| (values, sum_of(group), group));
         let mut groups = Vec::from_iter(groups.filter(|(_, sum, _)| *sum != Sum::default()));
         if !is_partial {
             groups.sort_by_cached_key(|(values, sum, group)| {
-                let count = |which| sketches.count(*group, which);
+                let health = |key| {
+                    let health = vitals.get(group).map(GroupHealth::from).unwrap_or_default();
+                    GroupHealth::KEYS
+                        .into_iter()
+                        .zip(health.values())
+                        .find(|(known, _)| *known == key)
+                        .map(|(_, value)| value.unwrap_or(0))
+                };
+                let count = |key| {
+                    str::parse(key).ok().map(|which| sketches.count(*group, which)).or_else(|| health(key))
+                };
                 (Order::rank_of_total(self.order.as_ref(), &keys, values, sum, count), values.clone())
             });
             groups.truncate(self.limit.unwrap_or(usize::MAX));
@@ -284,7 +365,10 @@ impl Totals {
         let rows = groups.into_iter().map(move |(values, sum, group)| {
             let known =
                 keys.iter().zip(&*values).filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
-            let mut total = Total { sum, fields: known.collect(), ..Total::default() };
+            let mut total = with_health(
+                Total { sum, fields: known.collect(), ..Total::default() },
+                vitals.remove(&group),
+            );
             for which in &distinct {
                 let sketch = sketches.take(group, *which);
                 if is_partial {

@@ -10,6 +10,7 @@ mod column;
 mod filter;
 mod gap;
 mod group;
+mod health;
 mod labels;
 mod locality;
 pub mod nat;
@@ -38,13 +39,15 @@ pub use column::{Cardinality, Column, Merge, Type, Value};
 pub use filter::{Attribute, Clause, Condition, Filter, Side, Test};
 pub use gap::Gap;
 pub use group::{
-    Distinct, Field, FieldValue, GroupBy, GroupId, Grouping, Sketch, Step, Sum, Total, TotalColumns, Totals,
+    Distinct, Field, FieldValue, GroupBy, GroupHealth, GroupId, Grouping, Histogram, Measure, Meter, Sketch,
+    Step, Sum, Total, TotalColumns, Totals, Vitals,
 };
+pub use health::{DnsError, EndedBy, Micros, Signs};
 pub use labels::Labels;
 pub use locality::{AddressClass, Locality, PRIVATE_RANGES};
 pub use net::{Endpoint, Proto, Tuple};
 pub use order::{Basis, Order, Rank, Ranking, RecordOrder};
-pub use owner::{Identity, Kind, NamedPort, Party};
+pub use owner::{Identity, Kind, NamedPort, Party, Program};
 pub use profile::{PASSING_LABELS, PeerNetwork, Profile};
 pub use query::{Query, QueryError, Term};
 pub use range::{NamedRange, Ranges};

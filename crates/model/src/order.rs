@@ -5,7 +5,10 @@ use std::collections::BinaryHeap;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Counts, Distinct, Endpoint, FieldValue, ParseError, Query, QueryError, Record, Sum, Timestamp};
+use crate::{
+    Counts, Distinct, Endpoint, FieldValue, GroupHealth, Measure, ParseError, Query, QueryError, Record, Sum,
+    Timestamp,
+};
 
 /// Written `KEY`, `KEY:asc` or `KEY:desc`. Amounts come largest first, and all else smallest first.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,7 +128,8 @@ impl Order {
             Some(by) => {
                 let amounts =
                     OF_SUMS.iter().map(|(name, _)| *name).chain(query.distinct.iter().map(|it| it.name()));
-                ("these totals", amounts.map(str::to_owned).chain(by.keys()).collect())
+                let health = GroupHealth::KEYS.into_iter().filter(|_| query.measure == Measure::Health);
+                ("these totals", amounts.chain(health).map(str::to_owned).chain(by.keys()).collect())
             }
         };
         match known.contains(&self.key) {
@@ -135,12 +139,12 @@ impl Order {
     }
 
     /// Rows that are alike in the order's key come in time order, and then the largest first.
-    pub(crate) fn rank_of_total(
-        order: Option<&Self>,
+    pub(crate) fn rank_of_total<'a>(
+        order: Option<&'a Self>,
         keys: &[String],
         values: &[Option<FieldValue>],
         sum: &Sum,
-        distinct: impl Fn(Distinct) -> u64,
+        other_amount: impl Fn(&'a str) -> Option<u64>,
     ) -> (Option<Rank>, Value, Reverse<(u64, u64)>) {
         let field = |name: &str| match keys.iter().zip(values).find(|(key, _)| *key == name) {
             Some((_, Some(FieldValue::Number(number)))) => Value::Number((*number).into()),
@@ -151,7 +155,7 @@ impl Order {
         };
         let rank = order.map(|order| {
             let amount = find(&OF_SUMS, &order.key).map(|of| of(sum));
-            let amount = amount.or_else(|| order.key.parse().ok().map(distinct));
+            let amount = amount.or_else(|| other_amount(&order.key));
             Rank::new(amount.map_or_else(|| field(&order.key), Value::Number), order.is_descending)
         });
         (rank, field("time"), Reverse((sum.bytes, sum.connections)))
@@ -175,12 +179,20 @@ impl FromStr for Order {
             "tx_bytes" => "sent",
             "rx_bytes" | "recv" => "received",
             "conns" => "connections",
+            "failed" => "failures",
+            "retrans" => "retransmit_share",
+            time @ ("connect_p50" | "connect_p99" | "rtt_p50" | "rtt_p99" | "response_p50"
+            | "response_p99") => {
+                return Ok(Self { key: format!("{time}_us"), is_descending: is_descending.unwrap_or(true) });
+            }
             step if step.starts_with("time_") => "time",
             other => other,
         }
         .to_owned();
-        let is_amount =
-            find(&OF_SUMS, &key).is_some() || key.parse::<Distinct>().is_ok() || key == "duration";
+        let is_amount = find(&OF_SUMS, &key).is_some()
+            || key.parse::<Distinct>().is_ok()
+            || key == "duration"
+            || GroupHealth::KEYS.contains(&key.as_str());
         Ok(Self { key, is_descending: is_descending.unwrap_or(is_amount) })
     }
 }

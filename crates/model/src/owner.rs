@@ -85,6 +85,9 @@ pub struct Identity {
     /// A Service, dialled at its cluster IP, whose endpoints are all pods.
     #[serde(default, skip_serializing_if = "is_false")]
     pub served_by_pods: bool,
+    /// What its container was made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
 }
 
 /// A container's port that has a name.
@@ -124,6 +127,7 @@ impl Identity {
             ports: Vec::new(),
             host_network: false,
             served_by_pods: false,
+            image: None,
         }
     }
 
@@ -164,11 +168,74 @@ pub struct Party {
     /// A peer whose own end of the connection has a record too.
     #[serde(default, skip_serializing_if = "is_false")]
     pub watched: bool,
+    #[serde(flatten)]
+    pub program: Program,
+}
+
+/// What a process is, whatever it calls itself. Many connections share one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "Running", into = "Running")]
+pub struct Program(Option<Arc<Running>>);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Running {
+    /// The real user's ID, as the node has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Arc<str>>,
+    /// The path of its file, as the process itself would see it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exe: Option<Arc<str>>,
+}
+
+impl Program {
+    pub fn new(user: Option<u32>, exe: Option<Arc<str>>) -> Self {
+        Running { user: user.map(|id| id.to_string().into()), exe }.into()
+    }
+
+    /// A long path keeps its end, which names the file.
+    pub fn exe_of(path: &std::path::Path) -> Arc<str> {
+        const MAX_BYTES: usize = 256;
+        let path = path.to_string_lossy();
+        match path.len().checked_sub(MAX_BYTES) {
+            Some(excess @ 1..) => format!("…{}", &path[path.ceil_char_boundary(excess)..]).into(),
+            _ => path.into(),
+        }
+    }
+
+    pub fn user(&self) -> Option<&str> {
+        self.running().user.as_deref()
+    }
+
+    pub fn exe(&self) -> Option<&str> {
+        self.running().exe.as_deref()
+    }
+
+    pub(crate) fn running(&self) -> &Running {
+        static UNKNOWN: Running = Running { user: None, exe: None };
+        self.0.as_deref().unwrap_or(&UNKNOWN)
+    }
+}
+
+impl From<Running> for Program {
+    fn from(running: Running) -> Self {
+        Self((running != Running::default()).then(|| running.into()))
+    }
+}
+
+impl From<Program> for Running {
+    fn from(program: Program) -> Self {
+        program.running().clone()
+    }
 }
 
 impl Party {
     pub fn new(identity: Arc<Identity>) -> Self {
-        Self { identity, pid: None, process: None, node: None, watched: false }
+        Self { identity, pid: None, process: None, node: None, watched: false, program: Program::default() }
+    }
+
+    /// Takes the other's process, and keeps its own names.
+    pub fn take_process_of(&mut self, other: Self) {
+        (self.pid, self.process, self.program) = (other.pid, other.process, other.program);
     }
 
     /// Whether both are known, and are the same owner.

@@ -10,8 +10,8 @@ pub use self::classes::Term;
 use crate::filter::MAX_ALIKE;
 use crate::share::{call_of, share};
 use crate::{
-    Attribute, Clause, Counted, Direction, Distinct, Field, Filter, GroupBy, Holders, Kind, Order, Outcome,
-    Ranking, Reach, Record, Scope, Share, Side, Sighting, Totals, Window,
+    Attribute, Clause, Counted, Direction, Distinct, Field, Filter, GroupBy, Holders, Kind, Measure, Order,
+    Outcome, Ranking, Reach, Record, Scope, Share, Side, Sighting, Window,
 };
 
 /// By default, every record of all time.
@@ -24,6 +24,7 @@ pub struct Query {
     /// Asks for totals in the place of records.
     pub group_by: Option<GroupBy>,
     pub distinct: Vec<Distinct>,
+    pub measure: Measure,
     pub order: Option<Order>,
     pub limit: Option<usize>,
     /// Asks a hub to leave `reach` empty, so that traffic between two nodes counts at both.
@@ -48,6 +49,8 @@ pub enum QueryError {
     TooManyPatterns(Attribute),
     #[error("--distinct counts within groups: add --group-by, such as --group-by pod")]
     DistinctWithoutGroups,
+    #[error("--health adds up within groups: add --group-by, such as --group-by workload,peer-workload")]
+    HealthWithoutGroups,
     #[error("{rows} cannot be sorted by {key:?}: use one of {known}")]
     NoSuchOrder { rows: &'static str, key: String, known: String },
     #[error("--limit is at least 1")]
@@ -55,10 +58,9 @@ pub enum QueryError {
     #[error("--sort keeps at most {} records: give a --limit up to that, or narrow the query", Ranking::MAX)]
     TooManyToSort,
     #[error(
-        "there are more than {} groups, so the first in the order cannot be told: narrow the filter or the window",
-        Totals::MAX_GROUPS
+        "there are more than {0} groups, so the first in the order cannot be told: narrow the filter or the window"
     )]
-    TooManyGroupsToSort,
+    TooManyGroupsToSort(usize),
 }
 
 impl Default for Query {
@@ -79,6 +81,7 @@ impl Query {
             scope: Scope::EVERYTHING,
             group_by: None,
             distinct: Vec::new(),
+            measure: Measure::Traffic,
             order: None,
             limit: None,
             per_node: false,
@@ -100,6 +103,7 @@ impl Query {
         self.order.iter().try_for_each(|order| order.check(self))?;
         match (&self.group_by, self.limit) {
             (_, Some(0)) => Err(QueryError::NoRows),
+            (None, _) if self.measure != Measure::Traffic => Err(QueryError::HealthWithoutGroups),
             (None, _) if !self.distinct.is_empty() => Err(QueryError::DistinctWithoutGroups),
             (None, Some(limit)) if self.order.is_some() && limit > Ranking::MAX => {
                 Err(QueryError::TooManyToSort)
@@ -181,13 +185,18 @@ impl Query {
             }
     }
 
+    /// Whether a total must join each connection's rows before it can judge them. Its bytes then count at its start.
+    pub fn adds_whole_connections(&self) -> bool {
+        let is_by_end = self.group_by.iter().flat_map(GroupBy::fields).any(|field| field == Field::EndedBy);
+        match self.measure.is_internal() {
+            true => self.filter.has(|it| it == Attribute::MinRetransmits),
+            false => is_by_end || self.filter.has(Attribute::is_of_the_whole_life),
+        }
+    }
+
     /// Whether the filter asks what runs in a pod or on a host, which only that end's node knows.
     pub fn picks_by_what_runs(&self) -> bool {
-        use Attribute::{Container, Pid, Process, Unit};
-        self.filter
-            .clauses()
-            .iter()
-            .any(|it| !it.is_negated() && matches!(it.subject().0, Process | Pid | Container | Unit))
+        self.filter.clauses().iter().any(|it| !it.is_negated() && it.subject().0.is_of_what_runs())
     }
 
     fn may_be_picked_twice(&self, record: &Record) -> bool {

@@ -5,12 +5,15 @@ use std::ops::AddAssign;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Endpoint, Kind, ParseError, Party, Proto, Timestamp, is_false, named_enum, serde_as_text};
+use crate::{
+    DnsError, Endpoint, Kind, ParseError, Party, Proto, Signs, Timestamp, is_false, named_enum, serde_as_text,
+};
 
 /// One end's view of one connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Record {
     pub id: FlowId,
     pub start: Timestamp,
@@ -61,6 +64,36 @@ pub struct Record {
     /// address is unspecified.
     #[serde(default, skip_serializing_if = "is_false")]
     pub summary: bool,
+    #[serde(flatten)]
+    pub signs: Signs,
+    /// The name in the client's TLS hello.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sni: Option<Arc<str>>,
+    /// In a record of DNS, the name of a look-up that failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_query: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_error: Option<DnsError>,
+}
+
+/// The counts alone cannot tell no retransmits from unknown ones.
+impl Serialize for Record {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            #[serde(flatten, with = "Record")]
+            record: &'a Record,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            retransmits: Option<u64>,
+        }
+        Whole { record: self, retransmits: self.retransmits() }.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Record {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::deserialize(deserializer)
+    }
 }
 
 impl Record {
@@ -121,6 +154,9 @@ pub struct Counts {
     pub rx_bytes: u64,
     pub tx_packets: u64,
     pub rx_packets: u64,
+    /// Of the packets that were sent. See [`Record::retransmits`].
+    #[serde(default, skip_serializing)]
+    pub retransmits: u64,
 }
 
 impl Counts {
@@ -140,6 +176,7 @@ impl Counts {
             rx_bytes: self.tx_bytes,
             tx_packets: self.rx_packets,
             rx_packets: self.tx_packets,
+            retransmits: 0,
         }
     }
 
@@ -155,6 +192,7 @@ impl Counts {
             rx_bytes: operation(self.rx_bytes, other.rx_bytes),
             tx_packets: operation(self.tx_packets, other.tx_packets),
             rx_packets: operation(self.rx_packets, other.rx_packets),
+            retransmits: operation(self.retransmits, other.retransmits),
         }
     }
 }

@@ -9,7 +9,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::{
-    Call, Counts, Direction, Endpoint, Identity, Kind, Listener, Outcome, Party, Reach, Record, Sighting, Sum,
+    Call, Counts, Direction, Endpoint, Identity, Kind, Listener, Outcome, Party, Program, Reach, Record,
+    Sighting, Sum,
 };
 
 /// What a record adds to a total.
@@ -45,6 +46,7 @@ impl Share {
             tx_packets: keep(self.sent, counts.tx_packets),
             rx_bytes: keep(self.received, counts.rx_bytes),
             rx_packets: keep(self.received, counts.rx_packets),
+            retransmits: 0,
         };
         Sum::new(if self.is_turned { counts.reversed() } else { counts }, keep(self.connection, connections))
     }
@@ -201,10 +203,10 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
             return party;
         }
         let identity = match party.identity.container {
-            Some(_) => Arc::new(Identity { container: None, ..(*party.identity).clone() }),
+            Some(_) => Arc::new(Identity { container: None, image: None, ..(*party.identity).clone() }),
             None => party.identity,
         };
-        Party { identity, pid: None, process: None, ..party }
+        Party { identity, pid: None, process: None, program: Program::default(), ..party }
     };
     let (owner, local) = if record.reached_an_unknown_pod() {
         pod_behind_the_service(record)
@@ -226,6 +228,8 @@ fn as_the_far_end_has_it(record: &Record) -> Record {
         backend: Some(record.local).filter(|_| knows_nat),
         origin: None,
         dns: None,
+        dns_query: None,
+        dns_error: None,
         ..record.clone()
     }
 }

@@ -1,6 +1,8 @@
 //! What the probe reports of sockets.
 
+use std::collections::HashMap;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Counts, Endpoint, Tuple};
@@ -12,6 +14,8 @@ pub struct Readout {
     pub rows: Vec<Row>,
     pub releases: Vec<Release>,
     pub rewrites: Vec<Rewrite>,
+    /// The files that the rows' processes run, by their pids.
+    pub executables: HashMap<u32, Arc<str>>,
     /// In the order in which they were seen. Some are later than the rows.
     pub sightings: Vec<Sighting>,
     /// The wire check was on all the time.
@@ -49,6 +53,19 @@ pub struct Row {
     pub fin_unanswered: bool,
     /// The socket's last descriptor had been closed.
     pub released: bool,
+    pub timing: Timing,
+}
+
+/// What a TCP socket has measured. Each time is in the one row in which it became known.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    pub connect: Option<Duration>,
+    pub response: Option<Duration>,
+    pub rtt: Option<Duration>,
+    /// Since the socket was made.
+    pub retransmits: u32,
+    /// The client has sent its first bytes, and the server none.
+    pub is_unanswered: bool,
 }
 
 /// What sort of socket a row comes from.
@@ -104,6 +121,7 @@ pub struct ProcessName {
     pub comm: [u8; 16],
     /// `comm` is the name of one of the process's threads.
     pub of_thread: bool,
+    pub uid: u32,
 }
 
 /// The last descriptor of a socket was closed. A TCP socket may go on sending.
@@ -143,15 +161,16 @@ pub enum SightingKind {
     Unreachable,
 }
 
-/// A UDP answer, or a stretch of a TCP connection's answers.
+/// A DNS answer, or a stretch of a TCP connection's answers, or of a TLS hello.
 #[derive(Clone, Copy, Debug)]
-pub struct DnsPiece<'a> {
+pub struct Piece<'a> {
     pub cookie: u64,
     pub cgroup: u64,
     /// On the monotonic clock.
     pub at: Duration,
-    /// For TCP, the sequence number of the first byte.
+    /// For TCP, the sequence number of the first byte. Those of a hello begin at zero.
     pub sequence: Option<u32>,
+    pub is_hello: bool,
     /// Empty if it could not be copied.
     pub payload: &'a [u8],
 }

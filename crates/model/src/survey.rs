@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 
-use crate::Tuple;
+use crate::{Party, Program, Tuple};
 
 /// The sockets of a set of processes.
 #[derive(Debug, Default)]
@@ -51,6 +51,14 @@ pub enum Opener {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+    pub program: Program,
+}
+
+impl Process {
+    pub fn sign(&self, owner: &mut Party) {
+        (owner.pid, owner.process, owner.program) =
+            (Some(self.pid), Some(self.name.as_str().into()), self.program.clone());
+    }
 }
 
 /// A network namespace, and who lives in it.

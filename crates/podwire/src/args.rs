@@ -23,7 +23,7 @@ use self::clickhouse::Fleet;
 pub(crate) use self::clickhouse::SchemaArgs;
 use self::filters::Filters;
 pub(crate) use self::hub::{HubAccess, HubArgs};
-pub(crate) use self::insight::{CheckArgs, CostArgs, GenerateArgs, Past, Policy};
+pub(crate) use self::insight::{CheckArgs, CostArgs, GenerateArgs, HealthArgs, Past, Policy};
 pub(crate) use self::mistakes::{explain, nearest, reason};
 pub(crate) use self::net::{NetArgs, NetCommand};
 pub(crate) use self::see::{TopArgs, TopBy, TopSort, UiArgs};
@@ -113,6 +113,9 @@ pub(crate) enum Command {
     /// List, follow or add up connections, with their owners and bytes
     #[command(after_help = FLOWS_HELP)]
     Flows(FlowsArgs),
+    /// Say which connections fail or are slow, and why; exit with 1 if any do
+    #[command(after_help = insight::HEALTH_HELP)]
+    Health(HealthArgs),
     /// Watch who moves the most right now, in the terminal
     #[command(after_help = see::TOP_HELP)]
     Top(TopArgs),
@@ -215,8 +218,12 @@ pub(crate) struct FlowsArgs {
     /// Count the different peers or ports of each total, or both: peers,ports
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',')]
     pub(crate) distinct: Vec<podwire_model::Distinct>,
+    /// Give each total its failures, its share of retransmits, and the median and p99 of its times
+    #[arg(long)]
+    pub(crate) health: bool,
     /// Order the rows by bytes, sent, received or packets; records also by start, end, duration, owner, process, remote
-    /// or state; totals also by connections, peers, ports or one of their fields. Amounts come largest first
+    /// or state; totals also by connections, peers, ports, failures, retransmits, rtt_p99 and the like,
+    /// or one of their fields. Amounts come largest first
     #[arg(long, value_name = "KEY[:asc|:desc]", allow_hyphen_values = true)]
     pub(crate) sort: Option<podwire_model::Order>,
     /// Print only the first rows

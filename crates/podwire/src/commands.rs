@@ -4,6 +4,7 @@ pub(crate) mod agent;
 pub(crate) mod clickhouse;
 pub(crate) mod cost;
 pub(crate) mod flows;
+pub(crate) mod health;
 pub(crate) mod hub;
 pub(crate) mod manual;
 pub(crate) mod net;

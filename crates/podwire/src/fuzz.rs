@@ -15,7 +15,7 @@ type Target = (&'static str, fn(&[u8]) -> bool, fn() -> Vec<Vec<u8>>);
 static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
     use podwire_kernel::conntrack::fuzz as kernel;
     use podwire_tunnel::fuzz as tunnel;
-    let targets: [Target; 8] = [
+    let targets: [Target; 9] = [
         ("netlink", kernel::netlink, kernel::netlink_examples),
         ("ident", podwire_ident::fuzz::ident, podwire_ident::fuzz::ident_examples),
         ("times", times, times_examples),
@@ -24,6 +24,7 @@ static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
         ("packets", tunnel::packets, tunnel::packets_examples),
         ("cni", podwire_cni::fuzz::cni, podwire_cni::fuzz::cni_examples),
         ("policies", policies, policies_examples),
+        ("hello", hello, hello_examples),
     ];
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
     targets.into_iter().find(|target| target.0 == name).expect("FUZZ_TARGET names no target")
@@ -70,6 +71,22 @@ fn times_examples() -> Vec<Vec<u8>> {
     forms.map(Vec::from).into()
 }
 
+fn hello(bytes: &[u8]) -> bool {
+    podwire_flows::server_name(bytes).is_ok()
+}
+
+/// A hello with no more than its name, in one record and in two.
+fn hello_examples() -> Vec<Vec<u8>> {
+    let hello = [
+        &b"\x01\0\0\x3d\x03\x03"[..],
+        &[0; 32],
+        b"\0\0\x02\x13\x01\x01\0\0\x12\0\0\0\x0e\0\x0c\0\0\x09a.example",
+    ]
+    .concat();
+    let record = |part: &[u8]| [&[22, 3, 1, 0, part.len() as u8], part].concat();
+    vec![record(&hello), hello.chunks(40).flat_map(record).collect()]
+}
+
 fn policies(bytes: &[u8]) -> bool {
     Policies::read(&String::from_utf8_lossy(bytes), "default").map_err(|mistake| mistake.to_string()).is_ok()
 }
@@ -95,5 +112,6 @@ spec:
 #[test]
 fn the_examples_are_read() {
     assert!(times_examples().iter().all(|example| times(example)));
+    assert!(hello_examples().iter().all(|example| hello(example)));
     assert!(policies_examples().iter().all(|example| policies(example)));
 }

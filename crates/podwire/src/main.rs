@@ -62,6 +62,9 @@ fn run() -> anyhow::Result<u8> {
             runtime()?.block_on(commands::whois::run(&source, args, cli.output)).map_err(suggest_folder)
         }
         Command::Cost(args) => runtime()?.block_on(commands::cost::run(&cli, args)).map_err(suggest_folder),
+        Command::Health(args) => {
+            runtime()?.block_on(commands::health::run(&cli, args)).map_err(suggest_folder)
+        }
         Command::Top(args) => runtime()?.block_on(commands::top::run(&cli, args)).map_err(suggest_folder),
         Command::Ui(args) => runtime()?.block_on(commands::ui::run(&cli, args)),
         Command::Policy(args) => {

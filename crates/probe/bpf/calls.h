@@ -12,18 +12,54 @@ INLINE struct stamp *stamp_of(void *socket)
 	return sk_storage_get(&stamps, socket, 0, BPF_SK_STORAGE_GET_F_CREATE);
 }
 
+#define ANNOUNCED_SLOTS 4096
+
+// The pids of processes that have just made a socket. The agent reads each one's file before it can exit.
+struct {
+	NUMBER(type, BPF_MAP_TYPE_RINGBUF);
+	NUMBER(max_entries, 64 << 10);
+} processes SECTION(".maps");
+
+struct {
+	NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	NUMBER(max_entries, ANNOUNCED_SLOTS);
+	TYPE(key, __u32);
+	TYPE(value, __u64);
+} announced SECTION(".maps");
+
+// Once in a second or so, and again if it has run another program.
+INLINE void announce(const struct stamp *stamp)
+{
+	__u32 name = 0;
+	if (!stamp->thread)
+		__builtin_memcpy(&name, stamp->comm, sizeof(name));
+	__u32 slot = (stamp->pid + stamp->thread * (ANNOUNCED_SLOTS / 2)) % ANNOUNCED_SLOTS;
+	__u64 mark = (__u64)stamp->pid << 32 | (__u32)(name + (jiffies64() >> 9));
+	__u64 *latest = map_lookup_elem(&announced, &slot);
+	if (!latest || *latest == mark)
+		return;
+	*latest = mark;
+	__u32 *pid = ringbuf_reserve(&processes, sizeof(*pid), 0);
+	if (pid) {
+		*pid = stamp->pid;
+		ringbuf_submit(pid, 0);
+	}
+}
+
 // Only for hooks inside a system call. A packet's hook runs in whichever process it interrupted.
 INLINE void sign(struct stamp *stamp, void *context)
 {
 	__u64 ids = get_current_pid_tgid();
-	__u32 pid = ids >> 32, thread = ids;
-	if (stamp->pid == pid)
+	__u32 pid = ids >> 32, thread = ids, uid = get_current_uid_gid();
+	if (stamp->pid == pid && stamp->uid == uid)
 		return;
 	stamp->pid = pid;
+	stamp->uid = uid;
 	stamp->netns = get_netns_cookie(context);
 	stamp->thread = thread != pid;
 	get_current_comm(stamp->comm, sizeof(stamp->comm));
 	stamp->slot = 0;
+	announce(stamp);
 }
 
 SECTION("cgroup/sock_create") int pw_create(struct bpf_sock *socket)

@@ -30,6 +30,8 @@ static long (*const map_update_elem)(void *map, const void *key, const void *val
 static void *(*const sk_storage_get)(void *map, void *socket, void *value,
 				     __u64 flags) = (void *)BPF_FUNC_sk_storage_get;
 static struct bpf_sock *(*const sk_fullsock)(struct bpf_sock *socket) = (void *)BPF_FUNC_sk_fullsock;
+static struct bpf_tcp_sock *(*const tcp_sock)(struct bpf_sock *socket) = (void *)BPF_FUNC_tcp_sock;
+static __u64 (*const get_current_uid_gid)(void) = (void *)BPF_FUNC_get_current_uid_gid;
 static __u64 (*const get_socket_cookie)(void *context) = (void *)BPF_FUNC_get_socket_cookie;
 static __u64 (*const get_netns_cookie)(void *context) = (void *)BPF_FUNC_get_netns_cookie;
 static __u64 (*const skb_cgroup_id)(struct __sk_buff *skb) = (void *)BPF_FUNC_skb_cgroup_id;

@@ -2,6 +2,7 @@
 // the socket. Every program allows what it sees.
 
 #include "calls.h"
+#include "health.h"
 #include "wire.h"
 
 char program_license[] SECTION("license") = "Apache-2.0";
@@ -18,6 +19,7 @@ INLINE void describe(struct row *row, struct __sk_buff *skb, struct stamp *stamp
 	stamp->used = 1;
 	stamp->cgroup = row->cgroup;
 	row->pid = stamp->pid;
+	row->uid = stamp->uid;
 	row->netns = stamp->netns;
 	__builtin_memcpy(row->comm, stamp->comm, sizeof(row->comm));
 	row->marks |= stamp->role | stamp->released * MARK_RELEASED | stamp->thread * MARK_THREAD;
@@ -77,7 +79,11 @@ INLINE int add_untimed(struct __sk_buff *skb, struct stamp *stamp, int outbound,
 	if (unlikely(tcp[13] & (TCP_SYN | TCP_FIN | TCP_RST) || *(__u16 *)tcp == swap16(DNS_PORT)))
 		return 0;
 	struct packet packet = {};
-	measure(skb, headers + (tcp[12] >> 4) * 4, &packet);
+	headers += (tcp[12] >> 4) * 4;
+	__u32 length = skb->len;
+	if (length > headers && unlikely(!is_uneventful(stamp, swap32(*(__u32 *)(tcp + 4)), length - headers, outbound)))
+		return 0;
+	measure(skb, headers, &packet);
 	struct row *row = map_lookup_elem(&page, &index);
 	if (unlikely(!row || row->tx.fin || row->rx.fin))
 		return 0;
@@ -213,6 +219,11 @@ INLINE void note_opening(struct stamp *stamp, const struct packet *packet, __u64
 		if (stamp->connect_ns + lead_ns < now)
 			stamp->connect_ns = now - lead_ns;
 	}
+	if (stamp->first_seq != packet->seq) {
+		stamp->phase_ns = now;
+		stamp->sent_until = 0;
+		enter(stamp, PHASE_CONNECTING);
+	}
 	stamp->first_seq = packet->seq;
 }
 
@@ -269,6 +280,8 @@ static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct 
 		stamp->role = MARK_ACCEPTED;
 		stamp->slot = 0;
 		stamp->connect_ns = 0;
+		stamp->sent_until = 0;
+		enter(stamp, PHASE_SILENT);
 	}
 
 	struct packet packet = {};
@@ -288,6 +301,8 @@ static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct 
 			note_sent(socket, stamp, &packet, row, epoch);
 		add(row, &packet, outbound);
 		row->last_ns = now;
+		if (stamp && row->kind == KIND_STREAM)
+			note_health(skb, socket, stamp, &packet, row, outbound, epoch, now);
 	} else if (!may_be_overheard(kind, &packet, outbound)) {
 		count_overflow(epoch, packet.bytes, packet.packets);
 	}

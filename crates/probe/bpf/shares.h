@@ -7,7 +7,7 @@
 // Cgroups are numbered in turn, so two live ones seldom have the same slot.
 #define SHARE_SLOTS 4096
 
-enum table { TABLE_PAGE, TABLE_SHARED, TABLE_LOOPBACK, TABLE_SUMMARIES, TABLE_DNS, TABLES };
+enum table { TABLE_PAGE, TABLE_SHARED, TABLE_LOOPBACK, TABLE_SUMMARIES, TABLE_DNS, TABLE_HELLOS, TABLES };
 
 // What one cgroup has taken of each table in an epoch. A race may lose a few, which does no harm.
 struct share {

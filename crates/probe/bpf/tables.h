@@ -27,6 +27,15 @@ enum mark {
 	MARK_SENT_FIRST = 32 // the row's first packet was outbound
 };
 
+// How far a stream has got with its first exchange. A socket that is older than the agent has none to time.
+enum phase {
+	PHASE_OVER,
+	PHASE_CONNECTING,
+	PHASE_SILENT, // neither end has sent a byte
+	PHASE_HELLO,  // the client's bytes are still being copied
+	PHASE_ASKED,  // the server has yet to answer them
+};
+
 enum { FIN_SEEN = 1, FIN_UNANSWERED = 2 };
 
 // Each flag has its own byte, so that two CPUs never overwrite each other's.
@@ -53,6 +62,9 @@ struct row {
 	__u32 pid;
 	__u8 kind, proto, marks, tcp_state;
 	char comm[16];
+	__u32 uid, phase;
+	__u32 connect_us, response_us, rtt_us; // zero if unknown
+	__u32 retransmits;		       // since the socket was made
 };
 
 struct key {
@@ -68,7 +80,9 @@ struct stamp {
 	__u64 netns;
 	__u32 pid;
 	__u32 timed_tick; // the jiffy in which a packet last read the clock
-	__u8 role, released, thread, used, asked_dns;
+	__u32 sent_until; // the sequence number after all that it has sent
+	__u8 awaits;	  // a bit for each direction in which a payload would change the phase
+	__u8 phase, role, released, thread, used, asked_dns;
 	char comm[16];
 	__u16 dialled_port;  // zero if what it dialled is not known
 	__u16 resolver_port; // where its questions for port 53 really go
@@ -76,6 +90,9 @@ struct stamp {
 	__u32 first_seq; // of its latest SYN
 	__u32 sender;	 // the thread that addresses its datagrams
 	__u32 cgroup;	 // the low half of its id, once it has had a row
+	__u32 uid;
+	__u32 hello_seq;
+	__u64 phase_ns; // of its first SYN, and then of the client's first byte
 };
 
 #define SEVERAL_SENDERS 0xffffffffU

@@ -1,4 +1,4 @@
-//! The structs of `bpf/tables.h`, `bpf/dns.h` and `bpf/wire.h`, byte for byte.
+//! The structs of `bpf/tables.h`, `bpf/pieces.h` and `bpf/wire.h`, byte for byte.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -17,6 +17,9 @@ pub(crate) const SIGHTING_REFUSAL: u32 = 4;
 pub(crate) const SIGHTING_UNREACHABLE: u32 = 5;
 
 pub(crate) const FIN_UNANSWERED: u8 = 2;
+
+/// This phase and the next await the server's first byte.
+pub(crate) const PHASE_HELLO: u32 = 3;
 
 pub(crate) const MARK_CONNECTED: u8 = 1;
 pub(crate) const MARK_ACCEPTED: u8 = 2;
@@ -63,6 +66,12 @@ pub(crate) struct RawRow {
     pub marks: u8,
     pub tcp_state: u8,
     pub comm: [u8; 16],
+    pub uid: u32,
+    pub phase: u32,
+    pub connect_us: u32,
+    pub response_us: u32,
+    pub rtt_us: u32,
+    pub retransmits: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -87,7 +96,7 @@ pub(crate) struct Ledger {
 
 #[derive(Clone, Copy, FromBytes)]
 #[repr(C)]
-pub(crate) struct RawDnsPiece {
+pub(crate) struct RawPiece {
     pub cookie: u64,
     pub cgroup: u64,
     pub at_ns: u64,

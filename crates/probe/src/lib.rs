@@ -7,11 +7,12 @@
 
 mod batch;
 mod cilium;
-mod dns;
 mod error;
+mod executables;
 mod hooks;
 mod layout;
 mod load;
+mod pieces;
 mod row;
 mod tables;
 mod wire;
@@ -24,7 +25,7 @@ pub use cilium::{CILIUM_PINS, CiliumNat};
 pub use error::Error;
 pub use hooks::MissingHook;
 use parking_lot::Mutex;
-use podwire_model::sockets::{DnsPiece, Readout};
+use podwire_model::sockets::{Piece, Readout};
 
 const PACKET_HOOKS: [&str; 2] = ["pw_ingress", "pw_egress"];
 const CREATE_HOOK: &str = "pw_create";
@@ -32,7 +33,8 @@ const CREATE_HOOK: &str = "pw_create";
 /// The programs, attached to a cgroup.
 pub struct Probe {
     tables: tables::Tables,
-    dns: dns::DnsRing,
+    rings: pieces::Rings,
+    executables: executables::Executables,
     wire: wire::Wire,
     hooks: hooks::Hooks,
     create_hook: Result<load::Link, Error>,
@@ -47,7 +49,8 @@ impl Probe {
     pub fn attach(root: &Path, mount: &Path, table_rows: u32) -> Result<Self, Error> {
         let mut programs = load::create_maps(table_rows)?;
         let tables = tables::Tables::start(&mut programs, table_rows)?;
-        let dns = dns::DnsRing::take(&mut programs)?;
+        let rings = pieces::Rings::take(&mut programs)?;
+        let executables = executables::Executables::watch(&mut programs)?;
         PACKET_HOOKS.iter().try_for_each(|name| load::load(&mut programs, name))?;
         // The hooks that sign sockets come first, so that no new socket sends a packet unsigned.
         let create_hook = load::load(&mut programs, CREATE_HOOK)
@@ -56,19 +59,32 @@ impl Probe {
         let hooks = hooks::Hooks::attach(programs.clone(), root, mount)?;
         let [ingress, egress] = PACKET_HOOKS.map(|name| load::attach(&mut programs.lock(), name, root));
         let _packet_hooks = [ingress?, egress?];
-        Ok(Self { tables, dns, wire: wire::Wire::start(&programs)?, hooks, create_hook, _packet_hooks })
+        Ok(Self {
+            tables,
+            rings,
+            executables,
+            wire: wire::Wire::start(&programs)?,
+            hooks,
+            create_hook,
+            _packet_hooks,
+        })
     }
 
     /// Takes everything counted since the last call. No packet is missed or returned twice.
     pub fn read(&mut self) -> Result<Readout, Error> {
         let readout = self.tables.swap_and_drain()?;
-        Ok(Readout { sightings: self.wire.drain(), saw_every_packet: self.wire.saw_everything(), ..readout })
+        Ok(Readout {
+            executables: self.executables.of(&readout.rows),
+            sightings: self.wire.drain(),
+            saw_every_packet: self.wire.saw_everything(),
+            ..readout
+        })
     }
 
-    /// Takes the DNS answers received since the last call. After [`Probe::read`], this has every answer
-    /// that led to one of its rows.
-    pub fn read_dns(&mut self, each: impl FnMut(DnsPiece<'_>)) {
-        self.dns.drain(each);
+    /// Takes the DNS answers and the hellos since the last call. After [`Probe::read`], this has all those that
+    /// belong or led to one of its rows.
+    pub fn read_pieces(&mut self, each: impl FnMut(Piece<'_>)) {
+        self.rings.drain(each);
     }
 
     pub fn missing_hooks(&self) -> Vec<MissingHook> {

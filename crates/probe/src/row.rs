@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use podwire_model::sockets::{
-    Flags, ProcessName, Release, Rewrite, Role, Row, RowKind, Sighting, SightingKind, SocketState,
+    Flags, ProcessName, Release, Rewrite, Role, Row, RowKind, Sighting, SightingKind, SocketState, Timing,
 };
 use podwire_model::{Counts, Proto, Tuple};
 
@@ -85,6 +85,7 @@ impl RawRow {
             layout::KIND_SUMMARY => RowKind::Summary,
             _ => return None,
         };
+        let time = |micros: u32| (micros != 0).then(|| Duration::from_micros(micros.into()));
         let of_thread = self.has(layout::MARK_THREAD);
         Some(Row {
             kind,
@@ -92,7 +93,12 @@ impl RawRow {
             cgroup: self.cgroup,
             netns: NonZeroU64::new(self.netns),
             tuple: ends.tuple(Proto::from_number(self.proto)),
-            process: (self.pid != 0).then_some(ProcessName { pid: self.pid, comm: self.comm, of_thread }),
+            process: (self.pid != 0).then_some(ProcessName {
+                pid: self.pid,
+                comm: self.comm,
+                of_thread,
+                uid: self.uid,
+            }),
             first: Duration::from_nanos(self.first_ns),
             // Two CPUs may store their times out of order.
             last: Duration::from_nanos(self.last_ns.max(self.first_ns)),
@@ -101,12 +107,20 @@ impl RawRow {
                 rx_bytes: self.rx.bytes,
                 tx_packets: self.tx.packets.into(),
                 rx_packets: self.rx.packets.into(),
+                retransmits: 0,
             },
             sent: self.tx.into(),
             received: self.rx.into(),
             sent_first: self.has(layout::MARK_SENT_FIRST),
             fin_unanswered: self.tx.fin == layout::FIN_UNANSWERED,
             released: self.has(layout::MARK_RELEASED),
+            timing: Timing {
+                connect: time(self.connect_us),
+                response: time(self.response_us),
+                rtt: time(self.rtt_us),
+                retransmits: self.retransmits,
+                is_unanswered: self.phase >= layout::PHASE_HELLO,
+            },
         })
     }
 

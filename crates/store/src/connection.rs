@@ -109,8 +109,10 @@ impl Connection {
         let Change { record, last_seen, anchor } = change;
         let end = record.end.map(|end| end.max(record.start));
         let latest = Record { end, counts: sum(self.record.counts, record.counts), ..record.clone() };
-        self.has_changed |= (self.record.end, self.anchor) != (end, *anchor);
-        (self.record.end, self.record.counts) = (end, latest.counts);
+        // The log has the round trip beside the counts.
+        self.record.signs.rtt_us = latest.signs.rtt_us;
+        self.has_changed |= (self.record.end, self.anchor, self.record.signs) != (end, *anchor, latest.signs);
+        (self.record.end, self.record.counts, self.record.signs) = (end, latest.counts, latest.signs);
         let is_renamed = self.record != latest;
         self.has_changed |= is_renamed;
         (self.record, self.last_seen, self.anchor) = (latest, *last_seen, *anchor);

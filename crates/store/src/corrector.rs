@@ -69,8 +69,8 @@ impl Corrector {
             row.to_mut().reopen();
         }
         if let Some(Some((_, latest))) = self.latest.get(&row.record.id).filter(|_| !row.is_final) {
-            let Record { end, counts, .. } = row.record;
-            row.to_mut().record = Record { end, counts, ..latest.clone() };
+            let Record { end, counts, signs, .. } = row.record;
+            row.to_mut().record = Record { end, counts, signs, ..latest.clone() };
         }
         row
     }

@@ -104,7 +104,8 @@ impl Interner {
 
     fn party(&mut self, party: &Party) -> u32 {
         // By the identity's place in memory, which spares hashing every label.
-        let likeness = (Arc::as_ptr(&party.identity).addr(), &party.process, &party.node, party.watched);
+        let likeness =
+            (Arc::as_ptr(&party.identity).addr(), &party.process, &party.node, party.watched, &party.program);
         let key = self.parties.hasher().hash_one(likeness);
         if let Some((known, code)) = self.parties.get_mut(&key) {
             known.pid = party.pid;

@@ -7,7 +7,7 @@
 //! checkpoint = names entry*
 //! commit     = now age ending open_since notes rows [earliest latest counted_from] names sealed* entry*
 //! entry      = (slot << 2 | RECORD) (anchor row) | (slot << 2 | STATE) state | (slot << 2 | CLOSED)
-//! state      = last_seen earliest latest has_counts counts (last_seen first_written counts)*
+//! state      = last_seen earliest latest gauges has_counts counts (last_seen first_written counts)*
 //! ```
 //!
 //! All are [varints](crate::varint), and what is nested follows its length. Times are differences from the header's

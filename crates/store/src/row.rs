@@ -113,6 +113,10 @@ pub(crate) fn sums() -> impl Iterator<Item = Column> {
     Column::ALL.iter().copied().filter(|column| column.merge() == Merge::Sum)
 }
 
+pub(crate) fn gauges() -> impl Iterator<Item = Column> {
+    Column::ALL.iter().copied().filter(|column| column.merge() == Merge::Gauge)
+}
+
 /// `values` are in the order of [`sums`].
 #[inline]
 pub(crate) fn counts_of(mut values: impl Iterator<Item = u64>) -> Counts {
@@ -229,7 +233,7 @@ impl Stored {
 
     /// Whether it is the same in all of a connection's rows, for as long as its names are.
     pub(crate) fn describes(self) -> bool {
-        self == Self::PeerClass || matches!(self, Self::Record(column) if column.merge() != Merge::Sum)
+        self == Self::PeerClass || matches!(self, Self::Record(column) if column.merge() == Merge::Latest)
     }
 
     /// Whether a null in it stands for the value of another column.
@@ -271,6 +275,8 @@ impl Stored {
             (Self::Whole(column), Value::Number(number)) => {
                 *column.count(row.whole.get_or_insert_default()).ok_or(Malformed(column.name()))? = *number;
             }
+            // A file that is older than this column has the others.
+            (Self::Whole(Column::Retransmits), _) => {}
             (Self::Whole(_), _) => row.whole = None,
             (Self::PeerClass, _) => {}
         }

@@ -179,17 +179,21 @@ impl RowGroup {
     ) -> Result<&'b mut Counters<'a>, Error> {
         match place {
             Some(counters) => Ok(counters),
-            unread => Ok(unread.insert(self.counters()?)),
+            unread => Ok(unread.insert(self.counters(true)?)),
         }
     }
 
-    pub(crate) fn counters(&self) -> Result<Counters<'_>, Error> {
+    /// Retransmits are the last column. They stay zero if they are not wanted.
+    pub(crate) fn counters(&self, with_retransmits: bool) -> Result<Counters<'_>, Error> {
         let counter = |column| match self.at.source.coded(self.at.index, Stored::Record(column))? {
             Some(coded) => Ok(Counter::Coded(coded, 0)),
             None => self.numbers(Stored::Record(column)).map(Counter::Plain),
         };
         Ok(Counters {
-            columns: sums().map(counter).collect::<Result<_, _>>()?,
+            columns: sums()
+                .filter(|column| with_retransmits || *column != Column::Retransmits)
+                .map(counter)
+                .collect::<Result<_, _>>()?,
             block: [[0; Counters::BLOCK]; SUMS].into(),
         })
     }

@@ -24,6 +24,16 @@ impl Search {
         Self { client, window, gaps: Vec::new(), namespaces: None, per_node: false }
     }
 
+    /// Another with the same source.
+    #[must_use]
+    pub fn within(&self, window: Window) -> Self {
+        Self { per_node: self.per_node, ..Self::new(self.client.clone(), window) }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub async fn totals(&mut self, filter: Filter, by: GroupBy) -> Result<Vec<Total>, ClientError> {
         self.rows_of(Query { filter, group_by: Some(by), ..Query::default() }).await
     }

@@ -49,6 +49,8 @@ pub enum Route {
     Coverage(Window),
     Flows(Query),
     Follow(Filter),
+    /// Of the namespaces that it names.
+    Policies(Filter),
 }
 
 impl Route {
@@ -74,6 +76,7 @@ impl Route {
             "/v1/coverage" => flows().map(|query| Self::Coverage(query.window)),
             "/v1/flows" => flows().map(Self::Flows),
             "/v1/follow" => query::read_filter(parameters).map(Self::Follow),
+            "/v1/policies" => query::read_filter(parameters).map(Self::Policies),
             _ => {
                 let routes = "/v1/status, /v1/whois, /v1/token, /v1/coverage, /v1/flows or /v1/follow";
                 return Err(Refused::new(StatusCode::NOT_FOUND, format!("no such route: use {routes}")));

@@ -61,6 +61,9 @@ impl<B: Backend> Routes<B> {
             Route::Status => answer(self.backend.status()).await,
             Route::Whois(question) => answer(self.backend.whois(question, scope)).await,
             Route::Token(token) => answer(self.backend.token(token, scope)).await,
+            Route::Policies(_) => {
+                Err(Refused::new(StatusCode::NOT_FOUND, "only a hub lists NetworkPolicies"))
+            }
             Route::Coverage(window) => {
                 let (turn, backend) = (self.queries.take().await?, self.backend.clone());
                 let work = spawn_blocking(move || {

@@ -6,7 +6,7 @@ use podwire_model::{Column, Counts, Merge, Window};
 
 use crate::server::Row;
 use crate::sql::view::RecordSql;
-use crate::sql::{Query, included, scope};
+use crate::sql::{Query, filter, included, scope, share};
 use crate::tables::{FLOWS, is_added, read_added};
 
 /// An open connection has a row in every span this long: twice `notes::REFRESH`, and some slack.
@@ -14,18 +14,18 @@ pub(super) const LOOK_BACK: Duration = Duration::from_secs(3600);
 pub(crate) const COUNTS: [&str; 4] = ["tx_bytes", "rx_bytes", "tx_packets", "rx_packets"];
 /// A connection's counts by their times, and then the connection itself at its start.
 const PIECES: &str = "arrayPushBack(
-    groupArrayIf((r.last_seen, r.tx_bytes, r.rx_bytes, r.tx_packets, r.rx_packets, false), r.is_counted),
-    (min(r.start), 0, 0, 0, 0, true)) AS pieces";
-const ONE_ROWS_PIECES: &str = "[(r.last_seen, tx_bytes, rx_bytes, tx_packets, rx_packets, false), (r.start, 0, 0, 0, 0, true)] AS pieces";
+    groupArrayIf((r.last_seen, r.tx_bytes, r.rx_bytes, r.tx_packets, r.rx_packets, false, r.added_retransmits, r.added_rtt_us), r.is_counted),
+    (min(r.start), 0, 0, 0, 0, true, 0, 0)) AS pieces";
+const ONE_ROWS_PIECES: &str = "[(r.last_seen, tx_bytes, rx_bytes, tx_packets, rx_packets, false, retransmits, rtt_us), (r.start, 0, 0, 0, 0, true, 0, 0)] AS pieces";
 
 pub(super) struct Connections;
 
 impl Connections {
     /// A subquery: the connections that lived in `window` and are included, with their counts inside it.
-    /// A total over time has their [`PIECES`] too.
+    /// A total that [needs their rows](share::needs_rows) has their [`PIECES`] too.
     pub(super) fn filtered(window: Window, asked: &podwire_model::Query, query: &mut Query) -> String {
         let (filter, visible) = (&asked.filter, &asked.scope);
-        let in_pieces = asked.group_by.as_ref().is_some_and(|by| by.step().is_some());
+        let in_pieces = share::needs_rows(asked);
         let (since, until) = (query.time(window.since), query.time(window.until));
         // Most connections are one row, and those need no joining.
         let rows = format!(
@@ -36,7 +36,9 @@ impl Connections {
         // The latest names decide, but only a connection of which some row passes can pass. A filter is about what
         // the caller may see, which the rows are not yet.
         let may_pass = match visible.is_everything() {
-            true => filter.conditions().next().map(|_| wanted.clone()),
+            true => Some(filter.without(filter::reads_an_added_column))
+                .filter(|it| !it.is_empty())
+                .map(|it| filter::matches(&it, &RecordSql::stored(), query)),
             false => Some(scope::shows(visible, "owner_namespace", query)),
         };
         let rows = match may_pass {
@@ -142,12 +144,13 @@ fn is_summed(name: &str) -> bool {
     Column::ALL.iter().any(|column| column.merge() == Merge::Sum && column.name() == name)
 }
 
-/// In the order of [`COUNTS`].
+/// In the order of [`COUNTS`], and then the retransmits.
 pub(crate) fn counts(row: &mut Row) -> Option<Counts> {
     Some(Counts {
         tx_bytes: row.number()?,
         rx_bytes: row.number()?,
         tx_packets: row.number()?,
         rx_packets: row.number()?,
+        retransmits: row.number()?,
     })
 }

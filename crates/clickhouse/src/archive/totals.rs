@@ -1,12 +1,14 @@
 //! Totals, with each byte and each connection counted once across the fleet.
 
 use podwire_export::Failure;
-use podwire_model::{FieldValue, Gap, GroupBy, GroupId, Sum, Timestamp, Total, Totals, Window};
+use podwire_model::{
+    FieldValue, Gap, GroupBy, GroupId, Measure, Sum, Timestamp, Total, Totals, Vitals, Window,
+};
 
 use super::Archive;
 use super::connections::{self, Connections};
 use crate::server::Row;
-use crate::sql::{Query, share};
+use crate::sql::{Query, share, vitals};
 
 impl Archive {
     /// With a gap if they may be too high. The window is a [`Survey`](super::Survey)'s, and the reach is every node
@@ -24,8 +26,10 @@ impl Archive {
             );
             (share::shares(&connections, asked, &reach, &is_new, &mut query), query)
         };
-        let is_everything =
-            asked.filter.is_empty() && asked.scope.is_everything() && asked.distinct.is_empty();
+        let is_everything = asked.filter.is_empty()
+            && asked.scope.is_everything()
+            && asked.distinct.is_empty()
+            && asked.measure == Measure::Traffic;
         let rollup = match &asked.group_by {
             Some(by) if is_everything => self.rollup(window, by).await?,
             _ => None,
@@ -75,12 +79,12 @@ impl Archive {
         };
         let [(sent_bytes, received_bytes), (sent_packets, received_packets)] = ["bytes", "packets"].map(sums);
         query.text = format!(
-            "SELECT {groups}, {distinct}{sent_bytes}, {received_bytes}, {sent_packets}, {received_packets}, sumIf(connects, is_whole) AS connections,
-                    sum(sent_bytes) OVER (), sum(received_bytes) OVER (), sum(sent_packets) OVER (), sum(received_packets) OVER (),
-                    sum(connections) OVER (), sum(sumIf(rx_bytes, is_unplaced)) OVER ()
+            "SELECT {groups}, {distinct}{sent_bytes}, {received_bytes}, {sent_packets}, {received_packets}, 0, sumIf(connects, is_whole) AS connections,
+                    sum(sent_bytes) OVER (), sum(received_bytes) OVER (), sum(sent_packets) OVER (), sum(received_packets) OVER (), 0,
+                    sum(connections) OVER (), sum(sumIf(rx_bytes, is_unplaced)) OVER (){}
              FROM {shares}
              GROUP BY {groups} ORDER BY sent_bytes + received_bytes DESC, connections DESC LIMIT {}",
-            Totals::MAX_GROUPS
+            vitals::sums(asked.measure), Totals::most_groups(asked)
         );
 
         let sum = |row: &mut Row| Some((connections::counts(row)?, row.number()?));
@@ -93,11 +97,25 @@ impl Archive {
             for which in &asked.distinct {
                 total.set_distinct(*which, row.number()?);
             }
-            Some((total, sum(row)?, sum(row)?, row.number()?))
+            let (own, of_all, unplaced) = (sum(row)?, sum(row)?, row.number()?);
+            let [vitals, all_vitals] =
+                if asked.measure == Measure::Traffic { [None, None] } else { vitals::read(row)?.map(Some) };
+            Some((Total { vitals: vitals.map(Box::new), ..total }, own, of_all, all_vitals, unplaced))
         };
         let mut rows = self.server.select(&query).await?;
-        let (mut left, mut unplaced) = (None, 0);
-        while let Some((total, (counts, connections), of_all, unplaced_of_all)) = rows.next(read).await? {
+        let (mut left, mut vitals_left, mut unplaced) = (None, None, 0);
+        while let Some((total, (counts, connections), of_all, all_vitals, unplaced_of_all)) =
+            rows.next(read).await?
+        {
+            vitals_left =
+                vitals_left.or(all_vitals).zip(total.vitals.as_deref()).map(|(left, own): (Vitals, _)| {
+                    Vitals {
+                        failures: left.failures.saturating_sub(own.failures),
+                        retransmits: left.retransmits.saturating_sub(own.retransmits),
+                        segments: left.segments.saturating_sub(own.segments),
+                        ..left
+                    }
+                });
             totals.merge(Total { sum: Sum::new(counts, connections), ..total });
             let (counts_left, connections_left) = left.unwrap_or(of_all);
             left = Some((counts_left.since(counts), connections_left.saturating_sub(connections)));
@@ -106,6 +124,7 @@ impl Archive {
         left.into_iter().for_each(|(counts, connections)| {
             totals.add_to(GroupId::OVERFLOW, Sum::new(counts, connections))
         });
+        vitals_left.iter().for_each(|left| totals.vitals_of(GroupId::OVERFLOW).merge(left));
         Ok(unplaced)
     }
 }

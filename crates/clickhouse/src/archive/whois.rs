@@ -218,8 +218,9 @@ impl Archive {
         let Some(earliest) = old.iter().map(|it| it.earliest).min() else { return Ok(()) };
         let mut query = Query::default();
         query.text = format!(
-            "SELECT node, id, {} FROM flows WHERE node IN {} AND id IN {} AND earliest >= {} AND latest < {} GROUP BY node, id",
+            "SELECT node, id, {}, sum(added_retransmits) FROM (SELECT *, {} FROM flows) WHERE node IN {} AND id IN {} AND earliest >= {} AND latest < {} GROUP BY node, id",
             COUNTS.map(|name| format!("sum({name})")).join(", "),
+            read_added(),
             query.texts(old.iter().map(|it| &*it.record.node).collect::<BTreeSet<_>>()),
             query.numbers(old.iter().map(|it| it.record.id.0)),
             query.time(earliest),

@@ -104,9 +104,13 @@ impl Inserter {
         let may_have_a_part = |row: &Sealed| slice.after < end.seq && row.earliest <= end.time;
         let mut older: Vec<_> = rows.iter_mut().filter(|row| may_have_a_part(row)).collect();
         for rows in older.chunks_mut(IDS_AT_ONCE) {
+            // A user that was made for an earlier release may not read this column.
+            let has_some = rows.iter().any(|row| row.interval.record.retransmits() > Some(0));
+            let retransmits =
+                if has_some && !self.layout.lacks("retransmits") { "sum(retransmits)" } else { "0" };
             let mut query = Query::default();
             query.text = format!(
-                "SELECT id, toUInt64(toStartOfHour(last_seen)) * 1000 AS hour, {} FROM flows
+                "SELECT id, toUInt64(toStartOfHour(last_seen)) * 1000 AS hour, {}, {retransmits} FROM flows
                  WHERE {} AND id IN {} AND latest >= {} AND earliest <= {} AND seq > {} AND seq <= {} AND NOT heartbeat
                  GROUP BY id, hour",
                 COUNTS.map(|name| format!("sum({name})")).join(", "),

@@ -1,8 +1,8 @@
 //! A filter as a condition on a view.
 
-use podwire_model::{Clause, Condition, Filter, Kind, LabelTest, Side, Test};
+use podwire_model::{Attribute, Clause, Condition, EndedBy, Filter, Kind, LabelTest, Merge, Side, Test};
 
-use super::view::{End, HAS_PORTS, Party, RecordSql};
+use super::view::{End, HAS_FAILED, HAS_PORTS, Party, RecordSql};
 use super::{Query, all, any, list};
 
 /// One end of a connection.
@@ -20,6 +20,12 @@ impl<'a> Place<'a> {
             Self { party: &view.peer, addresses: theirs, is_ours: false },
         ]
     }
+}
+
+/// Rows as they are stored may lack such a column.
+pub(crate) fn reads_an_added_column(attribute: Attribute) -> bool {
+    use Attribute::{DnsError, Exe, Image, Sni, User};
+    attribute.is_of_the_whole_life() || matches!(attribute, User | Exe | Image | Sni | DnsError)
 }
 
 pub(crate) fn matches(filter: &Filter, view: &RecordSql, query: &mut Query) -> String {
@@ -81,11 +87,7 @@ fn test(condition: &Condition, view: &RecordSql, place: &Place, query: &mut Quer
             let namespace = namespace.as_ref().map(|namespace| is(&who["service_namespace"], namespace));
             all(namespace.into_iter().chain([is(&who["service"], name)]))
         }
-        Test::Fqdn(pattern) => {
-            let pattern =
-                pattern.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%");
-            format!("{0} != '' AND {0} LIKE {1}", view.dns, query.text_parameter(&pattern))
-        }
+        Test::Fqdn(pattern) => fits(view.host_name(condition.subject().0), pattern, query),
         Test::Label(selector) => {
             let requirements = selector
                 .requirements()
@@ -122,8 +124,29 @@ fn test(condition: &Condition, view: &RecordSql, place: &Place, query: &mut Quer
         }
         Test::Unit => format!("{0} = {text} OR {0} = concat({text}, '.service')", who.name_if(Kind::Unit)),
         Test::Kind(kind) => is(&who["kind"], kind.name()),
+        Test::User(id) => is(&who["user"], &id.to_string()),
+        Test::Exe => fits(&who["exe"], condition.value(), query),
+        Test::Image => fits(&who["image"], condition.value(), query),
+        Test::Failed(has_failed) => format!("{HAS_FAILED} = {has_failed}"),
+        Test::EndedBy(end) => any(EndedBy::ALL
+            .iter()
+            .filter(|own| end.includes(**own))
+            .map(|own| format!("ended_by = '{own}'"))),
+        Test::DnsError(error) => is(&view.dns_error, error.name()),
+        Test::AtLeast(column, least) => {
+            let is_known = match column.merge() {
+                Merge::Sum => format!("counted AND ({} > 0 OR rtt_us > 0)", column.name()),
+                _ => format!("{} > 0", column.name()),
+            };
+            format!("{is_known} AND {} >= {}", column.name(), query.number(*least))
+        }
         Test::Node => format!("{} = {text} OR {} = {text}", view.node, who["node"]),
     }
+}
+
+fn fits(text: &str, pattern: &str, query: &mut Query) -> String {
+    let pattern = pattern.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%");
+    format!("{text} != '' AND {text} LIKE {}", query.text_parameter(&pattern))
 }
 
 fn label_test(value: &str, test: &LabelTest, query: &mut Query) -> String {

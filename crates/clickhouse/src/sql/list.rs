@@ -82,16 +82,15 @@ pub(super) fn look_up<'a>(
             let by_id = format!("{} = 'container' AND {ids}", who["kind"]);
             any([is_listed(&who["container"]), is_listed(&who.name_if(Kind::Container)), by_id])
         }
-        Attribute::Fqdn => {
-            let name = &view.dns;
+        attribute @ (Attribute::Fqdn | Attribute::Sni) => {
+            let name = view.host_name(attribute);
             let endings = format!(
                 "arrayMap(cut -> concat('*', substring({name}, cut + 1)), range(length({name}) + 1))"
             );
             format!("{name} != '' AND {}", any([is_listed(name), one_of(&endings)]))
         }
-        Attribute::Label | Attribute::Proto | Attribute::Direction | Attribute::Outcome | Attribute::Kind => {
-            "false".to_owned()
-        }
+        // These have no keys.
+        _ => "false".to_owned(),
     };
     (Some(test), rest)
 }

@@ -1,14 +1,50 @@
 //! What a connection adds to a total, and to which group: `podwire_model::Query::count` in SQL.
 
-use podwire_model::{GroupBy, Grouping, Kind};
+use podwire_model::{GroupBy, Grouping, Kind, Measure, Step};
 
 use super::view::{Party, RecordSql, choose};
-use super::{Query, filter, included};
+use super::{Query, filter, included, vitals};
 
 /// `Record::adds_to_totals`.
 const ADDS: &str =
     "NOT tunnel AND NOT (owner_kind = 'pod' AND peer_kind = 'pod' AND owner_namespace = peer_namespace
                     AND owner_name = peer_name AND owner_uid = peer_uid)";
+
+/// The pieces of a connection whose counts all belong to its start.
+const WHOLE_PIECES: &str = "[(start, tx_bytes, rx_bytes, tx_packets, rx_packets, false, retransmits, rtt_us), (start, 0, 0, 0, 0, true, 0, 0)]";
+
+fn is_in_pieces(asked: &podwire_model::Query) -> bool {
+    asked.measure != Measure::Traffic || asked.group_by.as_ref().is_some_and(|by| by.step().is_some())
+}
+
+/// Whether a total reads each row of a connection.
+pub(crate) fn needs_rows(asked: &podwire_model::Query) -> bool {
+    is_in_pieces(asked) && !asked.adds_whole_connections()
+}
+
+/// When a connection's latest packet counts as having moved.
+pub(super) fn moved(asked: &podwire_model::Query) -> &'static str {
+    if asked.adds_whole_connections() { "start" } else { "last_seen" }
+}
+
+/// [`Step::beginning`], in milliseconds.
+pub(super) fn beginning(asked: &podwire_model::Query) -> String {
+    let origin = asked.group_by.as_ref().and_then(GroupBy::step).map_or(0, |step| step.origin().millis());
+    format!(
+        "greatest(toUnixTimestamp64Milli(start), if(toUnixTimestamp64Milli({}) >= {origin}, {origin}, 0))",
+        moved(asked)
+    )
+}
+
+/// The step of a piece, as its group has it.
+fn start_of(step: Step, asked: &podwire_model::Query) -> String {
+    let (origin, length) = (step.origin().millis(), step.length().as_millis());
+    let time = format!("toInt64(if(piece.6, {}, toUnixTimestamp64Milli(piece.1)))", beginning(asked));
+    let start = format!(
+        "toInt64(if({time} < {origin}, 0, {origin} + intDiv({time} - {origin}, {length}) * {length}))"
+    );
+    format!("concat(replaceOne(toString(fromUnixTimestamp64Milli({start}, 'UTC')), ' ', 'T'), 'Z')")
+}
 
 /// A subquery over `connections`, with their counts: `sends`, `receives` and `connects` say which counts belong in the total,
 /// `is_turned` whether they change places, and `is_unplaced` whether its far end may count them too. `g0`, `g1` and so
@@ -90,10 +126,7 @@ pub(crate) fn shares(
         let [hops, others] = [&target, &stored].map(|view| match grouping {
             Grouping::Field(field) => view.field(*field),
             Grouping::Label(key) => view.owner.label(&query.text_parameter(key)),
-            Grouping::Time(step) => format!(
-                "concat(replaceOne(toString(toDateTime(intDiv(toUnixTimestamp(piece.1), {0}) * {0}, 'UTC')), ' ', 'T'), '.000Z')",
-                step.length().as_secs()
-            ),
+            Grouping::Time(step) => start_of(*step, asked),
         });
         format!("{} AS g{place}", choose("stands_in", &hops, &others))
     });
@@ -116,15 +149,16 @@ pub(crate) fn shares(
                      direction = 'in' OR stands_in)"
         )
     };
-    let (counts, pieces) = match by.and_then(GroupBy::step) {
-        None => ("tx_bytes, rx_bytes, tx_packets, rx_packets, true AS is_whole", ""),
-        Some(_) => (
-            "piece.2 AS tx_bytes, piece.3 AS rx_bytes, piece.4 AS tx_packets, piece.5 AS rx_packets, piece.6 AS is_whole",
-            "ARRAY JOIN pieces AS piece",
-        ),
+    let of_a_piece = "piece.2 AS tx_bytes, piece.3 AS rx_bytes, piece.4 AS tx_packets, piece.5 AS rx_packets, piece.6 AS is_whole";
+    let (counts, pieces) = match (is_in_pieces(asked), needs_rows(asked)) {
+        (false, _) => ("tx_bytes, rx_bytes, tx_packets, rx_packets, true AS is_whole", ""),
+        (true, true) => (of_a_piece, "ARRAY JOIN pieces AS piece"),
+        (true, false) => (of_a_piece, "ARRAY JOIN whole_pieces AS piece"),
     };
+    let signs = vitals::signs(asked, query);
+    let with_facts = format!("(SELECT *, {WHOLE_PIECES} AS whole_pieces FROM {with_facts})");
     format!(
-        "(SELECT {counts}, {shares}, xor(stands_in, {takes_the_peers_side}) AS is_turned, {groups}
+        "(SELECT {counts}, {signs}{shares}, xor(stands_in, {takes_the_peers_side}) AS is_turned, {groups}
           FROM {with_facts} {pieces})"
     )
 }

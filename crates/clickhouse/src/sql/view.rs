@@ -3,19 +3,24 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
-use podwire_model::{Field, Kind, Locality, PASSING_LABELS, PRIVATE_RANGES};
+use podwire_model::{Attribute, Field, Kind, Locality, PASSING_LABELS, PRIVATE_RANGES};
 
-use crate::tables::{ENDS, is_added, party_fields};
+use crate::tables::{ENDS, party_fields};
 
 const NO_ADDRESS: &str = "toIPv6('::')";
 pub(super) const HAS_PORTS: &str = "proto IN ('tcp', 'udp')";
 
-/// Its protocol and outcome are always the columns of those names.
+pub(super) const HAS_FAILED: &str = "toBool(failed OR outcome = 'refused')";
+
+/// Its protocol, outcome and signs are always the columns of those names.
 #[derive(Clone)]
 pub(crate) struct RecordSql {
     pub(crate) node: String,
     pub(crate) direction: String,
     pub(crate) dns: String,
+    pub(crate) dns_query: String,
+    pub(crate) dns_error: String,
+    pub(crate) sni: String,
     pub(crate) owner: Party,
     pub(crate) peer: Party,
     pub(crate) local: End,
@@ -59,8 +64,27 @@ impl RecordSql {
             },
         });
         let [owner, peer] = ["owner", "peer"].map(|prefix| Party::with(|field| format!("{prefix}_{field}")));
-        let [node, direction, dns] = ["node", "direction", "dns"].map(String::from);
-        Self { node, direction, dns, owner, peer, local, remote, outside, backend, origin }
+        let [node, direction, dns, dns_query, dns_error, sni] =
+            ["node", "direction", "dns", "dns_query", "dns_error", "sni"].map(String::from);
+        Self {
+            node,
+            direction,
+            dns,
+            dns_query,
+            dns_error,
+            sni,
+            owner,
+            peer,
+            local,
+            remote,
+            outside,
+            backend,
+            origin,
+        }
+    }
+
+    pub(crate) fn host_name(&self, attribute: Attribute) -> &str {
+        if attribute == Attribute::Sni { &self.sni } else { &self.dns }
     }
 
     pub(crate) fn seen_as(&self) -> End {
@@ -78,7 +102,14 @@ impl RecordSql {
         let is_hidden = format!("({} AND NOT {knows_nat})", self.outside.is_there);
         let mut ours =
             Party::choose(&is_hidden, &Party::of_kind(Kind::Node).set("name", node), owner).set("node", node);
-        for (field, unknown) in [("container", "''"), ("process", "''"), ("pid", "0")] {
+        for (field, unknown) in [
+            ("container", "''"),
+            ("process", "''"),
+            ("pid", "0"),
+            ("user", "''"),
+            ("exe", "''"),
+            ("image", "''"),
+        ] {
             ours.0.insert(field, choose(&peer["watched"], &ours[field], unknown));
         }
         Self {
@@ -87,6 +118,9 @@ impl RecordSql {
                 "transform({direction}, ['out', 'forward', 'in'], ['in', 'in', 'out'], 'unknown')"
             ),
             dns: "''".into(),
+            dns_query: "''".into(),
+            dns_error: "''".into(),
+            sni: self.sni.clone(),
             owner: peer.clone(),
             peer: ours,
             local: self.true_remote(),
@@ -143,6 +177,18 @@ impl RecordSql {
             Field::PeerRegion => peer["region"].clone(),
             Field::OwnerNode => owner["node"].clone(),
             Field::Locality => self.locality(),
+            Field::User => owner["user"].clone(),
+            Field::Exe => owner["exe"].clone(),
+            Field::Image => owner["image"].clone(),
+            Field::Sni => self.sni.clone(),
+            Field::EndedBy => "ended_by".into(),
+            Field::DnsQuery => self.dns_query.clone(),
+            Field::DnsError => self.dns_error.clone(),
+            Field::Host => choose(
+                &format!("{} = 'out' AND {} IN ('external', 'unknown')", self.direction, peer["kind"]),
+                &first_known(&self.dns, &self.true_remote().address_text()),
+                "''",
+            ),
             Field::Profile => owner.profile(),
             Field::PeerProfile => peer.profile(),
             Field::PeerEndpoints => choose(&peer.is_served_by_pods(), "'pods'", "''"),
@@ -196,9 +242,7 @@ fn first_known(one: &str, other: &str) -> String {
 
 impl Party {
     fn with(expression: impl Fn(&str) -> String) -> Self {
-        // Filters also run on rows as they are stored, which may lack the added columns.
-        let fields =
-            party_fields().map(|field| field.name()).filter(|name| !is_added(&format!("peer_{name}")));
+        let fields = party_fields().map(|field| field.name());
         Self(fields.chain(["identity"]).map(|field| (field, expression(field))).collect())
     }
 

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use podwire_clickhouse::Archive;
 use podwire_export::now;
 use podwire_model::{
-    Attribute, Change, Condition, Distinct, Endpoint, Field, Filter, Gap, GroupBy, PublicAddress, Query,
-    Question, Ranking, Reach, Record, Scope, Timestamp, Totals, Verdict, When, Window,
+    Attribute, Change, Condition, Distinct, Endpoint, Field, Filter, Gap, GroupBy, Measure, PublicAddress,
+    Query, Question, Ranking, Reach, Record, Scope, Step, Timestamp, Totals, Verdict, When, Window,
 };
 
 use crate::made_up::{self, NODES, ODD, address_of};
@@ -23,7 +23,9 @@ const FILTERS: &str = "|namespace=shop|namespace=shop&pod=cart|from-namespace=ba
     |label=app in (web,cart),rank!=7|label=rank>0&label=rank<0&label=rank=|from-label=!app&to-label=app|ip=10.0.0.0/8
     |from-ip=192.0.2.11&from-ip=fd00::/8|ip=::/0&not-port=80|to-port=8080|from-port=40000&proto=udp|direction=in&direction=forward
     |outcome=refused&pid=4121|process=a-long-name-cut-short|container=nginx&container=0123456789ab&container=redis
-    |port=443-8080&not-from-port=40001-40002|unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD";
+    |port=443-8080&not-from-port=40001-40002|unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD
+    |user=root&not-exe=/bin/*|image=images/*&sni=*.example.com|failed=true&ended-by=reset|dns-error=nxdomain&dns-error=other
+    |min-connect=200us&min-rtt=200us|min-response=1ms&min-retransmits=1";
 const ORDERS: &str =
     "bytes sent:asc received packets start:desc end duration owner:desc process remote:desc state";
 
@@ -95,7 +97,10 @@ fn padded(filter: &Filter, count: u32) -> Filter {
             | Attribute::Proto
             | Attribute::Direction
             | Attribute::Outcome
-            | Attribute::Kind => continue,
+            | Attribute::Kind
+            | Attribute::EndedBy
+            | Attribute::DnsError => continue,
+            attribute if attribute.is_of_the_whole_life() => continue,
             Attribute::Ip => format!("{}/{}", Ipv4Addr::from(0x6400_0000 + number * 4), 30 + number % 3),
             _ => (10_000 + number).to_string(),
         };
@@ -190,17 +195,58 @@ async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, rand
         let mut of_an_agent = Query { is_partial: true, ..query.clone() };
         of_an_agent.holders.picked = Totals::of(&of_an_agent, &stored(nodes, window)).take_unplaced().served;
         let mut totals = Totals::new(&query);
-        for part in steps(window, &by) {
+        for part in if query.adds_whole_connections() { vec![window] } else { steps(window, &by) } {
             for record in stored(nodes, part) {
                 let Some(counted) = of_an_agent.count(&record) else { continue };
                 let is_first = part.since == window.since || record.start >= part.since;
-                totals.add(&counted, record.counts.unwrap_or_default(), part.since, is_first);
+                let moved = if query.adds_whole_connections() { record.start } else { part.since };
+                totals.add(&query, &counted, record.counts.unwrap_or_default(), moved, is_first);
             }
         }
         let summed = archive.totals(&query).await.unwrap().0;
         assert_eq!(Vec::from_iter(summed.finish()), Vec::from_iter(totals.finish()), "{filter:?} by {by}");
     }
     assert_eq!(Vec::from_iter(attributes), Attribute::ALL);
+}
+
+/// The truth is what the nodes' own histories add up to.
+async fn compare_health(archive: &Archive, nodes: &[Node], began: Timestamp) {
+    let window = archive
+        .survey(Window { since: began + seconds(1500), until: began + seconds(4500) })
+        .await
+        .unwrap()
+        .window;
+    let trend = Step::counted_from(window.since + seconds(1200), seconds(420));
+    for (measure, by, filter) in [
+        (Measure::Health, "namespace,time:10m".to_owned(), "not-kind=unit"),
+        (Measure::Health, "ended-by,image".to_owned(), "not-kind=unit"),
+        (Measure::Trends, format!("direction,host,time:{trend}"), "proto=tcp"),
+        (Measure::Failures, "outcome,dns-error".to_owned(), "not-kind=unit"),
+    ] {
+        let query = Query {
+            measure,
+            group_by: by.parse().ok(),
+            filter: vec![filter.parse().unwrap()].into(),
+            reach: NODES.into_iter().collect(),
+            ..Query::new(window)
+        };
+        let (mut totals, partial) = (Totals::new(&query), Query { is_partial: true, ..query.clone() });
+        for node in nodes {
+            node.reader
+                .totals(&partial, &mut || ControlFlow::Continue(()))
+                .unwrap()
+                .finish()
+                .for_each(|total| totals.merge(total));
+        }
+        let [summed, expected] =
+            [archive.totals(&query).await.unwrap().0, totals].map(|it| Vec::from_iter(it.finish()));
+        assert!(expected.len() > 5);
+        summed
+            .iter()
+            .zip(&expected)
+            .for_each(|(summed, expected)| assert_eq!(summed, expected, "{measure} by {by}"));
+        assert_eq!(summed.len(), expected.len());
+    }
 }
 
 async fn compare_whois(archive: &Archive, nodes: &[Node], began: Timestamp, random: &mut Rng, count: usize) {
@@ -254,6 +300,7 @@ async fn the_history_and_clickhouse_give_the_same_answers() {
     let (archive, rounds) = (engine.archive(), if podwire_lab::full() { 8 } else { 1 });
     for _ in 0..rounds {
         compare_flows(&archive, &nodes, began, &mut random).await;
+        compare_health(&archive, &nodes, began).await;
         compare_whois(&archive, &nodes, began, &mut random, 35).await;
     }
 

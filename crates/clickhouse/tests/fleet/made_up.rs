@@ -4,7 +4,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
-use podwire_model::{Change, Counts, Direction, Endpoint, FlowId, Outcome, Party, Proto, Record, Timestamp};
+use podwire_model::{
+    Change, Counts, Direction, DnsError, EndedBy, Endpoint, FlowId, Micros, Outcome, Party, Proto, Record,
+    Signs, Timestamp,
+};
 use serde_json::json;
 
 pub(crate) const NODES: [&str; 3] = ["n1", "n2", "n3"];
@@ -24,7 +27,7 @@ fn party(random: &mut Rng) -> Party {
         json!({
             "kind": "pod", "namespace": namespace, "name": format!("{name}-7d9f"), "uid": name, "container": container,
             "workload": name, "workload_kind": "Deployment", "service": name, "service_namespace": namespace,
-            "zone": name.len().to_string(), "region": "eu", "labels": {"app": name, "rank": rank},
+            "image": container.map(|it| format!("images/{it}:1")), "zone": name.len().to_string(), "region": "eu", "labels": {"app": name, "rank": rank},
             "namespace_labels": {"team": "a"}, "ports": [{"name": "http", "port": 80, "proto": "tcp"}],
         })
     };
@@ -47,8 +50,16 @@ fn party(random: &mut Rng) -> Party {
         process: pick(random, &[None, Some("curl"), Some("a-long-name-cut"), Some(ODD)]).map(Into::into),
         node: pick(random, &[None, None, Some("n1"), Some("n2"), Some("n3"), Some("unwatched")])
             .map(Into::into),
+        program: podwire_model::Program::new(
+            pick(random, &[None, Some(0), Some(1000)]),
+            pick(random, &[None, Some("/bin/curl"), Some(ODD)]).map(Into::into),
+        ),
         ..Party::new(serde_json::from_value(pick(random, &identities)).unwrap())
     }
+}
+
+fn time(random: &mut Rng) -> Option<Micros> {
+    random.bool().then(|| Micros::of(Duration::from_micros(random.u64(50..100) << random.u32(..12))))
 }
 
 pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) -> Record {
@@ -85,6 +96,10 @@ pub(crate) fn record(random: &mut Rng, node: &str, id: u64, start: Timestamp) ->
         backend_unknown: id.is_multiple_of(13),
         tunnel: random.u8(..20) == 0,
         summary: false,
+        sni: pick(random, &[None, Some("tls.example.com")]).map(Into::into),
+        dns_query: id.is_multiple_of(5).then(|| ODD.into()),
+        dns_error: id.is_multiple_of(5).then(|| pick(random, DnsError::ALL)),
+        signs: Signs { connect_us: time(random), response_us: time(random), ..Signs::default() },
         ..Record::blank()
     };
     if id.is_multiple_of(7) { at_a_service(record) } else { record }
@@ -116,8 +131,21 @@ pub(crate) fn life(random: &mut Rng, mut record: Record, until: Timestamp) -> Ve
             record.peer = party(random);
         }
         let [tx_bytes, rx_bytes, tx_packets, rx_packets] = [(); 4].map(|()| random.u64(..100_000));
-        let counts = record.counts.map(|_| Counts { tx_bytes, rx_bytes, tx_packets, rx_packets });
+        let counts = record.counts.map(|_| Counts {
+            tx_bytes,
+            rx_bytes,
+            tx_packets,
+            rx_packets,
+            retransmits: random.u64(..3),
+        });
         let end = (step == steps && random.u8(..30) > 0).then_some(last_seen);
+        let ended_by = end.filter(|_| random.bool()).map(|_| pick(random, EndedBy::ALL));
+        record.signs = Signs {
+            rtt_us: time(random).or(record.signs.rtt_us),
+            ended_by,
+            failed: ended_by.is_some() && random.bool(),
+            ..record.signs
+        };
         changes.push(Change { record: Record { counts, end, ..record.clone() }, last_seen, anchor: None });
     }
     changes

@@ -21,7 +21,13 @@ pub(super) fn assemble(
         let running = container.state() == ContainerState::ContainerRunning;
         let name = container.metadata.map(|metadata| metadata.name).filter(|name| !name.is_empty());
         let siblings = by_sandbox.entry(container.pod_sandbox_id).or_default();
-        siblings.push(Container { id: container.id, name, running });
+        // The kubelet gives the image's ID, and newer ones also the name in the pod's spec.
+        let image = container
+            .image
+            .into_iter()
+            .flat_map(|spec| [spec.user_specified_image, spec.image])
+            .find(|it| !it.is_empty());
+        siblings.push(Container { id: container.id, name, image, running });
     }
     let pod = |sandbox: PodSandbox| Pod {
         identity: identity(&sandbox).into(),

@@ -43,5 +43,6 @@ pub struct Container {
     /// The ID in its cgroup's name.
     pub id: String,
     pub name: Option<String>,
+    pub image: Option<String>,
     pub running: bool,
 }

@@ -78,7 +78,11 @@ impl Pods {
             by_uid.extend(identity.uid.clone().map(|uid| (uid, identity.clone())));
             containers.insert(pod.id.clone(), identity);
             for container in &pod.containers {
-                let identity = Identity { container: container.name.clone(), ..(*pod.identity).clone() };
+                let identity = Identity {
+                    container: container.name.clone(),
+                    image: container.image.clone(),
+                    ..(*pod.identity).clone()
+                };
                 let known = self.containers.get(&container.id).filter(|known| ***known == identity);
                 containers.insert(container.id.clone(), known.cloned().unwrap_or_else(|| identity.into()));
             }

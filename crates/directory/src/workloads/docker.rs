@@ -25,6 +25,7 @@ pub(super) struct Docker {
 struct Container {
     id: String,
     names: Option<Vec<String>>,
+    image: Option<String>,
     labels: Option<BTreeMap<String, String>>,
     state: Option<String>,
     network_settings: Option<NetworkSettings>,
@@ -87,6 +88,7 @@ impl Docker {
             .flat_map(|each| [each.ipv4, each.ipv6]);
         let identity = Identity {
             uid: Some(container.id.clone()),
+            image: container.image.filter(|image| image.len() <= MAX_LABEL),
             runtime: Some(self.engine.name().to_owned()),
             workload_kind: workload.as_ref().map(|_| "Service".to_owned()),
             workload,
@@ -138,6 +140,7 @@ mod tests {
         let container = Container {
             id: "c".into(),
             names: None,
+            image: None,
             labels: Some(labels),
             state: None,
             network_settings: None,

@@ -28,7 +28,8 @@ fn id(name: &str) -> String {
 /// A pod whose one container is `main`, with the ID of "`name`/main".
 fn pod(name: &str, created: i64, network: Network) -> Pod {
     let identity = Identity { uid: Some(format!("uid-{name}")), ..Identity::named(Kind::Pod, name) };
-    let main = Container { id: id(&format!("{name}/main")), name: Some("main".into()), running: true };
+    let main =
+        Container { id: id(&format!("{name}/main")), name: Some("main".into()), image: None, running: true };
     Pod { id: id(name), identity: identity.into(), created: at(created), network, containers: vec![main] }
 }
 

@@ -8,8 +8,11 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
-use super::series::Series;
-use crate::pairs::{Pair, Traffic};
+use super::amounts::{Amounts, Family};
+use super::series::{Counter, Series};
+use crate::pairs::{Pair, Workload};
+
+const RTT_SECONDS: &str = "rtt_seconds_total";
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -17,13 +20,20 @@ pub(super) struct Page(Registry);
 
 /// The series of one metric. The library's `Family` would give them in another order at each scrape.
 #[derive(Debug)]
-struct Samples(MetricType, Vec<(Labels, u64)>);
+struct Samples {
+    kind: MetricType,
+    values: Vec<(Labels, u64)>,
+    is_in_micros: bool,
+}
 
 impl EncodeMetric for Samples {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
-        self.1.iter().try_for_each(|(labels, value)| {
+        self.values.iter().try_for_each(|(labels, value)| {
             let mut encoder = encoder.encode_family(labels)?;
-            match self.0 {
+            match self.kind {
+                _ if self.is_in_micros => {
+                    encoder.encode_counter::<NoLabelSet, _, f64>(&(*value as f64 / 1e6), None)
+                }
                 MetricType::Counter => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
                 _ => encoder.encode_gauge(value),
             }
@@ -31,7 +41,7 @@ impl EncodeMetric for Samples {
     }
 
     fn metric_type(&self) -> MetricType {
-        self.0
+        self.kind
     }
 }
 
@@ -42,17 +52,62 @@ impl Page {
 
     pub(super) fn traffic(&mut self, series: &mut Series) {
         series.scrape(Instant::now());
-        let pairs = series.pairs.iter().map(|(pair, counter)| (pair_labels(pair), counter.shown()));
-        let mut all: Vec<_> =
-            pairs.chain([(labels(&[("overflow", "true")]), series.overflow.shown())]).collect();
-        all.sort_unstable_by(|one, other| one.0.cmp(&other.0));
-        let mut counter = |name, help, value: fn(&Traffic) -> u64| {
-            self.family(name, help, all.iter().map(|(labels, traffic)| (labels.clone(), value(traffic))));
+        let (mut pairs, mut targets, mut filters) = (Vec::new(), Vec::new(), Vec::new());
+        for ((family, pair), counter) in &series.counters {
+            let ends = pair.as_ref().map(|pair| {
+                if *family == Family::Pairs { pair_labels(pair) } else { owner_labels(&pair[0]) }
+            });
+            let own = ends.unwrap_or_else(|| labels(&[("overflow", "true")]));
+            match family {
+                Family::Pairs => pairs.push((own, counter)),
+                Family::Targets => targets.push((own, counter)),
+                Family::Filter(name) => filters.push(([labels(&[("filter", name)]), own].concat(), counter)),
+            }
+        }
+        [&mut pairs, &mut targets, &mut filters]
+            .into_iter()
+            .for_each(|all| all.sort_unstable_by(|one, other| one.0.cmp(&other.0)));
+        let timed = Vec::from_iter(
+            pairs.iter().filter(|(own, it)| it.total.rtt_samples > 0 || own[0].0 == "overflow").cloned(),
+        );
+        let mut counter = |all: &[(Labels, &Counter)], name, help, value: fn(Amounts) -> u64| {
+            self.family(
+                name,
+                help,
+                all.iter().map(|(labels, counter)| (labels.clone(), value(counter.shown()))),
+            );
         };
-        counter("bytes_total", "IP bytes that src sent to dst", |it| it.bytes);
-        counter("packets_total", "Packets that src sent to dst", |it| it.packets);
-        counter("connections_total", "Connections that src began with dst", |it| it.connections);
-        let (pairs, max_pairs) = (series.pairs.len() as u64, series.limits.max_pairs as u64);
+        counter(&pairs, "bytes_total", "IP bytes that src sent to dst", |it| it.bytes);
+        counter(&pairs, "packets_total", "Packets that src sent to dst", |it| it.packets);
+        counter(&pairs, "connections_total", "Connections that src began with dst", |it| it.connections);
+        counter(
+            &pairs,
+            "connection_failures_total",
+            "Those that were refused, unanswered or cut off",
+            |it| it.failures,
+        );
+        counter(&pairs, "retransmits_total", "Segments that src sent to dst again", |it| it.retransmits);
+        counter(
+            &timed,
+            RTT_SECONDS,
+            "The sum of the sampled round trips of src's connections to dst",
+            |it| it.rtt_micros,
+        );
+        counter(&timed, "rtt_samples_total", "How many round trips were sampled", |it| it.rtt_samples);
+        counter(
+            &targets,
+            "failed_targets_total",
+            "Addresses and ports at which an owner has newly failed",
+            |it| it.failures,
+        );
+        counter(
+            &filters,
+            "filter_connections_total",
+            "An owner's connections that pass a --metrics-filter",
+            |it| it.connections,
+        );
+        counter(&filters, "filter_bytes_total", "Their IP bytes, both ways", |it| it.bytes);
+        let (pairs, max_pairs) = (series.count(true) as u64, series.limits.max_pairs as u64);
         self.one("metrics_pairs", "Pairs of workloads that have their own series", pairs);
         self.one("metrics_max_pairs", "Further pairs go to the overflow series", max_pairs);
     }
@@ -120,9 +175,10 @@ impl Page {
     }
 
     fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
+        let is_in_micros = name == RTT_SECONDS;
         let (name, kind) =
             name.strip_suffix("_total").map_or((name, MetricType::Gauge), |name| (name, MetricType::Counter));
-        self.0.register(name, help, Samples(kind, samples.into_iter().collect()));
+        self.0.register(name, help, Samples { kind, values: samples.into_iter().collect(), is_in_micros });
     }
 }
 
@@ -130,6 +186,15 @@ fn states(label: &'static str, name: &str, health: Health) -> impl Iterator<Item
     Health::ALL
         .iter()
         .map(move |state| (labels(&[(label, name), ("state", state.name())]), (*state == health).into()))
+}
+
+fn owner_labels(owner: &Workload) -> Labels {
+    labels(&[
+        ("owner_kind", owner.kind.name()),
+        ("owner_namespace", &owner.namespace),
+        ("owner_workload", &owner.name),
+        ("owner_zone", &owner.zone),
+    ])
 }
 
 fn pair_labels([src, dst]: &Pair) -> Labels {

@@ -8,12 +8,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use podwire_model::{Kind, Timestamp};
+use podwire_model::Timestamp;
 use podwire_store::{Start, checked_line};
 use tokio::time::Instant;
 
+use super::amounts::{Amounts, Subject};
 use super::series::{Counter, Series};
-use crate::pairs::{Traffic, Workload};
+
 use crate::{Delivery, now};
 
 const FORMAT: u32 = 1;
@@ -22,12 +23,8 @@ const MAX_AGE: Duration = Duration::from_secs(12 * 3600);
 /// So that the counters of a silent node do not pass that age.
 const REFRESH: Duration = Duration::from_secs(600);
 
-/// Bytes, packets and connections, and whether they are held back.
-type Counts = ([u64; 3], bool);
-/// A kind, with a namespace, a name and a zone.
-type End<Text> = (Kind, [Text; 3]);
-/// The format, the last row that is counted and when that was, the overflow, and the pairs.
-type Stored<Text> = (u32, u64, Timestamp, Counts, Vec<([End<Text>; 2], Counts)>);
+/// The format, the last row that is counted and when that was, and each counter with whether it is held back.
+type Stored<S> = (u32, u64, Timestamp, Vec<(S, Amounts, bool)>);
 
 #[derive(Clone)]
 pub(super) struct Saved {
@@ -42,22 +39,17 @@ impl Saved {
         let stored = fs::read_to_string(&saved.path)
             .ok()
             .and_then(|text| serde_json::from_str(checked_line::read(&text)?).ok());
-        let is_usable = |(format, _, time, ..): &Stored<String>| *format == FORMAT && *time + MAX_AGE > now();
-        let Some((_, seq, time, overflow, pairs)) = stored.filter(is_usable) else {
+        let is_usable =
+            |(format, _, time, ..): &Stored<Subject>| *format == FORMAT && *time + MAX_AGE > now();
+        let Some((_, seq, time, counters)) = stored.filter(is_usable) else {
             return (saved, Start::Now);
         };
-        let counter = |([bytes, packets, connections], is_held): Counts| {
-            Counter::new(Traffic { bytes, packets, connections }, is_held, Instant::now())
-        };
-        let end = |(kind, [namespace, name, zone]): End<String>| Workload {
-            kind,
-            namespace,
-            name,
-            zone,
-            region: String::new(),
-        };
-        series.overflow = counter(overflow);
-        series.pairs = pairs.into_iter().map(|(pair, counts)| (pair.map(end), counter(counts))).collect();
+        for (subject, total, is_held) in counters {
+            // A filter may have left the config.
+            if series.counters.contains_key(&(subject.0.clone(), None)) {
+                series.counters.insert(subject, Counter::new(total, is_held, Instant::now()));
+            }
+        }
         (saved, Start::After { seq, time })
     }
 
@@ -76,13 +68,8 @@ impl Saved {
     }
 
     fn write(&self, draft: &Path, series: &Series, delivery: &Delivery) -> io::Result<()> {
-        fn end(end: &Workload) -> End<&String> {
-            (end.kind, [&end.namespace, &end.name, &end.zone])
-        }
-        let counts = |it: &Counter| ([it.total.bytes, it.total.packets, it.total.connections], it.is_held);
-        let pairs = series.pairs.iter().map(|(pair, counter)| (pair.each_ref().map(end), counts(counter)));
-        let stored: Stored<_> =
-            (FORMAT, delivery.portion.through, now(), counts(&series.overflow), pairs.collect());
+        let counters = series.counters.iter().map(|(subject, it)| (subject, it.total, it.is_held));
+        let stored: Stored<_> = (FORMAT, delivery.portion.through, now(), counters.collect());
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(draft)?;
         writeln!(file, "{}", checked_line::write(&serde_json::to_string(&stored)?))?;
         file.sync_data()?;

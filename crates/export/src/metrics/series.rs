@@ -6,10 +6,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use podwire_store::Sealed;
 use tokio::time::Instant;
 
-use crate::pairs::{Pair, Traffic, Workload, traffic_by_pair};
+use super::amounts::{Amounts, Family, Subject};
 
 const USUAL_SCRAPE_INTERVAL: Duration = Duration::from_secs(60);
 /// One for each of a pair of servers, however seldom they come.
@@ -28,13 +27,12 @@ pub(super) struct Series {
     pub(super) limits: SeriesLimits,
     /// The longest of any scraper.
     pub(super) scrape_interval: Duration,
-    pub(super) pairs: HashMap<Pair, Counter>,
-    pub(super) overflow: Counter,
+    pub(super) counters: HashMap<Subject, Counter>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Counter {
-    pub(super) total: Traffic,
+    pub(super) total: Amounts,
     /// It still shows zero.
     pub(super) is_held: bool,
     last_heard: Instant,
@@ -44,51 +42,64 @@ pub(super) struct Counter {
 
 impl Series {
     pub(super) fn new(limits: SeriesLimits, now: Instant) -> Self {
-        let overflow = Counter::new(Traffic::default(), true, now);
-        Self { limits, scrape_interval: USUAL_SCRAPE_INTERVAL, pairs: HashMap::new(), overflow }
+        let mut series = Self { limits, scrape_interval: USUAL_SCRAPE_INTERVAL, counters: HashMap::new() };
+        series.add_overflows([Family::Pairs, Family::Targets], now);
+        series
+    }
+
+    pub(super) fn add_overflows(&mut self, families: impl IntoIterator<Item = Family>, now: Instant) {
+        self.counters.extend(
+            families.into_iter().map(|family| ((family, None), Counter::new(Amounts::default(), true, now))),
+        );
+    }
+
+    /// The series of pairs, or of owners, other than the overflow. Each kind has the whole bound.
+    pub(super) fn count(&self, of_pairs: bool) -> usize {
+        self.counters
+            .keys()
+            .filter(|(family, pair)| pair.is_some() && (*family == Family::Pairs) == of_pairs)
+            .count()
     }
 
     /// Says whether anything has changed.
-    pub(super) fn add(&mut self, rows: &[Sealed], now: Instant) -> bool {
-        let mut added = HashMap::<_, Traffic>::new();
-        for (pair, traffic) in rows.iter().flat_map(traffic_by_pair) {
-            // It is no label, so it must not tell two series apart.
-            *added.entry(pair.map(|end| Workload { region: String::new(), ..end })).or_default() += traffic;
-        }
-        let mut has_changed = !added.is_empty();
+    pub(super) fn add(&mut self, added: HashMap<Subject, Amounts>, now: Instant) -> bool {
+        let (mut has_changed, mut taken) =
+            (!added.is_empty(), [false, true].map(|of_pairs| self.count(of_pairs)));
         // The last places go to the largest.
         let mut added: Vec<_> = added.into_iter().collect();
-        added.sort_unstable_by_key(|(_, traffic)| std::cmp::Reverse(traffic.bytes));
-        for (pair, traffic) in added {
-            let counter = if self.pairs.len() < self.limits.max_pairs || self.pairs.contains_key(&pair) {
-                self.pairs.entry(pair).or_insert(Counter::new(Traffic::default(), true, now))
-            } else {
-                &mut self.overflow
-            };
-            counter.total += traffic;
+        added.sort_unstable_by_key(|(_, amounts)| std::cmp::Reverse(amounts.bytes));
+        for (mut subject, amounts) in added {
+            if !self.counters.contains_key(&subject) {
+                let taken = &mut taken[usize::from(subject.0 == Family::Pairs)];
+                subject.1 = subject.1.filter(|_| *taken < self.limits.max_pairs);
+                *taken += 1;
+            }
+            let counter = self.counters.entry(subject).or_insert(Counter::new(Amounts::default(), true, now));
+            counter.total += amounts;
             counter.last_heard = now;
             counter.scraped = counter.scraped.filter(|_| counter.is_held);
         }
-
         // A scrape can be late.
         let round = self.scrape_interval.saturating_add(self.scrape_interval / 4);
         let all_have_seen = |counter: &Counter| {
             counter.scraped.is_some_and(|(first, count)| count >= SCRAPES && now - first >= round)
         };
-        for counter in self.pairs.values_mut().chain([&mut self.overflow]) {
+        for counter in self.counters.values_mut() {
             if counter.is_held && all_have_seen(counter) {
                 (counter.is_held, counter.scraped) = (false, None);
                 has_changed = true;
             }
         }
-        let before = self.pairs.len();
-        self.pairs.retain(|_, it| !all_have_seen(it) || now - it.last_heard < self.limits.expiry);
-        has_changed || self.pairs.len() < before
+        let before = self.counters.len();
+        self.counters.retain(|(_, pair), it| {
+            pair.is_none() || !all_have_seen(it) || now - it.last_heard < self.limits.expiry
+        });
+        has_changed || self.counters.len() < before
     }
 
     /// Notes that a scraper has been shown every counter.
     pub(super) fn scrape(&mut self, now: Instant) {
-        for counter in self.pairs.values_mut().chain([&mut self.overflow]) {
+        for counter in self.counters.values_mut() {
             let (_, count) = counter.scraped.get_or_insert((now, 0));
             *count = count.saturating_add(1);
         }
@@ -96,11 +107,11 @@ impl Series {
 }
 
 impl Counter {
-    pub(super) fn new(total: Traffic, is_held: bool, now: Instant) -> Self {
+    pub(super) fn new(total: Amounts, is_held: bool, now: Instant) -> Self {
         Self { total, is_held, last_heard: now, scraped: None }
     }
 
-    pub(super) fn shown(&self) -> Traffic {
-        if self.is_held { Traffic::default() } else { self.total }
+    pub(super) fn shown(&self) -> Amounts {
+        if self.is_held { Amounts::default() } else { self.total }
     }
 }

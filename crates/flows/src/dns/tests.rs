@@ -22,8 +22,8 @@ fn answer(name: &str, address: Ipv4Addr) -> Vec<u8> {
     message
 }
 
-fn piece(cgroup: u64, second: u64, sequence: Option<u32>, payload: &[u8]) -> DnsPiece<'_> {
-    DnsPiece { cookie: 1, cgroup, at: Duration::from_secs(second), sequence, payload }
+fn piece(cgroup: u64, second: u64, sequence: Option<u32>, payload: &[u8]) -> Piece<'_> {
+    Piece { cookie: 1, cgroup, at: Duration::from_secs(second), sequence, is_hello: false, payload }
 }
 
 fn name(dns: &Dns, address: impl Into<IpAddr>, cgroup: u64, second: u64) -> Option<String> {
@@ -98,10 +98,10 @@ fn an_address_keeps_its_latest_eight_names() {
 fn one_unfinished_answer_too_many_has_the_others_skipped_and_counted() {
     let mut dns = Dns::default();
 
-    dns.on_piece(DnsPiece { cookie: 1000, ..piece(11, 1, Some(0), &[0, 50, 0]) });
+    dns.on_piece(Piece { cookie: 1000, ..piece(11, 1, Some(0), &[0, 50, 0]) });
     for cookie in 0..=127 {
         assert_eq!(dns.skipped, 0);
-        dns.on_piece(DnsPiece { cookie, ..piece(10, 1, Some(0), &[0, 50, 0]) });
+        dns.on_piece(Piece { cookie, ..piece(10, 1, Some(0), &[0, 50, 0]) });
     }
     assert_eq!(dns.skipped, 127);
 }

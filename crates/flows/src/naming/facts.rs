@@ -194,7 +194,7 @@ impl super::Names {
         let merge = || {
             let mut merged = match home {
                 Some(pod) if pod.kind == Kind::Pod => {
-                    Identity { container: own.container.clone(), ..(**pod).clone() }
+                    Identity { container: own.container.clone(), image: own.image.clone(), ..(**pod).clone() }
                 }
                 Some(node) => {
                     Identity { zone: node.zone.clone(), region: node.region.clone(), ..(**own).clone() }

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwire_directory::Directory;
+use podwire_model::sockets::ProcessName;
 use podwire_model::{
-    Clock, Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Record, Timestamp, Tuple,
+    Clock, Counts, Direction, FlowId, Identity, Kind, Outcome, Party, Program, Record, Timestamp, Tuple,
 };
 
 use self::cluster::ClusterCache;
@@ -190,6 +191,7 @@ pub(crate) struct Names {
     external: Arc<Identity>,
     this_node: Arc<Identity>,
     comms: HashMap<[u8; 16], Arc<str>>,
+    programs: HashMap<(u32, Option<Arc<str>>), Program>,
     processes: HashMap<Arc<str>, Arc<Identity>>,
     /// By the identities that each was made of.
     merged: HashMap<[Option<Arc<Identity>>; 3], Arc<Identity>>,
@@ -204,6 +206,7 @@ impl Names {
             external: Arc::new(Identity::of_kind(Kind::External)),
             this_node: Arc::new(Identity::named(Kind::Node, node)),
             comms: HashMap::new(),
+            programs: HashMap::new(),
             processes: HashMap::new(),
             merged: HashMap::new(),
         }
@@ -231,7 +234,15 @@ impl Names {
         }
     }
 
-    pub(crate) fn process(&mut self, comm: [u8; 16]) -> Arc<str> {
+    /// Gives `owner` all that is known of its process.
+    pub(crate) fn sign(&mut self, owner: &mut Party, process: ProcessName, exe: Option<&Arc<str>>) {
+        let ProcessName { pid, comm, uid, .. } = process;
+        let program = bounded(&mut self.programs).entry((uid, exe.cloned()));
+        owner.program = program.or_insert_with(|| Program::new(Some(uid), exe.cloned())).clone();
+        (owner.pid, owner.process) = (Some(pid), Some(self.process(comm)));
+    }
+
+    fn process(&mut self, comm: [u8; 16]) -> Arc<str> {
         let name =
             || String::from_utf8_lossy(comm.split(|byte| *byte == 0).next().unwrap_or_default()).into();
         bounded(&mut self.comms).entry(comm).or_insert_with(name).clone()

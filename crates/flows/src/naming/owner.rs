@@ -28,7 +28,9 @@ impl Namer {
         }
         flow.reported.stale = true;
         let name = round.dns.name_of(flow, round.directory);
-        flow.record.dns = flow.record.dns.take().or(name);
+        // What DNS said outranks a hello, which a client can fill as it likes.
+        let has_only_a_hello = flow.record.dns == flow.record.sni && name.is_some();
+        flow.record.dns = flow.record.dns.take().filter(|_| !has_only_a_hello).or(name);
     }
 
     /// Returns whether the name has changed.

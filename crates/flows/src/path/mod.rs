@@ -157,13 +157,14 @@ impl Tracker {
         old.closing.gone = true;
         old.path.lapses = path.lapses.saturating_sub(1);
 
-        let tenant = old.tenant;
+        let (tenant, symptoms) = (old.tenant, old.symptoms);
         let successor = self.open(tenant, source, tuple, record.direction, first, now);
         if let Some(new) = self.flows.touch(successor) {
             (new.netns, new.last, new.path.reached) = (netns, last.max(first), path.reached);
             new.path.is_successor = true;
             new.closing = closing;
-            (new.record.owner.pid, new.record.owner.process) = (record.owner.pid, record.owner.process);
+            new.record.owner.take_process_of(record.owner);
+            (new.symptoms, new.record.sni) = (symptoms, record.sni);
             (new.record.remote, new.record.outcome, new.record.dns) =
                 (record.remote, record.outcome, record.dns);
             new.translate(tuple);

@@ -171,8 +171,7 @@ impl Tracker {
             flow.record.outcome = Outcome::Established;
         }
         if let Some(process) = row.process.filter(|_| flow.record.owner.pid.is_none()) {
-            let name = self.namer.names.process(process.comm);
-            (flow.record.owner.pid, flow.record.owner.process) = (Some(process.pid), Some(name));
+            self.namer.names.sign(&mut flow.record.owner, process, self.executables.get(&process.pid));
         }
     }
 

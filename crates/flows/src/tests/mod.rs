@@ -131,15 +131,21 @@ fn row(kind: RowKind, cookie: u64, tuple: Tuple, first: Duration, last: Duration
         cgroup: CGROUP,
         netns: None,
         tuple,
-        process: Some(ProcessName { pid: 42, comm: *b"app\0\0\0\0\0\0\0\0\0\0\0\0\0", of_thread: false }),
+        process: Some(ProcessName {
+            pid: 42,
+            comm: *b"app\0\0\0\0\0\0\0\0\0\0\0\0\0",
+            of_thread: false,
+            uid: 1000,
+        }),
         first,
         last,
-        counts: Counts { tx_bytes: 100, rx_bytes: 1000, tx_packets: 1, rx_packets: 1 },
+        counts: Counts { tx_bytes: 100, rx_bytes: 1000, tx_packets: 1, rx_packets: 1, retransmits: 0 },
         sent: plain,
         received: plain,
         sent_first: true,
         fin_unanswered: false,
         released: false,
+        timing: Default::default(),
     }
 }
 

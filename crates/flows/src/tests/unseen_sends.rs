@@ -4,7 +4,7 @@ use podwire_model::{Direction, Outcome};
 
 use super::*;
 
-const SENT: Counts = Counts { tx_bytes: 300, tx_packets: 3, rx_bytes: 1000, rx_packets: 1 };
+const SENT: Counts = Counts { tx_bytes: 300, tx_packets: 3, rx_bytes: 1000, rx_packets: 1, retransmits: 0 };
 
 #[test]
 fn what_the_probe_does_not_see_a_socket_send_comes_from_conntrack_and_nothing_counts_twice() {
@@ -14,7 +14,13 @@ fn what_the_probe_does_not_see_a_socket_send_comes_from_conntrack_and_nothing_co
     for (seen_later, expected) in [(0, 300), (1, 100)] {
         let mut node = Node::new();
         let answer = |node: &Node, tx_packets| Row {
-            counts: Counts { tx_bytes: 100 * tx_packets, tx_packets, rx_bytes: 1000, rx_packets: 1 },
+            counts: Counts {
+                tx_bytes: 100 * tx_packets,
+                tx_packets,
+                rx_bytes: 1000,
+                rx_packets: 1,
+                retransmits: 0,
+            },
             sent_first: false,
             ..row(RowKind::Datagram { port: Some(4000) }, 1, dialled, node.soon(1), node.soon(2))
         };

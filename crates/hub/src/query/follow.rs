@@ -11,7 +11,7 @@ use podwire_api::{Event, Events, Feed};
 use podwire_model::{Filter, Interval, Scope, Timestamp, Window};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use super::{NO_LINK, deadline, failure, gap, in_time, named_gap, present};
 use crate::access;
@@ -39,6 +39,7 @@ pub(crate) struct Follower<C> {
     replay_from: Option<Timestamp>,
     /// When the nodes were last looked over.
     checked: Timestamp,
+    created: Instant,
 }
 
 #[derive(Default)]
@@ -89,6 +90,7 @@ impl<C: Cluster> Hub<C> {
             untold,
             replay_from: since,
             checked,
+            created: Instant::now(),
         };
         for (agent, events) in opened {
             let missing = since.filter(|_| events.as_ref().is_ok_and(|events| !events.is_replayed()));
@@ -143,7 +145,7 @@ impl<C: Cluster> Follower<C> {
     fn look_over_nodes(&mut self) {
         while self.tasks.try_join_next().is_some() {}
         let (linked, checked) = (self.hub.agents.linked(), std::mem::replace(&mut self.checked, now()));
-        let checked = self.replay_from.filter(|since| now().since(*since) < LINK_TIME).unwrap_or(checked);
+        let checked = self.replay_from.filter(|_| self.created.elapsed() < LINK_TIME).unwrap_or(checked);
         for agent in linked {
             let node = self.nodes.entry(agent.node.clone()).or_default();
             if std::mem::replace(&mut node.has_task, true) {

@@ -1,6 +1,6 @@
 //! Who is asked about a window: the linked agents, and the bucket's histories in the place of the others.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -85,7 +85,7 @@ impl<C: Cluster> Hub<C> {
                 agent.lives = lives.into();
             }
         }
-        let mut excused = Vec::new();
+        let (mut excused, has_roster) = (Vec::new(), self.cluster.roster(window).is_some());
         for (place, listed) in found
             .listed
             .iter()
@@ -108,6 +108,10 @@ impl<C: Cluster> Hub<C> {
                 lives: lives.into(),
             };
             agent.keep_to(turn);
+            if !has_roster {
+                // A link does not tell since when its node was there.
+                agent.keep_to(Window { since: listed.began(), ..turn });
+            }
             let written =
                 Window { since: listed.began(), until: listed.until.min(listed.written + WRITE_INTERVAL) };
             let is_whole = written.since <= window.since
@@ -116,6 +120,8 @@ impl<C: Cluster> Hub<C> {
                 excused.push(agent);
             } else if written.overlaps(window) || agent.lives.iter().any(|life| life.overlaps(window)) {
                 agents.push(agent);
+            } else if !has_roster && is_first && window.until <= listed.began() {
+                excused.push(agent);
             }
         }
 
@@ -145,7 +151,11 @@ impl<C: Cluster> Hub<C> {
         // Where the nodes are known, each that is missing must be accounted for.
         let (listed, is_whole) = match &holders {
             Some(holders) if self.cluster.roster(window).is_none() => {
-                (bucket.of_nodes(holders.clone()).await?, false)
+                let absent =
+                    self.agents.ever_linked().into_iter().filter(|node| self.agents.get(node).is_none());
+                let nodes =
+                    BTreeSet::from_iter(absent.map(|node| node.to_string()).chain(holders.iter().cloned()));
+                (bucket.of_nodes(Vec::from_iter(nodes)).await?, false)
             }
             _ => (bucket.all().await?, true),
         };

@@ -17,7 +17,7 @@ use podwire_api::serving::{
     IF_READY_HEADER, LINK_PATH, Refused, Response, Route, Site, Turns, channel, claimed_node, json, stream,
     switch_to_link,
 };
-use podwire_model::{Filter, Holders, Query, Reach, Scope};
+use podwire_model::{Attribute, Condition, Filter, Holders, Query, Reach, Scope};
 use podwire_tls::CertificateDer;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -35,6 +35,8 @@ const MAX_FOLLOWERS: usize = 16;
 const MAX_QUESTIONS: usize = 32;
 /// That are being read. Each may be megabytes long.
 const MAX_FORMS: usize = 4;
+/// Each is a request to the API server.
+const MAX_POLICY_NAMESPACES: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Caller {
@@ -129,7 +131,7 @@ impl<C: Cluster> Routes<C> {
         let scope = match &route {
             Route::Status => access::require(cluster, &user, Right::Status).await.map(|()| Scope::EVERYTHING),
             Route::Flows(query) => access::scope_of(cluster, &user, &query.filter).await,
-            Route::Follow(filter) => access::scope_of(cluster, &user, filter).await,
+            Route::Follow(filter) | Route::Policies(filter) => access::scope_of(cluster, &user, filter).await,
             Route::Whois(_) | Route::Token(_) | Route::Coverage(_) => {
                 access::scope_of(cluster, &user, &no_filter).await
             }
@@ -140,6 +142,21 @@ impl<C: Cluster> Routes<C> {
             Route::Whois(question) => answer(&self.questions, Box::pin(hub.whois(question, &scope))).await,
             Route::Token(token) => answer(&self.questions, Box::pin(hub.token(&token, &scope))).await,
             Route::Coverage(window) => answer(&self.queries, Box::pin(hub.coverage(window, &scope))).await,
+            Route::Policies(filter) => {
+                let (_turn, visible, mut policies) =
+                    (self.questions.take().await?, scope.namespaces(), Vec::new());
+                let named = filter
+                    .conditions()
+                    .filter(|it| it.key() == Attribute::Namespace.name())
+                    .map(Condition::value);
+                for name in named
+                    .filter(|name| visible.as_ref().is_none_or(|all| all.contains(*name)))
+                    .take(MAX_POLICY_NAMESPACES)
+                {
+                    policies.extend(cluster.policies(name).await?);
+                }
+                Ok(json(&policies))
+            }
             Route::Flows(query) => {
                 // What a hub tells its agents is not the caller's to say.
                 let query = Query {

@@ -54,6 +54,32 @@ pub struct Findings {
     pub undecided: u64,
 }
 
+impl Policies {
+    /// For a client's record: the end at which it is blocked first, and the policies that isolate that end.
+    pub(crate) fn forbidding(&self, record: &Record) -> Option<(PolicyType, Vec<String>)> {
+        let (client, server) = ends(record);
+        let connection = Connection {
+            client,
+            server,
+            proto: record.proto,
+            port: record.true_remote().port?,
+            fits_where_unknown: true,
+        };
+        [PolicyType::Egress, PolicyType::Ingress]
+            .into_iter()
+            .map(|way| (way, self.blocking(way, connection)))
+            .find(|(_, names)| !names.is_empty())
+    }
+}
+
+/// Its own, and the far one.
+fn ends(record: &Record) -> (End<'_>, End<'_>) {
+    (
+        End { pod: record.owner.identity.networked_pod(), ip: record.seen_as().ip },
+        End { pod: record.peer.identity.networked_pod(), ip: record.true_remote().ip },
+    )
+}
+
 impl Replay {
     pub fn new(policies: Policies, takes_unanswered_udp: bool) -> Self {
         Self { policies, takes_unanswered_udp, tallies: BTreeMap::new(), findings: Findings::default() }
@@ -61,8 +87,7 @@ impl Replay {
 
     pub fn add(&mut self, record: &Record) {
         let is_unanswered_udp = (record.proto, record.outcome) == (Proto::UDP, Outcome::NoReply);
-        let own = End { pod: record.owner.identity.networked_pod(), ip: record.seen_as().ip };
-        let far = End { pod: record.peer.identity.networked_pod(), ip: record.true_remote().ip };
+        let (own, far) = ends(record);
         let is_own_affair = record.owner.same_owner(&record.peer) || far.ip.is_loopback();
         if own.pod.is_none()
             || is_own_affair

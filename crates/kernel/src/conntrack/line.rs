@@ -97,6 +97,7 @@ pub(super) fn parse(line: &str) -> Option<Translation> {
             rx_bytes: reply.bytes?,
             tx_packets: original.packets?,
             rx_packets: reply.packets?,
+            retransmits: 0,
         })
     };
     Some(Translation {
@@ -127,7 +128,7 @@ mod tests {
         assert_eq!((entry.key.zone, entry.expires_in), (7, Duration::from_secs(117)));
         assert_eq!(
             entry.counts,
-            Some(Counts { tx_bytes: 480, rx_bytes: 9000, tx_packets: 6, rx_packets: 4 })
+            Some(Counts { tx_bytes: 480, rx_bytes: 9000, tx_packets: 6, rx_packets: 4, retransmits: 0 })
         );
         assert_eq!(
             entry.progress,

@@ -132,6 +132,7 @@ pub(super) fn decode(payload: &[u8]) -> Option<Translation> {
         rx_bytes,
         tx_packets,
         rx_packets,
+        retransmits: 0,
     });
     Some(Translation {
         key: Key { zone: zone.unwrap_or(key.zone), ..key },

@@ -41,7 +41,8 @@ const CSV: Released = Released {
             dns tx_bytes rx_bytes tx_packets rx_packets
             unresolved peer_unresolved tunnel outside_unknown backend_unknown",
     left_out: "owner_runtime owner_service owner_service_namespace owner_host_network owner_served_by_pods owner_watched
-               peer_container peer_runtime peer_host_network peer_served_by_pods peer_pid peer_process",
+               peer_container peer_runtime peer_host_network peer_served_by_pods peer_pid peer_process peer_user peer_exe
+        peer_image",
 };
 
 const CLICKHOUSE: Released = Released {
@@ -68,12 +69,14 @@ const OTLP: Released = Released {
             id proto direction outcome start end unresolved peer_unresolved outside_unknown backend_unknown tunnel
             tx_bytes rx_bytes tx_packets rx_packets
             peer_kind peer_namespace peer_name peer_workload peer_service peer_service_namespace
-            peer_node peer_zone peer_watched",
+            peer_node peer_zone peer_watched owner_image=container.image.name
+        owner_user=user.id owner_exe=process.executable.path sni=tls.client.server_name",
     left_out: "local_ip local_port remote_ip remote_port
                owner_namespace owner_uid owner_container owner_runtime owner_workload_kind owner_service
                owner_service_namespace owner_host_network owner_served_by_pods owner_node owner_watched
                peer_uid peer_container peer_runtime peer_workload_kind peer_region peer_host_network
-               peer_served_by_pods peer_pid peer_process",
+               peer_served_by_pods peer_pid peer_process peer_user peer_exe
+        peer_image",
 };
 
 impl Export {

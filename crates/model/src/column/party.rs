@@ -30,20 +30,24 @@ impl Role {
 }
 
 macro_rules! party_fields {
-    (identity { $($shared:ident $shared_type:ident $shared_name:ident;)+ } party { $($own:ident $own_type:ident $own_name:ident;)+ }) => {
+    (identity { $($shared:ident $shared_type:ident $shared_name:ident;)+ } party { $($own:ident $own_type:ident $own_name:ident;)+ }
+     program { $($run:ident $run_name:ident;)+ }) => {
         /// One value of a [`Party`], named as in its JSON.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum PartyField { $($shared,)+ $($own,)+ }
+        pub enum PartyField { $($shared,)+ $($own,)+
+            $($run,)+ }
 
         impl PartyField {
-            pub const ALL: &[Self] = &[$(Self::$shared,)+ $(Self::$own,)+];
+            pub const ALL: &[Self] = &[$(Self::$shared,)+ $(Self::$own,)+ $(Self::$run,)+];
 
             pub const fn name(self) -> &'static str {
-                match self { $(Self::$shared => stringify!($shared_name),)+ $(Self::$own => stringify!($own_name),)+ }
+                match self { $(Self::$shared => stringify!($shared_name),)+ $(Self::$own => stringify!($own_name),)+
+                    $(Self::$run => stringify!($run_name),)+ }
             }
 
             pub const fn value_type(self) -> Type {
-                match self { $(Self::$shared => Type::$shared_type,)+ $(Self::$own => Type::$own_type,)+ }
+                match self { $(Self::$shared => Type::$shared_type,)+ $(Self::$own => Type::$own_type,)+
+                    $(Self::$run => Type::Text,)+ }
             }
 
             pub const fn is_of_identity(self) -> bool {
@@ -55,12 +59,20 @@ macro_rules! party_fields {
                 match self {
                     $(Self::$shared => (&party.identity.$shared_name).into(),)+
                     $(Self::$own => party.$own_name.get().into(),)+
+                    $(Self::$run => party.program.running().$run_name.get().into(),)+
                 }
             }
 
             /// `None` if it cannot hold `value`, or is of the identity, which is shared and so set as a whole.
             pub fn set(self, party: &mut Party, value: &Value<'_>) -> Option<()> {
-                match self { $(Self::$own => party.$own_name.set(value),)+ _ => None }
+                match self {
+                    $(Self::$own => party.$own_name.set(value),)+
+                    $(Self::$run => {
+                        let mut running = party.program.running().clone();
+                        running.$run_name.set(value).map(|()| party.program = running.into())
+                    })+
+                    _ => None,
+                }
             }
         }
     };
@@ -82,12 +94,17 @@ party_fields! {
         Region           Text   region;
         HostNetwork      Flag   host_network;
         ServedByPods     Flag   served_by_pods;
+        Image            Text   image;
     }
     party {
         Pid              Number pid;
         Process          Text   process;
         Node             Text   node;
         Watched          Flag   watched;
+    }
+    program {
+        User             user;
+        Exe              exe;
     }
 }
 
@@ -135,6 +152,7 @@ pub(crate) mod tests {
             ports: vec![NamedPort { name: "http".into(), port: 80, proto: Proto::TCP }],
             host_network: true,
             served_by_pods: true,
+            image: text("registry.example/cart:1"),
         };
         Party {
             identity: identity.into(),
@@ -142,6 +160,7 @@ pub(crate) mod tests {
             process: Some("node".into()),
             node: Some("n2".into()),
             watched: true,
+            program: crate::Program::new(Some(1000), Some("/usr/bin/node".into())),
         }
     }
 

@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::{Counts, Direction, Endpoint, FlowId, Outcome, Party, Proto, Timestamp};
+use crate::{
+    Counts, Direction, DnsError, EndedBy, Endpoint, FlowId, Micros, Outcome, Party, Proto, Timestamp,
+};
 
 /// The type of a column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +75,9 @@ slots! {
     Proto: Word, |proto| proto.name(), |word| word.parse().ok();
     Direction: Word, |direction| direction.name().into(), |word| word.parse().ok();
     Outcome: Word, |outcome| outcome.name().into(), |word| word.parse().ok();
+    EndedBy: Word, |end| end.name().into(), |word| word.parse().ok();
+    DnsError: Word, |error| error.name().into(), |word| word.parse().ok();
+    Micros: Number, |time| time.0.get().into(), |number| u32::try_from(*number).ok()?.try_into().ok().map(Micros);
     Arc<str>: Text, |text| Cow::Borrowed(text), |text| Some(Arc::clone(text));
 }
 
@@ -115,6 +120,18 @@ pub(super) fn count(
         Value::Null => *counts = None,
         _ => return None,
     }
+    Some(())
+}
+
+/// Retransmits can be unknown beside the other counts.
+#[inline]
+pub(super) fn resent(counts: &mut Option<Counts>, value: &Value<'_>) -> Option<()> {
+    let retransmits = match value {
+        Value::Number(number) => *number,
+        Value::Null => 0,
+        _ => return None,
+    };
+    counts.iter_mut().for_each(|counts| counts.retransmits = retransmits);
     Some(())
 }
 

@@ -14,8 +14,7 @@ const FEW: usize = 8;
 /// The index cannot tell these apart, so each is tried.
 pub(crate) const MAX_ALIKE: usize = 1000;
 
-/// Holds where any of its conditions does. Its `holds_for_` methods take no account of its side or of negation, and
-/// are false for a value of another sort than its own.
+/// Holds where any of its conditions does. Its `holds_for_` methods take no account of its side or of negation.
 #[derive(Clone, Debug)]
 pub struct Clause {
     /// Never empty.
@@ -64,8 +63,7 @@ impl Clause {
 
     /// The same, or a plain flag that names a process or a unit.
     pub fn names_party(&self) -> bool {
-        let is_of_host = matches!(self.subject().0, Attribute::Process | Attribute::Pid | Attribute::Unit);
-        self.names_workload() || is_of_host && !self.is_negated()
+        self.names_workload() || self.subject().0.is_of_what_runs() && !self.is_negated()
     }
 
     /// The first and last address of each range, in order and apart.
@@ -82,18 +80,14 @@ impl Clause {
         is_within(self.address_ranges(), ip)
     }
 
-    pub fn holds_for_port(&self, port: u16) -> bool {
-        self.subject().0 == Attribute::Port && is_within(self.number_ranges(), port.into())
-    }
-
-    pub fn holds_for_pid(&self, pid: u32) -> bool {
-        self.subject().0 == Attribute::Pid && is_within(self.number_ranges(), pid)
+    /// For a port, a pid or a time.
+    pub fn holds_for_number(&self, number: u32) -> bool {
+        is_within(self.number_ranges(), number)
     }
 
     pub fn holds_for_dns(&self, name: &str) -> bool {
         let fits = |it: &Condition| matches!(it.test(), Test::Fqdn(pattern) if fits_pattern(name, pattern));
-        self.subject().0 == Attribute::Fqdn
-            && self.any((0..=name.len()).map(|cut| &name.as_bytes()[cut..]), fits)
+        self.any((0..=name.len()).map(|cut| &name.as_bytes()[cut..]), fits)
     }
 
     pub(super) fn first(&self) -> &Condition {
@@ -118,9 +112,13 @@ impl Clause {
         // What is looked up whole, and what by each of its beginnings.
         let (whole, begun) = match attribute {
             Attribute::Ip => return addresses.any(|it| self.holds_for_address(it.ip)),
-            Attribute::Port => return addresses.filter_map(|it| it.port).any(|it| self.holds_for_port(it)),
-            Attribute::Pid => return end.party.pid.is_some_and(|pid| self.holds_for_pid(pid)),
-            Attribute::Fqdn => return record.dns.as_deref().is_some_and(|name| self.holds_for_dns(name)),
+            Attribute::Port => {
+                return addresses.filter_map(|it| it.port).any(|it| self.holds_for_number(it.into()));
+            }
+            Attribute::Pid => return end.party.pid.is_some_and(|pid| self.holds_for_number(pid)),
+            Attribute::Fqdn | Attribute::Sni => {
+                return attribute.name_in(record).is_some_and(|name| self.holds_for_dns(name));
+            }
             Attribute::Namespace => ([who.namespace.as_deref(), None], None),
             Attribute::Pod => ([None, None], name),
             Attribute::Workload => ([who.workload.as_deref(), None], None),
@@ -129,11 +127,7 @@ impl Clause {
             Attribute::Container => ([who.container.as_deref(), name], who.uid.as_deref()),
             Attribute::Unit => ([name, name.and_then(|name| name.strip_suffix(".service"))], None),
             Attribute::Node => ([Some(&*record.node), end.party.node.as_deref()], None),
-            Attribute::Label
-            | Attribute::Proto
-            | Attribute::Direction
-            | Attribute::Outcome
-            | Attribute::Kind => ([Some(""), None], None),
+            _ => ([Some(""), None], None),
         };
         let beginnings =
             begun.into_iter().flat_map(|text| (0..=text.len()).map(|cut| &text.as_bytes()[..cut]));
@@ -143,7 +137,7 @@ impl Clause {
 
     /// Whatever passes `test` must be indexed under one of `keys`.
     fn any<'a>(&self, keys: impl Iterator<Item = &'a [u8]>, test: impl Fn(&Condition) -> bool) -> bool {
-        if self.conditions.len() <= FEW {
+        if self.conditions.len() <= FEW || matches!(self.first().test(), Test::AtLeast(..)) {
             return self.conditions.iter().any(test);
         }
         let Index { names, lengths, .. } = self.index();
@@ -160,6 +154,7 @@ impl Clause {
                     Test::Ip(range) => index.addresses.push((range.network(), range.broadcast())),
                     Test::Port(ports) => index.numbers.push(((*ports.start()).into(), (*ports.end()).into())),
                     Test::Pid(pid) => index.numbers.push((*pid, *pid)),
+                    Test::AtLeast(_, least) => index.numbers.push((*least, u32::MAX)),
                     _ if !seen.insert(condition.value()) => {}
                     _ => index.names.entry(key_of(condition).into()).or_default().push(place),
                 }

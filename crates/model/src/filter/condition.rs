@@ -9,7 +9,10 @@ use ipnet::IpNet;
 
 use super::End;
 use crate::selector::Selector;
-use crate::{Direction, Kind, Outcome, ParseError, Proto, Record, named_enum, serde_as_text};
+use crate::{
+    Column, Direction, DnsError, EndedBy, Kind, Outcome, ParseError, Proto, Record, Value, named_enum,
+    serde_as_text,
+};
 
 named_enum! {
     /// What a condition looks at.
@@ -31,10 +34,26 @@ named_enum! {
         Unit = "unit",
         Kind = "kind",
         Node = "node",
+        User = "user",
+        Exe = "exe",
+        Image = "image",
+        Sni = "sni",
+        Failed = "failed",
+        EndedBy = "ended-by",
+        DnsError = "dns-error",
+        MinConnect = "min-connect",
+        MinRtt = "min-rtt",
+        MinResponse = "min-response",
+        MinRetransmits = "min-retransmits",
     }
 }
 
 impl Attribute {
+    /// What a pattern of host names is held against.
+    pub(super) fn name_in(self, record: &Record) -> Option<&str> {
+        if self == Self::Sni { &record.sni } else { &record.dns }.as_deref()
+    }
+
     /// The forms that its flag takes.
     pub fn sides(self) -> &'static [Side] {
         match self {
@@ -44,6 +63,27 @@ impl Attribute {
             Self::Service | Self::Fqdn => &[Side::Either, Side::To],
             _ => &[Side::Either],
         }
+    }
+
+    /// Whether only that end's own node knows it.
+    pub fn is_of_what_runs(self) -> bool {
+        matches!(
+            self,
+            Self::Process | Self::Pid | Self::Container | Self::Unit | Self::User | Self::Exe | Self::Image
+        )
+    }
+
+    /// Whether only a connection's last row can tell.
+    pub fn is_of_the_whole_life(self) -> bool {
+        matches!(
+            self,
+            Self::Failed
+                | Self::EndedBy
+                | Self::MinConnect
+                | Self::MinRtt
+                | Self::MinResponse
+                | Self::MinRetransmits
+        )
     }
 
     /// The name of a flag, without its dashes.
@@ -79,9 +119,18 @@ pub struct Condition {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Test {
     Namespace,
-    Pod { namespace: Option<String>, prefix: String },
-    Workload { qualifier: Option<String>, name: String },
-    Service { namespace: Option<String>, name: String },
+    Pod {
+        namespace: Option<String>,
+        prefix: String,
+    },
+    Workload {
+        qualifier: Option<String>,
+        name: String,
+    },
+    Service {
+        namespace: Option<String>,
+        name: String,
+    },
     Fqdn(String),
     Label(Selector),
     Ip(IpNet),
@@ -95,6 +144,14 @@ pub enum Test {
     Unit,
     Kind(Kind),
     Node,
+    User(u32),
+    Exe,
+    Image,
+    Failed(bool),
+    EndedBy(EndedBy),
+    DnsError(DnsError),
+    /// Of the number in this column.
+    AtLeast(Column, u32),
 }
 
 impl Condition {
@@ -107,6 +164,7 @@ impl Condition {
         let text = value.trim();
         let not = |expected| ParseError::new(value, expected);
         let name = |test| if text.is_empty() { Err(not("a name")) } else { Ok(test) };
+        let time = || micros(text).ok_or_else(|| not("a time of up to an hour, such as 500us, 50ms or 1.5s"));
         if !attribute.sides().contains(&side) {
             return Err(ParseError::new(&attribute.flag(side), "a filter: it has no such form"));
         }
@@ -120,7 +178,9 @@ impl Condition {
                 Attribute::Service => qualified(text)
                     .map(|(namespace, name)| Test::Service { namespace, name })
                     .ok_or_else(|| not("a Service such as web or shop/web"))?,
-                Attribute::Fqdn => name(Test::Fqdn(text.trim_end_matches('.').to_ascii_lowercase()))?,
+                Attribute::Fqdn | Attribute::Sni => {
+                    name(Test::Fqdn(text.trim_end_matches('.').to_ascii_lowercase()))?
+                }
                 Attribute::Label => Test::Label(text.parse()?),
                 Attribute::Ip => Test::Ip(network(text).ok_or_else(|| {
                     not("an address or range such as 192.0.2.11, 10.244.0.0/16 or fd00::/8")
@@ -137,6 +197,24 @@ impl Condition {
                 Attribute::Unit => name(Test::Unit)?,
                 Attribute::Kind => Test::Kind(text.parse()?),
                 Attribute::Node => name(Test::Node)?,
+                Attribute::User => Test::User(if text == "root" {
+                    0
+                } else {
+                    text.parse().map_err(|_| not("a user's ID such as 1000, or root"))?
+                }),
+                Attribute::Exe => name(Test::Exe)?,
+                Attribute::Image => name(Test::Image)?,
+                Attribute::Failed => {
+                    Test::Failed(text.to_ascii_lowercase().parse().map_err(|_| not("true or false"))?)
+                }
+                Attribute::EndedBy => Test::EndedBy(text.parse()?),
+                Attribute::DnsError => Test::DnsError(text.parse()?),
+                Attribute::MinConnect => Test::AtLeast(Column::ConnectUs, time()?),
+                Attribute::MinRtt => Test::AtLeast(Column::RttUs, time()?),
+                Attribute::MinResponse => Test::AtLeast(Column::ResponseUs, time()?),
+                Attribute::MinRetransmits => {
+                    Test::AtLeast(Column::Retransmits, text.parse().map_err(|_| not("a number such as 1"))?)
+                }
             };
         Ok(Self { attribute, side, negated: false, text: text.to_owned(), test })
     }
@@ -154,7 +232,8 @@ impl Condition {
 
     /// As typed: `port=80,443` is short for two, except where a comma can be part of one value.
     pub fn list(key: &str, values: &str) -> Result<Vec<Self>, ParseError> {
-        let splits = ![Attribute::Label, Attribute::Process].iter().any(|it| key.ends_with(it.name()));
+        let splits =
+            ![Attribute::Label, Attribute::Process, Attribute::Exe].iter().any(|it| key.ends_with(it.name()));
         values.split(|c| c == ',' && splits).map(|value| Self::from_pair(key, value)).collect()
     }
 
@@ -217,7 +296,9 @@ impl Condition {
                 who.service.as_ref() == Some(name)
                     && (namespace.is_none() || *namespace == who.service_namespace)
             }
-            Test::Fqdn(pattern) => record.dns.as_deref().is_some_and(|name| fits_pattern(name, pattern)),
+            Test::Fqdn(pattern) => {
+                self.attribute.name_in(record).is_some_and(|name| fits_pattern(name, pattern))
+            }
             // Otherwise `app!=web` would match every connection to the outside, web's too.
             Test::Label(selector) => {
                 matches!(who.kind, Kind::Pod | Kind::Container) && selector.matches(&who.labels)
@@ -241,6 +322,15 @@ impl Condition {
             Test::Unit => name_of(Kind::Unit)
                 .is_some_and(|name| name == text || name.strip_suffix(".service") == Some(text)),
             Test::Kind(kind) => who.kind == *kind,
+            Test::User(id) => end.party.program.user().and_then(|user| user.parse().ok()) == Some(*id),
+            Test::Exe => end.party.program.exe().is_some_and(|path| fits_pattern(path, text)),
+            Test::Image => who.image.as_deref().is_some_and(|image| fits_pattern(image, text)),
+            Test::Failed(has_failed) => record.has_failed() == *has_failed,
+            Test::EndedBy(end) => record.signs.ended_by.is_some_and(|own| end.includes(own)),
+            Test::DnsError(error) => record.dns_error == Some(*error),
+            Test::AtLeast(column, least) => {
+                matches!(column.get(record), Value::Number(number) if number >= (*least).into())
+            }
             Test::Node => *record.node == *text || end.party.node.as_deref() == Some(text),
         }
     }
@@ -262,6 +352,10 @@ pub(super) fn fits_pattern(name: &str, pattern: &str) -> bool {
     inner
         .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
         .is_some()
+}
+
+fn micros(text: &str) -> Option<u32> {
+    text.parse::<jiff::SignedDuration>().ok()?.as_micros().try_into().ok()
 }
 
 fn ports(text: &str) -> Option<RangeInclusive<u16>> {

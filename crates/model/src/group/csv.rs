@@ -1,6 +1,6 @@
 //! Totals as CSV.
 
-use super::{Distinct, FieldValue, GroupBy, Sum, Total};
+use super::{Distinct, FieldValue, GroupBy, GroupHealth, Measure, Sum, Total};
 use crate::Query;
 use crate::render::push_number;
 use crate::text::push_csv_cell;
@@ -23,19 +23,21 @@ const AMOUNTS: [Amount; 7] = [
 pub struct TotalColumns {
     pub keys: Vec<String>,
     pub distinct: Vec<Distinct>,
+    pub has_health: bool,
 }
 
 impl TotalColumns {
     pub fn of(query: &Query) -> Self {
         let keys = query.group_by.as_ref().map(GroupBy::keys).unwrap_or_default();
-        Self { keys, distinct: query.distinct.clone() }
+        Self { keys, distinct: query.distinct.clone(), has_health: query.measure == Measure::Health }
     }
 
     pub fn csv_titles(&self) -> impl Iterator<Item = String> {
         let amounts = AMOUNTS.iter().map(|(title, _)| *title).chain(["overflow"]);
         let distinct =
             self.distinct.iter().map(|it| it.name()).chain(self.distinct.first().map(|_| "estimated"));
-        self.keys.iter().cloned().chain(amounts.chain(distinct).map(str::to_owned))
+        let health = GroupHealth::KEYS.into_iter().filter(|_| self.has_health);
+        self.keys.iter().cloned().chain(amounts.chain(distinct).chain(health).map(str::to_owned))
     }
 
     /// Appends a line, without its line feed.
@@ -61,6 +63,14 @@ impl TotalColumns {
         if !self.distinct.is_empty() {
             out.push(b',');
             out.extend(flag(total.estimated));
+        }
+        if let Some(health) = total.health.filter(|_| self.has_health) {
+            let share = health.retransmit_share.map(|share| f64::from(share).to_string()).unwrap_or_default();
+            out.extend(format!(",{},{},{share}", health.failures, health.retransmits).bytes());
+            for time in health.times() {
+                out.push(b',');
+                time.into_iter().for_each(|time| push_number(out, time));
+            }
         }
     }
 }

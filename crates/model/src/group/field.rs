@@ -10,7 +10,7 @@ use crate::selector::is_label_key;
 use crate::{Direction, Kind, ParseError, Party, Record, Step, Timestamp, named_enum};
 
 /// With the bound on groups, this bounds the memory of a query.
-const MAX_FIELDS: usize = 12;
+const MAX_FIELDS: usize = 14;
 
 /// The fields of `--group-by`, in order, written with commas between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ named_enum! {
     Field, "a field: use namespace, workload, pod, container, unit, owner, kind, process, pid, node, zone, \
             region, service, dns, proto, direction, outcome, port, local-ip, remote-ip, peer, peer-kind, \
             peer-namespace, peer-workload, peer-pod, peer-node, peer-zone, peer-region, owner-node, \
-            locality, label:KEY or time:STEP" {
+            locality, user, exe, image, sni, ended-by, dns-query, dns-error, label:KEY or time:STEP" {
         Namespace = "namespace",
         Workload = "workload",
         Pod = "pod",
@@ -69,18 +69,27 @@ named_enum! {
         /// The node from which a forwarded connection came.
         OwnerNode = "owner-node",
         Locality = "locality",
+        User = "user",
+        Exe = "exe",
+        Image = "image",
+        Sni = "sni",
+        EndedBy = "ended-by",
+        DnsQuery = "dns-query",
+        DnsError = "dns-error",
         Profile = "profile",
         PeerProfile = "peer-profile",
         PeerNetwork = "peer-network",
         /// `pods` for a peer that is a Service with no other endpoints.
         PeerEndpoints = "peer-endpoints",
+        /// The DNS name, or else the address, of a server that has no other name.
+        Host = "host",
     }
 }
 
 impl Field {
     /// What policies, the page and the hub ask for. Their values may change in any release.
-    pub const INTERNAL: [Self; 4] =
-        [Self::Profile, Self::PeerProfile, Self::PeerNetwork, Self::PeerEndpoints];
+    pub const INTERNAL: [Self; 5] =
+        [Self::Host, Self::Profile, Self::PeerProfile, Self::PeerNetwork, Self::PeerEndpoints];
 }
 
 impl GroupBy {
@@ -107,9 +116,15 @@ impl GroupBy {
 
     /// Whether a group says anything of one end alone. If not, both ends of a connection share their group.
     pub fn names_an_end(&self) -> bool {
-        use Field::{Dns, Outcome, Port, Proto, Service};
+        use Field::{Dns, DnsError, DnsQuery, EndedBy, Outcome, Port, Proto, Service, Sni};
         !self.0.iter().all(|part| {
-            matches!(part, Grouping::Time(_) | Grouping::Field(Service | Dns | Port | Proto | Outcome))
+            matches!(
+                part,
+                Grouping::Time(_)
+                    | Grouping::Field(
+                        Service | Dns | Port | Proto | Outcome | Sni | EndedBy | DnsQuery | DnsError
+                    )
+            )
         })
     }
 
@@ -186,6 +201,19 @@ impl Field {
             Self::PeerEndpoints => peer.identity.served_by_pods.then_some("pods")?,
             Self::OwnerNode => owner.node.as_deref()?,
             Self::Locality => record.locality()?.name(),
+            Self::User => owner.program.user()?,
+            Self::Exe => owner.program.exe()?,
+            Self::Image => owner.identity.image.as_deref()?,
+            Self::Sni => record.sni.as_deref()?,
+            Self::EndedBy => record.signs.ended_by?.name(),
+            Self::DnsQuery => record.dns_query.as_deref()?,
+            Self::DnsError => record.dns_error?.name(),
+            Self::Host if !record.calls_a_stranger() => return None,
+            Self::Host => {
+                return Some(
+                    record.dns.as_deref().map_or(Value::Address(record.true_remote().ip), Value::Text),
+                );
+            }
         }))
     }
 }
@@ -195,6 +223,10 @@ fn name_of(party: &Party, kind: Kind) -> Option<&str> {
 }
 
 impl Record {
+    pub(crate) fn calls_a_stranger(&self) -> bool {
+        self.direction == Direction::Out && matches!(self.peer.identity.kind, Kind::External | Kind::Unknown)
+    }
+
     /// After NAT, so that the records of both ends agree on it.
     pub fn server_port(&self) -> Option<u16> {
         match self.direction {
@@ -263,7 +295,7 @@ impl FromStr for GroupBy {
                         return Err(ParseError::new(text, "usable: two labels differ only in punctuation"));
                     }
                     None if fields.len() == MAX_FIELDS => {
-                        return Err(ParseError::new(text, "a list of at most 12 fields"));
+                        return Err(ParseError::new(text, "a list of at most 14 fields"));
                     }
                     None => fields.push(field),
                 }

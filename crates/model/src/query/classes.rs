@@ -28,6 +28,7 @@ impl Query {
             Column::Start => {
                 self.scope.beginnings().is_some_and(|all| all.values().any(|since| *since > Timestamp::MIN))
             }
+            Column::Dns if self.groups_by_host() => true,
             _ => self.clauses_on(column).next().is_some(),
         }
     }
@@ -52,8 +53,7 @@ impl Query {
         let held = self.clauses_on(column).map(|clause| match value {
             Value::Address(ip) => clause.holds_for_address(*ip),
             Value::Number(number) => {
-                u16::try_from(*number).is_ok_and(|port| clause.holds_for_port(port))
-                    || u32::try_from(*number).is_ok_and(|pid| clause.holds_for_pid(pid))
+                u32::try_from(*number).is_ok_and(|number| clause.holds_for_number(number))
             }
             _ => false,
         });
@@ -62,7 +62,7 @@ impl Query {
 
     /// The same for a column of text.
     pub fn class_of_text(&self, column: Column, text: &str) -> u16 {
-        bits(self.clauses_on(column).map(|clause| clause.holds_for_dns(text)))
+        bits(self.clauses_on(column).map(|clause| clause.holds_for_dns(text)).chain([self.groups_by_host()]))
     }
 
     /// One for each key of the grouping, and then one for each distinct count.
@@ -78,6 +78,11 @@ impl Query {
             Grouping::Time(_) => Term::Step,
         });
         keys.chain(self.distinct.iter().map(|which| of_field(which.field()))).collect()
+    }
+
+    /// That tells the rows with a DNS name from those without.
+    fn groups_by_host(&self) -> bool {
+        self.group_by.iter().flat_map(|by| by.fields()).any(|field| field == Field::Host)
     }
 
     /// At most six: an attribute has up to three sides, each negated or not.
@@ -98,6 +103,10 @@ fn attribute(column: Column) -> Option<Attribute> {
         LocalPort | RemotePort | OutsidePort | BackendPort | OriginPort => Some(Attribute::Port),
         OwnerPid | PeerPid => Some(Attribute::Pid),
         Dns => Some(Attribute::Fqdn),
+        Sni => Some(Attribute::Sni),
+        ConnectUs => Some(Attribute::MinConnect),
+        RttUs => Some(Attribute::MinRtt),
+        ResponseUs => Some(Attribute::MinResponse),
         _ => None,
     }
 }
@@ -112,6 +121,11 @@ fn column_of(field: Field, like: &Record) -> Option<Column> {
     match (field, like.direction) {
         (Field::Pid, _) => Some(Column::OwnerPid),
         (Field::Dns, _) => Some(Column::Dns),
+        (Field::Sni, _) => Some(Column::Sni),
+        (Field::DnsQuery, _) => Some(Column::DnsQuery),
+        (Field::Host, _) => {
+            like.calls_a_stranger().then_some(if like.dns.is_some() { Column::Dns } else { true_remote })
+        }
         (Field::LocalIp, _) => Some(Column::LocalIp),
         (Field::RemoteIp, _) => Some(Column::RemoteIp),
         (Field::Peer, _) => like.peer.full_name().is_none().then_some(true_remote),

@@ -15,10 +15,13 @@ export interface Party {
   region?: string;
   host_network?: true;
   served_by_pods?: true;
+  image?: string;
   pid?: number;
   process?: string;
   node?: string;
   watched?: true;
+  user?: string;
+  exe?: string;
 }
 
 export interface Flow {
@@ -48,4 +51,13 @@ export interface Flow {
   backend_unknown?: true;
   tunnel?: true;
   summary?: true;
+  connect_us?: number;
+  rtt_us?: number;
+  response_us?: number;
+  ended_by?: string;
+  failed?: true;
+  sni?: string;
+  dns_query?: string;
+  dns_error?: string;
+  retransmits?: number;
 }

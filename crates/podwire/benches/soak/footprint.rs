@@ -43,7 +43,9 @@ impl Footprints {
             });
             let peak = readings.iter().map(|(_, [mib, _])| *mib).fold(0.0, f64::max);
             println!("{name:20} {mib:5.1} to {later_mib:5.1} MiB (at most {peak:.0}), {descriptors:3} to {later_descriptors:3} descriptors");
-            later_mib > mib * 1.1 + 1.0 || later_descriptors > descriptors + 3.0
+            let lowest = |tenth: u8| readings.iter().filter(|(share, _)| (share * 10.0) as u8 == tenth).map(|(_, it)| it[0]).reduce(f64::min);
+println!("{:20} lowest in each tenth: {:.1?}", "", Vec::from_iter((0..10).filter_map(lowest)));
+later_mib > mib * 1.1 + 1.0 || later_descriptors > descriptors + 3.0
         });
         rising.count() == 0
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use podwire_agent::ExportConfig;
-use podwire_export::{Rotation, Secret, SeriesLimits, Target};
+use podwire_export::{NamedFilter, Rotation, Secret, SeriesLimits, Target};
 
 use super::agent::{at_least, between, disk_size, listen_address};
 use super::clickhouse::{self, ClickHouseAccess};
@@ -58,6 +58,9 @@ pub(crate) struct ExportArgs {
     /// The bearer token that a scraper must show to see traffic, unless it is on loopback
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     metrics_token_file: Option<PathBuf>,
+    /// Count by owner the connections that pass a filter, as in "mail: to-port=25" or "blocked: ip=@FILE"; repeatable
+    #[arg(long, value_name = "NAME: FILTER", value_delimiter = ',', value_parser = super::filters::named, help_heading = HEADING)]
+    metrics_filter: Vec<NamedFilter>,
     /// The most pairs of workloads with series of their own
     #[arg(long, value_name = "N", default_value = "2000", value_parser = between(0, 100_000))]
     #[arg(allow_hyphen_values = true, help_heading = HEADING)]
@@ -90,6 +93,7 @@ impl From<ExportArgs> for ExportConfig {
             metrics_token: Secret::find(args.metrics_token_file, &[]),
             series: SeriesLimits { max_pairs: args.metrics_max_pairs as usize, expiry: args.metrics_expiry },
             scrape_interval: args.metrics_scrape_interval,
+            metrics_filters: args.metrics_filter,
         }
     }
 }

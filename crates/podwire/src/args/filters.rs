@@ -2,6 +2,7 @@
 
 mod values;
 
+use anyhow::Context;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches};
 use podwire_model::{Attribute, Condition, Filter, Side};
@@ -56,6 +57,36 @@ impl FromArgMatches for Filters {
     }
 }
 
+/// `NAME: KEY=VALUE KEY=VALUE`, with the keys of the API.
+pub(super) fn named(text: &str) -> anyhow::Result<podwire_export::NamedFilter> {
+    let cure = "write one as \"mail: to-port=25 to-port=587\", with no comma";
+    let is_a_name = |name: &str| podwire_model::is_label_value(name.trim()) && !name.trim().is_empty();
+    let (name, words) = text
+        .split_once(':')
+        .filter(|(name, _)| is_a_name(name))
+        .with_context(|| format!("it has no name: {cure}"))?;
+    let mut conditions = Vec::new();
+    for word in words.split_whitespace() {
+        let (key, value) = word
+            .trim_start_matches('-')
+            .split_once('=')
+            .with_context(|| format!("{word:?} has no =: {cure}"))?;
+        let (is_negated, key) = key.strip_prefix("not-").map_or((false, key), |key| (true, key));
+        let (attribute, side) = flags()
+            .find(|(attribute, side)| attribute.flag(*side) == key)
+            .with_context(|| format!("{key:?} is no filter of `podwire flows`"))?;
+        conditions.extend(
+            values::read(attribute, side, value)?
+                .into_iter()
+                .map(|it| if is_negated { it.negate() } else { it }),
+        );
+    }
+    let filter = Filter::from(conditions);
+    anyhow::ensure!(!filter.is_empty(), "it has no filter: {cure}");
+    filter.check()?;
+    Ok(podwire_export::NamedFilter { name: name.trim().to_owned(), filter })
+}
+
 fn flags() -> impl Iterator<Item = (Attribute, Side)> {
     Attribute::ALL.iter().flat_map(|attribute| attribute.sides().iter().map(|side| (*attribute, *side)))
 }
@@ -74,6 +105,7 @@ fn flag(attribute: Attribute, side: Side) -> Arg {
         (_, Attribute::Fqdn) => arg.help(help).alias("dns"),
         (_, Attribute::Proto) => arg.help(help).alias("protocol"),
         (_, Attribute::Node) => arg.help(help).alias("node-name"),
+        (_, Attribute::Failed) => arg.help(help).value_name(None).num_args(0).default_missing_value("true"),
         _ => arg.help(help),
     }
 }
@@ -102,5 +134,16 @@ fn describe(attribute: Attribute) -> (&'static str, &'static str) {
             ("KIND", "pod, container, attachment, unit, process, service, node, range, external or unknown")
         }
         Attribute::Node => ("NAME", "A node"),
+        Attribute::User => ("UID", "A process's user, as the node sees it, or root"),
+        Attribute::Exe => ("PATTERN", "The file that a process runs, such as /tmp/*"),
+        Attribute::Image => ("PATTERN", "A container's image, such as *nginx*"),
+        Attribute::Sni => ("PATTERN", "The name in the TLS client hello"),
+        Attribute::Failed => ("", "Refused, unanswered, cut off, or answered with an error by DNS"),
+        Attribute::EndedBy => ("END", "close, reset, client-reset, server-reset or timeout"),
+        Attribute::DnsError => ("CODE", "nxdomain, servfail, refused, formerr, notimp or other"),
+        Attribute::MinConnect => ("DURATION", "Took at least this long to connect, such as 50ms"),
+        Attribute::MinRtt => ("DURATION", "Had a round trip of at least this"),
+        Attribute::MinResponse => ("DURATION", "Waited at least this long for the server's first byte"),
+        Attribute::MinRetransmits => ("N", "Sent at least this many segments again"),
     }
 }

@@ -1,4 +1,4 @@
-//! The arguments of `cost` and `policy`.
+//! The arguments of `cost`, `health` and `policy`.
 
 use std::path::PathBuf;
 
@@ -33,6 +33,18 @@ pub(crate) struct CostArgs {
     pub(crate) filters: Filters,
     #[command(flatten)]
     pub(crate) past: Past,
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("since", |arg| arg.help("The start of the window [default: 15m before its end]")))]
+pub(crate) struct HealthArgs {
+    /// NetworkPolicies to hold dropped connections against, or - for standard input [default: those that a hub lists]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) policies: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) past: Past,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
 }
 
 #[derive(Debug, Subcommand)]
@@ -78,6 +90,12 @@ Examples:
   podwire cost
   podwire cost --prices prices.toml --since 7d --group-by workload
   podwire cost --group-by label:team,dns -o csv";
+
+pub(super) const HEALTH_HELP: &str = "\
+Examples:
+  podwire health
+  podwire health -n shop --since 1h
+  kubectl get networkpolicies -A -o yaml | podwire health --policies -";
 
 pub(super) const POLICY_HELP: &str = "\
 Examples:

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use podwire_api::{Event, Events, Missed};
 use podwire_model::{
-    Attribute, Clause, Distinct, Gap, GroupBy, Interval, Query, Record, Renderer, Syntax, Total,
-    TotalColumns, Totals,
+    Attribute, Clause, Distinct, Gap, GroupBy, GroupHealth, Interval, Measure, Query, Record, Renderer,
+    Syntax, Total, TotalColumns, Totals,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -32,8 +32,8 @@ async fn follow(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         "-f cannot go with --group-by: totals need a window, such as --since 5m"
     );
     ensure!(
-        args.sort.is_none() && args.limit.is_none() && args.distinct.is_empty(),
-        "-f cannot go with --sort, --limit or --distinct: they need a window, such as --since 5m"
+        args.sort.is_none() && args.limit.is_none() && args.distinct.is_empty() && !args.health,
+        "-f cannot go with --sort, --limit, --distinct or --health: they need a window, such as --since 5m"
     );
     ensure!(
         args.since.is_none() && args.until.is_none(),
@@ -67,10 +67,14 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
         .copied()
         .filter(|it| args.distinct.contains(it) || sorted == Some(*it))
         .collect();
+    let sorts_by_health =
+        group_by.is_some() && order.as_ref().is_some_and(|it| GroupHealth::KEYS.contains(&it.key()));
+    let measure = if args.health || sorts_by_health { Measure::Health } else { Measure::Traffic };
     let query = Query {
         filter: args.filters.0.clone(),
         group_by,
         distinct,
+        measure,
         order,
         limit: args.limit,
         ..Query::new(window)
@@ -86,9 +90,7 @@ async fn search(source: &Source, args: &FlowsArgs, format: Format) -> anyhow::Re
     let totals = TotalColumns::of(&query);
     let mut printer = match query.group_by {
         None => Printer::new(format, records::record_columns(rows), records::record_titles()),
-        Some(_) => {
-            Printer::new(format, records::total_columns(&totals.keys, &totals.distinct), totals.csv_titles())
-        }
+        Some(_) => Printer::new(format, records::total_columns(&totals), totals.csv_titles()),
     }?;
     printer.totals = totals;
     printer.shows_dates = rows == Rows::Past;
@@ -219,16 +221,15 @@ impl Printer {
     fn total(&mut self, total: &Total) -> io::Result<()> {
         self.has_rows = true;
         if total.overflow {
-            let most = Totals::MAX_GROUPS;
+            let most =
+                if self.totals.has_health { Totals::MAX_GROUPS_WITH_HEALTH } else { Totals::MAX_GROUPS };
             self.note(&format!(
                 "the last row adds up the groups found after the first {most}, which a filter shows, and evicted records \
                  whose group is no longer known"
             ))?;
         }
         match self.format {
-            Format::Table => self
-                .table
-                .push(records::total_cells(total, &self.totals.keys, &self.totals.distinct), &mut self.out),
+            Format::Table => self.table.push(records::total_cells(total, &self.totals), &mut self.out),
             Format::Json => self.out.json(total),
             Format::Csv => self.out.row(CsvRow::default().total(&self.totals, total)),
         }

@@ -1,8 +1,8 @@
 //! Questions about a window of the history, whose answers are gathered before anything is printed.
 
-use podwire_api::Search;
+use podwire_api::{Search, SourceKind};
 use podwire_insight::Covered;
-use podwire_model::Timestamp;
+use podwire_model::{Gap, Timestamp};
 
 use crate::args::{Cli, Past};
 use crate::{output, time};
@@ -11,17 +11,33 @@ const MAX_GAPS_SHOWN: usize = 10;
 
 pub(super) struct History {
     pub(super) search: Search,
+    pub(super) kind: SourceKind,
     opened: Timestamp,
 }
 
 impl History {
     /// Needs the runtime.
     pub(super) fn open(cli: &Cli, past: &Past) -> anyhow::Result<Self> {
+        Self::open_from(cli, past, |_| Timestamp::MIN)
+    }
+
+    /// The same, where the window's start comes from its end unless it is given.
+    pub(super) fn open_from(
+        cli: &Cli,
+        past: &Past,
+        since: fn(Timestamp) -> Timestamp,
+    ) -> anyhow::Result<Self> {
         let clock = past.reading.clock();
         time::show_in(&clock.zone);
-        let window = time::window(&clock, [&past.since, &past.until], |_| Timestamp::MIN)?;
-        let client = super::clickhouse::source(cli, &past.hub, &past.reading)?.client()?;
-        Ok(Self { search: Search::new(client, window), opened: clock.now })
+        let window = time::window(&clock, [&past.since, &past.until], since)?;
+        let source = super::clickhouse::source(cli, &past.hub, &past.reading)?;
+        Ok(Self { search: Search::new(source.client()?, window), kind: source.kind(), opened: clock.now })
+    }
+
+    /// The time before the history began is none, unless that is all of the window.
+    pub(super) fn has_gaps(&self) -> bool {
+        let covered = Covered::new(self.search.window, self.search.gaps.clone(), self.opened);
+        covered.share() == 0.0 || covered.gaps.iter().any(|gap| !gap.reason.ends_with(Gap::BEFORE_HISTORY))
     }
 
     /// Says on standard error what the answer rests on.

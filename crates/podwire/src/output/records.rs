@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use podwire_model::export::Export;
-use podwire_model::{Counts, Direction, Distinct, FieldValue, Interval, Outcome, Party, Record, Total};
+use podwire_model::{
+    Counts, Direction, Distinct, EndedBy, FieldValue, Interval, Micros, Outcome, Party, Record, Total,
+    TotalColumns,
+};
 
 use super::Need::{Always, Extra, Wanted};
 use super::{Cell, Column, Style, or_empty};
@@ -68,6 +71,7 @@ pub(crate) fn record_cells(record: &Record, time: String) -> Vec<Cell> {
         other => other.name(),
     };
     let state = match record.outcome {
+        Outcome::Established if record.has_failed() => Cell::whole(failure(record)).styled(Style::Bad),
         Outcome::Established => Cell::whole(if record.end.is_some() { "closed" } else { "open" }),
         Outcome::Refused => Cell::whole(record.outcome).styled(Style::Bad),
         Outcome::NoReply => Cell::whole(record.outcome).styled(Style::Doubtful),
@@ -88,6 +92,15 @@ pub(crate) fn record_cells(record: &Record, time: String) -> Vec<Cell> {
     ]
 }
 
+/// Of a connection that was established.
+pub(crate) fn failure(record: &Record) -> &'static str {
+    match (record.dns_error, record.signs.ended_by) {
+        (Some(error), _) => error.name(),
+        (None, Some(EndedBy::Timeout)) => "timeout",
+        (None, _) => "reset",
+    }
+}
+
 pub(crate) fn owner_name(record: &Record) -> String {
     short_name(&record.owner) + if record.unresolved { "?" } else { "" }
 }
@@ -105,7 +118,7 @@ pub(crate) fn marked_name(name: Option<String>, kind: podwire_model::Kind) -> St
     }
 }
 
-pub(crate) fn total_columns(keys: &[String], distinct: &[Distinct]) -> Vec<Column> {
+pub(crate) fn total_columns(TotalColumns { keys, distinct, has_health }: &TotalColumns) -> Vec<Column> {
     let fields = keys.iter().map(|key| Column::new(&key.to_uppercase().replace('_', "-"), Always));
     let sums = [
         ("BYTES", Always),
@@ -115,10 +128,22 @@ pub(crate) fn total_columns(keys: &[String], distinct: &[Distinct]) -> Vec<Colum
         ("CONNS", Wanted(1)),
     ];
     let distinct = distinct.iter().map(|which| Column::new(&which.name().to_uppercase(), Always).numbers());
-    fields.chain(sums.map(|(title, need)| Column::new(title, need).numbers())).chain(distinct).collect()
+    let health = [
+        ("FAILED", Always),
+        ("RETRANS", Always),
+        ("CONNECT", Extra(0)),
+        ("RTT", Always),
+        ("RESPONSE", Wanted(0)),
+    ];
+    let numbers = |(title, need)| Column::new(title, need).numbers();
+    fields
+        .chain(sums.map(numbers))
+        .chain(distinct)
+        .chain(health.into_iter().filter(|_| *has_health).map(numbers))
+        .collect()
 }
 
-pub(crate) fn total_cells(total: &Total, keys: &[String], distinct: &[Distinct]) -> Vec<Cell> {
+pub(crate) fn total_cells(total: &Total, TotalColumns { keys, distinct, .. }: &TotalColumns) -> Vec<Cell> {
     let fields = keys.iter().map(|key| match total.fields.get(key) {
         Some(FieldValue::Text(name)) if name.parse::<IpAddr>().is_err() => Cell::name(name),
         None if total.overflow => Cell::whole("(others)"),
@@ -129,5 +154,17 @@ pub(crate) fn total_cells(total: &Total, keys: &[String], distinct: &[Distinct])
     let about = if total.estimated { "~" } else { "" };
     let count = |which: &Distinct| or_empty(total.distinct(*which).map(|count| format!("{about}{count}")));
     let counts = [sum.packets, sum.connections].map(Cell::whole).into_iter();
-    fields.chain(sizes).chain(counts).chain(distinct.iter().map(count).map(Cell::whole)).collect()
+    fields
+        .chain(sizes)
+        .chain(counts)
+        .chain(distinct.iter().map(count).chain(total.health.iter().flat_map(health_cells)).map(Cell::whole))
+        .collect()
+}
+
+/// Each time is its median and its p99.
+fn health_cells(health: &podwire_model::GroupHealth) -> Vec<String> {
+    let share = or_empty(health.retransmit_share.map(|share| format!("{:.1}%", f64::from(share) * 100.0)));
+    let both =
+        |pair: &[Option<u32>]| Vec::from_iter(pair.iter().flatten().map(|it| Micros::text(*it))).join("/");
+    [health.failures.to_string(), share].into_iter().chain(health.times().chunks(2).map(both)).collect()
 }

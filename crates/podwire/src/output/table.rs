@@ -87,6 +87,8 @@ impl Table {
             line.push_str(&screen.paint(cell.style, &text));
             owed = spare - before + GUTTER;
         }
+        // A cell past the last column is a remark, which gets a line of its own.
+        row.get(self.columns.len()).into_iter().for_each(|remark| line += &format!("\n  {}", remark.text));
         line
     }
 }

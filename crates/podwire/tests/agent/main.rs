@@ -5,7 +5,11 @@ mod cgroups;
 #[path = "../support/crowd.rs"]
 mod crowd;
 mod degraded;
+#[allow(dead_code, reason = "the cluster's tests use the rest")]
+#[path = "../support/faulty.rs"]
+mod faulty;
 mod forwarded;
+mod health;
 mod nat;
 mod noise;
 mod overload;
@@ -19,7 +23,8 @@ mod safety;
 mod support;
 mod unseen;
 
+use faulty::faulty_server;
 use records::prefork_server;
 use refusals::knock;
 
-podwire_lab::helpers!(knock, prefork_server);
+podwire_lab::helpers!(faulty_server, knock, prefork_server);

@@ -122,7 +122,7 @@ fn the_table_names_every_owner_and_marks_the_candidates() {
     );
     let csv = agent.run("whois 192.0.2.11 -o csv").out;
     assert_eq!(
-        Vec::from_iter(csv.lines().map(|row| row.ends_with(",true,false"))).split_off(11),
+        Vec::from_iter(csv.lines().map(|row| row.contains(",true,false,"))).split_off(11),
         [false, true]
     );
 }

@@ -10,7 +10,7 @@ use crate::support::{Counters, lines};
 pub(crate) const STEPS: &[Step] =
     steps![the_bill_is_what_crossed_the_wire, generated_policies_allow_the_past_and_need_every_rule];
 
-fn start(shop: &Shop, namespace: &str, pods: &[(&str, &str)]) -> Vec<ClusterPod> {
+pub(crate) fn start(shop: &Shop, namespace: &str, pods: &[(&str, &str)]) -> Vec<ClusterPod> {
     shop.cluster.create_namespace(namespace, &[]);
     let deployment = |(name, node): &(&str, &str)| {
         let (labels, containers) = (json!({"app": name}), json!([{"name": "main", "image": Cluster::IMAGE}]));

@@ -8,6 +8,9 @@
 mod browser;
 mod departures;
 mod dns;
+#[path = "../support/faulty.rs"]
+mod faulty;
+mod health;
 mod hub;
 mod insight;
 mod labels;
@@ -24,9 +27,10 @@ mod tmux;
 
 use podwire_lab::{Lab, ProxyMode, full};
 
+use crate::faulty::faulty_server;
 use crate::shop::Shop;
 
-podwire_lab::helpers!();
+podwire_lab::helpers!(faulty_server);
 
 #[test]
 fn with_kube_proxy_in_iptables_mode() {
@@ -49,6 +53,10 @@ fn run(mode: ProxyMode) {
         steps.extend([dns::STEPS, owners::STEPS, insight::STEPS, labels::STEPS, departures::STEPS].concat());
     }
     steps::run_together(&shop, &steps);
+    // By itself, since other steps would slow its healthy traffic.
+    if mode == ProxyMode::Iptables || full() {
+        steps::run_together(&shop, health::STEPS);
+    }
     if full() {
         steps::run_in_turn(&mut shop, see::STEPS);
     }

@@ -120,15 +120,34 @@ fn no_row_is_counted_twice_or_left_out_after_a_rename_a_restore_or_an_emptied_bu
     assert_eq!(run("after", 1), 12);
 
     let folder = node.path("/var/lib/podwire");
-    let files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
-    let history = files.filter(|path| path.is_file() && path.extension().is_none_or(|it| it != "state"));
-    let backup = Vec::from_iter(history.map(|path| (std::fs::read(&path).unwrap(), path)));
+    let back_up = |with_note: bool| {
+        let files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let files = files
+            .filter(|path| path.is_file() && (with_note || path.extension().is_none_or(|it| it != "state")));
+        let backup = Vec::from_iter(files.map(|path| (std::fs::read(&path).unwrap(), path)));
+        move || backup.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap())
+    };
+    let restore = back_up(false);
     assert_eq!(run("after", 20), 32);
-    backup.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
+    restore();
     assert_eq!(run("after", 1), 13);
+
+    let restore = back_up(true);
+    let go_back = || {
+        std::fs::remove_dir_all(&folder).and_then(|()| std::fs::create_dir(&folder)).unwrap();
+        restore()
+    };
+    assert_eq!(run("after", 20), 33);
+    go_back();
+    assert_eq!(run("after", 1), 14);
+    // A clone's history begins with all that its disk had, and the original keeps its own.
+    let restore = back_up(true);
+    assert_eq!(run("after", 20), 34);
+    std::fs::remove_dir_all(&folder).and_then(|()| std::fs::create_dir(&folder)).unwrap();
+    restore();
+    assert_eq!(run("clone", 1), 34 + 15);
 }
 
-/// With the statements that the docs show.
 fn other_engines_read_it(receivers: &Receivers, host: &Host, s3: &S3, sent: u64) {
     let docs = include_str!("../../../../docs/bucket.md");
     let statements = Vec::from_iter(

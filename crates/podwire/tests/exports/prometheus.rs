@@ -39,8 +39,18 @@ fn prometheus_scrapes_a_pods_traffic_and_promtool_accepts_it_all() {
     let range = "--range=192.0.2.1=the \"db\\@b";
     let token = format!("{}/token", lab.files());
     fs::write(&token, "5f1c0b7e9a2d4c6e8b3a\r\n").unwrap();
-    let flags =
-        ["--metrics-listen=9474", "--metrics-token-file", &token, range, "--export=file:-", SCRAPED_OFTEN];
+    fs::write(format!("{token}.list"), "# outside\r\n192.0.2.1/32\r\n").unwrap();
+    let listed = format!("--metrics-filter=listed: ip=@{token}.list");
+    let flags = [
+        "--metrics-listen=9474",
+        "--metrics-token-file",
+        &token,
+        range,
+        "--export=file:-",
+        SCRAPED_OFTEN,
+        &listed,
+        "--metrics-filter=mail: to-port=25 not-namespace=bank",
+    ];
     let _agent = Agent::start(&node, &flags);
     let rules = format!("{ROOT}/deploy/prometheus/alerts.yaml");
     let config = format!(
@@ -67,6 +77,19 @@ fn prometheus_scrapes_a_pods_traffic_and_promtool_accepts_it_all() {
     });
     // All three were over before their series was first scraped.
     assert_eq!(number(&far, &format!("min_over_time(podwire_connections_total{sent}[1h])")), Some(0));
+    client.scan(lab.outside().ipv4(), &[25, 25, 26], std::time::Duration::from_secs(1));
+    for (series, count) in [
+        (format!("connection_failures_total{sent}"), 3),
+        (format!("rtt_samples_total{sent}"), 3),
+        (r#"failed_targets_total{owner_workload="cart"}"#.into(), 2),
+        (r#"filter_connections_total{filter="mail",owner_workload="cart"}"#.into(), 2),
+        (r#"filter_connections_total{filter="listed",owner_namespace="shop"}"#.into(), 6),
+    ] {
+        wait_until(&series, || {
+            number(&far, &format!("podwire_{series}"))
+                .is_some_and(|it| it == count || it > count && series.starts_with("rtt"))
+        });
+    }
     assert_eq!(post(&node, 9474, "GET /healthz", "").unwrap(), "recording\n");
     assert_eq!(post(&node, 9474, "GET /", ""), None);
 

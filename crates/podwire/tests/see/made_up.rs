@@ -101,8 +101,13 @@ pub(crate) fn write(folder: &str, links: &[Link], minutes: u32, ending: Ending) 
                     + Duration::from_millis(if *count == 0 { 30_000 } else { random.u64(1000..59_000) });
                 let bytes = (*size as f64 * 1024.0 * tide * (0.8 + 0.4 * random.f64())) as u64
                     / u64::from(*count).max(1);
-                let counts =
-                    Counts { tx_bytes: 60 + bytes / 12, rx_bytes: 40 + bytes, tx_packets: 1, rx_packets: 1 };
+                let counts = Counts {
+                    tx_bytes: 60 + bytes / 12,
+                    rx_bytes: 40 + bytes,
+                    tx_packets: 1,
+                    rx_packets: 1,
+                    retransmits: 0,
+                };
                 let is_inbound = sample.direction.name() == "in";
                 let mut record = Record {
                     counts: Some(if is_inbound { counts.reversed() } else { counts }),

@@ -66,7 +66,8 @@ impl Traffic {
 
     /// One that stays open, with the counts of a heartbeat.
     pub(crate) fn lasting(&mut self, now: Timestamp) -> Change {
-        let counts = Some(Counts { tx_bytes: 104, rx_bytes: 52, tx_packets: 1, rx_packets: 1 });
+        let counts =
+            Some(Counts { tx_bytes: 104, rx_bytes: 52, tx_packets: 1, rx_packets: 1, retransmits: 0 });
         let record = Record { counts, ..self.record(now) };
         Change { anchor: Some(record.id.0 >> 3), record, last_seen: now }
     }
@@ -130,7 +131,13 @@ impl Traffic {
     fn counts(&mut self) -> Counts {
         let [tx_bytes, rx_bytes] =
             [6, 12].map(|doublings| self.random.u64(200..400) << self.random.u32(..doublings));
-        Counts { tx_bytes, rx_bytes, tx_packets: 4 + tx_bytes / 1400, rx_packets: 4 + rx_bytes / 1400 }
+        Counts {
+            tx_bytes,
+            rx_bytes,
+            tx_packets: 4 + tx_bytes / 1400,
+            rx_packets: 4 + rx_bytes / 1400,
+            retransmits: 0,
+        }
     }
 
     /// Low numbers come up most.

@@ -111,7 +111,7 @@ impl Rollup {
 
     /// If it cannot tell the groups apart, its sum goes to the overflow. If it cannot apply the filter, it adds nothing.
     pub(crate) fn add_to(&self, totals: &mut Totals, query: &Query) {
-        if !self.can_filter(query) {
+        if !self.can_filter(query) || query.measure.is_internal() {
             return;
         }
         let (hours, can_group) = (bucket::align_to_hours(query.window), self.can_group(query));
@@ -139,7 +139,8 @@ impl Rollup {
                 self.detail >= Detail::Ports && (side == Side::To || is_below_clients)
             }
             (Attribute::Ip | Attribute::Fqdn, _) => self.detail >= Detail::Addresses,
-            (Attribute::Pid, _) => false,
+            (Attribute::Pid | Attribute::Sni | Attribute::DnsError, _) => false,
+            (attribute, _) if attribute.is_of_the_whole_life() => false,
             // These match either end.
             _ => self.detail >= Detail::Parties,
         })
@@ -157,7 +158,9 @@ impl Rollup {
             Field::Proto | Field::Direction | Field::Outcome => true,
             Field::Port | Field::PeerNetwork => self.detail >= Detail::Ports,
             Field::LocalIp | Field::RemoteIp | Field::Peer | Field::Dns => self.detail >= Detail::Addresses,
-            Field::Pid => false,
+            Field::Pid | Field::Sni | Field::EndedBy | Field::DnsQuery | Field::DnsError | Field::Host => {
+                false
+            }
             _ => self.detail >= Detail::Parties,
         };
         let by = query.group_by.iter();
@@ -214,6 +217,7 @@ impl Detail {
             let kept = Identity { namespace: namespace.clone(), served_by_pods, ..Identity::of_kind(kind) };
             record.peer.identity = kept.into();
             (record.owner.process, record.peer.process) = (None, None);
+            (record.owner.program, record.peer.program) = Default::default();
         }
         let Record { start, end, cluster, node, proto, direction, outcome, owner, peer, .. } = record;
         let Record { local, remote, outside, backend, origin, dns, tunnel, summary, .. } = record;

@@ -31,6 +31,7 @@ pub(crate) struct Log {
     base: Timestamp,
     columns: Vec<Stored>,
     sums: Vec<Column>,
+    gauges: Vec<Column>,
     names: Dictionary,
     /// The rows of one commit after another.
     sealed: Vec<(Bounds, Vec<Range<usize>>)>,
@@ -60,9 +61,12 @@ impl Log {
         let columns: Option<Vec<_>> = columns.iter().map(|name| Stored::named(name)).collect();
         let columns =
             columns.ok_or_else(|| Error::NewerFormat { path: path.to_owned(), found: FORMAT + 1 })?;
-        let sum = |column: &Stored| match column {
-            Stored::Record(column) if column.merge() == Merge::Sum => Some(*column),
-            _ => None,
+        let that = |merge| {
+            let is_one = |column: &Stored| match column {
+                Stored::Record(column) if column.merge() == merge => Some(*column),
+                _ => None,
+            };
+            columns.iter().filter_map(is_one).collect()
         };
         let mut log = Self {
             base: metadata.covered,
@@ -70,7 +74,8 @@ impl Log {
             parts,
             path: path.to_owned(),
             bytes: Vec::new(),
-            sums: columns.iter().filter_map(sum).collect(),
+            sums: that(Merge::Sum),
+            gauges: that(Merge::Gauge),
             columns,
             names: Dictionary::default(),
             sealed: Vec::new(),
@@ -264,6 +269,11 @@ impl Log {
         let last_seen = input.time(self.base)?;
         connection.last_seen = last_seen;
         connection.span = Span { earliest: input.time(last_seen)?, latest: input.time(last_seen)? };
+        for column in &self.gauges {
+            let value =
+                Some(input.number()?).filter(|number| *number != 0).map_or(Value::Null, Value::Number);
+            column.set(&mut connection.record, &value).ok_or(Malformed(column.name()))?;
+        }
         connection.record.counts = (input.number()? != 0).then_some(self.counts(&mut input)?);
         connection.unsealed.clear();
         while !input.is_empty() {
@@ -325,6 +335,7 @@ impl Log {
         let of_the_state: Vec<_> = Stored::all().iter().copied().filter(|it| !it.describes()).collect();
         for &slot in slots.iter().filter(|slot| slot.state != 0) {
             self.read_state(slot, &mut connection)?;
+            row.record.signs = connection.record.signs;
             if connection.unsealed.is_empty() {
                 connection.unsealed.push(Tally::idle(connection.last_seen));
             }

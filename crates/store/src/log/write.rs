@@ -7,7 +7,7 @@ use crate::connection::{Connection, Span, Tally};
 use crate::dictionary::Interner;
 use crate::frame;
 use crate::metadata::{Commit, Ending, Metadata, Notes, Versioned};
-use crate::row::{Row, Stored, sums};
+use crate::row::{Row, Stored, gauges, number_of, sums};
 use crate::row_group::Bounds;
 use crate::varint::Put;
 
@@ -153,6 +153,7 @@ impl Encoder {
         state.time(*last_seen, self.base);
         state.time(span.earliest, *last_seen);
         state.time(span.latest, *last_seen);
+        gauges().for_each(|column| state.number(number_of(&column.get(record)).unwrap_or(0).cast_unsigned()));
         state.number(record.counts.is_some().into());
         put_counts(&mut state, record.counts.unwrap_or_default());
         for tally in unsealed {

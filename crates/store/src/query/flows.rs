@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
 
 use foldhash::HashMap;
-use podwire_model::{Column, Counts, FlowId, Query, Record, Window};
+use podwire_model::{Attribute, Column, Counts, FlowId, Query, Record, Window};
 
 use self::cutoff::Cutoff;
 use super::select::Selector;
@@ -34,13 +34,26 @@ pub(crate) fn list(
             .continue_value()
             .ok_or(Error::Cancelled)
     };
+    join(snapshot, query, &mut give)
+}
+
+/// Gives at least the connections that the query selects, as they are stored.
+pub(super) fn join(
+    snapshot: &mut Snapshot,
+    query: &Query,
+    give: &mut dyn FnMut(Option<&Record>) -> Result<(), Error>,
+) -> Result<(), Error> {
     let (window, mut names) = (query.window, Names::default());
+    // A row has only some of its connection's retransmits, so those are judged once it is whole.
+    let is_of_sum = |attribute| attribute == Attribute::MinRetransmits;
+    let cutoff = Cutoff::of(query).filter(|_| !query.filter.has(is_of_sum));
+    let query = &Query { filter: query.filter.without(is_of_sum), ..query.clone() };
     let mut join = Join {
         query,
         window,
         superseded: snapshot.corrections().superseded,
         selector: Selector::new(query),
-        cutoff: Cutoff::of(query),
+        cutoff,
         pending: HashMap::default(),
     };
     for number in snapshot.touching(window) {

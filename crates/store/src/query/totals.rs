@@ -5,9 +5,10 @@ mod cells;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use podwire_model::{Counts, Query, Totals};
+use podwire_model::{Counts, Meter, Query, Totals};
 
 use self::cells::{Base, Cells, Reading};
+use super::flows;
 use super::select::Selector;
 use crate::connection::Span;
 use crate::corrector::Corrector;
@@ -28,15 +29,25 @@ pub(crate) fn add_up(snapshot: &mut Snapshot, query: &Query, check: CancelCheck)
         cells: Cells::new(query),
         names: Names::default(),
     };
-    let mut corrector = None;
+    let (mut corrector, is_joined) = (None, query.adds_whole_connections());
+    if is_joined {
+        flows::join(snapshot, &Query { order: None, ..query.clone() }, &mut |record| {
+            record.into_iter().for_each(|record| adder.totals.add_record(query, record));
+            check()
+        })?;
+    }
     for number in snapshot.touching(window) {
         let Some(slice) = snapshot.open(number)? else { continue };
         if slice.metadata.form == Form::Live && corrector.is_none() {
             corrector = Some(latest_names(snapshot, &mut adder.names)?);
         }
         let corrector = corrector.as_ref().filter(|_| slice.metadata.form == Form::Live);
-        for group in snapshot.groups(&slice, window) {
+        for group in snapshot.groups(&slice, window).into_iter().filter(|_| !is_joined) {
             check()?;
+            // Whoever asks for these tries fewer fields.
+            if query.measure.is_internal() && adder.totals.has_overflowed() {
+                return Ok(adder.totals);
+            }
             catalog.read(&group, |group| adder.add(group, corrector))?;
         }
         if slice.metadata.evictions.values().any(|span| span.touches(window)) {
@@ -93,7 +104,11 @@ impl Adder<'_> {
                 return Some(Verdict::OneByOne);
             }
             let counted = query.count(&row.record)?;
-            let base = Base { share: counted.share, terms: query.terms(&counted.like) };
+            let base = Base {
+                share: counted.share,
+                terms: query.terms(&counted.like),
+                meter: Meter::of(query, &counted),
+            };
             let base = *bases.entry(base).or_insert_with_key(|base| cells.begin(base.clone()));
             Some(Verdict::Alike { base, is_final: row.is_final })
         })?;
@@ -133,7 +148,7 @@ fn add_one(totals: &mut Totals, query: &Query, row: &Row) {
     if (is_whole || counts != Counts::default())
         && let Some(counted) = query.count(&row.record)
     {
-        totals.add(&counted, counts, row.last_seen, is_whole);
+        totals.add(query, &counted, counts, row.last_seen, is_whole);
     }
 }
 

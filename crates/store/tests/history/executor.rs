@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use podwire_model::{
-    Change, Condition, Counts, Direction, Distinct, Endpoint, Field, FlowId, Outcome, Party, Proto, Query,
-    Question, Ranking, Reach, Record, Scope, Timestamp, Totals, When, Window,
+    Change, Condition, Counts, Direction, Distinct, DnsError, EndedBy, Endpoint, Field, FlowId, Measure,
+    Micros, Outcome, Party, Proto, Query, Question, Ranking, Reach, Record, Scope, Signs, Timestamp, Totals,
+    When, Window,
 };
 use podwire_store::Reader;
 use serde_json::json;
@@ -32,7 +33,8 @@ const CONDITIONS: &str = "namespace=n0 from-namespace=n1 to-namespace=n2 pod=n0/
     fqdn=h1.example fqdn=*.example label=app=a1 ip=10.244.1.2 ip=10.0.0.0/8 from-ip=192.0.2.11 to-ip=fd00::/8 \
     to-ip=198.51.100.0/24 port=80 port=1-1023 from-port=40000-50000 to-port=443 port=0 proto=udp direction=out \
     direction=in direction=forward outcome=refused process=q1 pid=101 pid=70000 container=main unit=u1 kind=pod \
-    kind=external node=there";
+    kind=external node=there user=1 exe=/bin/* image=i1 sni=*.example sni=h2.example failed=true failed=false ended-by=reset \
+    ended-by=timeout dns-error=nxdomain min-connect=2ms min-rtt=500us min-response=30ms min-retransmits=2";
 
 fn pick<T: Clone>(random: &mut Rng, all: &[T]) -> T {
     all[random.usize(..all.len())].clone()
@@ -48,7 +50,8 @@ fn parties() -> Vec<Party> {
             "kind": "pod", "namespace": format!("n{}", nth % 3), "name": format!("p{nth}"), "uid": format!("u{nth}"),
             "container": "main", "workload": format!("w{}", nth % 2), "labels": {"app": format!("a{}", nth % 2)},
             "zone": format!("z{}", nth % 2), "process": format!("q{}", nth % 2), "watched": nth % 4 == 1,
-            "node": (["here", "there", "far"][nth % 3]), "service": format!("s{nth}"), "service_namespace": format!("n{}", nth % 3),
+            "user": (nth % 2).to_string(), "exe": format!("/bin/q{nth}"), "image": format!("i{}", nth % 3),
+        "node": (["here", "there", "far"][nth % 3]), "service": format!("s{nth}"), "service_namespace": format!("n{}", nth % 3),
         })
     };
     let others = [
@@ -82,6 +85,7 @@ fn shape(random: &mut Rng, parties: &[Party]) -> Record {
         origin: maybe(random, 5, end),
         tunnel: random.u8(..30) == 0,
         summary: false,
+        dns_error: maybe(random, 9, |it| pick(it, DnsError::ALL)),
         outside_unknown: random.u8(..30) == 0,
         backend_unknown: random.u8(..30) == 0,
         ..Record::blank()
@@ -106,6 +110,12 @@ fn traffic(random: &mut Rng, count: u64) -> Vec<Vec<Change>> {
         record.dns = maybe(random, 2, |random| format!("h{}.example", random.u8(..4)).into());
         [record.owner.pid, record.peer.pid] =
             [2, 4].map(|one_in| maybe(random, one_in, |it| pick(it, &[101, 102, 70_000])));
+        record.sni = maybe(random, 3, |random| format!("h{}.example", random.u8(..4)).into());
+        record.dns_query = record.dns_error.map(|_| format!("gone{}", random.u8(..3)).into());
+        let time = |random: &mut Rng| {
+            maybe(random, 2, |it| Micros::of(Duration::from_micros(it.u64(50..100) << it.u32(..12))))
+        };
+        (record.signs.connect_us, record.signs.response_us) = (time(random), time(random));
         // Most begin in the first slice, so that its row groups are large.
         let latest = if random.u8(..4) == 0 { SECONDS } else { HOUR };
         record.start = at(0) + Duration::from_millis(random.u64(..1000 * latest as u64));
@@ -115,11 +125,19 @@ fn traffic(random: &mut Rng, count: u64) -> Vec<Vec<Change>> {
         let change = |beat| {
             let pause = pick(random, &[50, 20_000, 100_000, 900_000]);
             seen = (seen + Duration::from_millis(random.u64(..pause))).min(at(SECONDS));
-            let [tx_bytes, rx_bytes, tx_packets, rx_packets] =
-                [9000, 1 << 40, 9, 2].map(|most| random.u64(..most));
-            let counts = is_counted.then_some(Counts { tx_bytes, rx_bytes, tx_packets, rx_packets });
+            let [tx_bytes, rx_bytes, tx_packets, rx_packets, retransmits] =
+                [9000, 1 << 40, 9, 2, 2].map(|most| random.u64(..most));
+            let counts =
+                is_counted.then_some(Counts { tx_bytes, rx_bytes, tx_packets, rx_packets, retransmits });
             let owner = guess.clone().filter(|_| beat < beats).unwrap_or(record.owner.clone());
             let end = Some(seen).filter(|_| beat == beats && random.u8(..30) > 0);
+            let ended_by = end.and_then(|_| maybe(random, 2, |it| pick(it, EndedBy::ALL)));
+            record.signs = Signs {
+                rtt_us: time(random).or(record.signs.rtt_us),
+                ended_by,
+                failed: ended_by.is_some() && random.bool(),
+                ..record.signs
+            };
             Change { record: Record { counts, owner, end, ..record.clone() }, last_seen: seen, anchor: None }
         };
         (1..=beats).map(change).collect()
@@ -142,6 +160,7 @@ fn random_query(random: &mut Rng) -> Query {
     Query {
         filter: filter.into(),
         group_by: Some(by.join(",").parse().unwrap()),
+        measure: pick(random, &[Measure::Traffic, Measure::Health]),
         distinct: Distinct::ALL.iter().copied().filter(|_| random.u8(..4) == 0).collect(),
         scope: maybe(random, 4, |_| {
             Scope::from_iter([("n0".to_owned(), beginning), ("n1".to_owned(), Timestamp::MIN)])
@@ -160,14 +179,25 @@ fn plain_scan(connections: &[Vec<Change>], query: &Query) -> (Totals, Vec<Record
         if record.start >= until || record.end.is_some_and(|end| end < since) {
             continue;
         }
-        let (counted, mut sum) = (query.count(&record), Counts::default());
-        counted.iter().for_each(|counted| totals.add(counted, Counts::default(), record.start, true));
+        let mut minutes = BTreeMap::<_, Change>::new();
         for change in changes.iter().filter(|change| (since..until).contains(&change.last_seen)) {
-            let counts = change.record.counts.unwrap_or_default();
-            counted.iter().for_each(|counted| totals.add(counted, counts, change.last_seen, false));
-            sum += counts;
+            let mut row = change.clone();
+            let earlier = minutes.get(&(change.last_seen.millis() / 60_000)).and_then(|it| it.record.counts);
+            row.record.counts.iter_mut().for_each(|counts| *counts += earlier.unwrap_or_default());
+            minutes.insert(change.last_seen.millis() / 60_000, row);
         }
+        let mut sum = Counts::default();
+        minutes.values().for_each(|row| sum += row.record.counts.unwrap_or_default());
         record.counts = record.counts.map(|_| sum);
+        if query.adds_whole_connections() {
+            totals.add_record(query, &record);
+        } else if let Some(mut counted) = query.count(&record) {
+            totals.add(query, &counted, Counts::default(), changes.last().unwrap().last_seen, true);
+            for Change { record, last_seen, .. } in minutes.values() {
+                counted.like.to_mut().signs.rtt_us = record.signs.rtt_us;
+                totals.add(query, &counted, record.counts.unwrap_or_default(), *last_seen, false);
+            }
+        }
         records.extend(query.select(&record).map(|record| record.into_owned()));
     }
     (totals, records)
@@ -194,6 +224,7 @@ fn check_query(reader: &Reader, connections: &[Vec<Change>], query: &Query) {
     let query = Query {
         group_by: None,
         distinct: Vec::new(),
+        measure: Measure::Traffic,
         order: key.parse().ok(),
         limit: Some(20),
         ..query.clone()
@@ -267,11 +298,12 @@ fn the_executor_agrees_with_a_plain_scan_in_a_folder_and_in_its_copy() {
             // Once it is compacted, bytes are known only by the hour.
             let is_exact = |query: &Query| {
                 hours != Some(27)
-                    || query
-                        .group_by
-                        .as_ref()
-                        .and_then(|by| by.step())
-                        .is_none_or(|step| step.length().as_secs() == 3600)
+                    || query.measure == Measure::Traffic
+                        && query
+                            .group_by
+                            .as_ref()
+                            .and_then(|by| by.step())
+                            .is_none_or(|step| step.length().as_secs() == 3600)
             };
             let mut asked: Vec<_> = (0..queries).map(|_| random_query(random)).filter(is_exact).collect();
             // These are answered from the sums of runs, and from the stored class of the peer's address.

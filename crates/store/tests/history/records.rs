@@ -1,7 +1,10 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use podwire_model::{Change, Counts, Direction, Identity, Kind, Outcome, Proto, Query, Record};
+use podwire_model::{
+    Change, Counts, Direction, DnsError, EndedBy, Identity, Kind, Micros, Outcome, Proto, Query, Record,
+    Signs,
+};
 use podwire_store::{Start, Writer};
 
 use crate::fixture::*;
@@ -14,6 +17,7 @@ fn sealed_rows(writer: &Writer) -> usize {
 #[test]
 fn every_field_reads_back() {
     let (history, mut writer) = History::started();
+    let time = |micros| Some(Micros::of(std::time::Duration::from_micros(micros)));
     let mut changes = Vec::new();
     for (id, (direction, outcome)) in
         [0, 1, 1 << 63, u64::MAX].into_iter().zip(Direction::ALL.iter().zip(Outcome::ALL.iter().cycle()))
@@ -27,6 +31,7 @@ fn every_field_reads_back() {
             process: Some("".into()),
             node: Some("n2".into()),
             watched: true,
+            program: podwire_model::Program::new(Some(0), Some("/bin/a b".into())),
         };
         change.record = Record {
             direction: *direction,
@@ -35,10 +40,26 @@ fn every_field_reads_back() {
             local: "2001:db8::1".parse().unwrap(),
             backend: Some("[2001:db8::2]:0".parse().unwrap()),
             origin: Some("192.0.2.9:65535".parse().unwrap()),
-            counts: Some(Counts { tx_bytes: u64::MAX, rx_bytes: 2, tx_packets: 3, rx_packets: 4 }),
+            counts: Some(Counts {
+                tx_bytes: u64::MAX,
+                rx_bytes: 2,
+                tx_packets: 3,
+                rx_packets: 4,
+                retransmits: 5,
+            }),
             tunnel: true,
             cluster: Some("east".into()),
             dns: Some("wéb.example".into()),
+            signs: Signs {
+                connect_us: time(1),
+                rtt_us: time(95),
+                response_us: time(u64::MAX),
+                ended_by: Some(EndedBy::Timeout),
+                failed: true,
+            },
+            sni: Some("tls.example".into()),
+            dns_query: Some("gone.example".into()),
+            dns_error: Some(DnsError::ServFail),
             ..change.record
         };
         changes.push(change);

@@ -47,8 +47,8 @@ fn values(attribute: Attribute, line: &str) -> impl Iterator<Item = &str> {
         ["#", " ;"].iter().fold(line, |line, mark| line.split_once(mark).map_or(line, |(before, _)| before));
     let line = if line.starts_with("; ") { "" } else { line };
     let is_separator = |c: char| c == ',' || c == ';' || c.is_whitespace();
-    // A selector, or a process's name, can have commas and spaces in it.
-    let splits = !matches!(attribute, Attribute::Label | Attribute::Process);
+    // A selector, or a process's name or file, can have commas and spaces in it.
+    let splits = !matches!(attribute, Attribute::Label | Attribute::Process | Attribute::Exe);
     let values = line.split(move |c| splits && is_separator(c));
     let is_around = move |c: char| is_separator(c) || "\"'“”‘’\u{200b}\u{feff}".contains(c);
     values.map(move |value| value.trim_matches(is_around)).filter(|value| !value.is_empty())

@@ -181,7 +181,11 @@ fn timing(record: &Record, when: When) -> String {
 fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result<()> {
     let (owner, proto) = (&record.owner, record.proto);
     let labels: Vec<_> = owner.identity.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let process = [owner.process.as_deref().map(str::to_owned), owner.pid.map(|pid| format!("pid {pid}"))];
+    let process = [
+        owner.process.as_deref().map(str::to_owned),
+        owner.pid.map(|pid| format!("pid {pid}")),
+        owner.program.user().map(|user| format!("user {user}")),
+    ];
     let (local, remote) = (record.local, record.remote);
     let connection = match record.direction {
         Direction::Out => format!("{proto} from {local} to {remote}"),
@@ -192,6 +196,9 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
     let connection = if record.summary { format!("many, as one summary: {connection}") } else { connection };
     let length = units::duration(record.end.unwrap_or_else(time::now).since(record.start));
     let state = match (record.outcome, record.end) {
+        (Outcome::Established, _) if record.has_failed() => {
+            format!("{} after {length}", records::failure(record))
+        }
         (Outcome::Established, None) => format!("open for {length}"),
         (Outcome::Established, Some(_)) => format!("closed after {length}"),
         (Outcome::Refused, _) => "refused".to_owned(),
@@ -201,7 +208,10 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
     let lines = [
         ("container", output::or_empty(owner.identity.container.as_ref())),
         ("process", process.into_iter().flatten().collect::<Vec<_>>().join(", ")),
+        ("exe", output::or_empty(owner.program.exe())),
+        ("image", output::or_empty(owner.identity.image.as_ref())),
         ("connection", connection),
+        ("tls name", output::or_empty(record.sni.as_ref())),
         ("seen as", as_known(record.outside, record.outside_unknown)),
         ("backend", as_known(record.backend, record.backend_unknown)),
         ("origin", output::or_empty(record.origin)),

@@ -33,7 +33,7 @@ fn pod(name: &str, region: &str) -> Value {
         "labels": {"KEY": "a"}, "namespace_labels": {"KEY": "b"}, "workload": name, "workload_kind": "Deployment",
         "service": name, "service_namespace": "shop", "zone": "a", "region": region, "host_network": true,
         "ports": [{"name": "http", "port": 8080, "proto": "tcp"}], "served_by_pods": true,
-        "pid": 4121, "process": "node", "node": "n1", "watched": true,
+        "image": "cart:1", "user": "1000", "exe": "/bin/node", "pid": 4121, "process": "node", "node": "n1", "watched": true,
     })
 }
 
@@ -47,6 +47,8 @@ fn record() -> Value {
         "tx_bytes": 1840, "rx_bytes": 52311, "tx_packets": 21, "rx_packets": 40,
         "unresolved": true, "peer_unresolved": true, "tunnel": true,
         "outside_unknown": true, "backend_unknown": true, "summary": true,
+        "connect_us": 120, "rtt_us": 95, "response_us": 4300, "retransmits": 2, "ended_by": "server-reset", "failed": true,
+        "sni": "web.shop.svc", "dns_query": "gone.shop.svc", "dns_error": "nxdomain",
     })
 }
 

@@ -6,7 +6,10 @@
 mod reading;
 
 use foldhash::HashMap;
-use podwire_model::{Column, Distinct, FieldValue, Query, Share, Step, Sum, Term, Timestamp, Totals, Window};
+use podwire_model::{
+    Column, Distinct, FieldValue, Measure, Meter, Query, Share, Step, Sum, Term, Timestamp, Totals, Vitals,
+    Window,
+};
 
 pub(super) use self::reading::Reading;
 use crate::dictionary::Interner;
@@ -23,12 +26,14 @@ const NULL: i64 = -1;
 pub(super) struct Base {
     pub(super) share: Share,
     pub(super) terms: Vec<Term>,
+    pub(super) meter: Option<Meter>,
 }
 
 pub(super) struct Cells {
     window: Window,
     step: Option<Step>,
     distinct: Vec<Distinct>,
+    measure: Measure,
     /// Each with its root, and the columns of its levels.
     bases: Vec<(Base, u32, Vec<Column>)>,
     tree: Tree,
@@ -41,11 +46,18 @@ struct Tree {
     children: HashMap<(u32, i64), u32>,
     /// For each cell, one for each summed column, and then its connections.
     sums: Vec<[u64; SUMS + 1]>,
+    /// Of as many cells as have been given any.
+    vitals: Vec<Vitals>,
 }
 
 impl Tree {
     fn new() -> Self {
-        Self { cells: vec![(NOWHERE, NULL)], children: HashMap::default(), sums: vec![[0; SUMS + 1]] }
+        Self {
+            cells: vec![(NOWHERE, NULL)],
+            children: HashMap::default(),
+            sums: vec![[0; SUMS + 1]],
+            vitals: Vec::new(),
+        }
     }
 
     #[inline]
@@ -64,6 +76,7 @@ impl Cells {
             window: query.window,
             step: query.group_by.as_ref().and_then(|by| by.step()),
             distinct: query.distinct.clone(),
+            measure: query.measure,
             bases: Vec::new(),
             tree: Tree::new(),
             texts: Interner::default(),
@@ -71,7 +84,8 @@ impl Cells {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.tree.cells.len() >= MAX_CELLS
+        // Histograms take most of the room.
+        self.tree.cells.len() >= if self.measure == Measure::Health { MAX_CELLS / 8 } else { MAX_CELLS }
     }
 
     /// Returns the base's number.
@@ -91,13 +105,14 @@ impl Cells {
         for (mut cell, sums) in
             tree.sums.iter().enumerate().skip(1).filter(|(_, sums)| sums.iter().any(|sum| *sum > 0))
         {
+            let vitals = tree.vitals.get(cell);
             path.clear();
             while cell != NOWHERE as usize {
                 path.push(tree.cells[cell].1);
                 cell = tree.cells[cell].0 as usize;
             }
             path.reverse();
-            let (Base { share, terms }, _, columns) = &self.bases[path[0] as usize];
+            let (Base { share, terms, .. }, _, columns) = &self.bases[path[0] as usize];
             let sum = share.of(counts_of(sums.iter().copied()), sums[SUMS]);
             if sum == Sum::default() {
                 continue;
@@ -122,6 +137,7 @@ impl Cells {
             let (keys, distinct) = values.split_at(values.len() - self.distinct.len());
             let group = totals.group(keys);
             totals.add_to(group, sum);
+            vitals.into_iter().for_each(|vitals| totals.vitals_of(group).merge(vitals));
             for (which, value) in self.distinct.iter().zip(distinct) {
                 value.iter().for_each(|value| totals.note_distinct(group, *which, value.fingerprint()));
             }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use podwire_model::{Column, Step};
+use podwire_model::{Column, Counts, Measure, Meter, Step, Timestamp};
 
 use super::{Cells, NOWHERE, NULL, Tree};
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, Numbers};
 use crate::connection::Span;
 use crate::error::Error;
-use crate::row::{SUMS, Stored};
+use crate::row::{SUMS, Stored, counts_of};
 use crate::row_group::{Counters, RowGroup, Times};
 use crate::table::{HOUR_MILLIS, RunSum, RunSums};
 
@@ -33,6 +33,8 @@ pub(in crate::query::totals) struct Reading<'a> {
     gathered: (Vec<usize>, usize, bool),
     /// The cell of each row of a block.
     path: Vec<u32>,
+    /// The same for where its connection counts, if it is final.
+    began: Vec<u32>,
     /// For each column and each of its codes: the cells' own code, the latest parent, and its child.
     known: Vec<Vec<[u32; 3]>>,
     /// By the lowest bits of a step's number: that number, the latest parent, and its child.
@@ -42,9 +44,10 @@ pub(in crate::query::totals) struct Reading<'a> {
 impl<'a> Reading<'a> {
     pub(in crate::query::totals) fn new(cells: &'a mut Cells, group: &'a RowGroup) -> Self {
         let (is_within, at) = (group.is_within(cells.window), &group.at);
-        let takes_runs = is_within && cells.step.is_none_or(Step::is_whole_hours);
+        let is_metered = cells.measure != Measure::Traffic;
+        let takes_runs = is_within && !is_metered && cells.step.is_none_or(Step::is_whole_hours);
         Self {
-            needs_times: cells.step.is_some() || !is_within,
+            needs_times: cells.step.is_some() || !is_within || is_metered,
             cells,
             group,
             times: None,
@@ -52,6 +55,7 @@ impl<'a> Reading<'a> {
             run_sums: if takes_runs { at.source.run_sums(at.index) } else { RunSums::default() },
             gathered: Default::default(),
             path: Vec::new(),
+            began: Vec::new(),
             known: vec![Vec::new(); Column::ALL.len()],
             steps: [(0, NOWHERE, NOWHERE); STEPS_KEPT],
         }
@@ -149,14 +153,23 @@ impl<'a> Reading<'a> {
         }
         self.find_cells(rows.clone(), base)?;
         self.place_in_time(rows.clone(), is_final);
-        let (first, block) = (block.start, self.group.counters_in(&mut self.counters)?.read(block));
+        let meter = self.cells.bases[base].0.meter;
+        let counters = match &mut self.counters {
+            Some(counters) => counters,
+            unread => unread.insert(self.group.counters(meter.is_some())?),
+        };
+        let (first, block) = (block.start, counters.read(block));
         let (all, connections) = (&mut self.cells.tree.sums[..], u64::from(is_final && !self.needs_times));
-        for (cell, row) in self.path.iter().zip(rows) {
+        for (cell, row) in self.path.iter().zip(rows.clone()) {
             let (sums, nth) = (&mut all[*cell as usize], (row - first) % Counters::BLOCK);
             sums.iter_mut().zip(block).for_each(|(sum, counts)| *sum = sum.saturating_add(counts[nth]));
             sums[SUMS] += connections;
         }
-        Ok(())
+        let Some((meter, times)) = meter.zip(self.times.as_ref()) else { return Ok(()) };
+        let counts =
+            |row: usize| counts_of(block.iter().map(|column| column[(row - first) % Counters::BLOCK]));
+        let cells = self.path.iter().zip(&self.began).map(|(moved, began)| [*moved, *began]);
+        measure(self.cells, self.group, times, meter, rows.zip(cells), counts)
     }
 
     /// Takes each row from its root down through the columns of its base.
@@ -204,25 +217,71 @@ impl<'a> Reading<'a> {
     fn place_in_time(&mut self, rows: impl Rows, is_final: bool) {
         let (Some(times), Cells { tree, window, step, .. }) = (&self.times, &mut *self.cells) else { return };
         let (is_within, steps) = (self.group.is_within(*window), &mut self.steps);
-        let length = step.map_or(0, |step| step.length().as_millis() as u64);
+        self.began.clear();
         let mut in_step = |tree: &mut Tree, cell: u32, millis: i64| {
-            let Some(number) = millis.cast_unsigned().checked_div(length) else { return (cell, 0) };
+            let Some((number, from)) = step.map(|step| step.numbered_start(millis)) else { return (cell, 0) };
             let known = &mut steps[number as usize % STEPS_KEPT];
             if (known.0, known.1) != (number, cell) {
-                *known = (number, cell, tree.child(cell, (number * length).cast_signed()));
+                *known = (number, cell, tree.child(cell, from));
             }
-            (known.2, (number * length).cast_signed())
+            (known.2, from)
         };
         for (cell, row) in self.path.iter_mut().zip(rows) {
             let [start, moved] = [times.start, &times.last_seen].map(|all| all.get(row).unwrap_or(&0));
             let (counted, from) = in_step(tree, *cell, *moved);
+            let mut began = NOWHERE;
             if is_final && (is_within || times.life(row, true).touches(*window)) {
-                let began =
-                    if (from..=*moved).contains(start) { counted } else { in_step(tree, *cell, *start).0 };
+                let beginning = |step: Step| {
+                    step.beginning(Timestamp::from_millis(*start), Timestamp::from_millis(*moved)).millis()
+                };
+                began = if (from..=*moved).contains(start) {
+                    counted
+                } else {
+                    in_step(tree, *cell, step.map_or(*start, beginning)).0
+                };
                 tree.sums[began as usize][SUMS] += 1;
             }
+            self.began.push(began);
             *cell =
                 if is_within || Span::at(times.last_seen(row)).touches(*window) { counted } else { NOWHERE };
         }
     }
+}
+
+/// Each row comes with the cell of its traffic, and that of its connection.
+fn measure(
+    Cells { tree, window, step, measure, .. }: &mut Cells,
+    group: &RowGroup,
+    times: &Times,
+    meter: Meter,
+    rows: impl Iterator<Item = (usize, [u32; 2])>,
+    counts: impl Fn(usize) -> Counts,
+) -> Result<(), Error> {
+    let unread = Numbers::default();
+    let read = |column| {
+        if *measure == Measure::Failures { Ok(&unread) } else { group.numbers(Stored::Record(column)) }
+    };
+    let columns = [read(Column::ConnectUs)?, read(Column::RttUs)?, read(Column::ResponseUs)?];
+    tree.vitals.resize_with(tree.cells.len(), Default::default);
+    for (row, [moved, began]) in rows {
+        let micros = columns.map(|column| column.values.get(row).map_or(0, |micros| *micros as u32));
+        if moved != NOWHERE {
+            let Counts { tx_packets, rx_packets, retransmits, .. } = counts(row);
+            meter.add_traffic(
+                &mut tree.vitals[moved as usize],
+                [tx_packets, rx_packets, retransmits],
+                micros[1],
+            );
+        }
+        if began != NOWHERE {
+            let (start, last_seen) =
+                (Timestamp::from_millis(*times.start.get(row).unwrap_or(&0)), times.last_seen(row));
+            let vitals = &mut tree.vitals[began as usize];
+            meter.add_outcome(vitals, start, last_seen);
+            if start >= window.since && step.is_none_or(|step| step.beginning(start, last_seen) == start) {
+                meter.add_opening(vitals, micros);
+            }
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,103 @@
+//! Tells a look-up that failed from the misses of a search list, by what its cgroup is told next.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use podwire_model::DnsError;
+
+/// The rest of a search list, and a second server, have been tried within this.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A resolver library goes on to its next suffix at once.
+const NEXT_TRY: Duration = Duration::from_secs(1);
+/// Further failures of a cgroup are not recorded.
+const MAX_OF_A_CGROUP: usize = 256;
+const MAX_CGROUPS: usize = 256;
+/// A cgroup counts as a resolver for this long after it was asked.
+const RESOLVER_MEMORY: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub name: Arc<str>,
+    pub error: DnsError,
+    pub cookie: u64,
+    pub at: Duration,
+}
+
+/// All are by cgroup.
+#[derive(Default)]
+pub(crate) struct Failures {
+    /// With whether it is the name that the program gave, as the same with a suffix has shown.
+    held: HashMap<u64, Vec<(Failure, bool)>>,
+    /// What they are told of others' search lists is no failure of theirs.
+    resolvers: HashMap<u64, Duration>,
+}
+
+impl Failures {
+    pub(crate) fn on_serving(&mut self, cgroup: u64, at: Duration) {
+        if self.resolvers.len() < MAX_CGROUPS || self.resolvers.contains_key(&cgroup) {
+            self.resolvers.insert(cgroup, at);
+        }
+    }
+
+    pub(super) fn on_failure(&mut self, cgroup: u64, failure: Failure) {
+        let is_anothers = failure.error == DnsError::NxDomain && self.resolvers.contains_key(&cgroup);
+        if is_anothers || self.held.len() >= MAX_CGROUPS && !self.held.contains_key(&cgroup) {
+            return;
+        }
+        let held = self.held.entry(cgroup).or_default();
+        let is_a_miss = |longer: &Failure, bare: &Failure| {
+            longer.error == DnsError::NxDomain && extends(&longer.name, &bare.name)
+        };
+        if let Some((_, is_bare)) = held.iter_mut().find(|(other, _)| is_a_miss(&failure, other)) {
+            return *is_bare = true;
+        }
+        let had_misses = held.extract_if(.., |(other, _)| is_a_miss(other, &failure)).count() > 0;
+        let is_bare =
+            had_misses || held.iter().any(|(other, is_bare)| *is_bare && other.name == failure.name);
+        // Most ask for both families on one socket.
+        let is_known =
+            held.iter().any(|(other, _)| (other.cookie, &other.name) == (failure.cookie, &failure.name));
+        if !is_known && held.len() < MAX_OF_A_CGROUP {
+            held.push((failure, is_bare));
+        }
+    }
+
+    pub(super) fn on_success(&mut self, cgroup: u64, name: &str, at: Duration) {
+        let is_forgiven = |(failure, is_bare): &(Failure, bool)| {
+            let has_another_suffix =
+                !is_bare && first_label(name) == first_label(&failure.name) && at < failure.at + NEXT_TRY;
+            *failure.name == *name
+                || extends(&failure.name, name)
+                || extends(name, &failure.name)
+                || has_another_suffix
+        };
+        self.held.get_mut(&cgroup).into_iter().for_each(|held| held.retain(|it| !is_forgiven(it)));
+    }
+
+    pub(crate) fn awaits(&self, cgroup: u64, cookie: u64) -> bool {
+        !self.held.is_empty()
+            && self.held.get(&cgroup).is_some_and(|held| held.iter().any(|(it, _)| it.cookie == cookie))
+    }
+
+    /// Those that nothing has made good.
+    pub(crate) fn take_due(&mut self, now: Duration) -> Vec<Failure> {
+        let mut due = Vec::new();
+        self.held.retain(|_, held| {
+            due.extend(
+                held.extract_if(.., |(failure, _)| now >= failure.at + PATIENCE).map(|(failure, _)| failure),
+            );
+            !held.is_empty()
+        });
+        self.resolvers.retain(|_, at| now < *at + RESOLVER_MEMORY);
+        due
+    }
+}
+
+fn extends(longer: &str, name: &str) -> bool {
+    longer.strip_prefix(name).is_some_and(|suffix| suffix.starts_with('.'))
+}
+
+fn first_label(name: &str) -> &str {
+    name.split('.').next().unwrap_or_default()
+}
