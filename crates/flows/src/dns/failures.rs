@@ -101,3 +101,39 @@ fn extends(longer: &str, name: &str) -> bool {
 fn first_label(name: &str) -> &str {
     name.split('.').next().unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each answer is `NAME` for NXDOMAIN, or `NAME=` for an address, a millisecond after the one before.
+    fn failed(answers: &str) -> Vec<String> {
+        let mut failures = Failures::default();
+        for (cookie, answer) in (0..).zip(answers.split(' ')) {
+            let at = Duration::from_millis(cookie);
+            match answer.strip_suffix('=') {
+                Some(name) => failures.on_success(1, name, at),
+                None => failures
+                    .on_failure(1, Failure { name: answer.into(), error: DnsError::NxDomain, cookie, at }),
+            }
+        }
+        assert!(failures.take_due(NEXT_TRY).is_empty());
+        failures.take_due(PATIENCE * 2).iter().map(|failure| failure.name.to_string()).collect()
+    }
+
+    #[test]
+    fn the_misses_of_a_search_list_are_no_failures() {
+        assert_eq!(failed("web.shop.bank.svc.local web.shop.svc.local="), [""; 0]);
+        assert_eq!(failed("a.example.shop.svc.local a.example.svc.local a.example="), [""; 0]);
+    }
+
+    #[test]
+    fn a_name_that_no_suffix_helps_fails_once_and_as_it_was_given() {
+        assert_eq!(
+            failed("gone.example.shop.svc.local gone.example.svc.local gone.example"),
+            ["gone.example"]
+        );
+        assert_eq!(failed("gone.example gone.example.lan other.example="), ["gone.example"]);
+        assert_eq!(failed("api.gone.lan api.gone api.example="), ["api.gone"]);
+    }
+}

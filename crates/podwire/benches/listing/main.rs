@@ -46,6 +46,7 @@ fn main() {
         "CPU for a record or a question", "all of it", "the store's", "ratio"
     );
     let file = format!("--file={}", file.display());
+    time_health(folder, &socket);
     for (command, count, of_store) in
         [(["flows", "--since=4d"], records, scan), (["whois", &file], questions.len() as u64, look_ups)]
     {
@@ -62,6 +63,24 @@ fn main() {
                 let what = format!("{} -o {format}, from {name}", command[0]);
                 println!("{what:34} {micros:>9.2} µs {stores:>9.2} µs {:>8.1}", all / of_store);
             }
+        }
+    }
+}
+
+fn time_health(folder: &str, socket: &str) {
+    for since in ["--since=15m", "--since=4d"] {
+        for (name, source) in [("a folder", &*format!("--data-dir={folder}")), ("an agent", socket)] {
+            let round = |_| {
+                let began = std::time::Instant::now();
+                let output =
+                    Command::new(PODWIRE).args(["health", since, "-o", "json", source]).output().unwrap();
+                assert_ne!(output.status.code(), Some(2), "{}", String::from_utf8_lossy(&output.stderr));
+                began.elapsed()
+            };
+            eprintln!(
+                "health {since}, from {name}: {:.2?} by the clock",
+                (0..ROUNDS).map(round).min().unwrap()
+            );
         }
     }
 }

@@ -32,7 +32,9 @@ fn main() -> Result<()> {
     let usual = if std::env::var_os("PODWIRE_FULL").is_some() { 10_000_000 } else { 500_000 };
     let size = std::env::args().skip(1).find(|word| !word.starts_with('-'));
     let size: u64 = size.map_or(Ok(usual), |size| size.replace(['_', ','], "").parse())?;
-    costs(tempfile::tempdir()?.path(), (size / 10).clamp(1000, 360_000))?;
+    for has_signs in [false, true] {
+        costs(tempfile::tempdir()?.path(), (size / 10).clamp(1000, 360_000), has_signs)?;
+    }
 
     heartbeats::measure()?;
 
@@ -65,11 +67,15 @@ fn main() -> Result<()> {
 }
 
 /// Short connections alone, at 100 a second, in each form of a slice.
-fn costs(dir: &Path, count: u64) -> Result<()> {
+fn costs(dir: &Path, count: u64, has_signs: bool) -> Result<()> {
     let (mut run, reader) = (Run::new(dir)?, Reader::new(dir));
+    run.traffic.jitter.take_if(|_| !has_signs);
     run.record(count, 0, count / 100, false)?;
     let each = |total: f64| total / count as f64;
-    println!("{count} short connections at 100 a second");
+    println!(
+        "{count} short connections at 100 a second, {} their health",
+        if has_signs { "with" } else { "without" }
+    );
     println!("  writer: {:.1} µs of CPU each", each(run.writing.as_secs_f64() * 1e6));
     run.idle(1)?;
     println!("  as written: {:.1} bytes each", each(reader.summary()?.disk_bytes as f64));

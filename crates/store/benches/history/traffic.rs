@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use podwire_model::{
-    Change, Counts, Direction, Endpoint, FlowId, Identity, Kind, Outcome, Party, Proto, Record, Timestamp,
+    Change, Counts, Direction, EndedBy, Endpoint, FlowId, Identity, Kind, Micros, Outcome, Party, Program,
+    Proto, Record, Signs, Timestamp,
 };
 
 pub(crate) const NODE: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 11));
@@ -22,6 +23,8 @@ pub(crate) struct Traffic {
     hostnames: Vec<Arc<str>>,
     node: Arc<str>,
     next_id: u64,
+    /// For the signs alone, so that the rest is the same without them.
+    pub(crate) jitter: Option<Rng>,
     /// Changes that are still to come, by their second.
     due: BTreeMap<i64, Vec<Change>>,
 }
@@ -35,6 +38,7 @@ impl Traffic {
             hostnames: (0..HOSTS).map(|host| format!("api-{host}.service.example.com").into()).collect(),
             node: "n1".into(),
             next_id: 1 << 60,
+            jitter: Some(Rng::with_seed(2)),
             due: BTreeMap::new(),
         }
     }
@@ -48,7 +52,12 @@ impl Traffic {
         if end > now {
             self.schedule(Record { counts: Some(Counts::default()), ..record.clone() }, record.start);
         }
-        let whole = Record { end: Some(end), ..record };
+        let mut whole = Record { end: Some(end), ..record };
+        if let Some(jitter) = self.jitter.as_mut().filter(|_| whole.outcome == Outcome::Established) {
+            whole.signs.ended_by =
+                Some(if jitter.u8(..20) == 0 { EndedBy::ClientReset } else { EndedBy::Close });
+            whole.counts.iter_mut().for_each(|counts| counts.retransmits = (jitter.u8(..50) == 0).into());
+        }
         self.schedule(whole.clone(), end);
         whole
     }
@@ -102,7 +111,7 @@ impl Traffic {
             counts: Some(self.counts()),
             ..Record::between(self.node.clone(), self.pods[pod].clone(), self.external.clone())
         };
-        match self.random.u8(..10) {
+        let mut record = match self.random.u8(..10) {
             0..5 => outbound,
             5..8 => {
                 let server = (pod * 7 + 1 + self.random.usize(..4)) % PODS;
@@ -125,7 +134,9 @@ impl Traffic {
                 dns: None,
                 ..outbound
             },
-        }
+        };
+        self.jitter.iter_mut().for_each(|jitter| add_signs(&mut record, jitter));
+        record
     }
 
     fn counts(&mut self) -> Counts {
@@ -146,6 +157,26 @@ impl Traffic {
     }
 }
 
+/// Each remote address has its own distance, which varies by a third. A server takes from 1 to 250 ms.
+fn add_signs(record: &mut Record, jitter: &mut Rng) {
+    record.signs.failed = record.outcome == Outcome::Refused;
+    if record.signs.failed {
+        return;
+    }
+    let IpAddr::V4(remote) = record.remote.ip else { return };
+    let distance = f64::from(1 + remote.to_bits().wrapping_mul(2_654_435_761) % 80)
+        * if record.backend.is_some() { 10e-6 } else { 1e-3 };
+    let [connect, rtt] = [(); 2].map(|()| distance * (1.0 + jitter.f64() / 3.0));
+    let time = |seconds| Some(Micros::of(Duration::from_secs_f64(seconds)));
+    record.signs = Signs {
+        connect_us: time(connect),
+        rtt_us: time(rtt),
+        response_us: time(rtt + 1e-3 * 250_f64.powf(jitter.f64())),
+        ..record.signs
+    };
+    record.sni = record.dns.clone().filter(|_| record.remote.port == Some(443));
+}
+
 fn pod(nth: usize) -> Party {
     let labels = [
         ("app.kubernetes.io/name", format!("app-{}", nth / 3)),
@@ -155,8 +186,14 @@ fn pod(nth: usize) -> Party {
         namespace: Some(format!("team-{}", nth % NAMESPACES)),
         uid: Some(format!("0b1e6c52-8f0d-4a7e-9c31-{nth:012}")),
         container: Some("main".into()),
+        image: Some(format!("images.example/team/app-{}:1.4.2", nth / 3)),
         labels: labels.into_iter().collect(),
         ..Identity::named(Kind::Pod, &format!("app-{}-7d9f-x{nth:04}", nth / 3))
     };
-    Party { pid: Some(100_000 + nth as u32), process: Some("node".into()), ..Party::new(Arc::new(identity)) }
+    Party {
+        pid: Some(100_000 + nth as u32),
+        process: Some("node".into()),
+        program: Program::new(Some(1000), Some("/usr/local/bin/node".into())),
+        ..Party::new(Arc::new(identity))
+    }
 }

@@ -1,0 +1,99 @@
+//! The rules of `health`, on made-up records. The cluster's tests inject each problem for real.
+#![allow(clippy::unwrap_used, reason = "test helpers fail by panicking")]
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use podwire_insight::health::{Examination, Finding, Problem};
+use podwire_model::{Filter, Gap, Micros, Record, Timestamp, Totals, Window};
+use serde_json::{Value, json};
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_millis(1_800_000_000_000 + second * 1000)
+}
+
+fn pod(name: &str, node: &str) -> Value {
+    json!({"kind": "pod", "namespace": "shop", "name": name, "node": node})
+}
+
+/// A client's record of a sound connection, but for `changes`.
+fn call(second: i64, changes: Value) -> Record {
+    let mut record = json!({
+        "id": "1", "start": at(second), "end": at(second), "node": "n1", "proto": "tcp", "direction": "out",
+        "outcome": "established", "owner": pod("cart", "n1"), "peer": pod("web", "n2"),
+        "local": "10.0.1.1:40000", "remote": "10.0.2.1:80", "tx_bytes": 900, "rx_bytes": 900, "tx_packets": 10, "rx_packets": 10,
+        "connect_us": 200, "rtt_us": 200, "response_us": 5000, "ended_by": "close",
+    });
+    record.as_object_mut().unwrap().append(&mut changes.as_object().unwrap().clone());
+    serde_json::from_value(record).unwrap()
+}
+
+fn examine(records: &[Record], is_a_fleet: bool, gaps: &[Gap]) -> Vec<Finding> {
+    let mut examination = Examination::new(Window { since: at(0), until: at(900) }, Filter::default());
+    while let Some(question) = examination.next_question() {
+        examination.take_answer(Totals::of(&question, records).finish().collect());
+    }
+    examination.finish(is_a_fleet, gaps)
+}
+
+fn problems(records: &[Record]) -> Vec<Problem> {
+    examine(records, true, &[]).iter().map(|finding| finding.problem).collect()
+}
+
+/// One a second, of which those from the tenth minute on have `changes`.
+fn course(changes: &Value) -> Vec<Record> {
+    (-900..900).map(|second| call(second, if second < 600 { json!({}) } else { changes.clone() })).collect()
+}
+
+#[test]
+fn a_change_is_named_with_the_step_in_which_it_began() {
+    for (changes, problem) in [
+        (json!({"retransmits": 2}), Problem::Loss),
+        (json!({"response_us": 400_000}), Problem::SlowServer),
+        // A slow server's acknowledgements wait too.
+        (json!({"response_us": 400_000, "rtt_us": 40_000}), Problem::SlowServer),
+        (json!({"connect_us": 80_000, "rtt_us": 80_000, "response_us": 85_000}), Problem::SlowNetwork),
+    ] {
+        let found = examine(&course(&changes), true, &[]);
+        let found =
+            Vec::from_iter(found.iter().map(|it| (it.problem, it.since, it.affected, it.connections)));
+        assert_eq!(found, [(problem, at(600), 300, 900)], "{changes}");
+    }
+}
+
+#[test]
+fn what_was_always_slow_or_varies_by_chance_is_no_problem() {
+    let random = &mut Rng::with_seed(1);
+    let mut records = Vec::new();
+    for server in 0..200 {
+        let usual = 1e-3 * 500_f64.powf(random.f64());
+        for _ in 0..random.usize(5..150) {
+            let response = Micros::of(Duration::from_secs_f64(usual * 100_f64.powf(random.f64().powi(2))));
+            let changes = json!({"peer": pod(&format!("s{server}"), "n2"), "response_us": response, "retransmits": u8::from(random.u8(..10) == 0)});
+            records.push(call(random.i64(-3600..900), changes));
+        }
+    }
+    assert_eq!(problems(&records), []);
+}
+
+#[test]
+fn a_drop_is_claimed_only_where_the_servers_end_was_watched() {
+    let unanswered = [call(10, json!({"outcome": "no-reply", "failed": true, "ended_by": null}))];
+    let gap = |node| [Gap { from: at(0), to: at(60), reason: format!("node {node}: agent stopped") }];
+    assert_eq!(examine(&unanswered, true, &gap("n3"))[0].problem, Problem::Dropped);
+    assert_eq!(examine(&unanswered, true, &gap("n2"))[0].problem, Problem::NoReply);
+    assert_eq!(examine(&unanswered, false, &[])[0].problem, Problem::NoReply);
+}
+
+#[test]
+fn strangers_who_scan_are_no_problem_but_a_server_that_resets_them_is() {
+    let visit = |outcome, ended_by: Value| {
+        [call(
+            10,
+            json!({"direction": "in", "peer": {"kind": "external"}, "outcome": outcome, "ended_by": ended_by, "failed": true}),
+        )]
+    };
+    assert_eq!(problems(&visit("refused", Value::Null)), []);
+    assert_eq!(problems(&visit("established", "timeout".into())), []);
+    assert_eq!(problems(&visit("established", "server-reset".into())), [Problem::Reset]);
+}
