@@ -120,7 +120,8 @@ impl Tracker {
         }
         let Some(flow) = self.flows.get_mut(key) else { return };
         let socket = flow.source.cgroup().zip(flow.source.cookie());
-        let may_have_failed = socket.is_some_and(|(cgroup, cookie)| self.dns.failures.awaits(cgroup, cookie));
+        let may_have_failed = flow.record.dns_error.is_none()
+            && socket.is_some_and(|(cgroup, cookie)| self.dns.failures.awaits(cgroup, cookie));
         let is_over = has_ended(flow, self.settings.idle_timeout, self.read_at) && !may_have_failed
             || is_last && flow.is_closed();
         if is_over && flow.record.end.is_none() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use podwire_model::sockets::{Release, Row, RowKind, SocketState};
-use podwire_model::{Direction, EndedBy, Micros, Outcome, Proto, Signs};
+use podwire_model::{Counts, Direction, EndedBy, Micros, Outcome, Proto, Signs};
 
 use crate::flow::{Closing, CountSource, Flow};
 
@@ -24,6 +24,10 @@ pub(crate) struct Symptoms {
     silent_rows: u8,
     has_sent_the_reset: bool,
     is_unanswered: bool,
+    /// The latest payload was the client's.
+    is_waiting: bool,
+    /// Its latest row came after a pause.
+    was_idle: bool,
     /// The kernel had closed it when its process did.
     has_died: bool,
     was_abandoned: bool,
@@ -64,6 +68,12 @@ impl Flow {
         signs.response_us = signs.response_us.or(timing.response.map(Micros::of));
         signs.rtt_us = timing.rtt.map(Micros::of).or(signs.rtt_us);
         symptoms.is_unanswered = timing.is_unanswered;
+        let Counts { tx_bytes, rx_bytes, tx_packets, rx_packets, .. } = row.counts;
+        let headers = if row.tuple.src.ip.is_ipv4() { 52 } else { 72 };
+        let mut has_payload = [tx_bytes > headers * tx_packets, rx_bytes > headers * rx_packets];
+        has_payload.rotate_left(usize::from(self.record.direction == Direction::In));
+        symptoms.is_waiting = !has_payload[1] && (has_payload[0] || symptoms.is_waiting);
+        symptoms.was_idle = row.first >= self.last + OVERDUE;
         symptoms.silent_rows =
             if row.counts.rx_packets > 0 { 0 } else { symptoms.silent_rows.saturating_add(1) };
         let before = symptoms.retransmits.unwrap_or(timing.retransmits);
@@ -122,13 +132,14 @@ impl Flow {
         })
     }
 
-    /// Probes, and clients that have read enough, close by a reset too.
+    /// Probes, clients that have read enough, and balancers that end idle connections close by a reset too.
     fn was_cut_off(&self, end: EndedBy) -> bool {
+        let was_idle = self.symptoms.was_idle && !self.symptoms.is_waiting;
         let was_closing = self.closing.fin_sent || self.closing.fin_received;
         match end {
             EndedBy::Close | EndedBy::Reset => false,
             EndedBy::Timeout => true,
-            EndedBy::ServerReset => !was_closing || self.symptoms.is_unanswered,
+            EndedBy::ServerReset => !(was_closing || was_idle) || self.symptoms.is_unanswered,
             EndedBy::ClientReset => self.symptoms.is_unanswered && self.last >= self.first + OVERDUE,
         }
     }

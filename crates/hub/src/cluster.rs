@@ -71,19 +71,25 @@ pub enum Right<'a> {
     Status,
     /// In one namespace, or everywhere.
     Flows(Option<&'a str>),
+    Policies(&'a str),
 }
 
 impl<'a> Right<'a> {
     pub(crate) fn namespace(self) -> Option<&'a str> {
-        if let Self::Flows(namespace) = self { namespace } else { None }
+        match self {
+            Self::Flows(namespace) => namespace,
+            Self::Policies(namespace) => Some(namespace),
+            Self::Link | Self::Status => None,
+        }
     }
 
-    /// As RBAC has it, in the group `podwire.io`.
+    /// As RBAC has it, in the group `podwire.io` unless it names another.
     pub(crate) fn verb_and_resource(self) -> (&'static str, &'static str) {
         match self {
             Self::Link => ("create", "links"),
             Self::Status => ("get", "status"),
             Self::Flows(_) => ("get", "flows"),
+            Self::Policies(_) => ("list", "networkpolicies.networking.k8s.io"),
         }
     }
 }
@@ -91,7 +97,7 @@ impl<'a> Right<'a> {
 impl fmt::Display for Right<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (verb, resource) = self.verb_and_resource();
-        write!(f, "{verb} {resource}.podwire.io")
+        write!(f, "{verb} {resource}{}", if resource.contains('.') { "" } else { ".podwire.io" })
     }
 }
 

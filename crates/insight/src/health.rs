@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use podwire_model::{Filter, Gap, Proto, Query, Record, Timestamp, Total, Window};
+use podwire_model::{Filter, Gap, Outcome, Proto, Query, Record, Timestamp, Total, Window};
 use serde::Serialize;
 
 use self::failures::Witnesses;
@@ -21,6 +21,8 @@ use crate::policy::Policies;
 
 /// What is usual for a pair comes from this long before the window.
 const PAST: Duration = Duration::from_secs(6 * 3600);
+/// Fewer may have lost a race between two addresses.
+const MIN_GIVEN_UP: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(into = "&str")]
@@ -75,6 +77,13 @@ pub struct Finding {
     suspect: Option<Pair>,
 }
 
+/// Whose records the answers had, but for their gaps.
+#[derive(Clone, Copy, Debug)]
+pub struct Sight {
+    pub has_every_node: bool,
+    pub has_every_namespace: bool,
+}
+
 /// What the rules find for a pair.
 struct Symptom {
     problem: Problem,
@@ -114,7 +123,7 @@ impl Examination {
     pub fn take_answer(&mut self, totals: Vec<Total>) {
         let Some(stage) = self.stage else { return };
         if totals.iter().any(|total| total.overflow) {
-            if let Some(detail) = self.questions.detail.coarser().filter(|_| stage <= Stage::Failures) {
+            if let Some(detail) = self.questions.detail.coarser().filter(|_| stage <= Stage::Abandoned) {
                 (self.questions.detail, self.stage) = (detail, Some(Stage::Trends));
                 return;
             }
@@ -123,19 +132,57 @@ impl Examination {
         let Window { since, until } = self.questions.window;
         let groups =
             totals.into_iter().filter_map(|total| self.reader.read(total)).filter(|it| it.time < until);
+        let mut groups = Vec::from_iter(groups.filter(|it| stage == Stage::Trends || it.time >= since));
         if stage == Stage::Trends {
-            self.courses = trends::courses(groups);
+            self.courses.clear();
+            groups.retain(|it| it.outcome == Some(Outcome::Established));
         } else {
-            self.answers.insert(stage, groups.filter(|it| it.time >= since).collect());
+            groups.retain(|it| {
+                stage != Stage::Abandoned
+                    || it.is_by_client && it.is_an_unanswered_handshake() && it.vitals.failures == 0
+            });
+        }
+        if matches!(stage, Stage::Failures | Stage::Abandoned) {
+            failures::merge_scans(&mut groups);
+        }
+        // Each connection is in one of these three.
+        let is_new = |it: &&Group| {
+            stage == Stage::Trends || stage <= Stage::Abandoned && it.outcome != Some(Outcome::Established)
+        };
+        groups.iter().filter(is_new).for_each(|it| self.courses.entry(it.pair.clone()).or_default().add(it));
+        if stage == Stage::Abandoned {
+            groups = self.given_up(groups);
+        }
+        if stage != Stage::Trends {
+            self.answers.insert(stage, groups);
         }
         self.stage = Stage::ALL.into_iter().find(|next| *next > stage && self.needs(*next));
+    }
+
+    /// A client with a short time-out fails too, if it keeps trying and no longer gets through.
+    fn given_up(&self, mut attempts: Vec<Group>) -> Vec<Group> {
+        attempts.retain(|it| {
+            self.courses.get(&it.pair).is_some_and(|course| !course.has_connected_since(it.time))
+        });
+        let mut counts = BTreeMap::<_, u64>::new();
+        attempts.iter().for_each(|it| *counts.entry(it.pair.clone()).or_default() += it.sum.connections);
+        attempts.retain(|it| counts[&it.pair] >= MIN_GIVEN_UP);
+        for Group { vitals, sum, time, .. } in &mut attempts {
+            (vitals.failures, vitals.failing) =
+                (sum.connections, Some((*time, *time + self.questions.step_length())));
+        }
+        attempts
     }
 
     fn needs(&self, stage: Stage) -> bool {
         let (window, mut courses) = (self.questions.window, self.courses.iter());
         match stage {
-            Stage::Trends | Stage::Failures => true,
-            Stage::Unanswered => self.groups(Stage::Failures).iter().any(Group::is_an_unanswered_handshake),
+            Stage::Trends | Stage::Failures | Stage::Abandoned => true,
+            Stage::Unanswered => self
+                .groups(Stage::Failures)
+                .iter()
+                .chain(self.groups(Stage::Abandoned))
+                .any(Group::is_an_unanswered_handshake),
             Stage::Stalled => courses.any(|(_, course)| course.has_connected_after(STALL_MICROS, window)),
             Stage::Resent => courses.any(|(pair, course)| course.loss(pair, &self.questions).is_some()),
         }
@@ -152,24 +199,30 @@ impl Examination {
                 Some("some connections were evicted, or have too many pairs to judge; add a filter")
             }
             Detail::Hosts => None,
+            Detail::NoPorts => {
+                Some("ports are too many to judge one by one, as in a scan; a filter tells them apart")
+            }
             Detail::Workloads | Detail::OneStep => {
                 Some("outside servers are too many to judge one by one; a filter tells them apart")
             }
         }
     }
 
-    /// The worst first. `reaches_every_node` if the answers came from a whole cluster, but for its `gaps`.
-    pub fn finish(self, reaches_every_node: bool, gaps: &[Gap]) -> Vec<Finding> {
+    /// The worst first.
+    pub fn finish(self, sight: Sight, gaps: &[Gap]) -> Vec<Finding> {
         let window = self.questions.window;
-        let witnesses = Witnesses { unanswered: self.groups(Stage::Unanswered), reaches_every_node, gaps };
+        let witnesses = Witnesses::new(self.groups(Stage::Unanswered), sight, gaps);
         let by_pair = |stage| {
             let mut all = BTreeMap::<_, Vec<_>>::new();
             self.groups(stage).iter().for_each(|group| all.entry(&group.pair).or_default().push(group));
             all
         };
-        let answers = [Stage::Failures, Stage::Stalled, Stage::Resent].map(by_pair);
+        let answers = [Stage::Failures, Stage::Abandoned, Stage::Stalled, Stage::Resent].map(by_pair);
         let calls = self.courses.iter().filter(|(_, course)| course.is_seen_by_its_client());
-        let callers = BTreeSet::from_iter(calls.map(|(pair, _)| (&pair.client, pair.proto, pair.port)));
+        let callers =
+            BTreeSet::from_iter(calls.clone().map(|(pair, _)| (&pair.client, pair.proto, pair.port)));
+        let served = calls.filter(|(_, course)| course.has_connected_since(window.since));
+        let served = BTreeSet::from_iter(served.map(|(pair, _)| (&pair.client, pair.proto, pair.port)));
         let mut findings = Vec::new();
         for (pair, course) in &self.courses {
             // A server's records speak only for clients whose own we lack.
@@ -177,9 +230,14 @@ impl Examination {
             if !is_by_client && callers.contains(&(&pair.client, pair.proto, pair.port)) {
                 continue;
             }
-            let [failed, stalled, resent] =
+            let [failed, abandoned, stalled, resent] =
                 answers.each_ref().map(|all| all.get(pair).map_or(&[][..], Vec::as_slice));
-            let failed = failed.iter().copied().filter(|group| group.is_by_client == is_by_client);
+            let gets_through = served.contains(&(&pair.client, pair.proto, pair.port));
+            let counts = |group: &&Group| {
+                group.is_by_client == is_by_client && !(gets_through && failures::may_be_a_probe(group))
+            };
+            let failed = failed.iter().chain(abandoned).copied().filter(counts);
+            let stalled = if course.has_connected_after(STALL_MICROS, window) { stalled } else { &[] };
             let mut symptoms = failures::judge(pair, failed, stalled, &witnesses);
             let connections = course.connections(window);
             course.judge(pair, &self.questions, resent, &mut symptoms);

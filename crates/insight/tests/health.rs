@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use podwire_insight::health::{Examination, Finding, Problem};
-use podwire_model::{Filter, Gap, Micros, Record, Timestamp, Totals, Window};
+use podwire_insight::health::{Examination, Finding, Problem, Sight};
+use podwire_model::{Endpoint, Filter, Gap, Micros, Record, Timestamp, Totals, Window};
 use serde_json::{Value, json};
 
 fn at(second: i64) -> Timestamp {
@@ -33,7 +33,7 @@ fn examine(records: &[Record], is_a_fleet: bool, gaps: &[Gap]) -> Vec<Finding> {
     while let Some(question) = examination.next_question() {
         examination.take_answer(Totals::of(&question, records).finish().collect());
     }
-    examination.finish(is_a_fleet, gaps)
+    examination.finish(Sight { has_every_node: is_a_fleet, has_every_namespace: true }, gaps)
 }
 
 fn problems(records: &[Record]) -> Vec<Problem> {
@@ -96,4 +96,61 @@ fn strangers_who_scan_are_no_problem_but_a_server_that_resets_them_is() {
     assert_eq!(problems(&visit("refused", Value::Null)), []);
     assert_eq!(problems(&visit("established", "timeout".into())), []);
     assert_eq!(problems(&visit("established", "server-reset".into())), [Problem::Reset]);
+}
+
+#[test]
+fn a_client_that_gives_up_at_once_is_dropped_only_if_it_no_longer_gets_through() {
+    let mut records = Vec::from_iter(
+        (100..110).map(|second| call(second, json!({"outcome": "no-reply", "ended_by": null}))),
+    );
+    records.push(call(1, json!({})));
+    assert_eq!(problems(&records), [Problem::Dropped]);
+    records.push(call(110, json!({})));
+    assert_eq!(problems(&records), []);
+}
+
+#[test]
+fn a_kubelet_that_is_refused_until_its_pod_has_started_is_no_problem() {
+    let probe = |second, outcome| {
+        call(
+            second,
+            json!({"owner": {"kind": "unit", "name": "kubelet.service"}, "peer": pod("web", "n1"), "outcome": outcome}),
+        )
+    };
+    assert_eq!(problems(&[probe(1, "refused")]), [Problem::Refused]);
+    assert_eq!(problems(&[probe(1, "refused"), probe(2, "established")]), []);
+}
+
+#[test]
+fn a_service_whose_backend_resets_has_endpoints() {
+    let refusal = |resets| {
+        [call(
+            1,
+            json!({"peer": {"kind": "service", "namespace": "shop", "name": "web"}, "outcome": "refused", "rx_packets": resets}),
+        )]
+    };
+    assert_eq!([problems(&refusal(0)), problems(&refusal(1))], [[Problem::NoEndpoints], [Problem::Refused]]);
+}
+
+#[test]
+fn a_scan_is_one_row_and_hides_no_other() {
+    for ports in [100, 60_000] {
+        let (mut records, probe) = (
+            course(&json!({"retransmits": 2})),
+            call(5, json!({"owner": pod("nmap", "n1"), "outcome": "refused"})),
+        );
+        records.extend(
+            (0..ports).map(|port| Record {
+                remote: Endpoint { port: Some(port), ..probe.remote },
+                ..probe.clone()
+            }),
+        );
+        let found = Vec::from_iter(
+            examine(&records, true, &[]).into_iter().map(|it| (it.problem, it.client, it.affected)),
+        );
+        assert_eq!(
+            found,
+            [(Problem::Refused, "shop/nmap".into(), ports.into()), (Problem::Loss, "shop/cart".into(), 300)]
+        );
+    }
 }

@@ -114,7 +114,8 @@ impl Reviewer {
         Ok(user)
     }
 
-    /// Whether RBAC allows this in the API group `podwire.io`. No namespace means every namespace.
+    /// Whether RBAC allows this, in the API group after the dot of `resource` or else in `podwire.io`.
+    /// No namespace means every namespace.
     pub async fn allows(
         &self,
         user: &User,
@@ -122,13 +123,14 @@ impl Reviewer {
         resource: &str,
         namespace: Option<&str>,
     ) -> Result<bool, Error> {
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, "podwire.io"));
         let body = json!({
             "apiVersion": "authorization.k8s.io/v1",
             "kind": "SubjectAccessReview",
             "spec": {
                 "user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra,
                 "resourceAttributes": {
-                    "group": "podwire.io", "verb": verb, "resource": resource,
+                    "group": group, "verb": verb, "resource": resource,
                     "namespace": namespace.unwrap_or_default(),
                 },
             },

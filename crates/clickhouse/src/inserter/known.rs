@@ -10,12 +10,13 @@ use podwire_store::{Compacted, Sealed};
 use super::loss::{Place, Resend, Watermarks};
 use super::{Inserter, hour};
 use crate::archive::connections::{COUNTS, counts};
-use crate::server::Row;
+use crate::server::{ACCESS_DENIED, Row, code};
 use crate::sql::Query;
 
 const NEVER_SENT: &str = "records left the node's history before ClickHouse had them";
 /// They travel in the URL.
 const IDS_AT_ONCE: usize = 2000;
+const RETRANSMITS: &str = "sum(retransmits)";
 
 /// From the `coverage` table. All is zero if it has nothing.
 #[derive(Clone, Copy, Default)]
@@ -104,13 +105,9 @@ impl Inserter {
         let may_have_a_part = |row: &Sealed| slice.after < end.seq && row.earliest <= end.time;
         let mut older: Vec<_> = rows.iter_mut().filter(|row| may_have_a_part(row)).collect();
         for rows in older.chunks_mut(IDS_AT_ONCE) {
-            // A user that was made for an earlier release may not read this column.
-            let has_some = rows.iter().any(|row| row.interval.record.retransmits() > Some(0));
-            let retransmits =
-                if has_some && !self.layout.lacks("retransmits") { "sum(retransmits)" } else { "0" };
             let mut query = Query::default();
             query.text = format!(
-                "SELECT id, toUInt64(toStartOfHour(last_seen)) * 1000 AS hour, {}, {retransmits} FROM flows
+                "SELECT id, toUInt64(toStartOfHour(last_seen)) * 1000 AS hour, {}, {RETRANSMITS} FROM flows
                  WHERE {} AND id IN {} AND latest >= {} AND earliest <= {} AND seq > {} AND seq <= {} AND NOT heartbeat
                  GROUP BY id, hour",
                 COUNTS.map(|name| format!("sum({name})")).join(", "),
@@ -122,7 +119,16 @@ impl Inserter {
                 query.number(rows.iter().map(|row| row.interval.seq).max().unwrap_or(0).min(end.seq)),
             );
             let read = |row: &mut Row| Some(((row.number()?, row.time()?), counts(row)?));
-            let sums: HashMap<_, _> = self.server.select_all(&query, read).await?.into_iter().collect();
+            let mut sums = self.server.select_all(&query, read).await;
+            // The table, or a user that was made for an earlier release, may lack the column.
+            if sums
+                .as_ref()
+                .is_err_and(|it| self.layout.lacks("retransmits") || code(&it.problem) == Some(ACCESS_DENIED))
+            {
+                query.text = query.text.replace(RETRANSMITS, "0");
+                sums = self.server.select_all(&query, read).await;
+            }
+            let sums = HashMap::<_, _>::from_iter(sums?);
             for row in rows {
                 if let Some(known) = sums.get(&(row.interval.record.id.0, hour(row))) {
                     let row = row.to_mut();

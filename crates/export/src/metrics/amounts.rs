@@ -103,7 +103,7 @@ impl Sorter {
             }
             for NamedFilter { name, filter } in self.filters.iter().filter(|it| it.filter.matches(record)) {
                 // Some filters can pass only a connection's last row.
-                let is_new = match filter.has(Attribute::is_of_the_whole_life) {
+                let is_new = match filter.has(|it| it.is_of_the_whole_life() || it == Attribute::DnsError) {
                     true => row.interval.is_final && !row.is_correction,
                     false => row.is_first,
                 };

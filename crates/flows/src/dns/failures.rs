@@ -1,6 +1,7 @@
 //! Tells a look-up that failed from the misses of a search list, by what its cgroup is told next.
 
 use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ const NEXT_TRY: Duration = Duration::from_secs(1);
 /// Further failures of a cgroup are not recorded.
 const MAX_OF_A_CGROUP: usize = 256;
 const MAX_CGROUPS: usize = 256;
+const MAX_ANSWERED: usize = 16_384;
 /// A cgroup counts as a resolver for this long after it was asked.
 const RESOLVER_MEMORY: Duration = Duration::from_secs(600);
 
@@ -31,6 +33,8 @@ pub(crate) struct Failures {
     held: HashMap<u64, Vec<(Failure, bool)>>,
     /// What they are told of others' search lists is no failure of theirs.
     resolvers: HashMap<u64, Duration>,
+    /// With the hash of a name that was just answered. Its other family may fail a moment later.
+    answered: HashMap<(u64, u64), Duration>,
 }
 
 impl Failures {
@@ -42,7 +46,9 @@ impl Failures {
 
     pub(super) fn on_failure(&mut self, cgroup: u64, failure: Failure) {
         let is_anothers = failure.error == DnsError::NxDomain && self.resolvers.contains_key(&cgroup);
-        if is_anothers || self.held.len() >= MAX_CGROUPS && !self.held.contains_key(&cgroup) {
+        let was_answered =
+            self.answered.get(&self.key(cgroup, &failure.name)).is_some_and(|at| failure.at < *at + NEXT_TRY);
+        if is_anothers || was_answered || self.held.len() >= MAX_CGROUPS && !self.held.contains_key(&cgroup) {
             return;
         }
         let held = self.held.entry(cgroup).or_default();
@@ -64,6 +70,9 @@ impl Failures {
     }
 
     pub(super) fn on_success(&mut self, cgroup: u64, name: &str, at: Duration) {
+        if self.answered.len() < MAX_ANSWERED {
+            self.answered.insert(self.key(cgroup, name), at);
+        }
         let is_forgiven = |(failure, is_bare): &(Failure, bool)| {
             let has_another_suffix =
                 !is_bare && first_label(name) == first_label(&failure.name) && at < failure.at + NEXT_TRY;
@@ -73,6 +82,10 @@ impl Failures {
                 || has_another_suffix
         };
         self.held.get_mut(&cgroup).into_iter().for_each(|held| held.retain(|it| !is_forgiven(it)));
+    }
+
+    fn key(&self, cgroup: u64, name: &str) -> (u64, u64) {
+        (cgroup, self.answered.hasher().hash_one(name))
     }
 
     pub(crate) fn awaits(&self, cgroup: u64, cookie: u64) -> bool {
@@ -89,6 +102,7 @@ impl Failures {
             );
             !held.is_empty()
         });
+        self.answered.retain(|_, at| now < *at + NEXT_TRY);
         self.resolvers.retain(|_, at| now < *at + RESOLVER_MEMORY);
         due
     }
@@ -125,6 +139,7 @@ mod tests {
     fn the_misses_of_a_search_list_are_no_failures() {
         assert_eq!(failed("web.shop.bank.svc.local web.shop.svc.local="), [""; 0]);
         assert_eq!(failed("a.example.shop.svc.local a.example.svc.local a.example="), [""; 0]);
+        assert_eq!(failed("one-family.example= one-family.example"), [""; 0]);
     }
 
     #[test]

@@ -153,6 +153,7 @@ impl<C: Cluster> Routes<C> {
                     .filter(|name| visible.as_ref().is_none_or(|all| all.contains(*name)))
                     .take(MAX_POLICY_NAMESPACES)
                 {
+                    access::require(cluster, &user, Right::Policies(name)).await?;
                     policies.extend(cluster.policies(name).await?);
                 }
                 Ok(json(&policies))

@@ -1,21 +1,24 @@
 //! Why connections failed, from what each of their ends saw.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use podwire_model::{EndedBy, Gap, Kind, Outcome, Proto, Timestamp};
 
 use super::group::{Group, Pair};
-use super::{Problem, Symptom};
+use super::{Problem, Sight, Symptom};
 
 const DNS_PORT: u16 = 53;
 /// Of one pair's reasons, such as names that fail.
 const MAX_REASONS: usize = 3;
+/// A client that fails at more ports of one server gets one row for them all.
+const MAX_PORTS: usize = 32;
 
 /// What the servers' nodes can tell.
 pub(super) struct Witnesses<'a> {
-    pub(super) unanswered: &'a [Group],
-    pub(super) reaches_every_node: bool,
-    pub(super) gaps: &'a [Gap],
+    /// By their ports.
+    unanswered: BTreeMap<Option<u16>, Vec<&'a Group>>,
+    sight: Sight,
+    gaps: &'a [Gap],
 }
 
 #[derive(Default)]
@@ -44,6 +47,31 @@ impl Tally {
     }
 }
 
+pub(super) fn merge_scans(groups: &mut [Group]) {
+    let whole = |group: &Group| Pair { port: None, ..group.pair.clone() };
+    let is_an_attempt = |group: &Group| group.outcome != Some(Outcome::Established);
+    let mut ports = BTreeMap::<_, BTreeSet<_>>::new();
+    groups
+        .iter()
+        .filter(|it| is_an_attempt(it))
+        .for_each(|it| _ = ports.entry(whole(it)).or_default().insert(it.pair.port));
+    groups
+        .iter_mut()
+        .filter(|it| is_an_attempt(it) && ports[&whole(it)].len() > MAX_PORTS)
+        .for_each(|it| it.pair.port = None);
+}
+
+/// A refusal within a node, such as a kubelet gets while a pod starts, or a program at the first address of `localhost`.
+pub(super) fn may_be_a_probe(group: &Group) -> bool {
+    let (Pair { client, server, .. }, is_local) =
+        (&group.pair, group.text("peer_node").is_none_or(|it| Some(it) == group.text("node")));
+    group.outcome == Some(Outcome::Refused)
+        && client.is_on_host
+        && is_local
+        && !server.is_outside()
+        && server.kind != Kind::Service
+}
+
 pub(super) fn judge<'a>(
     pair: &Pair,
     failed: impl Iterator<Item = &'a Group> + Clone,
@@ -51,33 +79,37 @@ pub(super) fn judge<'a>(
     witnesses: &Witnesses,
 ) -> Vec<Symptom> {
     let mut tallies = BTreeMap::<Problem, Tally>::new();
-    let was_refused = failed.clone().any(|group| group.outcome == Some(Outcome::Refused));
+    // A socket's reset would have been counted, and a node's ICMP error is not.
+    let was_rejected =
+        failed.clone().any(|group| group.outcome == Some(Outcome::Refused) && group.sum.rx_packets == 0);
     for group in failed {
         let Some((span, (problem, reason))) =
-            group.vitals.failing.zip(cause(pair, group, was_refused, witnesses))
+            group.vitals.failing.zip(cause(pair, group, was_rejected, witnesses))
         else {
             continue;
+        };
+        let reason = if pair.port.is_none() && pair.proto.has_ports() {
+            format!("at many ports: {reason}")
+        } else {
+            reason
         };
         let tally = tallies.entry(problem).or_default();
         tally.add(reason, group.vitals.failures, span);
         tally.is_unanswered |= group.outcome == Some(Outcome::NoReply)
             && matches!(problem, Problem::Dropped | Problem::NoReply | Problem::Dns);
     }
-    // A server that had to send again did answer the first SYN.
-    for group in stalled
-        .iter()
-        .filter(|group| !pair.client.is_outside() && group.sum.connections > group.vitals.retransmits)
-    {
-        let (reason, count) = (
-            "the server let SYNs wait a second or more".into(),
-            group.sum.connections - group.vitals.retransmits,
+    for group in stalled.iter().filter(|_| !pair.client.is_outside()) {
+        let reason = "the server let SYNs wait a second or more".into();
+        tallies.entry(Problem::Backlog).or_default().add(
+            reason,
+            group.sum.connections,
+            (group.time, group.time),
         );
-        tallies.entry(Problem::Backlog).or_default().add(reason, count, (group.time, group.time));
     }
     tallies.into_iter().filter_map(|(problem, tally)| tally.into_symptom(problem)).collect()
 }
 
-fn cause(pair: &Pair, group: &Group, was_refused: bool, witnesses: &Witnesses) -> Option<(Problem, String)> {
+fn cause(pair: &Pair, group: &Group, was_rejected: bool, witnesses: &Witnesses) -> Option<(Problem, String)> {
     if let Some(error) = group.text("dns_error") {
         return Some((Problem::Dns, format!("{}: {error}", group.text("dns_query").unwrap_or("a look-up"))));
     }
@@ -86,7 +118,7 @@ fn cause(pair: &Pair, group: &Group, was_refused: bool, witnesses: &Witnesses) -
     let (problem, reason) = match (group.outcome?, ended_by) {
         (Outcome::Established, Some(EndedBy::ServerReset)) => (Problem::Reset, "the server reset them"),
         (Outcome::NoReply, _) if !group.is_by_client => {
-            let seen = witnesses.unanswered.iter().filter(|seen| seen.pair == *pair);
+            let seen = witnesses.at(pair.port).filter(|seen| seen.pair == *pair);
             seen.filter_map(handshake).find(|(problem, _)| *problem == Problem::Backlog)?
         }
         // Strangers scan ports, and go away.
@@ -98,14 +130,14 @@ fn cause(pair: &Pair, group: &Group, was_refused: bool, witnesses: &Witnesses) -
             (Problem::Reset, "the client reset them, with no answer after a second or more")
         }
         // A node sends few ICMP errors a second, and is silent about the rest.
-        _ if pair.server.kind == Kind::Service && was_refused => {
+        _ if pair.server.kind == Kind::Service && was_rejected && group.text("peer_node").is_none() => {
             (Problem::NoEndpoints, "the Service had no backend to pass them to")
         }
         (Outcome::Refused, _) if is_dns => (Problem::Dns, "nothing listens at the resolver's address"),
-        (Outcome::Refused, _) => (Problem::Refused, "nothing listens on that port"),
+        (Outcome::Refused, _) => (Problem::Refused, "nothing listens there"),
         (Outcome::NoReply, _) if is_dns => (Problem::Dns, "the resolver does not answer"),
-        (Outcome::NoReply, _) if pair.proto != Proto::TCP && was_refused => {
-            (Problem::Refused, "nothing listens on that port")
+        (Outcome::NoReply, _) if pair.proto != Proto::TCP && was_rejected => {
+            (Problem::Refused, "nothing listens there")
         }
         (Outcome::NoReply, _) if pair.proto != Proto::TCP => {
             (Problem::NoReply, "the server cannot be reached")
@@ -126,15 +158,28 @@ fn handshake(group: &Group) -> Option<(Problem, &'static str)> {
     }
 }
 
-impl Witnesses<'_> {
+impl<'a> Witnesses<'a> {
+    pub(super) fn new(handshakes: &'a [Group], sight: Sight, gaps: &'a [Gap]) -> Self {
+        let mut unanswered = BTreeMap::<_, Vec<_>>::new();
+        handshakes
+            .iter()
+            .filter(|it| handshake(it).is_some())
+            .for_each(|it| unanswered.entry(it.pair.port).or_default().push(it));
+        Self { unanswered, sight, gaps }
+    }
+
+    fn at(&self, port: Option<u16>) -> impl Iterator<Item = &'a Group> {
+        self.unanswered.get(&port).into_iter().flatten().copied()
+    }
+
     fn explain(&self, pair: &Pair, group: &Group) -> (Problem, &'static str) {
         let node = group.text("peer_node").or(group.text("node"));
         let is_about_it = |seen: &&Group| {
-            let Pair { client, server, port, .. } = &seen.pair;
+            let Pair { client, server, .. } = &seen.pair;
             let is_the_server = *server == pair.server || server.is_on_host && pair.server.is_on_host;
             // NAT may have hidden the client.
             let is_the_client = *client == pair.client || client.is_on_host;
-            *port == pair.port && seen.text("node") == node && is_the_server && is_the_client
+            seen.text("node") == node && is_the_server && is_the_client
         };
         let is_in_a_gap = |gap: &Gap| {
             let overlaps =
@@ -142,9 +187,10 @@ impl Witnesses<'_> {
             overlaps && gap.reason.split([' ', ':', ',']).any(|word| Some(word) == node)
         };
         let is_watched = (pair.server.kind.is_contained() || pair.server.is_on_host)
-            && (self.reaches_every_node || node == group.text("node"))
+            && (self.sight.has_every_namespace || pair.server.is_a_named_pod())
+            && (self.sight.has_every_node || node == group.text("node"))
             && !self.gaps.iter().any(is_in_a_gap);
-        match self.unanswered.iter().filter(is_about_it).find_map(handshake) {
+        match self.at(pair.port).filter(is_about_it).find_map(handshake) {
             Some(seen) => seen,
             None if is_watched => (Problem::Dropped, "the SYNs left, and the server never saw them"),
             None => (Problem::NoReply, "the SYNs left, and no answer came; the server's end is not watched"),

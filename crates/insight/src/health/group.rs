@@ -70,6 +70,11 @@ impl End {
         self.is_outside() && (self.name.is_empty() || self.kind == Kind::Range)
     }
 
+    /// Another namespace's has no name for a user who may not see it.
+    pub(super) fn is_a_named_pod(&self) -> bool {
+        self.kind == Kind::Pod && !self.name.is_empty()
+    }
+
     pub(super) fn namespace(&self) -> Option<&str> {
         Some(self.namespace.as_str()).filter(|name| self.kind == Kind::Pod && !name.is_empty())
     }

@@ -36,6 +36,7 @@ pub(super) struct Course(BTreeMap<Timestamp, Period>);
 struct Period {
     connections: [u64; 2],
     vitals: [Vitals; 2],
+    has_connected: bool,
 }
 
 /// A run of steps with many slow ones.
@@ -44,20 +45,6 @@ struct Slowdown {
     slow: Histogram,
     usual: u32,
     evidence: f64,
-}
-
-pub(super) fn courses(groups: impl Iterator<Item = Group>) -> BTreeMap<Pair, Course> {
-    let mut courses = BTreeMap::<Pair, Course>::new();
-    for Group { pair, is_by_client, outcome, time, sum, vitals, .. } in groups {
-        let (period, side) =
-            (courses.entry(pair).or_default().0.entry(time).or_default(), usize::from(is_by_client));
-        period.connections[side] += sum.connections;
-        // The SYNs of an attempt that failed are no loss.
-        if outcome == Some(Outcome::Established) {
-            period.vitals[side].merge(&vitals);
-        }
-    }
-    courses
 }
 
 impl Period {
@@ -69,6 +56,20 @@ impl Period {
 }
 
 impl Course {
+    pub(super) fn add(&mut self, group: &Group) {
+        let (period, side) = (self.0.entry(group.time).or_default(), usize::from(group.is_by_client));
+        period.connections[side] += group.sum.connections;
+        // The SYNs of an attempt that failed are no loss.
+        if group.outcome == Some(Outcome::Established) {
+            period.vitals[side].merge(&group.vitals);
+            period.has_connected |= group.sum.connections > 0;
+        }
+    }
+
+    pub(super) fn has_connected_since(&self, time: Timestamp) -> bool {
+        self.0.range(time..).any(|(_, period)| period.has_connected)
+    }
+
     pub(super) fn is_seen_by_its_client(&self) -> bool {
         self.0.values().any(|period| period.connections[1] > 0)
     }

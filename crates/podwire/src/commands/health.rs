@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use podwire_api::{Event, SourceKind};
-use podwire_insight::health::{Examination, Finding, Problem};
+use podwire_insight::health::{Examination, Finding, Problem, Sight};
 use podwire_insight::policy::Policies;
 
 use super::past::History;
@@ -35,9 +35,11 @@ pub(crate) async fn run(cli: &Cli, args: &HealthArgs) -> anyhow::Result<u8> {
         history.search.namespaces = search.namespaces;
     }
     examination.caveat().into_iter().for_each(output::note);
-    let is_a_fleet = !matches!(history.kind, SourceKind::Agent | SourceKind::Folder);
-    let mut findings =
-        examination.finish(is_a_fleet && history.search.namespaces.is_none(), &history.search.gaps);
+    let sight = Sight {
+        has_every_node: !matches!(history.kind, SourceKind::Agent | SourceKind::Folder),
+        has_every_namespace: history.search.namespaces.is_none(),
+    };
+    let mut findings = examination.finish(sight, &history.search.gaps);
     blame(&mut findings, given, &history).await?;
 
     output::print(|out| print(&findings, cli.output, out))?;
