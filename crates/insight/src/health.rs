@@ -84,6 +84,10 @@ pub struct Sight {
     pub has_every_namespace: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("too many pairs of workloads have connections to judge them all; add a filter, such as -n NAME")]
+pub struct TooManyPairs;
+
 /// What the rules find for a pair.
 struct Symptom {
     problem: Problem,
@@ -120,15 +124,14 @@ impl Examination {
         self.stage.map(|stage| self.questions.of(stage))
     }
 
-    pub fn take_answer(&mut self, totals: Vec<Total>) {
-        let Some(stage) = self.stage else { return };
-        if totals.iter().any(|total| total.overflow) {
-            if let Some(detail) = self.questions.detail.coarser().filter(|_| stage <= Stage::Abandoned) {
-                (self.questions.detail, self.stage) = (detail, Some(Stage::Trends));
-                return;
-            }
-            self.is_incomplete = true;
+    pub fn take_answer(&mut self, totals: Vec<Total>) -> Result<(), TooManyPairs> {
+        let Some(stage) = self.stage else { return Ok(()) };
+        if totals.iter().any(|total| total.overflow && total.estimated) {
+            (self.questions.detail, self.stage) =
+                (self.questions.detail.coarser().ok_or(TooManyPairs)?, Some(Stage::Trends));
+            return Ok(());
         }
+        self.is_incomplete |= totals.iter().any(|total| total.overflow);
         let Window { since, until } = self.questions.window;
         let groups =
             totals.into_iter().filter_map(|total| self.reader.read(total)).filter(|it| it.time < until);
@@ -157,6 +160,7 @@ impl Examination {
             self.answers.insert(stage, groups);
         }
         self.stage = Stage::ALL.into_iter().find(|next| *next > stage && self.needs(*next));
+        Ok(())
     }
 
     /// A client with a short time-out fails too, if it keeps trying and no longer gets through.
@@ -196,7 +200,7 @@ impl Examination {
     pub fn caveat(&self) -> Option<&'static str> {
         match self.questions.detail {
             _ if self.is_incomplete => {
-                Some("some connections were evicted, or have too many pairs to judge; add a filter")
+                Some("some connections were evicted from the history, and are not judged")
             }
             Detail::Hosts => None,
             Detail::NoPorts => {

@@ -31,7 +31,7 @@ fn call(second: i64, changes: Value) -> Record {
 fn examine(records: &[Record], is_a_fleet: bool, gaps: &[Gap]) -> Vec<Finding> {
     let mut examination = Examination::new(Window { since: at(0), until: at(900) }, Filter::default());
     while let Some(question) = examination.next_question() {
-        examination.take_answer(Totals::of(&question, records).finish().collect());
+        examination.take_answer(Totals::of(&question, records).finish().collect()).unwrap();
     }
     examination.finish(Sight { has_every_node: is_a_fleet, has_every_namespace: true }, gaps)
 }

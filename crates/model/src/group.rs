@@ -48,6 +48,8 @@ pub struct Totals {
     window: Window,
     vitals: HashMap<GroupId, Vitals>,
     unplaced: Unplaced,
+    /// One of those that were merged had.
+    has_overflowed: bool,
 }
 
 type Values = Arc<[Option<FieldValue>]>;
@@ -74,7 +76,8 @@ pub struct Total {
     pub peers: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ports: Option<u64>,
-    /// One of the distinct counts is an estimate.
+    /// One of the distinct counts is an estimate. In the overflow of an [internal](Measure::is_internal) measure: the
+    /// groups were too many, and are all left out.
     #[serde(default, skip_serializing_if = "is_false")]
     pub estimated: bool,
     /// What a partial result has in the place of its distinct counts.
@@ -169,6 +172,7 @@ impl Totals {
             window: query.window,
             vitals: HashMap::default(),
             unplaced: Unplaced::default(),
+            has_overflowed: false,
         }
     }
 
@@ -305,6 +309,7 @@ impl Totals {
         let values = Vec::from_iter(self.keys.iter().map(|key| total.fields.remove(key)));
         let group = if total.overflow { GroupId::OVERFLOW } else { self.group(&values) };
         self.add_to(group, total.sum);
+        self.has_overflowed |= total.overflow && total.estimated;
         total.vitals.iter().for_each(|vitals| self.vitals_of(group).merge(vitals));
         for which in &self.distinct {
             let sketch = total.sketches.remove(which).or_else(|| total.distinct(*which).map(Sketch::counted));
@@ -327,11 +332,17 @@ impl Totals {
     }
 
     pub fn has_overflowed(&self) -> bool {
-        self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default()
+        self.has_overflowed
+            || self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default()
     }
 
     /// In the query's order, up to its limit, and then the overflow. A partial result has every group.
-    pub fn finish(self) -> impl Iterator<Item = Total> {
+    pub fn finish(mut self) -> impl Iterator<Item = Total> {
+        // Its asker tries fewer fields, and has no use for some of the groups.
+        let estimated = self.measure.is_internal() && self.has_overflowed();
+        if estimated {
+            self.ids.clear();
+        }
         let Self { keys, sums, distinct, mut sketches, mut vitals, measure, is_partial, .. } = self;
         let sum_of = |group: GroupId| sums[group.0 as usize];
         let with_health = move |total: Total, vitals: Option<Vitals>| match measure {
@@ -341,7 +352,8 @@ impl Totals {
             }
             _ => Total { vitals: vitals.map(Box::new), ..total },
         };
-        let overflow = Total { overflow: true, sum: sum_of(GroupId::OVERFLOW), ..Total::default() };
+        let overflow =
+            Total { overflow: true, estimated, sum: sum_of(GroupId::OVERFLOW), ..Total::default() };
         let overflow = with_health(overflow, vitals.remove(&GroupId::OVERFLOW));
         let groups = self.ids.into_iter().map(|(values, group)| (values, sum_of(group), group));
         let mut groups = Vec::from_iter(groups.filter(|(_, sum, _)| *sum != Sum::default()));

@@ -17,7 +17,7 @@ const MAX_FIELDS: usize = 14;
 pub struct GroupBy(Vec<Grouping>);
 
 /// What a group has in one field.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(untagged)]
 pub enum FieldValue {
     Number(u32),
@@ -318,6 +318,16 @@ impl fmt::Display for Grouping {
 impl fmt::Display for GroupBy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.iter().map(Grouping::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// The derived one would word an error for every text, on its way to the second variant.
+impl<'de> Deserialize<'de> for FieldValue {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match serde_json::Value::deserialize(deserializer)? {
+            serde_json::Value::String(text) => Ok(Self::Text(text)),
+            other => u32::deserialize(other).map(Self::Number).map_err(serde::de::Error::custom),
+        }
     }
 }
 

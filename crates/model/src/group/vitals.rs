@@ -168,12 +168,14 @@ impl Meter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_time(self, histogram: &mut Histogram, micros: u32) {
+        const POWERS: [u32; 10] =
+            [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
         match self.measure {
             _ if micros == 0 => {}
             Measure::Health => histogram.add(micros, 1),
-            Measure::Trends => histogram.add(micros - micros % 10_u32.pow(micros.ilog10()), 1),
+            Measure::Trends => histogram.add(micros - micros % POWERS[micros.ilog10() as usize], 1),
             Measure::Traffic | Measure::Failures => {}
         }
     }

@@ -30,7 +30,7 @@ pub(crate) async fn run(cli: &Cli, args: &HealthArgs) -> anyhow::Result<u8> {
     history.search.per_node = true;
     while let Some(question) = examination.next_question() {
         let mut search = history.search.within(question.window);
-        examination.take_answer(progress::while_searching(search.rows_of(question)).await?);
+        examination.take_answer(progress::while_searching(search.rows_of(question)).await?)?;
         history.search.gaps.append(&mut search.gaps);
         history.search.namespaces = search.namespaces;
     }
