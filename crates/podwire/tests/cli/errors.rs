@@ -17,7 +17,7 @@ fn assert_one_line(ran: &Ran, words: &str) {
 fn a_mistake_is_named_with_the_right_form() {
     let agent = Agent::with(vec![]);
     for (line, words) in [
-        ("", "name a command: agent, status, whois, flows, top, ui, net, cost, policy, hub"),
+        ("", "name a command: agent, status, whois, flows, health, top, ui, net, cost, policy"),
         (
             "net",
             "name a command: attach, detach, check, list, gc, reload, leaks, run or status; see `podwire net --help`",
@@ -92,9 +92,9 @@ fn another_user_is_refused_even_on_a_loosened_socket() {
 #[test]
 fn input_past_a_limit_is_refused_with_the_limit() {
     let agent = Agent::with(vec![]);
-    let labels: Vec<_> = (0..13).map(|number| format!("label:l{number}")).collect();
+    let labels: Vec<_> = (0..15).map(|number| format!("label:l{number}")).collect();
     for (line, words) in [
-        (&*format!("flows --group-by {}", labels.join(",")), "at most 12 fields"),
+        (&*format!("flows --group-by {}", labels.join(",")), "at most 14 fields"),
         (&format!("flows --since {}1h", "0".repeat(200)), "is not a time such as"),
         ("hub --node-timeout 9s", "is not a duration from 100ms to 8s"),
         ("cost --prices /dev/zero", "/dev/zero: it is larger than 1MiB"),
