@@ -67,7 +67,7 @@ impl Bill {
     /// With the grouping of the totals that it must be given.
     pub fn new(by: &GroupBy, prices: Prices) -> Result<(Self, GroupBy), ParseError> {
         let wider = format!("{by},{},{}", Field::Locality, Field::Direction).parse();
-        let wider = wider.map_err(|_| ParseError::new(&by.to_string(), "a list of at most 10 fields"))?;
+        let wider = wider.map_err(|_| ParseError::new(&by.to_string(), "a list of at most 12 fields"))?;
         Ok((Self { keys: by.keys(), prices, bytes: BTreeMap::new() }, wider))
     }
 

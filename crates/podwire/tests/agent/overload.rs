@@ -42,7 +42,8 @@ fn a_connection_whose_close_was_lost_to_an_overflow_still_ends() {
     let node = lab.node().start();
     let server = lab.outside().traffic("server");
     let to = lab.outside().v4(server.serve_tcp(Listen::V4(80), Serve::greet("outside")));
-    let truth = Counters::of_port(&node, 80);
+    // On a busy machine a time-wait stub answers now and then, and that is nobody's socket.
+    let truth = Counters::with(&node, |name| format!("meta skuid >= 0 tcp dport 80 counter name {name}"));
     let mut agent = Agent::start(&node, &["--table-rows", "64"]);
     let client = node.traffic("client");
     let (closing, lasting) = (client.connect(to), client.connect(to));
@@ -55,8 +56,8 @@ fn a_connection_whose_close_was_lost_to_an_overflow_still_ends() {
     agent.process.thaw();
     wait_until("the connection to end", || agent.flow_at(local).get("end").is_some());
     assert_has(&agent.flow_at(lasting.local()), json!({"end": null}));
-    let counted = || tally(&agent.flows(&["--proto", "tcp"]), "rx");
-    wait_until("every byte to be counted once", || counted() == truth.read("rx"));
+    let counted = || tally(&agent.flows(&["--proto", "tcp"]), "tx");
+    wait_until("every byte to be counted once", || counted() == truth.read("tx"));
 }
 
 #[test]

@@ -164,6 +164,10 @@ fn a_damaged_journal_costs_a_living_workload_nothing() {
 
     rig.attach("web -p 8080:80");
     rig.node.sh(&format!("sed -i '1s/{{/x/' {journal}; ip netns delete web"));
-    assert_has(&rig.net("gc")[0], json!({"id": "web", "error": null}));
+    // The kernel takes a namespace's links down later, and until then the workload may be alive.
+    assert_has(
+        &podwire_lab::wait_for("gc to find it dead", || rig.net("gc").pop()),
+        json!({"id": "web", "error": null}),
+    );
     rig.assert_as_before(&baseline, "once it is dead");
 }
