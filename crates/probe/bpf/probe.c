@@ -152,20 +152,17 @@ INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 			      const struct packet *packet, int outbound, __u32 epoch, __u64 now,
 			      enum kind kind)
 {
-	struct ends ends = {};
-	if (kind == KIND_STREAM)
-		ends_from_socket(socket, packet, outbound, &ends);
-	else
-		ends_from_packet(skb, packet, outbound, &ends);
-	if (kind == KIND_HANDSHAKE)
-		ends.tag = outbound ? packet->ack : packet->seq + !!(packet->tcp_flags & TCP_SYN);
-	if (kind == KIND_DATAGRAM && packet->proto == IPPROTO_UDP)
-		ends.tag = socket->src_port;
-
 	__u8 proto = kind == KIND_STREAM ? IPPROTO_TCP : packet->proto;
-	struct key key = { .cookie = get_socket_cookie(skb), .ends = ends, .proto = proto };
+	struct key key = { .cookie = get_socket_cookie(skb), .proto = proto };
+	if (kind == KIND_STREAM)
+		ends_from_socket(socket, packet, outbound, &key.ends);
+	else
+		ends_from_packet(skb, packet, outbound, &key.ends);
+	if (kind == KIND_DATAGRAM && packet->proto == IPPROTO_UDP)
+		key.ends.tag = socket->src_port;
 	// Behind a redirect, the listener's answer leaves with the address that the client dialled.
 	if (kind == KIND_HANDSHAKE) {
+		key.ends.tag = outbound ? packet->ack : packet->seq + !!(packet->tcp_flags & TCP_SYN);
 		__builtin_memset(key.ends.local, 0, sizeof(key.ends.local));
 		key.ends.local_port = 0;
 	}
@@ -173,15 +170,19 @@ INLINE struct row *shared_row(struct __sk_buff *skb, struct bpf_sock *socket, st
 	if (row)
 		return row;
 
-	struct row fresh = { .ends = ends, .kind = kind, .proto = proto, .tcp_state = socket->state };
+	struct row fresh = { .ends = key.ends, .kind = kind, .proto = proto, .tcp_state = socket->state };
+	if (kind == KIND_HANDSHAKE)
+		ends_from_packet(skb, packet, outbound, &fresh.ends);
 	__u64 cgroup = skb_cgroup_id(skb);
-	int has_room = is_on_loopback(ends.remote) ? has_shared_room(epoch, cgroup, TABLE_LOOPBACK) :
+	int has_room = is_on_loopback(key.ends.remote) ? has_shared_room(epoch, cgroup, TABLE_LOOPBACK) :
 						     has_shared_room(epoch, cgroup, TABLE_SHARED);
 	if (!has_room) {
 		if (may_be_overheard(kind, packet, outbound))
 			return 0;
 		blur(&fresh.ends);
-		key = (struct key){ .cookie = cgroup, .ends = fresh.ends, .proto = KIND_SUMMARY << 8 | proto };
+		key.cookie = cgroup;
+		key.ends = fresh.ends;
+		key.proto = KIND_SUMMARY << 8 | proto;
 		row = find_shared_row(epoch, &key);
 		if (row)
 			return row;
@@ -263,17 +264,12 @@ INLINE void note_sent(struct bpf_sock *socket, struct stamp *stamp, const struct
 		stamp->dialled_port = 0;
 }
 
-// A function of its own, so that its many variables cost the usual packet nothing.
+// A function of its own, so that its many variables cost the usual packet nothing. With its caller's,
+// they must fit 512 bytes, to which Linux 6.1 rounds each frame up by 32. So the wire check is called apart.
 static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct bpf_sock *socket,
 						  struct stamp *stamp, __u32 epoch, int outbound)
 {
 	enum kind kind = kind_of(socket);
-	// The kernel sends resets, echo replies and neighbour discovery from raw sockets of its own,
-	// whose cgroup says nothing about the traffic. Those never receive, and so never get a stamp.
-	if (!stamp && kind == KIND_RAW && outbound) {
-		report_icmp_error(skb);
-		return;
-	}
 	if (!stamp)
 		stamp = stamp_of(socket);
 	if (stamp && kind == KIND_HANDSHAKE && stamp->role != MARK_ACCEPTED) {
@@ -287,8 +283,6 @@ static __attribute__((noinline)) void count_timed(struct __sk_buff *skb, struct 
 	struct packet packet = {};
 	read_packet(skb, &packet);
 	__u64 now = ktime_get_ns();
-	if (outbound && allowance > 0)
-		offer_packet(skb, now);
 	if (outbound && stamp && kind == KIND_STREAM && (packet.tcp_flags & (TCP_SYN | TCP_ACK)) == TCP_SYN)
 		note_opening(stamp, &packet, now);
 	struct row *row = 0;
@@ -321,8 +315,17 @@ INLINE int count(struct __sk_buff *skb, int outbound)
 	if (outbound)
 		spend();
 	struct stamp *stamp = sk_storage_get(&stamps, socket, 0, 0);
-	if (unlikely(!stamp || kind_of(socket) != KIND_STREAM || !add_untimed(skb, stamp, outbound, epoch)))
-		count_timed(skb, socket, stamp, epoch, outbound);
+	if (!unlikely(!stamp || kind_of(socket) != KIND_STREAM || !add_untimed(skb, stamp, outbound, epoch)))
+		return ALLOW;
+	// The kernel sends resets, echo replies and neighbour discovery from raw sockets of its own,
+	// whose cgroup says nothing about the traffic. Those never receive, and so never get a stamp.
+	if (outbound && !stamp && kind_of(socket) == KIND_RAW) {
+		report_icmp_error(skb);
+		return ALLOW;
+	}
+	count_timed(skb, socket, stamp, epoch, outbound);
+	if (outbound && allowance > 0)
+		offer_packet(skb, ktime_get_ns());
 	return ALLOW;
 }
 

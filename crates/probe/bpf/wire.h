@@ -169,7 +169,7 @@ INLINE void report(enum sighting_kind kind, __u32 proto, const struct offer *off
 	ringbuf_submit(sighting, BPF_RB_NO_WAKEUP);
 }
 
-INLINE void offer_packet(struct __sk_buff *skb, __u64 now)
+static __attribute__((noinline)) void offer_packet(struct __sk_buff *skb, __u64 now)
 {
 	struct offer offer = { .cookie = get_socket_cookie(skb), .at_ns = now };
 	struct fingerprint print = {};
@@ -190,7 +190,7 @@ INLINE void offer_packet(struct __sk_buff *skb, __u64 now)
 }
 
 // No socket's hook sees "destination unreachable", which quotes the packet that it is about.
-INLINE void report_icmp_error(struct __sk_buff *skb)
+static __attribute__((noinline)) void report_icmp_error(struct __sk_buff *skb)
 {
 	struct offer quoted = {};
 	struct fingerprint print = {};

@@ -47,5 +47,10 @@ impl Error {
 fn verifier_verdict(log: &str) -> Option<&str> {
     let is_statistic =
         |line: &&str| ["verification time", "stack depth", "processed "].iter().any(|s| line.starts_with(s));
-    log.lines().skip(1).filter(|line| !line.is_empty() && !is_statistic(line)).last()
+    log.split_once("Verifier output:")?
+        .1
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !is_statistic(line))
+        .last()
 }
