@@ -51,6 +51,5 @@ fn verifier_verdict(log: &str) -> Option<&str> {
         .1
         .lines()
         .map(str::trim)
-        .filter(|line| !line.is_empty() && !is_statistic(line))
-        .last()
+        .rfind(|line| !line.is_empty() && !is_statistic(line))
 }
