@@ -69,7 +69,7 @@ fn main() -> Result<()> {
 /// Short connections alone, at 100 a second, in each form of a slice.
 fn costs(dir: &Path, count: u64, has_signs: bool) -> Result<()> {
     let (mut run, reader) = (Run::new(dir)?, Reader::new(dir));
-    run.traffic.jitter.take_if(|_| !has_signs);
+    run.traffic.jitter = has_signs.then(|| fastrand::Rng::with_seed(2));
     run.record(count, 0, count / 100, false)?;
     let each = |total: f64| total / count as f64;
     println!(

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use podwire_model::{
-    Change, Counts, Direction, EndedBy, Endpoint, FlowId, Identity, Kind, Micros, Outcome, Party, Program,
-    Proto, Record, Signs, Timestamp,
+    Change, Counts, Direction, EndedBy, Endpoint, FlowId, Identity, Kind, Micros, Outcome, Party, Proto,
+    Record, Signs, Timestamp,
 };
 
 pub(crate) const NODE: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 11));
@@ -38,7 +38,7 @@ impl Traffic {
             hostnames: (0..HOSTS).map(|host| format!("api-{host}.service.example.com").into()).collect(),
             node: "n1".into(),
             next_id: 1 << 60,
-            jitter: Some(Rng::with_seed(2)),
+            jitter: std::env::var_os("PODWIRE_HEALTH").map(|_| Rng::with_seed(2)),
             due: BTreeMap::new(),
         }
     }
@@ -186,14 +186,9 @@ fn pod(nth: usize) -> Party {
         namespace: Some(format!("team-{}", nth % NAMESPACES)),
         uid: Some(format!("0b1e6c52-8f0d-4a7e-9c31-{nth:012}")),
         container: Some("main".into()),
-        image: Some(format!("images.example/team/app-{}:1.4.2", nth / 3)),
+
         labels: labels.into_iter().collect(),
         ..Identity::named(Kind::Pod, &format!("app-{}-7d9f-x{nth:04}", nth / 3))
     };
-    Party {
-        pid: Some(100_000 + nth as u32),
-        process: Some("node".into()),
-        program: Program::new(Some(1000), Some("/usr/local/bin/node".into())),
-        ..Party::new(Arc::new(identity))
-    }
+    Party { pid: Some(100_000 + nth as u32), process: Some("node".into()), ..Party::new(Arc::new(identity)) }
 }
