@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use podwire_model::sockets::{Release, Row, RowKind, SocketState};
-use podwire_model::{Counts, Direction, EndedBy, Micros, Outcome, Proto, Signs};
+use podwire_model::{Direction, EndedBy, Micros, Outcome, Proto, Signs};
 
 use crate::flow::{Closing, CountSource, Flow};
 
 /// Linux sends its SYN again after this.
 const OVERDUE: Duration = Duration::from_secs(1);
-/// A client that gives up sooner has changed its mind, as when another address has answered first.
-const EARNEST: Duration = Duration::from_millis(200);
+/// A client that gives up sooner has changed its mind: Happy Eyeballs tries another address within 300 ms.
+const EARNEST: Duration = Duration::from_millis(450);
 /// Of rows that sent and heard nothing. A last acknowledgement and a reset make two.
 const SILENT_ROWS: u8 = 3;
 pub(crate) const DNS_PORT: u16 = 53;
@@ -26,7 +26,7 @@ pub(crate) struct Symptoms {
     is_unanswered: bool,
     /// The latest payload was the client's.
     is_waiting: bool,
-    /// Its latest row came after a pause.
+    /// Its latest row came after a pause, and has no request.
     was_idle: bool,
     /// The kernel had closed it when its process did.
     has_died: bool,
@@ -68,12 +68,11 @@ impl Flow {
         signs.response_us = signs.response_us.or(timing.response.map(Micros::of));
         signs.rtt_us = timing.rtt.map(Micros::of).or(signs.rtt_us);
         symptoms.is_unanswered = timing.is_unanswered;
-        let Counts { tx_bytes, rx_bytes, tx_packets, rx_packets, .. } = row.counts;
-        let headers = if row.tuple.src.ip.is_ipv4() { 52 } else { 72 };
-        let mut has_payload = [tx_bytes > headers * tx_packets, rx_bytes > headers * rx_packets];
-        has_payload.rotate_left(usize::from(self.record.direction == Direction::In));
-        symptoms.is_waiting = !has_payload[1] && (has_payload[0] || symptoms.is_waiting);
-        symptoms.was_idle = row.first >= self.last + OVERDUE;
+        let is_server = self.record.direction == Direction::In;
+        if timing.has_payload.contains(&true) {
+            symptoms.is_waiting = timing.spoke_last != is_server;
+        }
+        symptoms.was_idle = row.first >= self.last + OVERDUE && !timing.has_payload[usize::from(is_server)];
         symptoms.silent_rows =
             if row.counts.rx_packets > 0 { 0 } else { symptoms.silent_rows.saturating_add(1) };
         let before = symptoms.retransmits.unwrap_or(timing.retransmits);
@@ -138,7 +137,8 @@ impl Flow {
         let was_closing = self.closing.fin_sent || self.closing.fin_received;
         match end {
             EndedBy::Close | EndedBy::Reset => false,
-            EndedBy::Timeout => true,
+            // A firewall may have forgotten an idle connection by the time that it is closed.
+            EndedBy::Timeout => !self.closing.fin_sent || self.symptoms.is_waiting,
             EndedBy::ServerReset => !(was_closing || was_idle) || self.symptoms.is_unanswered,
             EndedBy::ClientReset => self.symptoms.is_unanswered && self.last >= self.first + OVERDUE,
         }

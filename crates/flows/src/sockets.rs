@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use podwire_directory::Directory;
 use podwire_model::sockets::{ProcessName, Readout, Release, Rewrite, Role, Row, RowKind};
-use podwire_model::{Clock, Direction, Gap, Proto, Tuple};
+use podwire_model::{Clock, Direction, Gap, Proto, Tuple, is_a_resolvers_port};
 
 use crate::Tracker;
 use crate::fair::Tenant;
 use crate::flow::{CountSource, Flow};
 use crate::naming::keeps_its_peer;
 use crate::path::Basis;
-use crate::signs::DNS_PORT;
+
 use crate::summaries::priority;
 use crate::table::FlowKey;
 
@@ -100,7 +100,7 @@ impl Tracker {
                 record.dns.take().or_else(|| (record.direction == Direction::Out).then(|| name.clone()));
             record.sni = Some(name);
         }
-        if flow.record.direction == Direction::In && flow.record.local.port == Some(DNS_PORT) {
+        if flow.record.direction == Direction::In && flow.record.local.port.is_some_and(is_a_resolvers_port) {
             self.dns.failures.on_serving(row.cgroup, row.last);
         }
         flow.netns = flow.netns.or_else(|| self.preexisting.netns_of(row.cookie));

@@ -225,8 +225,12 @@ impl Examination {
         let calls = self.courses.iter().filter(|(_, course)| course.is_seen_by_its_client());
         let callers =
             BTreeSet::from_iter(calls.clone().map(|(pair, _)| (&pair.client, pair.proto, pair.port)));
-        let served = calls.filter(|(_, course)| course.has_connected_since(window.since));
-        let served = BTreeSet::from_iter(served.map(|(pair, _)| (&pair.client, pair.proto, pair.port)));
+        // A refusal on a host's loopback names the node, and a success the program that listens.
+        let mut served_on_host = BTreeMap::new();
+        for (pair, course) in calls.filter(|(pair, _)| pair.server.is_on_host) {
+            let latest = served_on_host.entry((&pair.client, pair.proto, pair.port)).or_default();
+            *latest = course.last_connected().max(*latest);
+        }
         let mut findings = Vec::new();
         for (pair, course) in &self.courses {
             // A server's records speak only for clients whose own we lack.
@@ -236,9 +240,18 @@ impl Examination {
             }
             let [failed, abandoned, stalled, resent] =
                 answers.each_ref().map(|all| all.get(pair).map_or(&[][..], Vec::as_slice));
-            let gets_through = served.contains(&(&pair.client, pair.proto, pair.port));
+            let served = match pair.server.is_on_host {
+                true => served_on_host.get(&(&pair.client, pair.proto, pair.port)).copied().flatten(),
+                false => course.last_connected(),
+            };
+            let has_got_through = |group: &Group| {
+                served
+                    .zip(group.vitals.failing)
+                    .is_some_and(|(step, (_, last))| last < step + self.questions.step_length())
+            };
             let counts = |group: &&Group| {
-                group.is_by_client == is_by_client && !(gets_through && failures::may_be_a_probe(group))
+                group.is_by_client == is_by_client
+                    && !(failures::may_be_a_probe(group) && has_got_through(group))
             };
             let failed = failed.iter().chain(abandoned).copied().filter(counts);
             let stalled = if course.has_connected_after(STALL_MICROS, window) { stalled } else { &[] };
@@ -277,12 +290,12 @@ impl Finding {
     }
 
     /// Names the policies that forbid `record`, if it is one of its own.
-    pub fn blame(&mut self, record: &Record, policies: &Policies) {
+    pub fn blame(&mut self, record: &Record, policies: &Policies, sight: Sight) {
         let Some(pair) = self.suspect.as_ref().filter(|_| self.policies.is_empty()) else { return };
         if !End::are_those_of(pair, record) {
             return;
         }
-        let Some((way, names)) = policies.forbidding(record) else { return };
+        let Some((way, names)) = policies.forbidding(record, sight.has_every_namespace) else { return };
         // Egress policies are enforced on the client's node, whatever the server is.
         if self.problem == Problem::NoReply {
             self.problem = Problem::Dropped;

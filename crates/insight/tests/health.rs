@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use podwire_insight::health::{Examination, Finding, Problem, Sight};
+use podwire_insight::policy::Policies;
 use podwire_model::{Endpoint, Filter, Gap, Micros, Record, Timestamp, Totals, Window};
 use serde_json::{Value, json};
 
@@ -88,14 +89,20 @@ fn a_drop_is_claimed_only_where_the_servers_end_was_watched() {
 #[test]
 fn strangers_who_scan_are_no_problem_but_a_server_that_resets_them_is() {
     let visit = |outcome, ended_by: Value| {
-        [call(
-            10,
-            json!({"direction": "in", "peer": {"kind": "external"}, "outcome": outcome, "ended_by": ended_by, "failed": true}),
-        )]
+        vec![
+            call(
+                10,
+                json!({"direction": "in", "peer": {"kind": "external"}, "outcome": outcome, "ended_by": ended_by, "failed": true})
+            );
+            8
+        ]
     };
     assert_eq!(problems(&visit("refused", Value::Null)), []);
     assert_eq!(problems(&visit("established", "timeout".into())), []);
-    assert_eq!(problems(&visit("established", "server-reset".into())), [Problem::Reset]);
+    let mut resets = visit("established", "server-reset".into());
+    assert_eq!((problems(&resets), problems(&resets[..1])), (vec![Problem::Reset], vec![]));
+    resets.extend(vec![call(20, json!({"direction": "in", "peer": {"kind": "external"}})); 1000]);
+    assert_eq!(problems(&resets), []);
 }
 
 #[test]
@@ -119,6 +126,10 @@ fn a_kubelet_that_is_refused_until_its_pod_has_started_is_no_problem() {
     };
     assert_eq!(problems(&[probe(1, "refused")]), [Problem::Refused]);
     assert_eq!(problems(&[probe(1, "refused"), probe(2, "established")]), []);
+    assert_eq!(problems(&[probe(1, "established"), probe(300, "refused")]), [Problem::Refused]);
+    let another =
+        Record { peer: serde_json::from_value(pod("db", "n1")).unwrap(), ..probe(2, "established") };
+    assert_eq!(problems(&[probe(1, "refused"), another]), [Problem::Refused]);
 }
 
 #[test]
@@ -153,4 +164,89 @@ fn a_scan_is_one_row_and_hides_no_other() {
             [(Problem::Refused, "shop/nmap".into(), ports.into()), (Problem::Loss, "shop/cart".into(), 300)]
         );
     }
+}
+
+fn unanswered(second: i64) -> Record {
+    call(second, json!({"outcome": "no-reply", "failed": true, "ended_by": null}))
+}
+
+#[test]
+fn an_outage_is_not_taken_for_the_loss_that_it_begins_with() {
+    for (dead_of_three, dropped) in [(3, 240), (1, 80)] {
+        let attempt = |second| {
+            if second >= 660 && second % 3 < dead_of_three {
+                unanswered(second)
+            } else {
+                call(second, json!({}))
+            }
+        };
+        let mut records = Vec::from_iter((0..900).map(attempt));
+        records.extend(vec![call(659, json!({"retransmits": 10})); 4]);
+        let found = Vec::from_iter(examine(&records, true, &[]).iter().map(|it| (it.problem, it.affected)));
+        assert_eq!(found, [(Problem::Dropped, dropped)]);
+    }
+}
+
+#[test]
+fn loss_accounts_for_the_few_attempts_that_it_cuts_off_and_for_none_at_another_time() {
+    let mut records = course(&json!({"retransmits": 2}));
+    records.extend((600..900).step_by(10).map(unanswered));
+    assert_eq!(problems(&records), [Problem::Loss]);
+    records.truncate(1800);
+    records.extend((10..14).map(unanswered));
+    assert_eq!(problems(&records), [Problem::Dropped, Problem::Loss]);
+}
+
+#[test]
+fn a_server_in_a_named_range_can_be_slow() {
+    let mut records = course(&json!({"response_us": 3_000_000}));
+    let range: podwire_model::Party =
+        serde_json::from_value(json!({"kind": "range", "name": "orders-db"})).unwrap();
+    records.iter_mut().for_each(|record| record.peer = range.clone());
+    assert_eq!(problems(&records), [Problem::SlowServer]);
+}
+
+#[test]
+fn a_policy_is_blamed_only_if_it_forbids_whoever_may_be_there() {
+    let blamed = |rules: &str, changes: Value, has_every_namespace| {
+        let policy = format!(
+            "{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: p}}, spec: {{podSelector: {{}}, policyTypes: [Ingress, Egress], egress: {rules}}}}}"
+        );
+        let mut record = call(10, changes);
+        (record.outcome, record.signs) = (unanswered(0).outcome, unanswered(0).signs);
+        let mut finding = examine(std::slice::from_ref(&record), true, &[]).remove(0);
+        finding.blame(
+            &record,
+            &Policies::read(&policy, "shop").unwrap(),
+            Sight { has_every_node: true, has_every_namespace },
+        );
+        !finding.policies.is_empty()
+    };
+    let to_the_bank = "[{to: [{namespaceSelector: {matchLabels: {team: bank}}}], ports: [{port: 80}]}]";
+    let (unknown, service) = (
+        json!({"peer": {"kind": "unknown"}}),
+        json!({"peer": {"kind": "service", "namespace": "bank", "name": "api"}, "remote": "10.96.0.9:443"}),
+    );
+    assert!(blamed(to_the_bank, unknown.clone(), true) && !blamed(to_the_bank, unknown, false));
+    assert!(blamed("[{ports: [{port: 53}]}]", service.clone(), true) && !blamed(to_the_bank, service, true));
+    let kubelet =
+        |node| json!({"owner": {"kind": "unit", "name": "kubelet.service"}, "peer": pod("web", node)});
+    assert!(blamed("[]", kubelet("n2"), true) && !blamed("[]", kubelet("n1"), true));
+}
+
+#[test]
+fn a_server_that_took_syns_late_has_a_backlog() {
+    let accepted = |second| {
+        call(
+            second,
+            json!({"direction": "in", "node": "n2", "owner": pod("web", "n2"), "peer": pod("cart", "n1"), "local": "10.0.2.1:80", "remote": "10.0.1.1:40000", "connect_us": 1_000_000}),
+        )
+    };
+    assert_eq!(problems(&Vec::from_iter((10..20).map(accepted))), [Problem::Backlog]);
+}
+
+#[test]
+fn a_resolver_behind_another_port_is_one_too() {
+    let look_up = json!({"proto": "udp", "remote": "10.96.0.10:53", "backend": "10.0.2.1:5353", "outcome": "no-reply", "failed": true});
+    assert_eq!(problems(&[call(10, look_up)]), [Problem::Dns]);
 }

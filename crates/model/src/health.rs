@@ -85,6 +85,11 @@ named_enum! {
     }
 }
 
+/// OpenShift's resolvers listen on the second, behind a Service at the first.
+pub fn is_a_resolvers_port(port: u16) -> bool {
+    matches!(port, 53 | 5353)
+}
+
 impl Record {
     /// A record of the first release tells only of refusals.
     #[inline]

@@ -42,7 +42,7 @@ pub use group::{
     Distinct, Field, FieldValue, GroupBy, GroupHealth, GroupId, Grouping, Histogram, Measure, Meter, Sketch,
     Step, Sum, Total, TotalColumns, Totals, Vitals,
 };
-pub use health::{DnsError, EndedBy, Micros, Signs};
+pub use health::{DnsError, EndedBy, Micros, Signs, is_a_resolvers_port};
 pub use labels::Labels;
 pub use locality::{AddressClass, Locality, PRIVATE_RANGES};
 pub use net::{Endpoint, Proto, Tuple};

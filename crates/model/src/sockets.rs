@@ -66,6 +66,10 @@ pub struct Timing {
     pub retransmits: u32,
     /// The client has sent its first bytes, and the server none.
     pub is_unanswered: bool,
+    /// The row has payload that was sent, and that was received.
+    pub has_payload: [bool; 2],
+    /// The latest of it was sent.
+    pub spoke_last: bool,
 }
 
 /// What sort of socket a row comes from.

@@ -14,6 +14,12 @@ INLINE __u8 direction_bit(int outbound)
 	return outbound ? 2 : 1;
 }
 
+INLINE void note_payload(struct row *row, int outbound)
+{
+	row->speaker = direction_bit(outbound);
+	row->speakers |= direction_bit(outbound);
+}
+
 INLINE void enter(struct stamp *stamp, enum phase phase)
 {
 	stamp->phase = phase;
@@ -81,6 +87,7 @@ INLINE void note_health(struct __sk_buff *skb, struct bpf_sock *socket, struct s
 		__u32 until = packet->seq + skb->len - packet->payload_offset;
 		if (outbound && (!stamp->sent_until || (__s32)(until - stamp->sent_until) > 0))
 			stamp->sent_until = until;
+		note_payload(row, outbound);
 		if (stamp->phase != PHASE_OVER)
 			follow_exchange(skb, stamp, packet, row, outbound, epoch, now);
 	}

@@ -88,6 +88,8 @@ INLINE int add_untimed(struct __sk_buff *skb, struct stamp *stamp, int outbound,
 	if (unlikely(!row || row->tx.fin || row->rx.fin))
 		return 0;
 	add(row, &packet, outbound);
+	if (length > headers)
+		note_payload(row, outbound);
 	return 1;
 }
 

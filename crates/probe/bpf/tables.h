@@ -62,7 +62,9 @@ struct row {
 	__u32 pid;
 	__u8 kind, proto, marks, tcp_state;
 	char comm[16];
-	__u32 uid, phase;
+	__u32 uid;
+	__u16 phase;
+	__u8 speaker, speakers; // the direction bits of its latest payload, and of all
 	__u32 connect_us, response_us, rtt_us; // zero if unknown
 	__u32 retransmits;		       // since the socket was made
 };

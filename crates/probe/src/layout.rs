@@ -19,7 +19,10 @@ pub(crate) const SIGHTING_UNREACHABLE: u32 = 5;
 pub(crate) const FIN_UNANSWERED: u8 = 2;
 
 /// This phase and the next await the server's first byte.
-pub(crate) const PHASE_HELLO: u32 = 3;
+pub(crate) const PHASE_HELLO: u16 = 3;
+
+pub(crate) const INBOUND: u8 = 1;
+pub(crate) const OUTBOUND: u8 = 2;
 
 pub(crate) const MARK_CONNECTED: u8 = 1;
 pub(crate) const MARK_ACCEPTED: u8 = 2;
@@ -67,7 +70,9 @@ pub(crate) struct RawRow {
     pub tcp_state: u8,
     pub comm: [u8; 16],
     pub uid: u32,
-    pub phase: u32,
+    pub phase: u16,
+    pub speaker: u8,
+    pub speakers: u8,
     pub connect_us: u32,
     pub response_us: u32,
     pub rtt_us: u32,

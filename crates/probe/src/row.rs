@@ -120,6 +120,8 @@ impl RawRow {
                 rtt: time(self.rtt_us),
                 retransmits: self.retransmits,
                 is_unanswered: self.phase >= layout::PHASE_HELLO,
+                has_payload: [layout::OUTBOUND, layout::INBOUND].map(|way| self.speakers & way != 0),
+                spoke_last: self.speaker == layout::OUTBOUND,
             },
         })
     }

@@ -22,8 +22,17 @@ const RESOLVER_MEMORY: Duration = Duration::from_secs(600);
 pub(crate) struct Failure {
     pub name: Arc<str>,
     pub error: DnsError,
+    /// The question was for an IPv4 address, which programs cannot do without.
+    pub is_essential: bool,
     pub cookie: u64,
     pub at: Duration,
+}
+
+impl Failure {
+    /// Some servers deny a name for the family that it lacks. One that fails now and then is broken all the same.
+    fn yields_to_its_own_name(&self) -> bool {
+        self.error == DnsError::NxDomain || !self.is_essential
+    }
 }
 
 /// All are by cgroup.
@@ -46,8 +55,11 @@ impl Failures {
 
     pub(super) fn on_failure(&mut self, cgroup: u64, failure: Failure) {
         let is_anothers = failure.error == DnsError::NxDomain && self.resolvers.contains_key(&cgroup);
-        let was_answered =
-            self.answered.get(&self.key(cgroup, &failure.name)).is_some_and(|at| failure.at < *at + NEXT_TRY);
+        let was_answered = failure.yields_to_its_own_name()
+            && self
+                .answered
+                .get(&self.key(cgroup, &failure.name))
+                .is_some_and(|at| failure.at < *at + NEXT_TRY);
         if is_anothers || was_answered || self.held.len() >= MAX_CGROUPS && !self.held.contains_key(&cgroup) {
             return;
         }
@@ -62,9 +74,11 @@ impl Failures {
         let is_bare =
             had_misses || held.iter().any(|(other, is_bare)| *is_bare && other.name == failure.name);
         // Most ask for both families on one socket.
-        let is_known =
-            held.iter().any(|(other, _)| (other.cookie, &other.name) == (failure.cookie, &failure.name));
-        if !is_known && held.len() < MAX_OF_A_CGROUP {
+        if let Some((known, _)) =
+            held.iter_mut().find(|(other, _)| (other.cookie, &other.name) == (failure.cookie, &failure.name))
+        {
+            known.is_essential |= failure.is_essential;
+        } else if held.len() < MAX_OF_A_CGROUP {
             held.push((failure, is_bare));
         }
     }
@@ -76,10 +90,10 @@ impl Failures {
         let is_forgiven = |(failure, is_bare): &(Failure, bool)| {
             let has_another_suffix =
                 !is_bare && first_label(name) == first_label(&failure.name) && at < failure.at + NEXT_TRY;
-            *failure.name == *name
-                || extends(&failure.name, name)
-                || extends(name, &failure.name)
-                || has_another_suffix
+            match *failure.name == *name {
+                true => failure.yields_to_its_own_name(),
+                false => extends(&failure.name, name) || extends(name, &failure.name) || has_another_suffix,
+            }
         };
         self.held.get_mut(&cgroup).into_iter().for_each(|held| held.retain(|it| !is_forgiven(it)));
     }
@@ -120,15 +134,29 @@ fn first_label(name: &str) -> &str {
 mod tests {
     use super::*;
 
-    /// Each answer is `NAME` for NXDOMAIN, or `NAME=` for an address, a millisecond after the one before.
+    /// Each answer is `NAME` for NXDOMAIN, `NAME=` for an address, or `NAME!4` and `NAME!6` for a family's SERVFAIL,
+    /// a millisecond after the one before.
     fn failed(answers: &str) -> Vec<String> {
         let mut failures = Failures::default();
         for (cookie, answer) in (0..).zip(answers.split(' ')) {
             let at = Duration::from_millis(cookie);
             match answer.strip_suffix('=') {
                 Some(name) => failures.on_success(1, name, at),
-                None => failures
-                    .on_failure(1, Failure { name: answer.into(), error: DnsError::NxDomain, cookie, at }),
+                None => {
+                    let (name, error) = answer
+                        .split_once('!')
+                        .map_or((answer, DnsError::NxDomain), |(name, _)| (name, DnsError::ServFail));
+                    failures.on_failure(
+                        1,
+                        Failure {
+                            name: name.into(),
+                            error,
+                            is_essential: !answer.ends_with("!6"),
+                            cookie,
+                            at,
+                        },
+                    );
+                }
             }
         }
         assert!(failures.take_due(NEXT_TRY).is_empty());
@@ -140,6 +168,15 @@ mod tests {
         assert_eq!(failed("web.shop.bank.svc.local web.shop.svc.local="), [""; 0]);
         assert_eq!(failed("a.example.shop.svc.local a.example.svc.local a.example="), [""; 0]);
         assert_eq!(failed("one-family.example= one-family.example"), [""; 0]);
+    }
+
+    #[test]
+    fn a_server_that_fails_now_and_then_is_not_forgiven() {
+        assert_eq!(failed("a.example= a.example!4 a.example="), ["a.example"]);
+        assert_eq!(
+            failed("a.example= a.example!6 b.example!6 b.example= c.example.lan!4 c.example="),
+            [""; 0]
+        );
     }
 
     #[test]

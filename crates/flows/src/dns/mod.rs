@@ -64,7 +64,7 @@ impl Dns {
 impl Tracker {
     /// A record has one failure, so a socket that goes on asking gets another record after each.
     pub(crate) fn record_failed_look_ups(&mut self, now: Clock) {
-        for Failure { name, error, cookie, at } in self.dns.failures.take_due(self.read_at) {
+        for Failure { name, error, cookie, at, .. } in self.dns.failures.take_due(self.read_at) {
             let has_asked =
                 |flow: &Flow| flow.record.remote.port == Some(DNS_PORT) && flow.record.end.is_none();
             let Some((mut key, flow)) =
@@ -115,6 +115,8 @@ fn learn(cache: &mut Cache, failures: &mut Failures, message: &[u8], piece: &Pie
         ResponseCode::NotImp => DnsError::NotImp,
         _ => DnsError::Other,
     };
-    failures.on_failure(piece.cgroup, Failure { name, error, cookie: piece.cookie, at: piece.at });
+    let is_essential = query.query_type == RecordType::A;
+    failures
+        .on_failure(piece.cgroup, Failure { name, error, is_essential, cookie: piece.cookie, at: piece.at });
     true
 }

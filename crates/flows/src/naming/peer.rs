@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use podwire_directory::{Directory, Naming};
-use podwire_model::{Direction, Kind, Party, Proto, Ranges, Timestamp};
+use podwire_model::{Direction, Identity, Kind, Outcome, Party, Proto, Ranges, Record, Timestamp};
 
 use super::{Namer, Names, OWNER_PATIENCE, Round};
 use crate::flow::Flow;
@@ -25,6 +25,9 @@ impl Namer {
         if flow.record.summary {
             return self.name_peer_of_summary(flow, round);
         }
+        if is_refused_inside_its_pod(&flow.record) {
+            return self.name_its_own_pod(flow);
+        }
         let other_end = flow.names.other_end.or_else(|| find_other_end(flows, key));
         if let Some(other_end) = other_end.or_else(|| find_redirected_client(flows, key)) {
             self.introduce(flows, key, other_end);
@@ -32,6 +35,14 @@ impl Namer {
         } else if let Some(flow) = flows.get_mut(key).filter(|flow| !flow.names.peer_settled) {
             self.name_peer_by_address(flow, round);
         }
+    }
+
+    /// Such as the first address of `localhost`. No container is there, and it counts nowhere.
+    fn name_its_own_pod(&self, flow: &mut Flow) {
+        let pod = Identity { container: None, image: None, ..Identity::clone(&flow.record.owner.identity) };
+        let peer = Party { node: Some(self.names.node.clone()), ..Party::new(pod.into()) };
+        flow.reported.stale |= peer != flow.record.peer;
+        (flow.record.peer, flow.names.peer_settled) = (peer, flow.names.owner_settled);
     }
 
     /// It has no one other end. What stays inside a pod has that pod as its peer, and so counts nowhere.
@@ -147,6 +158,12 @@ impl Namer {
                 (Some(other_end), is_settled, !is_settled);
         }
     }
+}
+
+fn is_refused_inside_its_pod(record: &Record) -> bool {
+    record.outcome == Outcome::Refused
+        && record.remote.ip.is_loopback()
+        && record.owner.identity.networked_pod().is_some()
 }
 
 /// The client of a server's flow, where what it dialled was changed unseen: by a sidecar's firewall rule inside

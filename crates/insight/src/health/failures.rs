@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use podwire_model::{EndedBy, Gap, Kind, Outcome, Proto, Timestamp};
+use podwire_model::{EndedBy, Gap, Kind, Outcome, Proto, Timestamp, is_a_resolvers_port};
 
 use super::group::{Group, Pair};
 use super::{Problem, Sight, Symptom};
 
-const DNS_PORT: u16 = 53;
 /// Of one pair's reasons, such as names that fail.
 const MAX_REASONS: usize = 3;
 /// A client that fails at more ports of one server gets one row for them all.
@@ -114,7 +113,7 @@ fn cause(pair: &Pair, group: &Group, was_rejected: bool, witnesses: &Witnesses) 
         return Some((Problem::Dns, format!("{}: {error}", group.text("dns_query").unwrap_or("a look-up"))));
     }
     let (ended_by, is_dns) =
-        (group.text("ended_by").and_then(|end| end.parse().ok()), pair.port == Some(DNS_PORT));
+        (group.text("ended_by").and_then(|end| end.parse().ok()), pair.port.is_some_and(is_a_resolvers_port));
     let (problem, reason) = match (group.outcome?, ended_by) {
         (Outcome::Established, Some(EndedBy::ServerReset)) => (Problem::Reset, "the server reset them"),
         (Outcome::NoReply, _) if !group.is_by_client => {

@@ -67,7 +67,7 @@ impl End {
 
     /// Whether it may be many, which are not alike.
     pub(super) fn is_a_crowd(&self) -> bool {
-        self.is_outside() && (self.name.is_empty() || self.kind == Kind::Range)
+        self.is_outside() && self.name.is_empty()
     }
 
     /// Another namespace's has no name for a user who may not see it.
@@ -100,6 +100,13 @@ impl End {
                 own.is_some_and(|own| own == **end || own.is_outside() && end.is_outside())
             },
         )
+    }
+}
+
+impl Pair {
+    /// A range of servers is a service, as a workload is. A range of clients is an office or a continent.
+    pub(super) fn has_a_crowd_of_clients(&self) -> bool {
+        self.client.is_a_crowd() || self.client.kind == Kind::Range
     }
 }
 

@@ -14,6 +14,8 @@ pub(super) const STALL_MICROS: u32 = 900_000;
 const FACTOR: u32 = 3;
 /// No share of retransmits below the first is loss, and none above the second is usual.
 const LOSS_SHARES: (f64, f64) = (0.02, 0.05);
+/// The same for the share of outside clients that a server resets.
+const STRANGERS_SHARES: (f64, f64) = (0.01, 0.5);
 /// Retransmits beyond that share. A few come with every burst.
 const MIN_EXCESS: f64 = 8.0;
 /// The least by which a round trip, and a wait for the server, must have grown.
@@ -67,7 +69,12 @@ impl Course {
     }
 
     pub(super) fn has_connected_since(&self, time: Timestamp) -> bool {
-        self.0.range(time..).any(|(_, period)| period.has_connected)
+        self.last_connected() >= Some(time)
+    }
+
+    /// The start of that step.
+    pub(super) fn last_connected(&self) -> Option<Timestamp> {
+        self.0.iter().rfind(|(_, period)| period.has_connected).map(|(time, _)| *time)
     }
 
     pub(super) fn is_seen_by_its_client(&self) -> bool {
@@ -98,7 +105,11 @@ impl Course {
         let connections = self.connections(window).max(1);
         let is_backlogged =
             symptoms.iter().any(|it| it.problem == Problem::Backlog && it.affected * 10 >= connections);
-        if let Some(loss) = self.loss(pair, questions).filter(|_| !is_backlogged) {
+        if pair.client.is_outside() {
+            symptoms
+                .retain(|it| it.problem != Problem::Reset || self.are_unusually_many(it.affected, window));
+        }
+        if let Some((loss, share)) = self.loss(pair, questions).filter(|_| !is_backlogged) {
             let by = |is_by_client| {
                 resent
                     .iter()
@@ -106,10 +117,17 @@ impl Course {
                     .map(|it| it.sum.connections)
                     .sum::<u64>()
             };
-            symptoms.retain(|it| {
-                !matches!(it.problem, Problem::Dropped | Problem::Backlog | Problem::NoReply)
-                    || it.affected * 2 > connections
-            });
+            let step = questions.step_length();
+            let is_silence = |it: &Symptom| {
+                matches!(it.problem, Problem::Dropped | Problem::Backlog | Problem::NoReply)
+                    && it.span.0 < loss.span.1 + step
+                    && it.span.1 + step >= loss.span.0
+            };
+            symptoms.retain(|it| !is_silence(it) || !self.may_come_of_loss(it, share, questions));
+            // What is in flight when an outage begins is sent again and again.
+            if symptoms.iter().any(|it| is_silence(it) && it.span.0 < loss.span.0 + step) {
+                return;
+            }
             return symptoms.push(Symptom { affected: by(true).max(by(false)).max(1), ..loss });
         }
         if pair.server.is_a_crowd() {
@@ -126,7 +144,7 @@ impl Course {
             }
         };
         let network = self.slowdown(window, MIN_SLOWER_MICROS[0], |period| &period.vitals[side].rtt);
-        let network = network.filter(|it| !pair.client.is_a_crowd() && self.handshakes_agree(it, side));
+        let network = network.filter(|it| !pair.has_a_crowd_of_clients() && self.handshakes_agree(it, side));
         symptoms.extend(network.map(|it| symptom(Problem::SlowNetwork, "a round trip takes", it)));
         let server = self.slowdown(window, MIN_SLOWER_MICROS[1], |period| &period.vitals[side].response);
         symptoms.extend(
@@ -136,8 +154,35 @@ impl Course {
         );
     }
 
-    /// Finds the run of steps with the greatest excess, as Kadane's algorithm does.
-    pub(super) fn loss(&self, pair: &Pair, questions: &Questions) -> Option<Symptom> {
+    /// Strangers provoke a few resets, as by a request that is too large.
+    fn are_unusually_many(&self, failures: u64, window: Window) -> bool {
+        let past = self
+            .0
+            .range(..window.since)
+            .map(|(_, past)| past.vitals[0].failures as f64 / past.connections[0].max(1) as f64);
+        let share = (past.sum::<f64>() * f64::from(FACTOR)).clamp(STRANGERS_SHARES.0, STRANGERS_SHARES.1);
+        failures >= MIN_SAMPLES && failures as f64 >= share * self.connections(window) as f64
+    }
+
+    /// Whether this `share` of retransmits accounts for so many attempts that went unanswered.
+    fn may_come_of_loss(
+        &self,
+        Symptom { affected, span, .. }: &Symptom,
+        share: f64,
+        questions: &Questions,
+    ) -> bool {
+        let side = usize::from(self.is_seen_by_its_client());
+        let steps = self
+            .0
+            .range(questions.window.since..)
+            .filter(|(time, _)| span.0 < **time + questions.step_length() && **time <= span.1);
+        let attempts = steps.map(|(_, period)| period.connections[side]).sum::<u64>() as f64;
+        self.last_connected().is_some_and(|step| span.0 < step + questions.step_length())
+            && *affected as f64 <= attempts * (share * f64::from(FACTOR)).min(0.5) + MIN_SAMPLES as f64
+    }
+
+    /// Finds the run of steps with the greatest excess, as Kadane's algorithm does, and gives its share of retransmits.
+    pub(super) fn loss(&self, pair: &Pair, questions: &Questions) -> Option<(Symptom, f64)> {
         let since = questions.window.since;
         let usual = self
             .0
@@ -147,7 +192,7 @@ impl Course {
             .map(|[resent, sent]| resent / sent);
         let limit = usual.map_or(0.0, |share| share * f64::from(FACTOR)).max(LOSS_SHARES.0);
         // Some of a crowd always have a bad line.
-        let is_a_crowd = pair.client.is_a_crowd() || pair.server.is_a_crowd();
+        let is_a_crowd = pair.has_a_crowd_of_clients() || pair.server.is_a_crowd();
         let limit =
             if is_a_crowd { usual.map(|_| limit.max(LOSS_SHARES.1))? } else { limit.min(LOSS_SHARES.1) };
         let excess = |[resent, sent]: [f64; 2]| resent - limit * sent;
@@ -163,11 +208,9 @@ impl Course {
         }
         let (span, [resent, sent]) = worst?;
         let usual = usual.map_or(String::new(), |share| format!(", where {:.1}% is usual", share * 100.0));
-        let evidence = format!(
-            "{resent} of {sent} segments ({:.1}%) were sent again{usual}",
-            resent * 100.0 / sent.max(resent)
-        );
-        Some(Symptom { problem: Problem::Loss, affected: 0, span, evidence, is_unanswered: false })
+        let share = resent / sent.max(resent);
+        let evidence = format!("{resent} of {sent} segments ({:.1}%) were sent again{usual}", share * 100.0);
+        Some((Symptom { problem: Problem::Loss, affected: 0, span, evidence, is_unanswered: false }, share))
     }
 
     /// The likeliest change: each step is tried as its first, with all before it as the past.

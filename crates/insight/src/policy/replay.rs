@@ -56,8 +56,21 @@ pub struct Findings {
 
 impl Policies {
     /// For a client's record: the end at which it is blocked first, and the policies that isolate that end.
-    pub(crate) fn forbidding(&self, record: &Record) -> Option<(PolicyType, Vec<String>)> {
+    pub(crate) fn forbidding(
+        &self,
+        record: &Record,
+        sees_every_pod: bool,
+    ) -> Option<(PolicyType, Vec<String>)> {
         let (client, server) = ends(record);
+        let may_allow = |port| self.may_let_out_to_a_pod(&record.owner.identity, port);
+        let is_in_doubt = match record.peer.identity.kind {
+            Kind::Service => may_allow(None),
+            Kind::Unknown => !sees_every_pod && may_allow(record.true_remote().port),
+            _ => false,
+        };
+        if is_in_doubt || is_from_its_own_node(record, &record.owner) {
+            return None;
+        }
         let connection = Connection {
             client,
             server,
@@ -70,6 +83,11 @@ impl Policies {
             .map(|way| (way, self.blocking(way, connection)))
             .find(|(_, names)| !names.is_empty())
     }
+}
+
+/// No policy keeps a node from its own pods.
+fn is_from_its_own_node(record: &Record, client: &Party) -> bool {
+    client.identity.is_on_host() && record.locality() == Some(Locality::SameNode)
 }
 
 /// Its own, and the far one.
@@ -107,8 +125,7 @@ impl Replay {
         };
         let Some(port) = port else { return };
         self.findings.replayed += 1;
-        let is_from_a_host = own_way == PolicyType::Ingress && record.peer.identity.is_on_host();
-        if is_from_a_host && record.locality() == Some(Locality::SameNode) {
+        if own_way == PolicyType::Ingress && is_from_its_own_node(record, &record.peer) {
             return;
         }
         let mut is_undecided = false;

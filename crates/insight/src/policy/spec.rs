@@ -102,6 +102,21 @@ impl Policies {
         self.by_namespace.keys().map(String::as_str)
     }
 
+    /// Whether an egress rule of the client's may allow a pod of which nothing is known, at `port` or at any.
+    pub(super) fn may_let_out_to_a_pod(&self, client: &Identity, port: Option<u16>) -> bool {
+        let has_port = |(_, ports): &(Proto, Ports)| match (ports, port) {
+            (Ports::Numbers(numbers), Some(port)) => numbers.contains(&port),
+            // Nearly every policy lets DNS out.
+            (Ports::Numbers(numbers), None) => *numbers != (53..=53),
+            (Ports::Named(_), _) => true,
+        };
+        let policies =
+            client.namespace.as_ref().and_then(|name| self.by_namespace.get(name)).into_iter().flatten();
+        let own = policies.filter(|(_, policy)| policy.pods.selects(client, true));
+        own.flat_map(|(_, policy)| policy.rules[PolicyType::Egress as usize].iter().flatten())
+            .any(|rule| rule.ports.is_empty() || rule.ports.iter().any(has_port))
+    }
+
     /// The policies that isolate one end, if none of them allows the connection. Otherwise none.
     pub(super) fn blocking(&self, way: PolicyType, connection: Connection<'_>) -> Vec<String> {
         let Connection { client, server, .. } = connection;

@@ -40,7 +40,7 @@ pub(crate) async fn run(cli: &Cli, args: &HealthArgs) -> anyhow::Result<u8> {
         has_every_namespace: history.search.namespaces.is_none(),
     };
     let mut findings = examination.finish(sight, &history.search.gaps);
-    blame(&mut findings, given, &history).await?;
+    blame(&mut findings, given, &history, sight).await?;
 
     output::print(|out| print(&findings, cli.output, out))?;
     if !findings.is_empty() || history.has_gaps() {
@@ -49,7 +49,12 @@ pub(crate) async fn run(cli: &Cli, args: &HealthArgs) -> anyhow::Result<u8> {
     Ok(if findings.is_empty() { 0 } else { EXIT_UNHEALTHY })
 }
 
-async fn blame(findings: &mut [Finding], given: Option<Policies>, history: &History) -> anyhow::Result<()> {
+async fn blame(
+    findings: &mut [Finding],
+    given: Option<Policies>,
+    history: &History,
+    sight: Sight,
+) -> anyhow::Result<()> {
     let mut suspects = Vec::from_iter(findings.iter_mut().filter(|it| it.samples().is_some()));
     let unblamed = suspects.split_off(suspects.len().min(MAX_BLAMED)).len() as u64;
     let policies = match given {
@@ -74,7 +79,7 @@ async fn blame(findings: &mut [Finding], given: Option<Policies>, history: &Hist
         let Some(samples) = finding.samples() else { continue };
         let each = |event| {
             if let Event::Record(record) = event {
-                finding.blame(&record, &policies);
+                finding.blame(&record, &policies, sight);
             }
         };
         progress::while_searching(history.search.within(history.search.window).ask(samples, each)).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use podwire_lab::{Host, Lab, Listen, LongPath, Serve, wait_until};
 use serde_json::{Value, json};
 
-use crate::faulty::{PAUSE, PONDERS, RESETS};
+use crate::faulty::{PAUSE, PONDERS, RESETS, TIRES};
 use crate::support::{Agent, assert_has, lines};
 
 /// The number after `key` in what `ss` knows of the one connection to `port`. Of `a/b`, the `part`.
@@ -122,7 +122,11 @@ fn the_names_in_the_hellos_of_curl_and_openssl_are_read_in_any_number_of_segment
 
     client.run("ethtool", &["-K", "eth0", "tso", "off", "gso", "off"]);
     client.ip("link set eth0 gso_max_segs 1 mtu 140");
-    client.output("openssl", &["s_client", "-connect", &cut.to_string(), "-servername", "in-pieces.example"]);
+    // Its echo may not fit so small a link.
+    client.output(
+        "timeout",
+        &["1", "openssl", "s_client", "-connect", &cut.to_string(), "-servername", "in-pieces.example"],
+    );
     let flow = agent.ended(&["--sni", "in-*.example"], 1).remove(0);
     assert!(flow["tx_packets"].as_u64() > Some(5), "{flow}");
 }
@@ -158,4 +162,42 @@ fn a_copy_of_a_program_does_not_pass_for_a_kernel_thread() {
         flow["owner"]["image"].as_str().is_some_and(|image| image.contains(podwire_lab::Cluster::IMAGE)),
         "{flow}"
     );
+}
+
+#[test]
+fn a_late_reset_is_a_failure_only_if_the_client_was_waiting() {
+    let Some(lab) = Lab::start() else { return };
+    let (node, outside) = (lab.node().start(), lab.outside());
+    let (agent, client) = (Agent::start(&node, &[]), node.traffic("client"));
+    let mut faulty = outside.helper("faulty", "faulty_server", &[]);
+    faulty.hear();
+    for (is_waiting, failed) in [(false, Value::Null), (true, true.into())] {
+        let connection = client.connect(outside.v4(TIRES));
+        connection.round_trips(1, 1);
+        connection.send(is_waiting.into());
+        wait_until("the reset", || node.run("ss", &["-tH", &format!("dport = :{TIRES}")]).is_empty());
+        let port = connection.local().port().to_string();
+        connection.close();
+        assert_has(
+            &agent.ended(&["--from-port", &port], 1)[0],
+            json!({"ended_by": "server-reset", "failed": failed}),
+        );
+    }
+}
+
+#[test]
+fn a_refusal_on_a_pods_own_loopback_is_no_problem() {
+    let Some(lab) = Lab::start_with_containerd() else { return };
+    let node = lab.node().with_containerd().start();
+    let (agent, pod) = (Agent::start(&node, &[]), node.pod("shop", "cart").start());
+    pod.output("curl", &["-q", "--noproxy", "*", "http://127.0.0.1:81/"]);
+
+    wait_until("the refusal, with its pod as the peer", || {
+        agent
+            .flows(&["--outcome", "refused", "--to-port", "81"])
+            .iter()
+            .any(|flow| flow["peer"]["name"] == "cart")
+    });
+    let found = agent.output(&["health"]);
+    assert_eq!((found.status.code(), found.stdout.as_str()), (Some(0), ""));
 }

@@ -10,11 +10,13 @@ pub(crate) const RESETS: u16 = 7302;
 pub(crate) const FULL: u16 = 7303;
 /// Echoes a request, and takes [`PAUSE`] over one that has more than a byte.
 pub(crate) const PONDERS: u16 = 7304;
+/// Echoes one request, and resets the connection two seconds later.
+pub(crate) const TIRES: u16 = 7305;
 pub(crate) const PAUSE: Duration = Duration::from_millis(300);
 
 pub(crate) fn faulty_server(_: &[String]) {
-    let [resets, full, ponders] =
-        [RESETS, FULL, PONDERS].map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap());
+    let [resets, full, ponders, tires] =
+        [RESETS, FULL, PONDERS, TIRES].map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap());
     rustix::net::listen(&full, 0).unwrap();
     let serve = |listener: TcpListener, answer: fn(&TcpStream, &[u8])| {
         std::thread::spawn(move || {
@@ -29,6 +31,11 @@ pub(crate) fn faulty_server(_: &[String]) {
     serve(ponders, |mut stream, request| {
         std::thread::sleep(if request.len() > 1 { PAUSE } else { Duration::ZERO });
         let _ = stream.write_all(request);
+    });
+    serve(tires, |mut stream, request| {
+        let _ = stream.write_all(request);
+        std::thread::sleep(Duration::from_secs(2));
+        rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO)).unwrap();
     });
     println!("ready");
     std::io::stdin().lines().for_each(drop);
