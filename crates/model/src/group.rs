@@ -331,6 +331,15 @@ impl Totals {
         }
     }
 
+    /// For an [internal](Measure::is_internal) measure: says that `groups` are to come, and whether that is too many.
+    pub fn gives_up_at(&mut self, groups: impl FnOnce() -> usize) -> bool {
+        if self.measure.is_internal() && (self.has_overflowed() || groups() > self.most) {
+            self.has_overflowed = true;
+            self.add_to(GroupId::OVERFLOW, Sum { connections: 1, ..Sum::default() });
+        }
+        self.has_overflowed && self.measure.is_internal()
+    }
+
     pub fn has_overflowed(&self) -> bool {
         self.has_overflowed
             || self.ids.len() >= self.most && self.sums[GroupId::OVERFLOW.0 as usize] != Sum::default()

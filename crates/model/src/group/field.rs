@@ -243,6 +243,13 @@ impl Party {
         self.service_value().map(Value::into_text)
     }
 
+    /// Such as `Deployment shop/cart`.
+    pub fn workload_name(&self) -> Option<String> {
+        let (who, workload) = (&self.identity, self.identity.workload.as_ref()?);
+        let namespace = who.namespace.as_ref().map_or(String::new(), |name| format!("{name}/"));
+        Some(format!("{} {namespace}{workload}", who.workload_kind.as_deref().unwrap_or("workload")))
+    }
+
     /// `namespace/name`, a name alone, or the name of a process that belongs to no workload. A redacted pod's is `*`.
     pub fn full_name(&self) -> Option<String> {
         self.name_value().map(Value::into_text)

@@ -25,8 +25,20 @@ impl Measure {
 }
 
 /// How often each time was seen, in microseconds and in order. Times are rounded, so there are few.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Histogram(Vec<(u32, u64)>);
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Histogram {
+    times: Vec<(u32, u64)>,
+    /// A bit for each time of one digit that it has been given. The bits below tell a time's place, with no search.
+    #[serde(skip)]
+    digits: [u64; 2],
+}
+
+impl PartialEq for Histogram {
+    fn eq(&self, other: &Self) -> bool {
+        self.times == other.times
+    }
+}
 
 impl Histogram {
     /// More than there are times of two digits.
@@ -34,17 +46,41 @@ impl Histogram {
 
     #[inline]
     pub fn add(&mut self, micros: u32, count: u64) {
-        let place = self.0.partition_point(|(known, _)| *known < micros);
-        let is_full = self.0.len() >= Self::MAX_TIMES;
-        match self.0.get_mut(place) {
+        let place = self.times.partition_point(|(known, _)| *known < micros);
+        let is_full = self.times.len() >= Self::MAX_TIMES;
+        match self.times.get_mut(place) {
             Some((known, seen)) if *known == micros || is_full => *seen = seen.saturating_add(count),
             None if is_full => {}
-            _ => self.0.insert(place, (micros, count)),
+            _ => self.times.insert(place, (micros, count)),
+        }
+    }
+
+    /// Rounds a time above zero down to one digit.
+    #[inline(always)]
+    fn add_roughly(&mut self, micros: u32) {
+        const POWERS: [u32; 10] =
+            [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
+        let power = micros.ilog10();
+        let digit = micros / POWERS[power as usize];
+        let (rounded, bit) = (digit * POWERS[power as usize], 1_u128 << (power * 9 + digit));
+        let digits = u128::from(self.digits[1]) << 64 | u128::from(self.digits[0]);
+        match self.times.get_mut((digits & (bit - 1)).count_ones() as usize) {
+            Some((known, seen)) if *known == rounded => *seen = seen.saturating_add(1),
+            _ => {
+                self.digits = [(digits | bit) as u64, ((digits | bit) >> 64) as u64];
+                self.add(rounded, 1);
+            }
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(micros, count)| self.add(*micros, *count));
+        if self.times.is_empty()
+            && other.times.len() <= Self::MAX_TIMES
+            && other.times.is_sorted_by(|a, b| a.0 < b.0)
+        {
+            return self.clone_from(other);
+        }
+        other.times.iter().for_each(|(micros, count)| self.add(*micros, *count));
     }
 
     pub fn count(&self) -> u64 {
@@ -53,7 +89,7 @@ impl Histogram {
 
     /// Of those that took at least this long.
     pub fn count_from(&self, micros: u32) -> u64 {
-        self.0
+        self.times
             .iter()
             .filter(|(known, _)| *known >= micros)
             .fold(0, |all, (_, count)| all.saturating_add(*count))
@@ -66,12 +102,15 @@ impl Histogram {
             left = left.saturating_sub(*count);
             left == 0
         };
-        self.0.iter().find(reaches).map(|(micros, _)| *micros)
+        self.times.iter().find(reaches).map(|(micros, _)| *micros)
     }
 
     #[must_use]
     pub fn tail_from(&self, micros: u32) -> Self {
-        Self(self.0.iter().copied().filter(|(known, _)| *known >= micros).collect())
+        Self {
+            times: self.times.iter().copied().filter(|(known, _)| *known >= micros).collect(),
+            digits: [0; 2],
+        }
     }
 }
 
@@ -133,7 +172,7 @@ impl Meter {
     }
 
     /// For a row whose traffic lies in the window.
-    #[inline]
+    #[inline(always)]
     pub fn add_traffic(self, vitals: &mut Vitals, [sent, received, retransmits]: [u64; 3], rtt: u32) {
         if self.sends && (rtt != 0 || retransmits != 0 || self.measure == Measure::Failures) {
             vitals.retransmits = vitals.retransmits.saturating_add(retransmits);
@@ -154,7 +193,7 @@ impl Meter {
     }
 
     /// For the last row of a connection that began in the window.
-    #[inline]
+    #[inline(always)]
     pub fn add_opening(self, vitals: &mut Vitals, [connect, rtt, response]: [u32; 3]) {
         if self.speaks {
             self.add_time(&mut vitals.connect, connect);
@@ -170,12 +209,10 @@ impl Meter {
 
     #[inline(always)]
     fn add_time(self, histogram: &mut Histogram, micros: u32) {
-        const POWERS: [u32; 10] =
-            [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
         match self.measure {
             _ if micros == 0 => {}
             Measure::Health => histogram.add(micros, 1),
-            Measure::Trends => histogram.add(micros - micros % POWERS[micros.ilog10() as usize], 1),
+            Measure::Trends => histogram.add_roughly(micros),
             Measure::Traffic | Measure::Failures => {}
         }
     }

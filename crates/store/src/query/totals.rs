@@ -3,60 +3,65 @@
 mod cells;
 
 use std::ops::Range;
+use std::sync::mpsc::{self, Receiver, TrySendError};
+use std::thread;
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use podwire_model::{Counts, Meter, Query, Totals};
 
 use self::cells::{Base, Cells, Reading};
 use super::flows;
 use super::select::Selector;
+use crate::buffers::Reuse;
+use crate::catalog::Catalog;
 use crate::connection::Span;
 use crate::corrector::Corrector;
 use crate::dictionary::Names;
 use crate::error::Error;
 use crate::metadata::Form;
 use crate::row::Row;
-use crate::row_group::{RowGroup, RowReader};
+use crate::row_group::{GroupRef, RowGroup, RowReader};
 use crate::snapshot::{CancelCheck, Snapshot};
 
+/// A total of more rows gets a second thread, and no third: the cores and the memory are the workloads'.
+const ROWS_FOR_ONE_THREAD: u64 = 200_000;
+/// Row groups that wait for that thread.
+const QUEUED: usize = 4;
+
 pub(crate) fn add_up(snapshot: &mut Snapshot, query: &Query, check: CancelCheck) -> Result<Totals, Error> {
-    let (window, catalog) = (query.window, snapshot.catalog);
-    let mut adder = Adder {
-        query,
-        totals: Totals::new(query),
-        selector: Selector::new(query),
-        bases: HashMap::default(),
-        cells: Cells::new(query),
-        names: Names::default(),
-    };
-    let (mut corrector, is_joined) = (None, query.adds_whole_connections());
-    if is_joined {
+    let mut totals = Totals::new(query);
+    if query.adds_whole_connections() {
         flows::join(snapshot, &Query { order: None, ..query.clone() }, &mut |record| {
-            record.into_iter().for_each(|record| adder.totals.add_record(query, record));
+            record.into_iter().for_each(|record| totals.add_record(query, record));
             check()
         })?;
     }
-    for number in snapshot.touching(window) {
-        let Some(slice) = snapshot.open(number)? else { continue };
-        if slice.metadata.form == Form::Live && corrector.is_none() {
-            corrector = Some(latest_names(snapshot, &mut adder.names)?);
-        }
-        let corrector = corrector.as_ref().filter(|_| slice.metadata.form == Form::Live);
-        for group in snapshot.groups(&slice, window).into_iter().filter(|_| !is_joined) {
-            check()?;
-            // Whoever asks for these tries fewer fields.
-            if query.measure.is_internal() && adder.totals.has_overflowed() {
-                return Ok(adder.totals);
+    let (totals, catalog) = (Mutex::new(totals), snapshot.catalog);
+    thread::scope(|scope| {
+        let (queue, queued) = mpsc::sync_channel(QUEUED);
+        let (mut queued, mut helper, mut rows, totals) = (Some(queued), None, 0, &totals);
+        let offer = |group: GroupRef| {
+            rows += u64::from(group.bounds.rows);
+            if let Some(queued) = queued.take_if(|_| rows > ROWS_FOR_ONE_THREAD) {
+                let work = move || Adder::new(query, totals).add_all(catalog, queued);
+                helper = thread::Builder::new().name("podwire-totals".into()).spawn_scoped(scope, work).ok();
             }
-            catalog.read(&group, |group| adder.add(group, corrector))?;
-        }
-        if slice.metadata.evictions.values().any(|span| span.touches(window)) {
-            let rollups = catalog.unless_damaged(number, slice.metadata.span, slice.rollups())?;
-            rollups.iter().flatten().for_each(|rollup| rollup.add_to(&mut adder.totals, query));
-        }
-    }
-    adder.cells.empty_into(&mut adder.totals);
-    Ok(adder.totals)
+            match helper {
+                None => Some(group),
+                Some(_) => queue
+                    .try_send(group)
+                    .err()
+                    .map(|(TrySendError::Full(it) | TrySendError::Disconnected(it))| it),
+            }
+        };
+        let own = Adder::new(query, totals).add_slices(snapshot, check, offer);
+        drop(queue);
+        own.and(
+            helper.map_or(Ok(()), |it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+        )
+    })?;
+    Ok(totals.into_inner())
 }
 
 fn latest_names(snapshot: &mut Snapshot, names: &mut Names) -> Result<Corrector, Error> {
@@ -84,17 +89,73 @@ enum Verdict {
 
 struct Adder<'a> {
     query: &'a Query,
-    totals: Totals,
+    totals: &'a Mutex<Totals>,
     selector: Selector<'a, Verdict>,
     bases: HashMap<Base, u32>,
     cells: Cells,
     names: Names,
 }
 
-impl Adder<'_> {
+impl<'a> Adder<'a> {
+    fn new(query: &'a Query, totals: &'a Mutex<Totals>) -> Self {
+        let (selector, cells) = (Selector::new(query), Cells::new(query));
+        Self { query, totals, selector, bases: HashMap::default(), cells, names: Names::default() }
+    }
+
+    /// `offer` gives a row group back unless another thread takes it.
+    fn add_slices(
+        mut self,
+        snapshot: &mut Snapshot,
+        check: CancelCheck,
+        mut offer: impl FnMut(GroupRef) -> Option<GroupRef>,
+    ) -> Result<(), Error> {
+        let (query, catalog, mut corrector) = (self.query, snapshot.catalog, None);
+        let (window, is_joined) = (query.window, query.adds_whole_connections());
+        for number in snapshot.touching(window) {
+            let Some(slice) = snapshot.open(number)? else { continue };
+            if slice.metadata.form == Form::Live && corrector.is_none() {
+                corrector = Some(latest_names(snapshot, &mut self.names)?);
+            }
+            let corrector =
+                corrector.as_ref().filter(|it| slice.metadata.form == Form::Live && !it.is_needless());
+            for group in snapshot.groups(&slice, window).into_iter().filter(|_| !is_joined) {
+                check()?;
+                if self.is_in_vain() {
+                    return Ok(());
+                }
+                if let Some(group) = if corrector.is_some() { Some(group) } else { offer(group) } {
+                    catalog.read(&group, |group| self.add(group, corrector))?;
+                }
+            }
+            if slice.metadata.evictions.values().any(|span| span.touches(window)) {
+                let rollups = catalog.unless_damaged(number, slice.metadata.span, slice.rollups())?;
+                rollups.iter().flatten().for_each(|rollup| rollup.add_to(&mut self.totals.lock(), query));
+            }
+        }
+        self.cells.empty_into(&mut self.totals.lock());
+        Ok(())
+    }
+
+    fn add_all(mut self, catalog: &Catalog, groups: Receiver<GroupRef>) -> Result<(), Error> {
+        let _buffers = Reuse::begin();
+        for group in groups {
+            if self.is_in_vain() {
+                return Ok(());
+            }
+            catalog.read(&group, |group| self.add(group, None))?;
+        }
+        self.cells.empty_into(&mut self.totals.lock());
+        Ok(())
+    }
+
+    /// Whoever asks for an internal measure tries fewer fields if its groups are too many.
+    fn is_in_vain(&self) -> bool {
+        self.query.measure.is_internal() && self.totals.lock().has_overflowed()
+    }
+
     fn add(&mut self, group: RowGroup, corrector: Option<&Corrector>) -> Result<(), Error> {
         if self.selector.is_full() || self.cells.is_full() {
-            self.cells.empty_into(&mut self.totals);
+            self.cells.empty_into(&mut self.totals.lock());
             self.selector.forget();
             self.bases.clear();
         }
@@ -129,11 +190,11 @@ impl Adder<'_> {
         if singles.is_empty() {
             return Ok(());
         }
-        let mut reader = RowReader::new(group);
+        let (mut reader, mut totals) = (RowReader::new(group), self.totals.lock());
         for index in singles {
             let row = reader.row(index, &mut self.names)?;
             add_one(
-                &mut self.totals,
+                &mut totals,
                 query,
                 corrector.map(|corrector| corrector.apply(row)).as_deref().unwrap_or(row),
             );

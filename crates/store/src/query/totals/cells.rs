@@ -5,7 +5,10 @@
 
 mod reading;
 
-use foldhash::HashMap;
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use podwire_model::{
     Column, Distinct, FieldValue, Measure, Meter, Query, Share, Step, Sum, Term, Timestamp, Totals, Vitals,
     Window,
@@ -101,6 +104,10 @@ impl Cells {
     /// Forgets the bases too.
     pub(super) fn empty_into(&mut self, totals: &mut Totals) {
         let tree = std::mem::replace(&mut self.tree, Tree::new());
+        // Writing out the names of too many groups, only to drop them, takes longer than adding them up.
+        if totals.gives_up_at(|| self.groups_of(&tree)) {
+            return (self.bases, self.texts) = Default::default();
+        }
         let (mut path, mut values, mut last_base) = (Vec::new(), Vec::new(), None);
         for (mut cell, sums) in
             tree.sums.iter().enumerate().skip(1).filter(|(_, sums)| sums.iter().any(|sum| *sum > 0))
@@ -143,6 +150,23 @@ impl Cells {
             }
         }
         (self.bases, self.texts) = Default::default();
+    }
+
+    /// How many groups its cells make, where that may be too many. Bases that differ only in their shares make the same.
+    fn groups_of(&self, tree: &Tree) -> usize {
+        if tree.cells.len() <= Totals::MAX_GROUPS {
+            return 0;
+        }
+        let (hasher, mut paths, mut groups) = (RandomState::default(), vec![0], HashSet::default());
+        for (&(parent, value), sums) in tree.cells.iter().zip(&tree.sums).skip(1) {
+            let path = match parent {
+                NOWHERE => hasher.hash_one(&self.bases[value as usize].0.terms),
+                _ => hasher.hash_one((paths[parent as usize], value)),
+            };
+            paths.push(path);
+            groups.extend(sums.iter().any(|sum| *sum > 0).then_some(path));
+        }
+        groups.len()
     }
 
     fn value(&self, column: Column, value: i64) -> Option<FieldValue> {
