@@ -81,7 +81,7 @@ pub(crate) fn read_filter(query: &str) -> Result<Filter, String> {
 pub(crate) fn write_question(question: Question) -> String {
     let mut query = Serializer::new(String::new());
     query.extend_pairs(question.address.map(|address| ("address", address.to_string())));
-    query.extend_pairs(question.peer.map(|peer| ("peer", peer.to_string())));
+    query.extend_pairs(question.peer.map(|peer| ("peer", peer.peer_text())));
     query.extend_pairs(question.proto.map(|proto| ("proto", proto.to_string())));
     if let Some(when) = question.when {
         let (at, within) = (when.at.to_string(), when.within.as_millis().to_string());
@@ -111,6 +111,9 @@ pub(crate) fn read_question(query: &str) -> Result<Question, String> {
     let (mut length, mut within) = (None, None);
     each_pair(query, |key, value| match key {
         "address" => set_once(&mut question.address, value),
+        "peer" if value.starts_with(':') && !value.starts_with("::") => {
+            set_once(&mut question.peer, &format!("0.0.0.0{value}"))
+        }
         "peer" => set_once(&mut question.peer, value),
         "proto" => set_once(&mut question.proto, value),
         "at" => set_once(&mut at, value),

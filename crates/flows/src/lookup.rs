@@ -93,8 +93,10 @@ impl Tracker {
 
     /// The tuples, as the peer sends them, of a question that gives both ends in full.
     pub fn exact_tuples(question: &Question) -> Vec<Tuple> {
-        let ends =
-            question.address.zip(question.peer).filter(|(ours, theirs)| ours.port.and(theirs.port).is_some());
+        let ends = question
+            .address
+            .zip(question.addressed_peer())
+            .filter(|(ours, theirs)| ours.port.and(theirs.port).is_some());
         let protos = [Proto::TCP, Proto::UDP]
             .into_iter()
             .filter(|proto| question.proto.is_none_or(|asked| asked == *proto));
@@ -135,12 +137,11 @@ impl Tracker {
 
     /// At least the flows whose known ends fit.
     fn indexed(&self, question: &Question) -> Box<dyn Iterator<Item = (FlowKey, &Flow)> + '_> {
+        let peer = question.addressed_peer();
         match question.address {
             // The index pairs each end with the other as the same side of NAT has it; a question may mix them.
-            Some(ours)
-                if question.peer.is_some() && self.flows.around(ours, question.peer).next().is_some() =>
-            {
-                Box::new(self.flows.around(ours, question.peer))
+            Some(ours) if peer.is_some() && self.flows.around(ours, peer).next().is_some() => {
+                Box::new(self.flows.around(ours, peer))
             }
             Some(ours) => Box::new(self.flows.around(ours, None)),
             None => Box::new(self.flows.all()),
@@ -177,7 +178,7 @@ fn fits_an_end(tracked: &Tracked, question: &Question, wanted: impl Fn(Side) -> 
     let fits = |tuple: Tuple| {
         question.proto.is_none_or(|asked| asked == tuple.proto)
             && question.address.is_none_or(|asked| asked.covers(tuple.src))
-            && question.peer.is_none_or(|asked| asked.covers(tuple.dst))
+            && question.peer.is_none_or(|asked| asked.covers_peer(tuple.dst))
     };
     Side::BOTH
         .into_iter()

@@ -1,8 +1,9 @@
-//! What the history is worth: a bill, NetworkPolicies, and the causes of failures. Nothing here does I/O.
+//! What the history is worth: a complaint's verdict, a bill, NetworkPolicies, and the causes of failures. Nothing here does I/O.
 //!
 //! Internal to podwire: its items may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod complaint;
 pub mod cost;
 mod coverage;
 pub mod health;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use crate::{ParseError, serde_as_text};
@@ -74,6 +74,23 @@ impl Endpoint {
     /// Whether `other` is this endpoint. Without a port, this stands for every port of its address.
     pub fn covers(self, other: Self) -> bool {
         self.ip == other.ip && self.port.is_none_or(|port| other.port == Some(port))
+    }
+
+    /// Whether, as a question's peer, it stands for any address with its port.
+    pub fn is_a_port_alone(self) -> bool {
+        self.ip == Ipv4Addr::UNSPECIFIED && self.port.is_some()
+    }
+
+    /// The same as [`Self::covers`], for a question's peer.
+    pub fn covers_peer(self, other: Self) -> bool {
+        self.covers(other) || self.is_a_port_alone() && self.port == other.port
+    }
+
+    /// As a question's peer: `:22` for a port alone.
+    pub fn peer_text(self) -> String {
+        self.port
+            .filter(|_| self.is_a_port_alone())
+            .map_or_else(|| self.to_string(), |port| format!(":{port}"))
     }
 }
 

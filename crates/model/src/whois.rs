@@ -24,7 +24,7 @@ use crate::{Direction, Endpoint, ParseError, Proto, Record, Timestamp, Window};
 pub struct Question {
     /// Our end.
     pub address: Option<Endpoint>,
-    /// Their end.
+    /// Their end, or [its port alone](Endpoint::is_a_port_alone).
     pub peer: Option<Endpoint>,
     pub proto: Option<Proto>,
     /// Without it, the question is about the connections that are open now.
@@ -109,6 +109,11 @@ impl FromStr for PublicAddress {
 }
 
 impl Question {
+    /// The peer, if its address is given.
+    pub fn addressed_peer(&self) -> Option<Endpoint> {
+        self.peer.filter(|peer| !peer.is_a_port_alone())
+    }
+
     /// The same about the node's own address, if the one that is asked about is among `public`.
     pub fn behind(self, public: &[PublicAddress]) -> Option<(Self, PublicAddress)> {
         let address = self.address?;
@@ -135,6 +140,6 @@ impl Question {
 
     fn fits_ends(&self, ours: Endpoint, theirs: &[Endpoint]) -> bool {
         self.address.is_none_or(|asked| asked.covers(ours))
-            && self.peer.is_none_or(|asked| theirs.iter().any(|end| asked.covers(*end)))
+            && self.peer.is_none_or(|asked| theirs.iter().any(|end| asked.covers_peer(*end)))
     }
 }

@@ -285,8 +285,14 @@ fn conditions(question: &Question, claims: &[Claim], query: &mut Query) -> Vec<S
             insides.iter().map(|ip| Endpoint { ip: *ip, ..address }).chain([address]).collect();
         is_among(&asked, [&view.local, &view.outside], &view.remote, query)
     });
-    let theirs =
-        question.peer.map(|peer| is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, query));
+    let theirs = question.peer.map(|peer| {
+        match peer.port.filter(|_| peer.is_a_port_alone()).map(|port| query.number(port)) {
+            Some(port) => {
+                any([&view.remote, &view.true_remote(), &view.local].map(|end| end.has_port(&port)))
+            }
+            None => is_among(&[peer], [&view.remote, &view.true_remote()], &view.local, query),
+        }
+    });
     let mut conditions = vec![all(ours.iter().chain(&theirs).cloned()), "added_summary".to_owned()];
     if theirs.is_some() {
         conditions.push(all(ours.into_iter().chain(["added_backend_unknown".to_owned()])));

@@ -268,6 +268,10 @@ async fn compare_whois(archive: &Archive, nodes: &[Node], began: Timestamp, rand
             2 => (Some(Endpoint { ip: PUBLIC.parse().unwrap(), ..ours }), None),
             3 => (Some(Endpoint { port: None, ..ours }), theirs),
             4 => (Some(Endpoint::new(address_of(node.name), Some(1))), None),
+            5 if nth % 2 == 0 && ours.port.is_some() => (
+                Some(Endpoint { port: None, ..ours }),
+                theirs.map(|end| Endpoint { ip: [0; 4].into(), ..end }),
+            ),
             _ => (Some(ours), theirs),
         };
         let when = When::new(at, seconds(random.u64(..40)));

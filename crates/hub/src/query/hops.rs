@@ -130,8 +130,9 @@ impl<C: Cluster> Inquiry<'_, C> {
 /// A client that reports the address it dialled means the target. A target that reports where a
 /// connection came from means the initiator, and must never be given its own name.
 fn side_of(question: &Question, hop: &Record) -> Toward {
-    let fits = |asked: Option<Endpoint>, end| asked.is_none_or(|asked| asked.covers(end));
-    if fits(question.address, hop.remote) && fits(question.peer, hop.local) {
+    if question.address.is_none_or(|asked| asked.covers(hop.remote))
+        && question.peer.is_none_or(|asked| asked.covers_peer(hop.local))
+    {
         Toward::Target
     } else {
         Toward::Initiator

@@ -259,7 +259,7 @@ impl Matches {
 
     /// Beside a sure match.
     fn may_hide_another_owner(&self, gap: &Gap) -> bool {
-        let Question { address, peer, when, .. } = self.question;
+        let (Question { address, when, .. }, peer) = (self.question, self.question.addressed_peer());
         let has_port = address.is_some_and(|end| end.port.is_some());
         if gap.spares_sockets() {
             return !has_port || peer.is_none() && !gap.reason.ends_with(Gap::MAYBE_PASSING_UNSEEN);

@@ -90,7 +90,7 @@ impl Question {
         if (is_seen || is_socket || may_be_hidden) && (record.backend_unknown || self.fits_peer(record)) {
             let ours_is_sure = self.address.is_none() || is_socket || !record.outside_unknown;
             let theirs_is_sure =
-                !record.backend_unknown || self.peer.is_none_or(|asked| asked.covers(record.remote));
+                !record.backend_unknown || self.peer.is_none_or(|asked| asked.covers_peer(record.remote));
             return Some(if is_asked_ip && record.borrows_its_address() {
                 self.candidate(record, Cause::Borrowed)
             } else if !(ours_is_sure && theirs_is_sure) {
@@ -112,10 +112,13 @@ impl Question {
                 || record.outside.is_some_and(|end| stands_for(end, asked))
                 || address_is_the_nodes && record.outside_unknown && may_translate(record.local.ip, asked.ip)
         };
-        let is_theirs = |asked: Endpoint| stands_for(record.remote, asked) || record.backend_unknown;
+        let is_theirs = |asked: Endpoint| {
+            let ip = if asked.is_a_port_alone() { record.remote.ip } else { asked.ip };
+            stands_for(record.remote, Endpoint { ip, ..asked }) || record.backend_unknown
+        };
         let has_one_peer = !record.remote.ip.is_unspecified()
             && record.remote.port != Some(0)
-            && self.peer.is_none_or(|asked| asked.covers(record.remote));
+            && self.peer.is_none_or(|asked| asked.covers_peer(record.remote));
         let cause = match record.direction {
             Direction::Forward if self.address.is_some() && !address_is_the_nodes => Cause::PassingSummary,
             _ if has_one_peer => Cause::Summary,
@@ -146,7 +149,8 @@ impl Question {
     }
 
     fn fits_peer(&self, record: &Record) -> bool {
-        self.peer.is_none_or(|asked| asked.covers(record.remote) || asked.covers(record.true_remote()))
+        self.peer
+            .is_none_or(|asked| asked.covers_peer(record.remote) || asked.covers_peer(record.true_remote()))
     }
 }
 

@@ -51,7 +51,7 @@ impl Record {
         OwnerKey { kind: who.kind, names, process }
     }
 
-    pub(super) fn has_known_owner(&self) -> bool {
+    pub fn has_known_owner(&self) -> bool {
         !self.unresolved && self.owner.same_owner(&self.owner)
     }
 }
@@ -138,7 +138,7 @@ impl Matches {
             return;
         };
         // One tuple has one owner at a time.
-        let Question { address, peer, when, .. } = self.question;
+        let (Question { address, when, .. }, peer) = (self.question, self.question.addressed_peer());
         let has_both_ends = [address, peer].iter().all(|end| end.is_some_and(|end| end.port.is_some()));
         let is_one_tuple = when.is_none() && has_both_ends;
         // Conntrack keeps a closed connection's two ends from others for a while, so a scan does not run into them.

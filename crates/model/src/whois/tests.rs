@@ -52,6 +52,13 @@ fn a_flood_of_one_owner_hides_no_other() {
 }
 
 #[test]
+fn a_port_alone_fits_any_peer_that_has_it() {
+    let ask = |port| Question { peer: Some(Endpoint::new([0; 4].into(), port)), ..Question::default() };
+    assert_eq!(ask(example().remote.port).fit(&example(), false), Some(Fit::Sure));
+    assert_eq!((ask(Some(1)).fit(&example(), false), ask(None).fit(&example(), false)), (None, None));
+}
+
+#[test]
 fn a_question_matches_the_address_after_nat() {
     let ask = |address: &str| Question { address: address.parse().ok(), ..Question::default() };
     assert!(ask("192.0.2.11:37250").matches(&example()));

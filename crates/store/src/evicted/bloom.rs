@@ -133,7 +133,7 @@ impl Summary {
         };
         let may_be_theirs =
             |end| self.has(Role::Theirs, end) || is_marked(Role::TheirsUnknown, Ipv4Addr::UNSPECIFIED.into());
-        (question.address.is_none_or(may_be_ours) && question.peer.is_none_or(may_be_theirs))
+        (question.address.is_none_or(may_be_ours) && question.addressed_peer().is_none_or(may_be_theirs))
             || is_marked(Role::Any, Ipv4Addr::UNSPECIFIED.into())
             || (!is_the_nodes && question.address.is_some_and(|end| is_marked(Role::Redirected, end.ip)))
     }

@@ -247,6 +247,8 @@ fn check_whois(reader: &Reader, connections: &[Vec<Change>], random: &mut Rng) {
         let some_end = |random: &mut Rng, ends: &[Endpoint]| Endpoint { port: None, ..pick(random, ends) };
         let address = Some(pick(random, &[record.seen_as(), record.local]));
         let peer = maybe(random, 2, |random| some_end(random, &[record.remote, record.true_remote()]));
+        let port_alone = Endpoint { ip: [0; 4].into(), ..record.true_remote() };
+        let peer = peer.or(Some(port_alone).filter(|end| end.port.is_some() && random.bool()));
         Question { address, peer, proto: None, when: Some(When::new(record.start, Duration::from_secs(2))) }
     };
     let questions: Vec<_> = (0..40).map(question).collect();

@@ -44,8 +44,15 @@ pub(super) struct Search {
 
 /// Addresses are in the form in which they are stored.
 enum Test {
-    Has { ip: String, port: Option<i64>, is_theirs: bool },
-    Redirected { ip: String },
+    /// With no address, the port alone.
+    Has {
+        ip: Option<String>,
+        port: Option<i64>,
+        is_theirs: bool,
+    },
+    Redirected {
+        ip: String,
+    },
     Marked(Column),
 }
 
@@ -53,7 +60,7 @@ impl Search {
     pub(super) fn new<const N: usize>(window: Window, ends: [Ends; N]) -> Self {
         let tests = |ends: Ends| {
             let has = ends.listed.iter().map(|end| Test::Has {
-                ip: end.ip.to_string(),
+                ip: (!(ends.are_theirs && end.is_a_port_alone())).then(|| end.ip.to_string()),
                 port: end.port.map(i64::from),
                 is_theirs: ends.are_theirs,
             });
@@ -90,7 +97,14 @@ impl Search {
                         {
                             let ports = port
                                 .map(|port| group.numbers(Stored::Record(ports)).map(|ports| (ports, port)));
-                            with_end(&rows, || texts(addresses), ip, ports.transpose()?, &mut passed)?;
+                            match (ip, ports.transpose()?) {
+                                (Some(ip), ports) => {
+                                    with_end(&rows, || texts(addresses), ip, ports, &mut passed)?
+                                }
+                                (None, ports) => passed.extend(rows.iter().filter(|row| {
+                                    ports.is_none_or(|(all, port)| all.get(**row) == Some(port))
+                                })),
+                            }
                         }
                     }
                     Test::Redirected { ip } => {
