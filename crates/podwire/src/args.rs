@@ -168,6 +168,9 @@ pub(crate) struct WhoisArgs {
     /// A cloud's one-to-one public address, and the node's address behind it
     #[arg(long, value_name = "OUTSIDE=INSIDE", value_delimiter = ',')]
     pub(crate) public_address: Vec<PublicAddress>,
+    /// The log of a cloud's NAT gateway: Cloud NAT's, or a VPC flow log of AWS; repeatable
+    #[arg(long, value_name = "FILE", conflicts_with = "token")]
+    pub(crate) nat_log: Vec<PathBuf>,
     /// Many questions: plain lines, CSV, or a database's list of its clients
     #[arg(long, value_name = "FILE")]
     pub(crate) file: Option<PathBuf>,

@@ -2,13 +2,16 @@
 
 mod batches;
 mod data;
+mod gateway;
 mod many;
 mod reply;
 
 use anyhow::{Context, ensure};
 use podwire_api::{Client, ClientError};
+use podwire_gateway::Link;
 use podwire_model::{Answer, PublicAddress, Question, Verdict, When};
 
+use self::gateway::Gateway;
 use super::Source;
 use crate::args::WhoisArgs;
 use crate::output::{self, CsvRow, Format, Style, progress};
@@ -31,7 +34,7 @@ pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> an
         );
         time::show_in(&clock.zone);
         let answer = progress::while_searching(source.client()?.token(token.trim())).await?;
-        return print(&asked, None, &answer, format);
+        return print(&asked, None, &answer, &[], format);
     }
     if args.file.is_some() || words == "-" {
         ensure!(
@@ -48,12 +51,18 @@ pub(crate) async fn run(source: &Source, args: &WhoisArgs, format: Format) -> an
     );
     ensure!(asked.moment.is_some() || !source.has_only_the_past(), NEEDS_TIME);
     ensure!(asked.moment.is_some() || args.within.is_none(), "--within is a margin around a time: add --at");
+    ensure!(
+        args.nat_log.is_empty() || asked.moment.is_some() && asked.address.is_some(),
+        "--nat-log needs the gateway's public address and a time, as in `podwire whois 203.0.113.9:1024 --at 14:02`"
+    );
     // A reply is easiest to check against its report in the report's own zone.
     time::show_in(asked.moment.as_ref().filter(|_| clock.zone.is_local).map_or(&clock.zone, |at| &at.zone));
     let question = asked.question(within);
+    let mut gateway = Gateway::read(source, args, [question].into_iter())?;
     let answer = progress::while_searching(ask(&source.client()?, question, &args.public_address)).await?;
+    let (answer, links) = progress::while_searching(gateway.follow(question, answer)).await?;
     asked.future_warning(within).iter().for_each(|warning| output::note(warning));
-    print(&asked, Some(question), &answer, format)
+    print(&asked, Some(question), &answer, &links, format)
 }
 
 async fn ask(client: &Client, question: Question, public: &[PublicAddress]) -> Result<Answer, ClientError> {
@@ -74,10 +83,16 @@ fn either(direct: Answer, (inside, pair): (Question, PublicAddress), behind: Ans
 }
 
 /// A token has no question.
-fn print(asked: &Asked, question: Option<Question>, answer: &Answer, format: Format) -> anyhow::Result<u8> {
+fn print(
+    asked: &Asked,
+    question: Option<Question>,
+    answer: &Answer,
+    links: &[Link],
+    format: Format,
+) -> anyhow::Result<u8> {
     output::print(|out| match format {
-        Format::Table => reply::write(out, asked, question, answer),
-        Format::Json => out.json(&data::Json::new(asked, answer)),
+        Format::Table => reply::write(out, asked, question, answer, links),
+        Format::Json => out.json(&data::Json::new(asked, answer).through(links)),
         Format::Csv => {
             out.csv(data::Csv::titles())?;
             data::Csv::new().write(out, CsvRow::default(), asked, answer)

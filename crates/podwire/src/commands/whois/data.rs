@@ -2,6 +2,7 @@
 
 use std::io;
 
+use podwire_gateway::Link;
 use podwire_model::export::Export;
 use podwire_model::{Answer, Endpoint, Proto, Renderer, Timestamp};
 use serde::Serialize;
@@ -24,6 +25,8 @@ pub(super) struct Json<'a> {
     tz: Option<String>,
     #[serde(flatten)]
     answer: &'a Answer,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    gateway: &'a [Link],
 }
 
 #[derive(Serialize)]
@@ -40,7 +43,11 @@ impl<'a> Json<'a> {
     pub(super) fn new(asked: &Asked, answer: &'a Answer) -> Self {
         let moment = asked.moment.as_ref();
         let (at, tz) = (moment.map(|moment| moment.at), moment.and_then(|moment| moment.assumed_zone()));
-        Self { line: None, question: None, at, tz, answer }
+        Self { line: None, question: None, at, tz, answer, gateway: &[] }
+    }
+
+    pub(super) fn through(self, gateway: &'a [Link]) -> Self {
+        Self { gateway, ..self }
     }
 
     pub(super) fn of_line(line: usize, asked: &Asked, answer: &'a Answer) -> Self {

@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use podwire_api::ClientError;
+use podwire_gateway::Link;
 use podwire_model::{Answer, Verdict, When};
 use tokio::time::{Instant, timeout_at};
 
 use super::batches::{Batches, Pending};
+use super::gateway::{self, Gateway};
 use super::{NEEDS_TIME, data};
 use crate::args::WhoisArgs;
 use crate::commands::Source;
@@ -40,7 +42,9 @@ pub(super) async fn run(
     notes.iter().for_each(|note| output::note(note));
     let within = args.within.unwrap_or(When::DEFAULT_WITHIN);
     let mut batches = Batches::new(source.client()?, source.kind(), within, &args.public_address);
-    let mut printer = Printer::new(format, within, lines.len())?;
+    let questions = lines.iter().filter_map(|(_, asked)| Some(asked.as_ref().ok()?.question(within)));
+    let mut gateway = Gateway::read(source, args, questions)?;
+    let mut printer = Printer::new(format, within, lines.len(), !args.nat_log.is_empty())?;
     let check = |asked: Asked| match asked.moment.is_none() && source.has_only_the_past() {
         true => Err(anyhow!(NEEDS_TIME)),
         false => Ok(asked),
@@ -59,9 +63,11 @@ pub(super) async fn run(
             while let Some((line, asking)) = in_flight.pop_front() {
                 match asking {
                     Err(mistake) => printer.bad_line(line, &format!("{mistake:#}")),
-                    Ok((Pending::Ready(answer), asked)) => printer.answer(line, &asked, &answer)?,
+                    Ok((Pending::Ready(answer), asked)) => {
+                        printer.follow(&mut gateway, line, &asked, *answer).await?
+                    }
                     Ok((Pending::Asked(task), asked)) => match printer.wait_for(task, || 0).await?? {
-                        Ok(answer) => printer.answer(line, &asked, &answer)?,
+                        Ok(answer) => printer.follow(&mut gateway, line, &asked, answer).await?,
                         Err(refusal @ ClientError::Refused(_)) => {
                             printer.bad_line(line, &refusal.to_string())
                         }
@@ -93,6 +99,7 @@ fn read(path: Option<&Path>, clock: &Clock, defaults: &Asked) -> anyhow::Result<
 struct Printer {
     format: Format,
     within: Duration,
+    has_gateway: bool,
     out: Stdout,
     table: Table,
     csv: data::Csv,
@@ -105,13 +112,13 @@ struct Printer {
 }
 
 impl Printer {
-    fn new(format: Format, within: Duration, total: usize) -> io::Result<Self> {
+    fn new(format: Format, within: Duration, total: usize, has_gateway: bool) -> io::Result<Self> {
         let mut out = Stdout::new();
         if format == Format::Csv {
             let own = ["line", "question_address", "question_peer", "question_proto"].map(str::to_owned);
             out.csv(own.into_iter().chain(data::Csv::titles()))?;
         }
-        let table = Table::new(vec![
+        let mut columns = vec![
             Column::new("LINE", Always).numbers(),
             Column::new("ADDRESS", Wanted(0)),
             Column::new("PEER", Wanted(3)),
@@ -120,11 +127,16 @@ impl Printer {
             Column::new("ANSWER", Always),
             Column::new("OWNER", Always),
             Column::new("PROCESS", Wanted(1)),
-        ]);
+        ];
+        if has_gateway {
+            columns.extend([Column::new("INSIDE", Wanted(0)), Column::new("NAT-LOG", Wanted(0))]);
+        }
+        let table = Table::new(columns);
         let (next_flush, verdicts, remarks) = (Instant::now() + LINGER, BTreeMap::new(), BTreeSet::new());
         Ok(Self {
             format,
             within,
+            has_gateway,
             out,
             table,
             csv: data::Csv::new(),
@@ -161,7 +173,19 @@ impl Printer {
         output::note(&format!("line {line}: {why}"));
     }
 
-    fn answer(&mut self, line: usize, asked: &Asked, answer: &Answer) -> io::Result<()> {
+    async fn follow(
+        &mut self,
+        gateway: &mut Gateway,
+        line: usize,
+        asked: &Asked,
+        direct: Answer,
+    ) -> anyhow::Result<()> {
+        let (answer, links) =
+            self.wait_for(gateway.follow(asked.question(self.within), direct), || 0).await??;
+        Ok(self.answer(line, asked, &answer, &links)?)
+    }
+
+    fn answer(&mut self, line: usize, asked: &Asked, answer: &Answer, links: &[Link]) -> io::Result<()> {
         *self.verdicts.entry(answer.answer).or_default() += 1;
         if let Some(warning) = asked.future_warning(self.within) {
             output::note(&format!("line {line}: {warning}"));
@@ -170,11 +194,12 @@ impl Printer {
         let question =
             [line.to_string(), or_empty(asked.address), or_empty(asked.peer), or_empty(asked.proto)];
         match self.format {
-            Format::Json => self.out.json(&data::Json::of_line(line, asked, answer)),
+            Format::Json => self.out.json(&data::Json::of_line(line, asked, answer).through(links)),
             Format::Csv => self.csv.write(&mut self.out, CsvRow::default().cells(question), asked, answer),
             Format::Table => {
                 let cells = question.into_iter().map(Cell::whole).chain(answer_cells(asked, answer));
-                self.table.push(cells.collect(), &mut self.out)
+                let led_by = self.has_gateway.then(|| gateway::cells(links).map(Cell::whole));
+                self.table.push(cells.chain(led_by.into_iter().flatten()).collect(), &mut self.out)
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use podwire_gateway::Link;
 use podwire_model::{Answer, Direction, Endpoint, Kind, Outcome, Party, Question, Record, Verdict, When};
 
 use crate::output::{self, Reply, Stdout, Style, Table, records};
@@ -19,6 +20,7 @@ pub(super) fn write(
     asked: &Asked,
     question: Option<Question>,
     answer: &Answer,
+    links: &[Link],
 ) -> io::Result<()> {
     let (mut reply, when) = (Reply::new(out), question.and_then(|question| question.when));
     let exact = answer.matches.first().filter(|_| answer.answer == Verdict::Exact);
@@ -76,6 +78,7 @@ pub(super) fn write(
     }
     let unlisted = answer.matches.len() - listed + answer.matches_omitted.unwrap_or_default();
     let mut footer = searched(asked, when, answer);
+    footer.extend(super::gateway::describe(links));
     footer.extend((unlisted > 0).then(|| ("not shown", format!("{unlisted} more; -o json has up to 1000"))));
     footer.extend(question.and_then(|question| advice(question, answer, owners.len())));
     let mut reply = Reply::new(out);
