@@ -1,6 +1,6 @@
 //! Addresses and ports, as reports write them.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
 
 use podwire_model::{Endpoint, ParseError};
@@ -14,6 +14,21 @@ static WITH_PORT: LazyLock<Regex> =
 
 pub fn parse(typed: &str) -> Result<Endpoint, ParseError> {
     typed.parse().or_else(|error| as_reported(typed).ok_or(error))
+}
+
+/// As `parse`, and `:22` is their port at any address.
+pub fn parse_peer(typed: &str) -> Result<Endpoint, ParseError> {
+    match typed.trim().strip_prefix(':').filter(|port| !port.contains(':')) {
+        Some(port) => {
+            parse_port(port)?.map(any_host).ok_or_else(|| ParseError::new(typed, "a port from 1 to 65535"))
+        }
+        None => parse(typed),
+    }
+}
+
+/// Their port, where their address is not known.
+pub fn any_host(port: u16) -> Endpoint {
+    Endpoint::new(Ipv4Addr::UNSPECIFIED.into(), Some(port))
 }
 
 /// A spreadsheet may have made a decimal of it, or grouped its thousands. Reports write 0 for no port.
@@ -77,6 +92,14 @@ mod tests {
         for typed in ["192.0.2.0/24", "2001:db8::/32", "192.0.2.11#70000", "192.0.2.4431", "192.0.2.11:1:2"] {
             assert!(parse(typed).is_err(), "{typed}");
         }
+    }
+
+    #[test]
+    fn a_peer_may_be_a_port_alone() {
+        assert_eq!(parse_peer(":22").unwrap().to_string(), "0.0.0.0:22");
+        assert_eq!(parse_peer("::1").unwrap().to_string(), "::1");
+        assert!([":0", ":", ":70000", ":ssh"].iter().all(|typed| parse_peer(typed).is_err()));
+        assert!(parse(":22").is_err());
     }
 
     #[test]

@@ -14,10 +14,12 @@ use std::time::SystemTime;
 use jiff::ZonedDateTime;
 use podwire_model::Timestamp;
 
+pub(crate) use self::clock::QUARTER_HOUR_SECONDS;
 pub use self::clock::{Clock, DateOrder, Moment};
 pub use self::shape::Shape;
 pub use self::window::window;
 pub use self::zone::Zone;
+pub(crate) use self::zone::is_abbreviation;
 
 static SHOWN_IN: OnceLock<Zone> = OnceLock::new();
 /// One reading, so that `--since 2h --until 1h` is an hour exactly.

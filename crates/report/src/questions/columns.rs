@@ -5,7 +5,7 @@ mod unused;
 use std::sync::LazyLock;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use podwire_model::{Endpoint, ParseError, Proto};
+use podwire_model::{Endpoint, Proto};
 use regex_lite::Regex;
 
 pub(super) use self::unused::mentions_time;
@@ -30,16 +30,26 @@ pub(super) struct Columns {
     /// The zone that the title of the time names.
     title_zone: Option<Zone>,
     /// A database's, which is about now, and also lists clients that are not on the network.
-    is_client_list: bool,
+    pub(super) is_client_list: bool,
     is_mysql: bool,
 }
 
+/// The titles do not tell which column is our address.
+#[derive(Debug)]
+pub(super) struct Undecided(String);
+
+impl std::fmt::Display for Undecided {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl Columns {
-    pub(super) fn choose(titles: &[String]) -> anyhow::Result<Self> {
+    pub(super) fn choose(titles: &[String], rows: &[&[String]]) -> anyhow::Result<Self> {
         let names: Vec<_> = titles.iter().map(|title| header::letters(title)).collect();
         let has = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&name.as_str()));
         let is_mysql = has(&["host"]) && has(&["user"]) && has(&["id", "command", "db"]);
-        let roles: Vec<_> = titles.iter().map(|title| header::role(title)).collect();
+        let roles: Vec<_> = unused::roles(titles, rows);
         let all = |wanted: &[Role]| -> Vec<(u8, usize)> {
             let ranked = roles.iter().zip(0..).filter_map(|(role, index)| Some(((*role)?, index)));
             ranked
@@ -52,7 +62,15 @@ impl Columns {
             found.sort_unstable();
             match found[..] {
                 [(rank, a), (next, b), ..] if rank == next => {
-                    bail!("{:?} and {:?} could be the same thing; rename or remove one", titles[a], titles[b])
+                    let why = format!(
+                        "{:?} and {:?} could be the same thing; rename or remove one",
+                        titles[a], titles[b]
+                    );
+                    if wanted.contains(&Role::Address(Side::Ours)) {
+                        bail!(Undecided(why))
+                    } else {
+                        bail!(why)
+                    }
                 }
                 _ => Ok(found.first().map(|(_, index)| *index)),
             }
@@ -60,7 +78,10 @@ impl Columns {
         let named = best(&[Role::Address(Side::Ours), Role::Address(Side::Unsaid)])?;
         ensure!(
             named.is_some() || all(&[Role::Address(Side::Local)]).is_empty(),
-            "local and remote depend on who made the list; call our end \"address\" and theirs \"peer\""
+            Undecided(
+                "local and remote depend on who made the list; call our end \"address\" and theirs \"peer\""
+                    .to_owned()
+            )
         );
         let (ours, theirs) =
             if named.is_some() { (Side::Ours, Side::Remote) } else { (Side::Remote, Side::Theirs) };
@@ -101,11 +122,15 @@ impl Columns {
     }
 
     pub(super) fn describe(&self) -> String {
-        let is_used = |index: &usize| self.peer.is_some() || self.peer_port != Some(*index);
-        let describe = |(index, meaning): (Option<usize>, &str)| {
-            Some(format!("{:?} is {meaning}", self.titles[index.filter(is_used)?]))
-        };
+        let describe =
+            |(index, meaning): (Option<usize>, &str)| Some(format!("{:?} is {meaning}", self.titles[index?]));
         self.meanings().into_iter().filter_map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Someone who calls a column `peer` has said which end it is.
+    pub(super) fn may_turn(&self) -> bool {
+        let title = self.peer.map(|index| header::letters(&self.titles[index])).unwrap_or_default();
+        !self.is_client_list && !title.contains("peer") && !title.contains("their")
     }
 
     /// Takes the last column for the time, unless one with a title has a time in `cells`.
@@ -133,13 +158,16 @@ impl Columns {
         // MySQL puts a port after IPv6 with no brackets.
         let host = cell(self.address).filter(|_| self.is_mysql).and_then(|host| host.rsplit_once(':'));
         let (address, port) = host.filter(|(ip, _)| ip.parse::<std::net::Ipv6Addr>().is_ok()).unzip();
-        let asked = Asked {
+        let mut asked = Asked {
             address: endpoint(address.or(cell(self.address)), port.or(cell(self.port)))?,
             peer: endpoint(cell(self.peer), cell(self.peer_port))?,
-            proto: cell(self.proto).map(protocol).transpose()?.flatten(),
+            proto: cell(self.proto).and_then(protocol),
             moment: self.moment(cell(self.date), cell(self.time), cell(self.zone), clock)?,
         };
         ensure!(asked.address.or(asked.peer).is_some(), "it has no address");
+        if let (None, Some(port)) = (asked.peer, cell(self.peer_port)) {
+            asked.peer = address::parse_port(port).ok().flatten().map(address::any_host);
+        }
         ensure!(
             asked.moment.is_some() || !needs_time || self.time.or(self.date).is_none(),
             "its time is empty; fill it in, or give --at for such rows"
@@ -208,12 +236,8 @@ fn endpoint(address: Option<&str>, port: Option<&str>) -> anyhow::Result<Option<
 }
 
 /// Reports often name the service here, which leaves the IP protocol open.
-fn protocol(cell: &str) -> Result<Option<Proto>, ParseError> {
-    const SERVICES: &str =
-        "dns ftp http https imap irc ldap ntp pop3 rdp sip smb smtp snmp ssh telnet tls vnc";
-    let name = cell.trim_end_matches(".0").trim_end_matches('.');
-    let is_service = SERVICES.split(' ').any(|service| name.eq_ignore_ascii_case(service));
-    (!is_service).then(|| name.parse()).transpose()
+fn protocol(cell: &str) -> Option<Proto> {
+    cell.trim_end_matches(".0").trim_end_matches('.').parse().ok()
 }
 
 fn is_blank(cell: &str) -> bool {

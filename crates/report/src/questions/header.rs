@@ -119,7 +119,7 @@ pub(super) fn score(cells: &[String]) -> Option<usize> {
 }
 
 /// The zone of `Time (UTC)` or `timestamp_utc`. It is an error if it names no zone for sure.
-pub(super) fn zone(title: &str) -> Option<Result<Zone, String>> {
+pub(crate) fn zone(title: &str) -> Option<Result<Zone, String>> {
     let is_format = |note: &&str| {
         let note = letters(note);
         ["yy", "hh", "iso", "unix", "epoch"].iter().any(|word| note.contains(word)) || has("s ms", &note)
@@ -132,7 +132,7 @@ pub(super) fn letters(title: &str) -> String {
 }
 
 /// In lower case. A capital after a small letter begins a word.
-fn words(title: &str) -> Vec<String> {
+pub(crate) fn words(title: &str) -> Vec<String> {
     let (mut spaced, mut follows_small) = (String::new(), false);
     for c in title.chars() {
         if follows_small && c.is_uppercase() {
@@ -144,7 +144,7 @@ fn words(title: &str) -> Vec<String> {
     spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(letters).collect()
 }
 
-fn split_zone(title: &str) -> (&str, Option<&str>) {
+pub(crate) fn split_zone(title: &str) -> (&str, Option<&str>) {
     if let Some((name, note)) = title.split_once(['(', '[']) {
         return (name, Some(note.trim_end_matches([')', ']'])));
     }

@@ -28,7 +28,7 @@ const MAX_NOTES: usize = 10;
 const LAST_YEAR_MILLIS: i64 = 4_102_444_800_000;
 
 /// `needs_time` says that no `--at` stands in for a missing time.
-pub(super) fn read_all(lines: &[&str], clock: &Clock, needs_time: bool, notes: &mut Vec<String>) -> Vec<Row> {
+pub(crate) fn read_all(lines: &[&str], clock: &Clock, needs_time: bool, notes: &mut Vec<String>) -> Vec<Row> {
     let lines = (1..).zip(lines).filter(|(_, line)| !rows::is_furniture(line));
     let (mut rows, mut first_timed) = (Vec::new(), None);
     for (number, line) in lines {
@@ -52,8 +52,8 @@ pub(super) fn read_all(lines: &[&str], clock: &Clock, needs_time: bool, notes: &
     rows
 }
 
-pub(super) fn is_question(line: &str, clock: &Clock) -> bool {
-    read(line, clock, false, &mut Vec::new()).is_ok()
+pub(crate) fn read_line(line: &str, clock: &Clock) -> anyhow::Result<Option<Asked>> {
+    read(line, clock, false, &mut Vec::new())
 }
 
 fn read(
@@ -71,7 +71,7 @@ fn read(
         keys.push(OUTSIDE_PAIRS.to_owned());
         values.push(rest.to_owned());
     }
-    let mut columns = Columns::choose(&keys)?;
+    let mut columns = Columns::choose(&keys, &[&values])?;
     if rest.is_some() {
         columns.fall_back_on_last(&values);
     }
@@ -151,8 +151,8 @@ fn words(line: &str, clock: &Clock, is_port: &mut dyn FnMut() -> bool) -> anyhow
             continue;
         }
         let bare = word.trim_matches('\'').trim_end_matches('.');
-        let parsed =
-            address::parse(bare).or_else(|error| address::parse(bare.trim_end_matches(':')).or(Err(error)));
+        let parse = if label == Some(Side::Theirs) { address::parse_peer } else { address::parse };
+        let parsed = parse(bare).or_else(|error| parse(bare.trim_end_matches(':')).or(Err(error)));
         let role = parsed.is_err().then(|| header::role(word)).flatten().map(|(role, _)| role);
         match (parsed, role) {
             (Ok(mut end), _) => {

@@ -26,7 +26,7 @@ pub(super) enum Layout {
 }
 
 /// Blank lines, empty rows, comments, rules, prompts and footers.
-pub(super) fn is_furniture(line: &str) -> bool {
+pub(crate) fn is_furniture(line: &str) -> bool {
     let line = line.trim();
     let is_comment = line.strip_prefix('#').is_some_and(|rest| !rest.starts_with([',', ';', '\t', '|']));
     is_comment || line.chars().all(|c| is_rule(c) || ",;\t\"".contains(c)) || FURNITURE.is_match(line)

@@ -21,6 +21,8 @@ pub(super) const MAX_BYTES: usize = 200;
 const MILLISECOND: Duration = Duration::from_millis(1);
 /// How far a reporter's clock may be ahead of UTC.
 const FARTHEST_ZONE: Duration = Duration::from_secs(14 * 3600);
+/// Zones differ by multiples of this.
+pub(crate) const QUARTER_HOUR_SECONDS: i64 = 900;
 /// RFC 2822 gives these their meaning. It reads any other name as UTC, which would be a guess.
 const MAIL_ZONES: [&str; 10] = ["ut", "gmt", "est", "edt", "cst", "cdt", "mst", "mdt", "pst", "pdt"];
 
@@ -55,6 +57,33 @@ pub struct Moment {
 impl Moment {
     pub fn when(&self, within: Duration) -> When {
         When { at: self.named.since, length: self.named.until.since(self.named.since), within }
+    }
+
+    /// From the start of this one through all of `last`, so `14:00` through `14:05` lasts six minutes.
+    pub fn through(&self, last: &Self) -> anyhow::Result<Self> {
+        anyhow::ensure!(
+            self.named.since < last.named.until,
+            "the range ends at {}, before it begins at {}",
+            last.written_out(),
+            self.written_out()
+        );
+        Ok(Self {
+            named: Window { since: self.named.since, until: last.named.until },
+            zone_is_assumed: self.zone_is_assumed || last.zone_is_assumed,
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn named(&self) -> Window {
+        self.named
+    }
+
+    /// Whether both name a second, and are as far apart as two zones can be.
+    pub(crate) fn may_be_in_another_zone(&self, other: &Self) -> bool {
+        let apart = self.at.millis() / 1000 - other.at.millis() / 1000;
+        [self, other].iter().all(|it| it.named.until.since(it.named.since) <= Duration::from_secs(1))
+            && apart % QUARTER_HOUR_SECONDS == 0
+            && apart.unsigned_abs() <= FARTHEST_ZONE.as_secs()
     }
 
     /// The name of the zone, where the text had none of its own.

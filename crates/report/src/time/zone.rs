@@ -85,7 +85,7 @@ impl FromStr for Zone {
     }
 }
 
-pub(super) fn is_abbreviation(word: &str) -> bool {
+pub(crate) fn is_abbreviation(word: &str) -> bool {
     abbreviated(word).is_some() || AMBIGUOUS.iter().any(|(name, _)| *name == word)
 }
 

@@ -2,20 +2,53 @@
 
 use std::sync::LazyLock;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use regex_lite::Regex;
 
 use super::{Columns, is_blank, lacks_date};
 use crate::address;
 use crate::pattern::pattern;
-use crate::questions::header::{self, Role};
-use crate::time::Shape;
+use crate::questions::header::{self, Role, Side};
+use crate::time::{Shape, Zone};
 
 /// How many of a column's values tell what it holds.
 const SAMPLE: usize = 50;
 
+/// The role of each title, less those that its column's values or a plainer title deny.
+pub(super) fn roles(titles: &[String], rows: &[&[String]]) -> Vec<Option<(Role, u8)>> {
+    let mut roles = Vec::from_iter(titles.iter().map(|title| header::role(title)));
+    let names = Vec::from_iter(titles.iter().map(|title| header::letters(title)));
+    let has = |name: &str| names.iter().any(|other| other == name);
+    let has_our_port = roles.iter().any(|role| matches!(role, Some((Role::Port(Side::Ours), _))));
+    let has_plain_pair = has("ip") && has("port") && !has_our_port;
+    let has_plain_address = roles.iter().any(|role| matches!(role, Some((Role::Address(_), ..2))));
+    for (index, (role, name)) in roles.iter_mut().zip(&names).enumerate() {
+        let is_denied = match role {
+            // `server` may be a program's name, and `source` a feed's.
+            Some((Role::Address(_), 2..)) => {
+                has_plain_address
+                    && !sample(rows, index).any(|cell| address::parse(cell.trim_end_matches('.')).is_ok())
+            }
+            // In a scan's report, these are what the host said of itself.
+            Some((Role::Address(Side::Ours), _)) => has_plain_pair && name.starts_with("external"),
+            Some((Role::Time, _)) => name == "time" && has("timestamp"),
+            // NTP's offset is in seconds.
+            Some((Role::Zone, _)) => name == "offset" && !sample(rows, index).any(is_zone),
+            _ => false,
+        };
+        role.take_if(|_| is_denied);
+    }
+    roles
+}
+
+/// A small number is as likely something else.
+fn is_zone(cell: &str) -> bool {
+    let is_offset = cell.trim_start_matches(['+', '-']).len() >= 4 || cell.starts_with('+');
+    (is_offset || cell.contains(char::is_alphabetic)) && cell.parse::<Zone>().is_ok()
+}
+
 impl Columns {
-    /// Finds the date of times that have none, refuses to drop a port, a zone or a time of day, and returns notes.
+    /// Finds the date of times that have none, refuses to drop a zone or a time of day, and returns notes.
     pub(in crate::questions) fn settle(&mut self, rows: &[&[String]]) -> anyhow::Result<Vec<String>> {
         let has_bare_times = self.time.is_some_and(|time| sample(rows, time).any(lacks_date));
         if has_bare_times && self.date.is_none() {
@@ -24,31 +57,35 @@ impl Columns {
         }
         let holds = |index, shape| sample(rows, index).any(|cell| Shape::of(cell) == Some(shape));
         let has_bare_dates = self.time.or(self.date).is_some_and(|index| holds(index, Shape::Date));
+        let mut notes = Vec::new();
         for (index, title) in self.unused(rows) {
             match header::hint(title) {
                 _ if has_bare_dates && holds(index, Shape::TimeOfDay) => bail!(
                     "{title:?} holds times of day: call it \"time\" and their date \"date\", or remove it to \
                      search whole days"
                 ),
-                Some(Role::Port(_)) => bail!(
-                    "{title:?} would not be used: call our port \"source port\" and the peer's \
-                     \"destination port\", and remove any other"
-                ),
-                Some(Role::Zone) if self.time.or(self.date).is_some() => bail!(
-                    "{title:?} would not be used: call it \"zone\" if it is the time's zone, or else remove it"
-                ),
+                Some(Role::Port(_)) if self.port.is_none() => notes.push(format!(
+                    "{title:?} was not used: call our port \"source port\" and the peer's \"destination port\""
+                )),
+                Some(Role::Zone) if self.time.or(self.date).is_some() && self.zone.is_none() => {
+                    ensure!(
+                        !sample(rows, index).any(is_zone),
+                        "{title:?} would not be used: call it \"zone\" if it is the time's zone, or else remove it"
+                    );
+                    notes.push(format!("{title:?} was not used: call it \"zone\" if it is the time's zone"));
+                }
                 _ => {}
             }
         }
-        let ends = [(self.address, self.port, "address of ours"), (self.peer, self.peer_port, "peer")];
-        let lone_port = |(address, port, whose): (Option<usize>, Option<usize>, &str)| {
-            let is_lone = |row: &&[String]| value(row, port).is_some() && value(row, address).is_none();
-            // A client on a Unix socket has a port of -1, and is left out whole.
-            let is_dropped = (address.is_none() || !self.is_client_list) && rows.iter().any(is_lone);
-            let title = &self.titles[port.filter(|_| is_dropped)?];
-            Some(format!("{title:?} was not used where there is no {whose}: a port needs its address"))
-        };
-        Ok(ends.into_iter().filter_map(lone_port).collect())
+        let is_lone = |row: &&[String]| value(row, self.port).is_some() && value(row, self.address).is_none();
+        // A client on a Unix socket has a port of -1, and is left out whole.
+        if let Some(port) = self.port.filter(|_| !self.is_client_list && rows.iter().any(is_lone)) {
+            let title = &self.titles[port];
+            notes.push(format!(
+                "{title:?} was not used where there is no address of ours: our port needs its address"
+            ));
+        }
+        Ok(notes)
     }
 
     /// Without a time the questions are about now, which must not surprise someone whose rows have times.

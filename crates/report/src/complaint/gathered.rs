@@ -1,0 +1,162 @@
+//! Puts together what the parts of a complaint say. A report or a log counts for more than the prose around it.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use super::Notes;
+use super::event::{Ends, Event, Form, Found, Mention};
+use super::label::{Side, has};
+use super::scan::{Scan, addresses, times};
+use crate::time::{Clock, Moment};
+
+const MAX_HOPS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Gathered {
+    /// Some have only an address, or only a time.
+    pub(super) events: Vec<Event>,
+    pub(super) notes: Notes,
+    /// When a quoted mail's `Received` lines say that each address handed it on.
+    hops: HashMap<IpAddr, Result<Moment, String>>,
+    /// What subjects say, which serves where nothing else has an address.
+    subjects: Found,
+}
+
+fn has_caller(event: &Event) -> bool {
+    !matches!(&event.ends, Ends::Found(found) if !found.mentions.iter().any(Mention::is_caller))
+}
+
+fn is_whole(event: &Event) -> bool {
+    has_caller(event) && event.is_timed()
+}
+
+fn callers(event: &Event) -> impl Iterator<Item = IpAddr> {
+    event.mentions().into_iter().filter(Mention::is_caller).map(|mention| mention.end.ip)
+}
+
+impl Gathered {
+    pub(super) fn add_subject(&mut self, subject: &str) {
+        Scan::of(subject).found.mentions.into_iter().for_each(|mention| self.subjects.add(mention));
+    }
+
+    /// The header of a quoted or enclosed mail. Its dates are no event's, unless it is the spam in question.
+    pub(super) fn add_header(&mut self, lines: &[&str], clock: &Clock) {
+        let is_folded = |next: &str| {
+            next.starts_with([' ', '\t'])
+                && !next.split_whitespace().next().is_some_and(|it| it.ends_with(':'))
+        };
+        for field in lines.chunk_by(|_, next| is_folded(next)).take(MAX_HOPS) {
+            let field =
+                Vec::from_iter(field.iter().flat_map(|line| line.split_whitespace()).take(200)).join(" ");
+            match field.split_once(':') {
+                Some((name, subject)) if has("subject", name) => self.add_subject(subject),
+                Some((name, trace)) if has("received", name) && self.hops.len() < MAX_HOPS => {
+                    let (Some((from, _)), Some((_, date))) =
+                        (trace.split_once(" by "), trace.rsplit_once(';'))
+                    else {
+                        continue;
+                    };
+                    let Some(stamp) = times::find(date).into_iter().find(|stamp| stamp.is_whole()) else {
+                        continue;
+                    };
+                    // The topmost was written last, by the receiver. Those below may be forged.
+                    for address in addresses::find(from) {
+                        self.hops.entry(address.end.ip).or_insert_with(|| stamp.read(clock));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether there is an address with a time, so that an enclosed mail is only evidence.
+    pub(super) fn has_event(&self) -> bool {
+        self.events
+            .iter()
+            .any(|event| is_whole(event) || callers(event).any(|ip| self.hops.contains_key(&ip)))
+    }
+
+    /// The events, and the addresses that prose names apart from them.
+    pub(super) fn finish(mut self, subject_line: usize) -> (Vec<Event>, Vec<IpAddr>, Notes) {
+        let mut events = std::mem::take(&mut self.events);
+        let is_firm = |event: &Event| event.form() != Form::Prose && is_whole(event);
+        // Labelled lines that lack only the address say more than a sentence that has it.
+        let is_labelled_time = |event: &Event| event.form() == Form::Labels && event.is_timed();
+        if !events.iter().any(is_firm) && events.iter().any(is_labelled_time) {
+            events
+                .iter_mut()
+                .filter(|event| event.form() == Form::Prose)
+                .for_each(|event| event.moment = Ok(None));
+        }
+        let firm: HashSet<_> = events
+            .iter()
+            .filter(|event| is_firm(event))
+            .flat_map(Event::mentions)
+            .map(|it| it.end.ip)
+            .collect();
+        events.retain(|event| event.form() != Form::Prose || !callers(event).any(|ip| firm.contains(&ip)));
+        let timed: HashSet<_> = events.iter().filter(|event| is_whole(event)).flat_map(callers).collect();
+        // A row or a record without its time is a bad one. A sentence or a label only repeats the address.
+        let is_loose = |event: &Event| event.form() >= Form::Labels && !is_whole(event);
+        let (mut loose, mut events): (Vec<_>, Vec<_>) = events.into_iter().partition(is_loose);
+        loose.retain(|event| !callers(event).any(|ip| timed.contains(&ip)));
+        let mut aside = Vec::new();
+        if events.iter().any(is_whole) {
+            aside = loose.iter().filter(|event| event.form() == Form::Prose).flat_map(callers).collect();
+            events
+                .extend(loose.into_iter().filter(|event| event.form() == Form::Labels && has_caller(event)));
+        } else {
+            events.extend(self.join(loose, subject_line));
+        }
+        events.sort_by_key(|event| event.line);
+        (events, aside, self.notes)
+    }
+
+    /// Where no line or record has both an address and a time, the complaint as a whole may have one of each.
+    fn join(&self, loose: Vec<Event>, subject_line: usize) -> Vec<Event> {
+        let (named, unnamed): (Vec<_>, Vec<_>) = loose.into_iter().partition(has_caller);
+        let (mut named, prose): (Vec<_>, Vec<_>) =
+            named.into_iter().partition(|event| event.form() == Form::Labels);
+        if named.is_empty() {
+            let subject = Event::new(subject_line, Form::Prose, Ends::Found(self.subjects.clone()));
+            let subject = Some(Event { place: Some("Subject".to_owned()), ..subject }).filter(has_caller);
+            named.extend(prose.into_iter().reduce(|all, next| combine(all, &next)).or(subject));
+        }
+        let labelled = Vec::from_iter(unnamed.iter().filter(|event| event.form() == Form::Labels));
+        match &named[..] {
+            [] => return unnamed.into_iter().filter(|event| !event.mentions().is_empty()).collect(),
+            [only] if labelled.iter().any(|event| event.is_timed()) => {
+                let with_address =
+                    |event: &&Event| Event { moment: event.moment.clone(), ..combine(only.clone(), event) };
+                return labelled.iter().filter(|event| event.is_timed()).map(with_address).collect();
+            }
+            [only] => named = vec![unnamed.iter().fold(only.clone(), combine)],
+            _ => {}
+        }
+        let mut moments =
+            unnamed.iter().filter(|event| event.is_timed()).map(|event| (event.line, &event.moment));
+        let named_by =
+            |moment: &Result<Option<Moment>, String>| moment.clone().ok().flatten().map(|it| it.named());
+        let moment = moments.next().map_or(Ok(None), |(line, first)| {
+            match moments.find(|(_, other)| named_by(other) != named_by(first)) {
+                Some((other, _)) => Err(format!(
+                    "it has no time, and lines {line} and {other} give different ones; ask about it by itself, with --at"
+                )),
+                None => first.clone(),
+            }
+        });
+        for event in &mut named {
+            let hop = callers(event).find_map(|ip| self.hops.get(&ip));
+            event.moment = hop.map_or_else(|| moment.clone(), |hop| hop.clone().map(Some));
+        }
+        named
+    }
+}
+
+fn combine(mut event: Event, other: &Event) -> Event {
+    if let (Ends::Found(found), Ends::Found(more)) = (&mut event.ends, &other.ends) {
+        more.mentions.iter().filter(|it| it.side <= Side::Target).for_each(|mention| found.add(*mention));
+        found.their_port = found.their_port.or(more.their_port);
+    }
+    Event { proto: event.proto.or(other.proto), ..event }
+}

@@ -1,0 +1,90 @@
+//! Where a line holds text that the client chose: its user name, its request, its user agent.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::addresses::Spotted;
+use super::before;
+use super::times::Stamp;
+use crate::complaint::label::{self, Side, has};
+use crate::pattern::scanner;
+
+/// What such text follows. Nothing tells where it ends, since it may hold spaces and quotes.
+static OPENER: LazyLock<Regex> = scanner!(
+    r#"\b(?:r?user(?:_?name|_?id)?|uname|log(?:in)?name|account(?:id)?|acct|helo|ehlo|agent|referr?er|url|uri)\b"#
+);
+/// In prose these are no such sign.
+static LOG_OPENER: LazyLock<Regex> = scanner!(r#"\b(?:for|as|login|query|request)[ :=]|\s'[a-z]"#);
+static QUOTED: LazyLock<regex::bytes::Regex> = scanner!(r#""(?:[^"\\]|\\.)*"?"#);
+
+pub(super) struct ChosenText {
+    /// All of these is the client's.
+    spans: Vec<Range<usize>>,
+    /// From here on anything may be.
+    from: usize,
+}
+
+impl ChosenText {
+    pub(super) fn find(text: &str, addresses: &[Spotted], stamps: &[Stamp], is_log: bool) -> Self {
+        let mut spans = Vec::new();
+        for quoted in QUOTED.find_iter(text.as_bytes()) {
+            let (at, lead) = (quoted.range(), before(text, quoted.start(), 40).trim_end());
+            let key = lead.strip_suffix(['=', ':']).and_then(|key| key.rsplit([' ', ',', '{']).next());
+            let is_chosen = match key {
+                Some(key) if !key.is_empty() => label::side(key) == Side::Chosen,
+                // Not a key, a lone address, or a quoted line of a log.
+                _ => {
+                    !text[at.end..].starts_with(':')
+                        && !addresses
+                            .iter()
+                            .any(|it| at.contains(&it.at.start) && at.len() <= it.at.len() + 3)
+                        && stamps.first().is_none_or(|first| !at.contains(&first.at.start))
+                }
+            };
+            if is_chosen {
+                spans.push(at);
+            }
+        }
+        // An access log has the user's name between the client and the time.
+        let user = addresses.first().map(|first| first.at.end).filter(|end| text[*end..].starts_with(" - "));
+        let time = stamps.iter().find(|stamp| text[..stamp.at.start].ends_with('['));
+        let user =
+            user.zip(time).map(|(start, time)| start..time.at.start - 1).filter(|user| !user.is_empty());
+        let openers = [OPENER.find(text), is_log.then(|| LOG_OPENER.find(text)).flatten()];
+        let starts = openers.into_iter().flatten().map(|found| found.start());
+        let starts =
+            starts.chain(spans.first().map(|span| span.start)).chain(user.as_ref().map(|it| it.start));
+        let from = starts.min().unwrap_or(usize::MAX);
+        spans.extend(user);
+        spans.sort_by_key(|span| span.start);
+        Self { spans, from }
+    }
+
+    pub(super) fn holds(&self, at: usize) -> bool {
+        self.spans.iter().take_while(|span| span.start <= at).any(|span| span.contains(&at))
+    }
+
+    pub(super) fn may_hold(&self, at: usize) -> bool {
+        at > self.from
+    }
+}
+
+/// Whether the word that holds an address is a URL, a mail address, a product's version or a mail client's HELO.
+pub(super) fn is_in_chosen_word(text: &str, address: &Spotted, next: Option<&Spotted>) -> bool {
+    let word =
+        before(text, address.at.start, 2000).rsplit([' ', '\t', '"', ',', '|']).next().unwrap_or_default();
+    let has_port = address.end.port.or(address.after_slash).is_some();
+    let is_helo = |next: &Spotted| matches!(text.get(address.at.end..next.at.start), Some("]) [" | ") ["));
+    match word.as_bytes() {
+        _ if word.contains("://") && !word.starts_with("tcp") && !word.starts_with("udp") => true,
+        [.., last, b'@'] => last.is_ascii_alphanumeric() || matches!(last, b'\'' | b'='),
+        [b'/', _, ..] => true,
+        [.., last, b'/'] if last.is_ascii_alphabetic() => {
+            !has_port
+                && !has("tcp udp", word.get(word.len().saturating_sub(4)..word.len() - 1).unwrap_or_default())
+        }
+        _ => word.contains('(') && next.is_some_and(is_helo),
+    }
+}
