@@ -57,8 +57,7 @@ pub struct Complaint {
     /// The sender's ticket, case or report number.
     pub reference: Option<String>,
     events: Vec<Event>,
-    /// Addresses that prose names with no time.
-    aside: Vec<IpAddr>,
+
     notes: Notes,
     defaults: Asked,
 }
@@ -158,13 +157,13 @@ impl Complaint {
                 reference = texts.filter(|_| kind == Kind::Complaint).find_map(reference::find);
             }
         }
-        let (events, aside, notes) = gathered.finish(1);
+        let (events, notes) = gathered.finish();
         let unread = notes.0.iter().find(|note| note.contains("not read")).map(|note| format!(" ({note})"));
         ensure!(
             !events.is_empty(),
             match kind {
                 Kind::Complaint => format!(
-                    "it has no question, as no address was found in it{}; ask the sender for the address, the port \
+                    "it has no question, as no address of a source was found in it{}; ask the sender for the address, the port \
                      and the time",
                     unread.unwrap_or_default()
                 ),
@@ -172,14 +171,14 @@ impl Complaint {
             }
         );
         let mail = mails.into_iter().nth(holder).map(|holder| holder.mail);
-        Ok(Self { kind, mail, reference, events, aside, notes, defaults: defaults.clone() })
+        Ok(Self { kind, mail, reference, events, notes, defaults: defaults.clone() })
     }
 
     /// The addresses of which `questions` would like to know whether they were ours, the likeliest first. Each has
     /// a time at which it is named, or none for now.
     pub fn addresses(&self) -> Vec<(IpAddr, Option<When>)> {
         let mut found = BTreeMap::<IpAddr, (Side, Reverse<usize>, Option<When>)>::new();
-        let mut first_time = None;
+
         let matters = |event: &&Event| {
             !matches!(event.ends, Ends::Listed { may_turn: false, .. })
                 && (self.kind == Kind::Complaint || event.mentions().len() > 1)
@@ -188,16 +187,14 @@ impl Complaint {
             let moment =
                 event.moment.as_ref().ok().and_then(Option::as_ref).or(self.defaults.moment.as_ref());
             let when = moment.map(|moment| moment.when(When::DEFAULT_WITHIN));
-            first_time = first_time.or(when);
+
             for mention in event.mentions().iter().filter(|mention| mention.side != Side::Bystander) {
                 let (side, count, time) =
                     found.entry(mention.end.ip).or_insert((mention.side, Reverse(0), when));
                 (*side, count.0, *time) = (mention.side.min(*side), count.0 + 1, time.or(when));
             }
         }
-        for ip in &self.aside {
-            found.entry(*ip).or_insert((Side::Bystander, Reverse(0), first_time));
-        }
+
         let mut found = Vec::from_iter(found);
         // Ours is in most lines of a complaint, on whichever side.
         found.sort_by_key(|(_, (side, count, _))| (*side > Side::Target, *count, *side));
@@ -218,11 +215,6 @@ impl Complaint {
         let mut notes = self.notes.clone();
         for (remark, (line, ip, count)) in remarks {
             notes.0.push(format!("{}: {}", lines(line, count - 1), remark.describe(ip)));
-        }
-        if let Some(ip) = self.aside.iter().find(|ip| ours.contains(**ip)) {
-            notes
-                .0
-                .push(format!("{ip} was ours, and is also named, but with no time; it was not asked about"));
         }
         let mut lines = repeats::merge(told, &mut notes);
         for asked in lines.iter_mut().filter_map(|entry| entry.asked.as_mut().ok()) {

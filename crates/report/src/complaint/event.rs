@@ -50,7 +50,8 @@ pub(super) enum Ends {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Found {
     pub(super) mentions: Vec<Mention>,
-    /// Their port, where it stands apart from any address.
+    /// Ports that stand apart from any address.
+    pub(super) our_port: Option<u16>,
     pub(super) their_port: Option<u16>,
     /// The two addresses are the two ends, even if no word says which is which.
     pub(super) is_pair: bool,
@@ -209,7 +210,10 @@ impl Found {
         };
         let is_same_family =
             |peer: &Endpoint| peer.ip.is_unspecified() || peer.ip.is_ipv4() == caller.end.ip.is_ipv4();
-        Ok((Some(caller.end), peer.filter(is_same_family)))
+        Ok((
+            Some(Endpoint { port: caller.end.port.or(self.our_port), ..caller.end }),
+            peer.filter(is_same_family),
+        ))
     }
 
     /// Being ours decides only for an address that the client cannot have written.
@@ -235,9 +239,9 @@ impl Found {
 
     fn without_caller(&self) -> String {
         match self.mentions.iter().min_by_key(|mention| mention.side) {
-            Some(Mention { end, side: Side::Target, .. }) => format!(
-                "it names {end} as the destination, and no source; if that is their end, ask with --peer {end}"
-            ),
+            Some(Mention { end, side: Side::Target, .. }) => {
+                format!("it names only {end}, as the other end; if our side called it, ask with --peer {end}")
+            }
             Some(Mention { end, .. }) => format!(
                 "{end} stands in a user name, a URL or the like, and no other address is the source; if it is \
                  ours, ask about it by itself"

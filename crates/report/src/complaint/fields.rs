@@ -120,7 +120,7 @@ fn ends(fields: &[Field], form: Form, notes: &mut super::Notes) -> Found {
     for target in found.mentions.iter_mut().filter(|mention| mention.side == Side::Target) {
         target.end.port = target.end.port.or(theirs);
     }
-    Found { their_port: theirs, ..found }
+    Found { our_port: ours.filter(|_| callers == 0), their_port: theirs, ..found }
 }
 
 fn moment(fields: &[Field], clock: &Clock) -> Result<Option<Moment>, String> {

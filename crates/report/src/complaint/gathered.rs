@@ -76,8 +76,7 @@ impl Gathered {
             .any(|event| is_whole(event) || callers(event).any(|ip| self.hops.contains_key(&ip)))
     }
 
-    /// The events, and the addresses that prose names apart from them.
-    pub(super) fn finish(mut self, subject_line: usize) -> (Vec<Event>, Vec<IpAddr>, Notes) {
+    pub(super) fn finish(mut self) -> (Vec<Event>, Notes) {
         let mut events = std::mem::take(&mut self.events);
         let is_firm = |event: &Event| event.form() != Form::Prose && is_whole(event);
         // Labelled lines that lack only the address say more than a sentence that has it.
@@ -100,25 +99,32 @@ impl Gathered {
         let is_loose = |event: &Event| event.form() >= Form::Labels && !is_whole(event);
         let (mut loose, mut events): (Vec<_>, Vec<_>) = events.into_iter().partition(is_loose);
         loose.retain(|event| !callers(event).any(|ip| timed.contains(&ip)));
-        let mut aside = Vec::new();
+
         if events.iter().any(is_whole) {
-            aside = loose.iter().filter(|event| event.form() == Form::Prose).flat_map(callers).collect();
+            let prose = loose.iter().filter(|event| event.form() == Form::Prose);
+            let mut aside = prose.filter_map(|event| Some((event.line, callers(event).next()?)));
+            if let Some((line, ip)) = aside.next() {
+                let lines = super::lines(line, aside.count());
+                self.notes.add(format!(
+                    "{lines}: {ip} is named with no time that could be read, and was not asked about"
+                ));
+            }
             events
                 .extend(loose.into_iter().filter(|event| event.form() == Form::Labels && has_caller(event)));
         } else {
-            events.extend(self.join(loose, subject_line));
+            events.extend(self.join(loose));
         }
         events.sort_by_key(|event| event.line);
-        (events, aside, self.notes)
+        (events, self.notes)
     }
 
     /// Where no line or record has both an address and a time, the complaint as a whole may have one of each.
-    fn join(&self, loose: Vec<Event>, subject_line: usize) -> Vec<Event> {
+    fn join(&self, loose: Vec<Event>) -> Vec<Event> {
         let (named, unnamed): (Vec<_>, Vec<_>) = loose.into_iter().partition(has_caller);
         let (mut named, prose): (Vec<_>, Vec<_>) =
             named.into_iter().partition(|event| event.form() == Form::Labels);
         if named.is_empty() {
-            let subject = Event::new(subject_line, Form::Prose, Ends::Found(self.subjects.clone()));
+            let subject = Event::new(1, Form::Prose, Ends::Found(self.subjects.clone()));
             let subject = Some(Event { place: Some("Subject".to_owned()), ..subject }).filter(has_caller);
             named.extend(prose.into_iter().reduce(|all, next| combine(all, &next)).or(subject));
         }
@@ -156,6 +162,7 @@ impl Gathered {
 fn combine(mut event: Event, other: &Event) -> Event {
     if let (Ends::Found(found), Ends::Found(more)) = (&mut event.ends, &other.ends) {
         more.mentions.iter().filter(|it| it.side <= Side::Target).for_each(|mention| found.add(*mention));
+        found.our_port = found.our_port.or(more.our_port);
         found.their_port = found.their_port.or(more.their_port);
     }
     Event { proto: event.proto.or(other.proto), ..event }

@@ -2,10 +2,10 @@
 
 use crate::questions::header;
 
-const SOURCE: &str = "source src srcip srcaddr saddr sourceip sport spt srcport client clientip remote rip rhost \
+const SOURCE: &str = "source src srcip srcaddr saddr sourceip sport spt srcport rport client clientip remote rip rhost \
                       raddr attacker attacking offender offending abuser abusive infringer infringing infected \
                       orig origin originating from by sender sending your banned";
-const TARGET: &str = "destination dest dst dstip destip dstaddr daddr dport dpt dstport destport target targeted \
+const TARGET: &str = "destination dest dst dstip destip dstaddr daddr dport dpt dstport lport target targeted \
                       victim attacked local lip laddr server resp to against towards our";
 /// Text that the client chose, which may be made to look like anything.
 const CHOSEN: &str = "user username uname ruser login logname loginname account acct password agent useragent ua \
@@ -14,7 +14,7 @@ const CHOSEN: &str = "user username uname ruser login logname loginname account 
 const BYSTANDER: &str = "via forwarded xff upstream proxy gateway nameserver resolver dns mask netmask range \
                          network route version id reporter reporting complainant sensor mapped download";
 const ADDRESS: &str = "ip ips addr address ipaddr ipaddress ipv4 ipv6 host h identifier endpoint adresse";
-const PORT: &str = "port spt dpt sport dport srcport dstport destport p";
+const PORT: &str = "port spt dpt sport dport srcport dstport rport lport p";
 const TIME: &str =
     "time timestamp datetime ts t when at occurred detected observed seen tested epoch zeit uhrzeit";
 /// A time of the paperwork, or of something other than the event.

@@ -54,7 +54,9 @@ fn undecided(
     clock: &Clock,
     gathered: &mut Gathered,
 ) -> Option<Event> {
-    let field = |(title, cell): (&String, &String)| Field::new(line, title, label::role(title)?, cell);
+    let field = |(title, cell): (&String, &String)| {
+        Field::new(line, title, label::role(title).unwrap_or(Role::Address(Side::Unsaid)), cell)
+    };
     let fields = Vec::from_iter(titles.iter().zip(cells).filter_map(field));
     let mut event = fields::event(&fields, Form::Row, clock, &mut gathered.notes)?;
     if let Ends::Found(found) = &mut event.ends {

@@ -35,8 +35,8 @@ pub(super) fn split(line: &str) -> Option<(&str, &str)> {
 }
 
 pub(super) fn read(number: usize, line: &str) -> Option<Labelled> {
-    let Some((label, value)) = split(line) else { return unlabelled(number, line).map(Labelled::Field) };
-    let role = label::role(label)?;
+    let known = split(line).and_then(|(label, value)| Some((label, label::role(label)?, value)));
+    let Some((label, role, value)) = known else { return unlabelled(number, line).map(Labelled::Field) };
     match (role, Field::new(number, label, role, value)) {
         (Role::Address(Side::Bystander), Some(_)) => Some(Labelled::Ignored),
         (Role::Address(Side::Chosen), _) if label.split(' ').count() <= 2 => Some(Labelled::Ignored),
@@ -57,18 +57,29 @@ fn unlabelled(number: usize, line: &str) -> Option<Field> {
         .or_else(|| Field::new(number, "", Role::Time, value).filter(is_whole_line))
 }
 
-/// X-ARF has these, and its `Port` is the one that was attacked.
-pub(super) fn is_x_arf(line: &str) -> bool {
-    split(line).is_some_and(|(label, _)| has("reported-from source-type", label))
+/// Whose `Port` is, if this line is X-ARF's `Category`: that of the site in a fraud, and else the victim's.
+pub(super) fn x_arf_port(line: &str) -> Option<Side> {
+    let (_, category) = split(line).filter(|(label, _)| has("category", label))?;
+    let sides = [("abuse auth info", Side::Target), ("fraud", Side::Source)];
+    sides.iter().find(|(categories, _)| has(categories, category)).map(|(_, side)| *side)
 }
 
-/// A label that comes again begins the next event.
-pub(super) fn events(mut fields: Vec<Field>, is_x_arf: bool, clock: &Clock, notes: &mut Notes) -> Vec<Event> {
-    for field in fields.iter_mut().filter(|field| is_x_arf && field.role == Role::Port(Side::Unsaid)) {
-        field.role = Role::Port(Side::Target);
+/// A label that comes again begins the next event. `bare_port` says whose `Port` is.
+pub(super) fn events(
+    mut fields: Vec<Field>,
+    bare_port: Side,
+    clock: &Clock,
+    notes: &mut Notes,
+) -> Vec<Event> {
+    for field in fields.iter_mut().filter(|field| field.role == Role::Port(Side::Unsaid)) {
+        field.role = Role::Port(bare_port);
     }
-    let leader =
-        fields.iter().find(|field| field.is_caller() || field.role == Role::Time && field.stamp().is_some());
+    // A `Date` that stands once at the top is the notice's own.
+    let has_dates = fields.iter().filter(|field| field.role == Role::Date).count() > 1;
+    let is_time = |field: &Field| {
+        matches!(field.role, Role::Time | Role::First) || field.role == Role::Date && has_dates
+    };
+    let leader = fields.iter().find(|field| field.is_caller() || is_time(field));
     let address_leads = leader.is_some_and(Field::is_caller);
     let mut records: Vec<Vec<Field>> = Vec::new();
     let mut caller: Option<Field> = None;

@@ -39,6 +39,13 @@ pub(super) fn merge(told: Vec<Told>, notes: &mut Notes) -> Vec<Entry> {
         let elsewhere = by_minute.range((ip, minute, 0)..=(ip, minute, usize::MAX)).map(|(key, ())| key.2);
         let is_repeated = during.take(MAX_TRIED).chain(elsewhere.take(MAX_TRIED)).any(|other| {
             match (&mut told[other], &entry.asked) {
+                (Some((theirs, Entry { asked: kept, .. })), Ok(asked))
+                    if *theirs != telling
+                        && let Some(doubt) = kept.as_ref().ok().and_then(|kept| zone_doubt(kept, asked)) =>
+                {
+                    *kept = Err(anyhow::anyhow!("{doubt}; ask about the right one by itself, with --at"));
+                    true
+                }
                 (Some((theirs, Entry { asked: Ok(kept), .. })), Ok(asked)) if *theirs != telling => {
                     absorb(kept, asked, notes)
                 }
@@ -57,6 +64,15 @@ pub(super) fn merge(told: Vec<Told>, notes: &mut Notes) -> Vec<Entry> {
 fn key(entry: &Entry) -> Option<(IpAddr, &Moment)> {
     let asked = entry.asked.as_ref().ok()?;
     Some((asked.address?.ip, asked.moment.as_ref()?))
+}
+
+/// Two parts give one connection at times that are a zone apart, and neither names its zone.
+fn zone_doubt(first: &Asked, second: &Asked) -> Option<String> {
+    let (a, b) = (first.moment.as_ref()?, second.moment.as_ref()?);
+    let is_one_connection = first.address == second.address && first.address?.port.is_some();
+    let differ = a.zone_is_assumed && b.zone_is_assumed && !a.named().overlaps(b.named());
+    (is_one_connection && differ && a.may_be_in_another_zone(b))
+        .then(|| format!("it is told twice with no zone, as {} and as {}", a.written_out(), b.written_out()))
 }
 
 /// Adds what `repeat` knows to `kept`, if nothing in them differs.

@@ -26,6 +26,9 @@ const FILLERS: &str =
     "ip ips addr address host ipv4 ipv6 tcp udp af inet inet6 is was the with of outside inside";
 const PREPOSITIONS: &str = "on at since between from around about of time was is";
 
+/// Stands in for each byte of an address or a time that has been found.
+const BLANK: char = '\u{1}';
+
 static PROTO: LazyLock<Regex> = scanner!(r"\b(?:tcp|udp|icmp|sctp|proto(?:col)?[=: ] ?(?:6|17|1))\b");
 /// What follows the name of the machine that wrote a line of syslog.
 static PROGRAM: LazyLock<Regex> = scanner!(r"^ [a-z%][\w./-]*(?:\[\d+\]:?|:) ");
@@ -57,7 +60,9 @@ impl Scan {
         let first = stamps.iter().find(|stamp| stamp.clock.is_some());
         let is_log = first.is_some_and(|first| is_logs_time(&rest[..first.at.start]));
         let chosen = ChosenText::find(text, &addresses, &stamps, is_log);
-        stamps.retain(|stamp| !chosen.holds(stamp.at.start) && !is_paperwork(&rest, stamp, is_log));
+        // A quote in a user's name must not hide an access log's true time, which is in brackets.
+        let is_chosen = |at: usize| chosen.holds(at) && !text[..at].ends_with('[');
+        stamps.retain(|stamp| !is_chosen(stamp.at.start) && !is_paperwork(&rest, stamp, is_log));
         let proto = protocol(&rest, &chosen);
         let is_flow = proto.is_some() || stamps.iter().any(|stamp| stamp.is_unix);
         ports::by_position(&rest, &mut addresses, is_flow);
@@ -154,9 +159,11 @@ fn is_paperwork(rest: &str, stamp: &Stamp, is_log: bool) -> bool {
     if is_log {
         let key =
             lead.trim_end_matches('"').strip_suffix('=').and_then(|lead| lead.rsplit([' ', ',']).next());
-        return key.is_some_and(|key| label::side(key) == Side::Chosen);
+        return key.is_some_and(|key| {
+            matches!(label::role(key), Some(Role::OtherTime | Role::Address(Side::Chosen)))
+        });
     }
-    let sentence = lead.rsplit(". ").next().and_then(|lead| lead.rsplit('\u{1}').next()).unwrap_or(lead);
+    let sentence = lead.rsplit(". ").next().and_then(|lead| lead.rsplit(BLANK).next()).unwrap_or(lead);
     let last = words(sentence).next_back().unwrap_or_default();
     let is_other = |word: &str| label::is_other_time(word) && !has("request http response report", word);
     has("by until", last)
@@ -176,7 +183,7 @@ fn sides(text: &str, rest: &str, addresses: &[Spotted], chosen: &ChosenText) -> 
         let previous = index.checked_sub(1).map(|index| addresses[index].at.end);
         let gap = &text[previous.unwrap_or(0).min(address.at.start)..address.at.start];
         let lead = before(rest, address.at.start, 80);
-        let is_logger = index == 0 && lead.trim_end().ends_with('\u{1}') && address.end.port.is_none();
+        let is_logger = index == 0 && lead.trim_end().ends_with(BLANK) && address.end.port.is_none();
         let side = match sides.last_mut() {
             _ if chosen.holds(address.at.start) => Side::Chosen,
             _ if chosen::is_in_chosen_word(text, address, addresses.get(index + 1)) => Side::Chosen,
@@ -196,7 +203,9 @@ fn sides(text: &str, rest: &str, addresses: &[Spotted], chosen: &ChosenText) -> 
                 Side::Target
             }
             Some(_) if gap.ends_with(" I=[") => Side::Target,
-            _ => side_by_words(lead.rsplit('\u{1}').next().unwrap_or(lead)),
+            // HTTP's header, as nginx quotes it.
+            Some(_) if gap.ends_with(" host: \"") => Side::Bystander,
+            _ => side_by_words(lead.rsplit(BLANK).next().unwrap_or(lead)),
         };
         sides.push(side);
     }
@@ -214,7 +223,11 @@ fn side_by_words(lead: &str) -> Side {
     if let Some((key, _)) = token.rsplit_once('=').or_else(|| token.rsplit_once("\":")) {
         return label::side(key);
     }
-    let clause = lead.trim_end().rsplit([',', ';', '=']).next().unwrap_or_default();
+    let clause = lead.trim_end().rsplit([',', ';', '=', ')', '@']).next().unwrap_or_default();
+    // The client chose its host's name.
+    if clause.trim_end_matches(['[', ' ']).rsplit(' ').next().is_some_and(|last| last.contains('.')) {
+        return Side::Unsaid;
+    }
     let words = header::words(clause.rsplit(". ").next().unwrap_or(clause));
     let is_last = |word: &String| words.last().is_some_and(|last| std::ptr::eq(last, word));
     let mut telling = words.iter().rev().filter(|word| !has(FILLERS, word));
@@ -247,20 +260,34 @@ fn distrust(text: &str, addresses: &[Spotted], sides: &mut [Side], chosen: &Chos
     let named_client = NAMED_CLIENT.find_iter(text).last().map_or(0, |found| found.start());
     for (index, address) in addresses.iter().enumerate() {
         let (at, has_port) = (address.at.start, address.end.port.is_some());
-        let follows_caller = index.checked_sub(1).is_some_and(|last| {
-            sides[last] <= Side::Target && gap(last).is_some_and(|gap| words(gap).count() <= 2)
-        });
+        let follows_suspect = addresses
+            .iter()
+            .zip(&sides[..index])
+            .any(|(it, side)| *side <= Side::Unsaid && chosen.may_hold(it.at.start));
         let is_before_source = gap(index).is_some_and(|gap| gap.trim().eq_ignore_ascii_case("from"));
         sides[index] = match sides[index] {
             // sshd, when the user's name is empty.
             Side::Chosen if has_port && text[..at].ends_with("user  ") && !chosen.holds(at) => Side::Unsaid,
+            // A user name that ends in a quote or in `user` would otherwise hide the true address after it.
+            Side::Chosen if follows_suspect && !chosen::is_in_chosen_word(text, address, None) => {
+                Side::Unsaid
+            }
+            Side::Bystander if follows_suspect && has_port => Side::Unsaid,
             Side::Unsaid if is_before_source && !has_port => Side::Chosen,
             Side::Source | Side::Unsaid if chosen.may_hold(at) && at < named_client => Side::Chosen,
-            Side::Target if chosen.may_hold(at) && !follows_caller && !(has_keyed_caller && is_keyed(at)) => {
-                if addresses.len() > 1 {
-                    Side::Unsaid
-                } else {
-                    Side::Target
+            Side::Target if chosen.may_hold(at) && addresses.len() > 1 => {
+                let caller =
+                    sides[..index].iter().rposition(|side| *side <= Side::Unsaid).map(|it| &addresses[it].at);
+                let are_keyed = has_keyed_caller && is_keyed(at);
+                match caller {
+                    // No name of a user stands between the two, and none can hold the first of them.
+                    Some(caller)
+                        if !chosen.opens_in(caller.end..at) && (are_keyed || !chosen.follows_user(at)) =>
+                    {
+                        Side::Target
+                    }
+                    None if are_keyed => Side::Chosen,
+                    _ => Side::Unsaid,
                 }
             }
             side => side,
@@ -290,9 +317,9 @@ fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
 }
 
-/// Leaves a mark that is no letter, digit or space, so that offsets hold and nothing is read twice.
+/// So that nothing is read twice, and offsets still hold.
 fn blank(text: &mut String, at: &std::ops::Range<usize>) {
-    text.replace_range(at.clone(), &"\u{1}".repeat(at.len()));
+    text.replace_range(at.clone(), &BLANK.to_string().repeat(at.len()));
 }
 
 /// At most `length` bytes that end at `at`.

@@ -7,7 +7,7 @@ use anyhow::bail;
 use regex::Regex;
 
 use super::event::{Ends, Event, Form};
-use super::label::has;
+use super::label::{Role, Side, has};
 use super::notice::{self, Labelled};
 use super::records::Records;
 use super::scan::{Scan, addresses, times};
@@ -36,7 +36,7 @@ pub(super) fn read(text: &str, clock: &Clock, gathered: &mut Gathered) -> anyhow
     let text = if text.contains("[.]") { text.replace("[.]", ".") } else { text };
     let lines = Vec::from_iter(text.split('\n'));
     let mut reader = Reader { clock, gathered, paragraph: Vec::new(), roles: HashMap::new(), broken: 0 };
-    let (mut index, mut fields, mut is_x_arf) = (0, Vec::new(), false);
+    let (mut index, mut fields, mut bare_port, mut is_x_arf) = (0, Vec::new(), None, false);
     // Where the last look for a mail's header ended, so that no line is looked at twice.
     let mut headers_end = 0;
     while let Some(line) = lines.get(index).map(|line| line.trim()) {
@@ -57,6 +57,8 @@ pub(super) fn read(text: &str, clock: &Clock, gathered: &mut Gathered) -> anyhow
             }
         }
         index += 1;
+        bare_port = bare_port.or_else(|| notice::x_arf_port(line));
+        is_x_arf |= line.get(..14).is_some_and(|start| has("reported-from:", start));
         if line.is_empty() || line.starts_with('#') || is_attribution(line) {
             reader.end_paragraph();
         } else if let Some(labelled) = notice::read(index, line) {
@@ -64,15 +66,18 @@ pub(super) fn read(text: &str, clock: &Clock, gathered: &mut Gathered) -> anyhow
             if let Labelled::Field(field) = labelled {
                 fields.push(field);
             }
-            is_x_arf = is_x_arf || notice::is_x_arf(line);
         } else {
-            is_x_arf = is_x_arf || line.len() < 40 && notice::is_x_arf(line);
             let wrapped = lines[index..].iter().take(MAX_WRAPPED).map(|line| line.trim());
             index += reader.line(index, line, wrapped);
         }
     }
     reader.end_paragraph();
-    let events = notice::events(fields, is_x_arf, clock, &mut gathered.notes);
+    let events = notice::events(
+        fields,
+        bare_port.filter(|_| is_x_arf).unwrap_or(Side::Unsaid),
+        clock,
+        &mut gathered.notes,
+    );
     gathered.events.extend(events);
     Ok(())
 }
@@ -81,7 +86,7 @@ struct Reader<'a> {
     clock: &'a Clock,
     gathered: &'a mut Gathered,
     paragraph: Vec<(usize, &'a str, Scan)>,
-    roles: HashMap<String, Option<super::label::Role>>,
+    roles: HashMap<String, Option<Role>>,
     broken: usize,
 }
 

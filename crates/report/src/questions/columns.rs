@@ -158,6 +158,14 @@ impl Columns {
         // MySQL puts a port after IPv6 with no brackets.
         let host = cell(self.address).filter(|_| self.is_mysql).and_then(|host| host.rsplit_once(':'));
         let (address, port) = host.filter(|(ip, _)| ip.parse::<std::net::Ipv6Addr>().is_ok()).unzip();
+        if let Some(typed) = cell(self.address)
+            .filter(|typed| self.port.is_some() && typed.trim_end_matches('.').split('.').count() == 5)
+        {
+            ensure!(
+                cell(self.port).is_some(),
+                "{typed:?} has five numbers, though the port has a column of its own"
+            );
+        }
         let mut asked = Asked {
             address: endpoint(address.or(cell(self.address)), port.or(cell(self.port)))?,
             peer: endpoint(cell(self.peer), cell(self.peer_port))?,

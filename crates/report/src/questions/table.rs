@@ -45,7 +45,8 @@ pub(crate) fn read(
     let rows: Vec<_> =
         rows.filter(|(line, cells)| cells.as_ref().map_or(true, |cells| is_row(*line, cells))).collect();
     let whole_rows: Vec<_> = rows.iter().filter_map(|(_, cells)| cells.as_deref().ok()).collect();
-    let chosen = Columns::choose(&header, &whole_rows);
+    let chosen = Columns::choose(&header, &whole_rows)
+        .and_then(|columns| columns.check_unused_addresses(&whole_rows).map(|()| columns));
     let is_client_list = chosen.as_ref().is_ok_and(|columns| columns.is_client_list);
     // Prose has commas too, and words such as `server`.
     let is_address = |cell: &String| crate::address::parse(cell.trim_end_matches('.')).is_ok();

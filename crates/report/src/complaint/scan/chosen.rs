@@ -22,8 +22,10 @@ static QUOTED: LazyLock<regex::bytes::Regex> = scanner!(r#""(?:[^"\\]|\\.)*"?"#)
 pub(super) struct ChosenText {
     /// All of these is the client's.
     spans: Vec<Range<usize>>,
-    /// From here on anything may be.
-    from: usize,
+    /// Where such text begins, in order. From the first on, anything may be the client's.
+    starts: Vec<usize>,
+    /// The first that is known to be a user's name or the like.
+    user_from: usize,
 }
 
 impl ChosenText {
@@ -48,18 +50,31 @@ impl ChosenText {
             }
         }
         // An access log has the user's name between the client and the time.
-        let user = addresses.first().map(|first| first.at.end).filter(|end| text[*end..].starts_with(" - "));
+        let named = text.split(' ').next().filter(|name| name.contains('.')).map(str::len);
+        let user = named
+            .into_iter()
+            .chain(addresses.first().map(|first| first.at.end))
+            .find(|end| text[*end..].starts_with(" - "));
         let time = stamps.iter().find(|stamp| text[..stamp.at.start].ends_with('['));
         let user =
             user.zip(time).map(|(start, time)| start..time.at.start - 1).filter(|user| !user.is_empty());
-        let openers = [OPENER.find(text), is_log.then(|| LOG_OPENER.find(text)).flatten()];
-        let starts = openers.into_iter().flatten().map(|found| found.start());
-        let starts =
-            starts.chain(spans.first().map(|span| span.start)).chain(user.as_ref().map(|it| it.start));
-        let from = starts.min().unwrap_or(usize::MAX);
         spans.extend(user);
         spans.sort_by_key(|span| span.start);
-        Self { spans, from }
+        let mut starts = Vec::from_iter(OPENER.find_iter(text).map(|found| found.start()));
+        let user_from = starts.first().copied().unwrap_or(usize::MAX);
+        starts.extend(LOG_OPENER.find_iter(text).filter(|_| is_log).map(|found| found.start()));
+        starts.extend(spans.iter().map(|span| span.start));
+        starts.sort_unstable();
+        Self { spans, starts, user_from }
+    }
+
+    pub(super) fn opens_in(&self, range: Range<usize>) -> bool {
+        let next = self.starts.partition_point(|start| *start < range.start);
+        self.starts.get(next).is_some_and(|start| *start < range.end)
+    }
+
+    pub(super) fn follows_user(&self, at: usize) -> bool {
+        at > self.user_from
     }
 
     pub(super) fn holds(&self, at: usize) -> bool {
@@ -67,7 +82,7 @@ impl ChosenText {
     }
 
     pub(super) fn may_hold(&self, at: usize) -> bool {
-        at > self.from
+        self.opens_in(0..at)
     }
 }
 

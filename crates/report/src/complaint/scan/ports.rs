@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::addresses::Spotted;
 use super::chosen::ChosenText;
-use super::{before, words};
+use super::{BLANK, before, words};
 use crate::complaint::label::{self, Side, has};
 use crate::pattern::scanner;
 
@@ -66,16 +66,19 @@ pub(super) fn by_name(
         let index = addresses.iter().rposition(|address| address.at.end <= found.start());
         let gap = index.map(|index| &text[addresses[index].at.end..found.start()]);
         let is_after = |fillers: &str| gap.is_some_and(|gap| words(gap).all(|word| has(fillers, word)));
-        let lead = words(before(text, found.start(), 30)).rev().find(|word| !has("tcp udp", word));
+        let lead = before(text, found.start(), 30).rsplit(BLANK).next().unwrap_or_default();
+        let lead = words(lead).rev().find(|word| !has("tcp udp", word));
         let side = match (own_side, lead.unwrap_or_default()) {
             // Whether a port is remote or local depends on who speaks.
             (Side::Unsaid, lead) if has("remote local by", lead) => Side::Unsaid,
             (Side::Unsaid, lead) => label::side_of_word(lead),
             (side, _) => side,
         };
+        // The client's text may hold a port too, so one must follow the caller with no such text between.
+        let caller =
+            sides.iter().rposition(|side| *side <= Side::Unsaid).map(|index| addresses[index].at.end);
         let is_trusted = !chosen.may_hold(found.start())
-            || name.contains('=')
-            || is_after("source src to destination dst");
+            || caller.is_some_and(|end| end <= found.start() && !chosen.opens_in(end..found.start()));
         match (index, side) {
             (Some(index), Side::Unsaid)
                 if sides[index] == Side::Target && is_after("on at remote local tcp udp") =>

@@ -17,7 +17,7 @@ macro_rules! month {
     };
 }
 
-/// A date, a time of day, ISO 8601 without separators, or Unix time. Their order settles a tie.
+/// A date, a time of day, or a time with no separators. Their order settles a tie.
 static PIECE: LazyLock<Regex> = scanner!(concat!(
     r"\b(?:(?:(?:mon|tue|wed|thu|fri|sat|sun)(?:s|r|rs|day|sday|nesday|rsday|urday)?,? +)?(?:",
     r"(?:19|20)\d\d[-/.:]\d\d?[-/.:]\d\d?|\d\d?[-/.]\d\d?[-/.](?:(?:19|20)\d\d|\d\d)",
@@ -30,7 +30,7 @@ static PIECE: LazyLock<Regex> = scanner!(concat!(
     r"|(?:20\d\d[- /])?",
     month!(),
     r"\.?[-/ ] *\d\d?(?:st|nd|rd|th)?\b(?:,? +(?:19|20)\d\d\b)?",
-    r")|20\d{6}t\d{6}(?:\.\d+)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?\b|\d\d?:\d\d)"
+    r"|^\d\d(?:\d\d)?[01]\d[0-3]\d +\d\d?:\d\d:\d\d)|40000000[0-9a-f]{16}\b|20\d{6}t\d{6}(?:\.\d+)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?\b|\d\d?:\d\d)"
 ));
 static CLOCK: LazyLock<Regex> = scanner!(r"^\d\d?:\d\d(?::\d\d(?:\.\d{1,9}|,\d{3}\b)?)?(?: ?[ap]\.?m\b\.?)?");
 static JOINT: LazyLock<Regex> = scanner!(r"^(?:[t_:-]|,? +(?:(?:at|around|from|between|-|@) +)?|[,;\t|] *)");
@@ -132,7 +132,23 @@ fn stamp(text: &str, piece: Range<usize>) -> Option<Stamp> {
     let written = &text[piece.clone()];
     let mut stamp = Stamp { at: piece.clone(), ..Stamp::default() };
     let mut clock_at = Some(piece.start);
-    if written.bytes().take(10).filter(u8::is_ascii_digit).count() == 10 {
+    if text[..piece.start].ends_with('@') && written.len() == 24 {
+        // TAI64N, which daemontools keeps ten seconds ahead of Unix time.
+        let seconds = u64::from_str_radix(&written[8..16], 16).ok()?.checked_sub(10)?;
+        return Some(Stamp {
+            date: Some(format!("@{seconds}")),
+            clock: Some(String::new()),
+            is_unix: true,
+            ..stamp
+        });
+    } else if let Some((day, time)) =
+        written.split_once(' ').filter(|(day, _)| day.len() >= 6 && day.parse::<u32>().is_ok())
+    {
+        // With no separators the year comes first, even without its century.
+        let day = format!("{}{day}", if day.len() == 6 { "20" } else { "" });
+        stamp.date = Some(format!("{}-{}-{}", day.get(..4)?, day.get(4..6)?, day.get(6..)?));
+        clock_at = Some(piece.end - time.trim_start().len());
+    } else if written.bytes().take(10).filter(u8::is_ascii_digit).count() == 10 {
         let whole =
             Stamp { date: Some(written.to_owned()), clock: Some(String::new()), is_unix: true, ..stamp };
         return Some(whole).filter(|_| !text[..piece.start].ends_with(['-', '.', '+', '/', '#']));
@@ -229,7 +245,9 @@ fn zone(text: &str) -> Option<(usize, String)> {
         "utc" | "gmt" => name,
         "z" if found.len() == 1 => name,
         _ if is_capitals && is_abbreviation(&lower) => name,
-        _ if is_capitals && name.len() > 2 && name.ends_with('T') && !has(NOT_ZONES, name) => name,
+        _ if is_capitals && name.len() > 2 && name.ends_with('T') && !has(NOT_ZONES, name) => {
+            return Some((found.end(), format!("({name})")));
+        }
         _ => return None,
     };
     Some((found.end(), zone.replace(' ', "")))

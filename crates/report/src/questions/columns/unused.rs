@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use anyhow::{bail, ensure};
 use regex_lite::Regex;
 
-use super::{Columns, is_blank, lacks_date};
+use super::{Columns, Undecided, is_blank, lacks_date};
 use crate::address;
 use crate::pattern::pattern;
 use crate::questions::header::{self, Role, Side};
@@ -19,8 +19,10 @@ pub(super) fn roles(titles: &[String], rows: &[&[String]]) -> Vec<Option<(Role, 
     let mut roles = Vec::from_iter(titles.iter().map(|title| header::role(title)));
     let names = Vec::from_iter(titles.iter().map(|title| header::letters(title)));
     let has = |name: &str| names.iter().any(|other| other == name);
-    let has_our_port = roles.iter().any(|role| matches!(role, Some((Role::Port(Side::Ours), _))));
-    let has_plain_pair = has("ip") && has("port") && !has_our_port;
+    let our_port = roles.iter().position(|role| matches!(role, Some((Role::Port(Side::Ours), _))));
+    let bare_port = names.iter().position(|name| name == "port");
+    // A scan's report begins with `ip` and `port`. Much later columns are what the host said of itself.
+    let is_scan = has("ip") && bare_port.is_some_and(|bare| our_port.is_none_or(|ours| ours > bare + 3));
     let has_plain_address = roles.iter().any(|role| matches!(role, Some((Role::Address(_), ..2))));
     for (index, (role, name)) in roles.iter_mut().zip(&names).enumerate() {
         let is_denied = match role {
@@ -29,8 +31,8 @@ pub(super) fn roles(titles: &[String], rows: &[&[String]]) -> Vec<Option<(Role, 
                 has_plain_address
                     && !sample(rows, index).any(|cell| address::parse(cell.trim_end_matches('.')).is_ok())
             }
-            // In a scan's report, these are what the host said of itself.
-            Some((Role::Address(Side::Ours), _)) => has_plain_pair && name.starts_with("external"),
+            Some((Role::Address(Side::Ours), _)) => is_scan && name.starts_with("external"),
+            Some((Role::Port(Side::Ours), _)) => is_scan,
             Some((Role::Time, _)) => name == "time" && has("timestamp"),
             // NTP's offset is in seconds.
             Some((Role::Zone, _)) => name == "offset" && !sample(rows, index).any(is_zone),
@@ -86,6 +88,18 @@ impl Columns {
             ));
         }
         Ok(notes)
+    }
+
+    /// With only the peer known, a column of other addresses may hold ours.
+    pub(in crate::questions) fn check_unused_addresses(&self, rows: &[&[String]]) -> anyhow::Result<()> {
+        let holds_addresses =
+            |(index, _): &(usize, &str)| sample(rows, *index).any(|cell| address::parse(cell).is_ok());
+        match self.unused(rows).find(holds_addresses).filter(|_| self.address.is_none() && self.may_turn()) {
+            Some((_, title)) => {
+                bail!(Undecided(format!("{title:?} holds addresses; call it \"address\" if they are ours")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Without a time the questions are about now, which must not surprise someone whose rows have times.
