@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs fuzz targets under libFuzzer, two at a time, for FUZZ_SECONDS each (default: 600).
 #
-#   scripts/fuzz.sh [netlink] [ident] [times] [connect] [headers] [packets] [cni] [policies] [hello]
+#   scripts/fuzz.sh [netlink] [ident] [times] [connect] [headers] [packets] [cni] [policies] [hello] [complaint]
 set -euo pipefail
 
 # Cargo calls this script in place of rustc for our own crates, so the dependencies need no second build.
@@ -19,7 +19,7 @@ if [ -n "${FUZZ_IS_BUILDING:-}" ]; then
 fi
 
 cd "$(dirname "$0")/.."
-[ $# -gt 0 ] || set -- netlink ident times connect headers packets cni policies hello
+[ $# -gt 0 ] || set -- netlink ident times connect headers packets cni policies hello complaint
 target=${CARGO_TARGET_DIR:-$PWD/target}
 export FUZZ_FOLDER=$target/fuzz FUZZ_SECONDS=${FUZZ_SECONDS:-600}
 

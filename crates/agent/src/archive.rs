@@ -18,7 +18,7 @@ const ONLY_THE_PAST: &str =
 
 /// A client for the history in `dir`, which may be a copy, or a running agent's own. Needs a runtime.
 pub fn open_history(dir: &Path) -> Result<Client, Error> {
-    let history = History::new(dir, Reader::new(dir), PublicAddresses::new(&[]));
+    let history = History::new(dir, Reader::new(dir).with_a_spare_core(), PublicAddresses::new(&[]));
     history.summary()?;
     Ok(Client::in_process(dir, Arc::new(Archive(history))))
 }

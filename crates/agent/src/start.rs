@@ -104,7 +104,11 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         rounds: engine.rounds.clone(),
         directory,
         cluster,
-        history: History::new(&config.data_dir, reader, public.clone()),
+        history: History::new(
+            &config.data_dir,
+            if podwire_api::has_a_spare_core() { reader.with_a_spare_core() } else { reader },
+            public.clone(),
+        ),
         recorder: recorder_state,
         ident: ident.as_ref().map(podwire_ident::Server::status),
         exports: exporters.statuses(),

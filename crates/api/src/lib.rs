@@ -25,7 +25,7 @@ pub use feed::{Feed, Replay};
 pub use hub_url::HubUrl;
 pub use kubectl::Kubectl;
 pub use link::{Hubs, Links};
-pub use server::Server;
+pub use server::{Server, has_a_spare_core};
 pub use wire::{Coverage, Event, Missed, Rows};
 
 /// The parts from which a hub builds its own server.

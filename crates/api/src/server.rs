@@ -6,6 +6,8 @@ mod routes;
 mod socket;
 mod streams;
 
+pub use self::streams::has_a_spare_core;
+
 use std::io;
 use std::os::unix::net::UnixListener as StdListener;
 use std::path::Path;

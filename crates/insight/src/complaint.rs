@@ -42,10 +42,16 @@ impl From<Finding> for &str {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(into = "&str")]
 pub enum Strength {
     Strong,
     Weak,
+}
+
+impl From<Strength> for &str {
+    fn from(strength: Strength) -> Self {
+        ["strong", "weak"][strength as usize]
+    }
 }
 
 /// All are numbers of lines.

@@ -94,9 +94,9 @@ fn a_verdict_says_who_and_how_many() {
 fn what_else_it_did_leaves_out_the_complaints_own_peer_and_other_owners() {
     let mut records = Vec::from_iter((1..=40).map(|host| call("a1", &format!("198.51.100.{host}:22"))));
     records.extend([call("a2", "203.0.113.1:443"), call("b", "203.0.113.2:22")]);
-    let judgement = judge("a1");
-    let (culprit, query) = judgement.culprit().map(|it| (it, it.activity_query().unwrap())).unwrap();
-    let found = culprit.activities(&Vec::from_iter(Totals::of(&query, &records).finish()));
+    let mut culprit = judge("a1").owners.remove(0);
+    culprit.take_activity(&Vec::from_iter(Totals::of(&culprit.activity_query().unwrap(), &records).finish()));
+    let found = culprit.activity;
     assert_eq!(
         Vec::from_iter(found.iter().map(|it| (it.port, it.other_addresses))),
         [(Some(22), 39), (Some(443), 1)]

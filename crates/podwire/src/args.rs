@@ -150,11 +150,11 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct WhoisArgs {
-    /// Our end, as the other side saw it, or - to read many questions from standard input
+    /// Our end, as the other side saw it, or - to read a complaint or many questions from standard input
     #[arg(value_name = "ADDR[:PORT]")]
     pub(crate) address: Vec<String>,
-    /// Their end
-    #[arg(long, value_name = "ADDR[:PORT]", value_parser = address::parse)]
+    /// Their end, or their port alone, as in :22
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = address::parse_peer)]
     pub(crate) peer: Option<Endpoint>,
     /// tcp, udp, icmp, or another protocol's name or number
     #[arg(long, alias = "protocol")]
@@ -162,6 +162,12 @@ pub(crate) struct WhoisArgs {
     /// When, as the report writes it [default: the connections that are open now]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub(crate) at: Option<String>,
+    /// In the place of --at: the start of a range of time
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, conflicts_with = "at")]
+    pub(crate) since: Option<String>,
+    /// The end of that range [default: now]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, requires = "since")]
+    pub(crate) until: Option<String>,
     /// How far the report's clock may be from ours, either way [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = units::parse_margin, allow_hyphen_values = true)]
     pub(crate) within: Option<Duration>,
@@ -171,9 +177,15 @@ pub(crate) struct WhoisArgs {
     /// The log of a cloud's NAT gateway: Cloud NAT's, or a VPC flow log of AWS; repeatable
     #[arg(long, value_name = "FILE", conflicts_with = "token")]
     pub(crate) nat_log: Vec<PathBuf>,
-    /// Many questions: plain lines, CSV, or a database's list of its clients
+    /// A complaint as it came (a mail, a report, log lines), CSV, or a list of questions
     #[arg(long, value_name = "FILE")]
     pub(crate) file: Option<PathBuf>,
+    /// Print only the verdict on all the lines together
+    #[arg(long, conflicts_with = "token")]
+    pub(crate) verdict: bool,
+    /// Print only text to send back, with no inner address, name or label
+    #[arg(long, conflicts_with_all = ["token", "verdict"])]
+    pub(crate) reply: bool,
     /// Name the owner of a token that ident gave out
     #[arg(long)]
     pub(crate) token: Option<String>,

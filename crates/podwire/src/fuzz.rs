@@ -15,7 +15,7 @@ type Target = (&'static str, fn(&[u8]) -> bool, fn() -> Vec<Vec<u8>>);
 static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
     use podwire_kernel::conntrack::fuzz as kernel;
     use podwire_tunnel::fuzz as tunnel;
-    let targets: [Target; 9] = [
+    let targets: [Target; 10] = [
         ("netlink", kernel::netlink, kernel::netlink_examples),
         ("ident", podwire_ident::fuzz::ident, podwire_ident::fuzz::ident_examples),
         ("times", times, times_examples),
@@ -25,6 +25,7 @@ static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
         ("cni", podwire_cni::fuzz::cni, podwire_cni::fuzz::cni_examples),
         ("policies", policies, policies_examples),
         ("hello", hello, hello_examples),
+        ("complaint", podwire_report::fuzz::complaint, podwire_report::fuzz::complaint_examples),
     ];
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
     targets.into_iter().find(|target| target.0 == name).expect("FUZZ_TARGET names no target")

@@ -55,6 +55,14 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+/// `4,000`.
+pub fn grouped(number: u64) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+    }
+}
+
 /// `1 pod`, `2 pods`.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

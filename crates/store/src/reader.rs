@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use podwire_model::{Answer, Gap, Identity, Query, Question, Record, Scope, Timestamp, Totals, Window};
 
 use crate::catalog::Catalog;
@@ -25,6 +26,8 @@ pub type KeepGoing<'a> = &'a mut dyn FnMut() -> ControlFlow<()>;
 #[derive(Clone)]
 pub struct Reader {
     pub(crate) catalog: Arc<Catalog>,
+    /// Held by the total that is using it.
+    spare_core: Option<Arc<Mutex<()>>>,
 }
 
 /// The history at a glance.
@@ -48,7 +51,13 @@ impl Reader {
     }
 
     pub(crate) fn of(catalog: Arc<Catalog>) -> Self {
-        Self { catalog }
+        Self { catalog, spare_core: None }
+    }
+
+    /// Lets one large total at a time use a second thread.
+    #[must_use]
+    pub fn with_a_spare_core(self) -> Self {
+        Self { spare_core: Some(Arc::default()), ..self }
     }
 
     /// Whose connection was this? A question without a time is about the end of the history.
@@ -99,7 +108,7 @@ impl Reader {
     pub fn totals(&self, query: &Query, keep_going: KeepGoing) -> Result<Totals, Error> {
         let mut snapshot = Snapshot::take(&self.catalog)?;
         let query = Query { window: snapshot.align(query.window), ..query.clone() };
-        totals::add_up(&mut snapshot, &query, &cancel_check(keep_going))
+        totals::add_up(&mut snapshot, &query, self.spare_core.as_deref(), &cancel_check(keep_going))
     }
 
     /// The latest record whose owner is `wanted`, which is asked about once for each owner.

@@ -24,14 +24,23 @@ const MAX_GATHERING: usize = 2;
 
 /// What the queries of one server share.
 pub(super) struct Capacity {
-    /// All but one. A query gives its own up at each flush, so that a long one or a slow client holds up no other.
+    /// All but one, and the spare one. A query gives its own up at each flush, so that a long one or a slow client holds up no other.
     cores: Semaphore,
     gathering: Semaphore,
 }
 
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Whether queries leave a second core free, for the history to use for a large total.
+pub fn has_a_spare_core() -> bool {
+    cores() >= 4
+}
+
 impl Capacity {
     pub(super) fn of_this_machine() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1);
+        let cores = cores() - 1 - usize::from(has_a_spare_core());
         Self { cores: Semaphore::new(cores.max(1)), gathering: Semaphore::new(MAX_GATHERING) }
     }
 }

@@ -47,13 +47,13 @@ impl Suspect {
             filter: conditions.into(),
             group_by: "proto,port".parse().ok(),
             distinct: vec![Distinct::Peers],
-            per_node: true,
+
             ..Query::new(Window { since: since - AROUND, until: until + AROUND })
         })
     }
 
-    /// From the answer to [`Self::activity_query`]: the ports at which it called the most others.
-    pub fn activities(&self, totals: &[Total]) -> Vec<Activity> {
+    /// Keeps, of the answer to [`Self::activity_query`], the ports at which it called the most others.
+    pub fn take_activity(&mut self, totals: &[Total]) {
         let read = |total: &Total| {
             let field = |key| total.fields.get(key).map(ToString::to_string);
             let (proto, port) =
@@ -69,6 +69,6 @@ impl Suspect {
         let mut all = Vec::from_iter(totals.iter().filter_map(read));
         all.sort_by_key(|it| (Reverse((it.other_addresses, it.connections)), it.port));
         all.truncate(MAX_PORTS);
-        all
+        self.activity = all;
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use podwire_model::{Identity, Kind, Party, Proto, Question, Record, Window};
 use serde::Serialize;
 
-use super::joined;
+use super::{Activity, joined};
 
 /// Of each list.
 const MAX_NAMES: usize = 10;
@@ -31,6 +31,8 @@ pub struct Suspect {
     pub nodes: BTreeSet<Arc<str>>,
     /// The names by which it knew its peers.
     pub dns: BTreeSet<Arc<str>>,
+    /// Once [it has been asked for](Self::activity_query).
+    pub activity: Vec<Activity>,
     /// The times of its lines.
     #[serde(skip)]
     pub(super) window: Option<Window>,
@@ -76,6 +78,7 @@ impl Suspect {
             processes,
             nodes,
             dns,
+            activity: Vec::new(),
             window: None,
             peers,
             counted: [0; 3],

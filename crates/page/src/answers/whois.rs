@@ -33,8 +33,8 @@ pub(super) async fn answer(
     is_live: bool,
 ) -> anyhow::Result<Value> {
     let (mut asked, within) = when(&mut fields, clock)?;
-    let mut end = |name| fields.take(name).map(|text| address::parse(&text)).transpose();
-    (asked.address, asked.peer) = (end("address")?, end("peer")?);
+    asked.address = fields.take("address").map(|text| address::parse(&text)).transpose()?;
+    asked.peer = fields.take("peer").map(|text| address::parse_peer(&text)).transpose()?;
     asked.proto = fields.take("proto").map(|proto| proto.parse()).transpose()?;
     ensure!(asked.address.or(asked.peer).is_some(), "give our address, theirs or both");
     ensure!(asked.moment.is_some() || is_live, "a history has no live connections: give a time");

@@ -23,7 +23,9 @@ pub(crate) struct Script {
     pub(crate) has_gap: bool,
     /// Queries fail after their records, and the agent is not recording.
     pub(crate) is_broken: bool,
-    pub(crate) asked_singly: Arc<AtomicUsize>,
+    /// No address but the node's is known as ours.
+pub(crate) has_no_pods: bool,
+pub(crate) asked_singly: Arc<AtomicUsize>,
 }
 
 pub(crate) struct Agent {
@@ -154,7 +156,7 @@ impl Scripted {
             &question,
             matches,
             self.gaps(),
-            if is_the_nodes { Holder::Node } else { Holder::Workload },
+            if is_the_nodes { Holder::Node } else if self.0.has_no_pods { Holder::Unknown } else { Holder::Workload },
         )
     }
 

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod agent;
+mod complaints;
 mod errors;
 mod flows;
 mod folder;

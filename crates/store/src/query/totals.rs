@@ -24,12 +24,17 @@ use crate::row::Row;
 use crate::row_group::{GroupRef, RowGroup, RowReader};
 use crate::snapshot::{CancelCheck, Snapshot};
 
-/// A total of more rows gets a second thread, and no third: the cores and the memory are the workloads'.
+/// A total of more rows may get a second thread.
 const ROWS_FOR_ONE_THREAD: u64 = 200_000;
 /// Row groups that wait for that thread.
 const QUEUED: usize = 4;
 
-pub(crate) fn add_up(snapshot: &mut Snapshot, query: &Query, check: CancelCheck) -> Result<Totals, Error> {
+pub(crate) fn add_up(
+    snapshot: &mut Snapshot,
+    query: &Query,
+    spare_core: Option<&Mutex<()>>,
+    check: CancelCheck,
+) -> Result<Totals, Error> {
     let mut totals = Totals::new(query);
     if query.adds_whole_connections() {
         flows::join(snapshot, &Query { order: None, ..query.clone() }, &mut |record| {
@@ -41,9 +46,13 @@ pub(crate) fn add_up(snapshot: &mut Snapshot, query: &Query, check: CancelCheck)
     thread::scope(|scope| {
         let (queue, queued) = mpsc::sync_channel(QUEUED);
         let (mut queued, mut helper, mut rows, totals) = (Some(queued), None, 0, &totals);
+        let mut hold = None;
         let offer = |group: GroupRef| {
             rows += u64::from(group.bounds.rows);
-            if let Some(queued) = queued.take_if(|_| rows > ROWS_FOR_ONE_THREAD) {
+            if rows > ROWS_FOR_ONE_THREAD && hold.is_none() {
+                hold = spare_core.and_then(Mutex::try_lock);
+            }
+            if let Some(queued) = queued.take_if(|_| hold.is_some()) {
                 let work = move || Adder::new(query, totals).add_all(catalog, queued);
                 helper = thread::Builder::new().name("podwire-totals".into()).spawn_scoped(scope, work).ok();
             }

@@ -72,6 +72,27 @@ fn a_scan_takes_little_room_and_leaves_the_sums_whole() {
 }
 
 #[test]
+fn two_threads_add_up_what_one_does() {
+    let (_history, mut writer) = History::started(); let first = ended(0, 1, 1, 60);
+    for second in 1..=40 {
+        let call = |n: u64| {
+            let mut change = first.clone();
+            (change.record.id, change.anchor) = (podwire_model::FlowId(second * 10_000 + n), None);
+            change.record.remote.port = Some((n % 7) as u16 + 1);
+            change
+        };
+        writer.write(&Vec::from_iter((0..10_000).map(call)), &[], at(1)).unwrap();
+    }
+    idle(&mut writer, 1, 2);
+
+    let by_port = query(ALL_TIME, "", "port,time:1m");
+    let [one, two] = [writer.reader(), writer.reader().with_a_spare_core()]
+        .map(|reader| Vec::from_iter(reader.totals(&by_port, &mut go_on).unwrap().finish()));
+    assert_eq!(one, two);
+    assert_eq!((two.len(), two.iter().map(|total| total.sum.bytes).sum()), (7, 400_000 * 60));
+}
+
+#[test]
 fn an_owner_named_just_after_its_slice_ends_gets_all_its_bytes() {
     let (history, mut writer) = History::started();
     writer.write(&[of("guess", 1, open(1, HOUR - 70, HOUR - 70, 1))], &[], at(HOUR - 1)).unwrap();

@@ -3,17 +3,20 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use podwire_api::{Answers, Client, ClientError, SourceKind};
 use podwire_model::{Answer, PublicAddress, Question};
 use tokio::task::JoinHandle;
 
 use crate::questions::Asked;
 
+/// Hides the agent's wait on a live question that misses, and leaves it room for other clients.
+pub(super) const IN_FLIGHT: usize = 4;
+
 pub(super) struct Batches<'a> {
     client: Client,
     within: Duration,
     public: &'a [PublicAddress],
-    /// A hub and ClickHouse take one question at a time.
     is_possible: bool,
     /// Of the next batch. It shrinks while the answers are too large to hold.
     max_lines: usize,
@@ -27,6 +30,35 @@ pub(super) enum Pending {
     Asked(JoinHandle<Result<Answer, ClientError>>),
 }
 
+/// A hub and ClickHouse take one question at a time.
+fn takes_batches(source: SourceKind) -> bool {
+    matches!(source, SourceKind::Agent | SourceKind::Folder)
+}
+
+/// For as many questions as can have their answers held together.
+pub(super) async fn ask_all(
+    client: &Client,
+    source: SourceKind,
+    questions: &[Question],
+) -> Result<Vec<Answer>, ClientError> {
+    let mut answers = Vec::new();
+    for batch in questions.chunks(Answers::MAX_QUESTIONS) {
+        let mut held = Answers::default();
+        if takes_batches(source) {
+            // What has no answer is asked by itself, which gives its error.
+            let _ = client.whois_many(batch, &mut held, || ()).await;
+        }
+        let answer = |(place, question): (usize, &Question)| {
+            let (ready, question) = (held.take(place), *question);
+            async move { if let Some(ready) = ready { Ok(ready) } else { client.whois(question).await } }
+        };
+        answers.append(
+            &mut stream::iter(batch.iter().enumerate().map(answer)).buffered(IN_FLIGHT).try_collect().await?,
+        );
+    }
+    Ok(answers)
+}
+
 impl<'a> Batches<'a> {
     pub(super) fn new(
         client: Client,
@@ -34,7 +66,7 @@ impl<'a> Batches<'a> {
         within: Duration,
         public: &'a [PublicAddress],
     ) -> Self {
-        let is_possible = matches!(source, SourceKind::Agent | SourceKind::Folder);
+        let is_possible = takes_batches(source);
         Self {
             client,
             within,

@@ -1,10 +1,11 @@
 //! `podwire whois --nat-log`: questions about a cloud gateway's address, answered through its log.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use podwire_api::{Answers, Client, ClientError, SourceKind};
+use podwire_api::{Client, ClientError, SourceKind};
 use podwire_gateway::{Link, Logs, Traced};
 use podwire_model::{Answer, Endpoint, Proto, Question, Timestamp};
 
@@ -15,8 +16,7 @@ use crate::units;
 
 /// How many questions for the history are gathered before they are asked. Their answers are held together.
 const AT_ONCE: usize = 512;
-/// For a source that takes no batches.
-const IN_FLIGHT: usize = 4;
+
 /// The most links that the table describes.
 const MAX_DESCRIBED: usize = 5;
 
@@ -24,7 +24,7 @@ pub(super) struct Gateway {
     /// None without `--nat-log`.
     logs: Option<Logs>,
     client: Client,
-    has_batches: bool,
+    kind: SourceKind,
     questions: Vec<Question>,
     /// The place in `questions` of the latest that was followed.
     place: usize,
@@ -45,11 +45,11 @@ impl Gateway {
         let read = || Logs::read(paths, &questions, &args.public_address, &mut show_progress(paths));
         let logs = (!paths.is_empty()).then(read).transpose();
         progress::clear();
-        let has_batches = matches!(source.kind(), SourceKind::Agent | SourceKind::Folder);
+
         Ok(Self {
             logs: logs?,
             client: source.client()?,
-            has_batches,
+            kind: source.kind(),
             questions,
             place: 0,
             ready: HashMap::new(),
@@ -92,7 +92,7 @@ impl Gateway {
                 });
             }
         }
-        let answers = self.ask(&inner).await?;
+        let answers = super::batches::ask_all(&self.client, self.kind, &inner).await?;
         let judged = traces.into_iter().map(|(question, trace)| {
             let answer = |asked| &answers[places[&key(asked)]];
             (question, trace.map(|trace| trace.judge(&trace.questions().map(answer).collect::<Vec<_>>())))
@@ -100,33 +100,17 @@ impl Gateway {
         self.ready = judged.collect();
         Ok(())
     }
-
-    async fn ask(&self, questions: &[Question]) -> Result<Vec<Answer>, ClientError> {
-        let mut answers = Vec::new();
-        for batch in questions.chunks(Answers::MAX_QUESTIONS) {
-            let mut held = Answers::default();
-            if self.has_batches {
-                // What has no answer is asked by itself, which gives its error.
-                let _ = self.client.whois_many(batch, &mut held, || ()).await;
-            }
-            for (round, few) in batch.chunks(IN_FLIGHT).enumerate() {
-                let ready: [_; IN_FLIGHT] = std::array::from_fn(|it| held.take(round * IN_FLIGHT + it));
-                let ask = async |ready: Option<Answer>, place: usize| match (ready, few.get(place)) {
-                    (None, Some(question)) => self.client.whois(*question).await.map(Some),
-                    (ready, _) => Ok(ready),
-                };
-                let [a, b, c, d] = ready;
-                let (a, b, c, d) = tokio::try_join!(ask(a, 0), ask(b, 1), ask(c, 2), ask(d, 3))?;
-                answers.extend([a, b, c, d].into_iter().flatten());
-            }
-        }
-        Ok(answers)
-    }
 }
 
 fn key(question: Question) -> Key {
     let when = question.when.map(|when| (when.at, when.length, when.within));
     (question.address, question.peer, question.proto, when)
+}
+
+pub(super) fn public_addresses(paths: &[PathBuf]) -> anyhow::Result<BTreeSet<IpAddr>> {
+    let found = podwire_gateway::public_addresses(paths, &mut show_progress(paths));
+    progress::clear();
+    Ok(found?)
 }
 
 fn show_progress(paths: &[PathBuf]) -> impl FnMut(usize, u64) {

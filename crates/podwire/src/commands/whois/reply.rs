@@ -21,6 +21,7 @@ pub(super) fn write(
     question: Option<Question>,
     answer: &Answer,
     links: &[Link],
+    also: Vec<String>,
 ) -> io::Result<()> {
     let (mut reply, when) = (Reply::new(out), question.and_then(|question| question.when));
     let exact = answer.matches.first().filter(|_| answer.answer == Verdict::Exact);
@@ -77,7 +78,8 @@ pub(super) fn write(
         table.write_page(out)?;
     }
     let unlisted = answer.matches.len() - listed + answer.matches_omitted.unwrap_or_default();
-    let mut footer = searched(asked, when, answer);
+    let mut footer = Vec::from_iter(also.into_iter().map(|text| ("also then", text)));
+    footer.extend(searched(asked, when, answer));
     footer.extend(super::gateway::describe(links));
     footer.extend((unlisted > 0).then(|| ("not shown", format!("{unlisted} more; -o json has up to 1000"))));
     footer.extend(question.and_then(|question| advice(question, answer, owners.len())));
@@ -143,7 +145,10 @@ fn advice(question: Question, answer: &Answer, owners: usize) -> Option<(&'stati
                 && differ(|record| record.seen_as().to_string()),
             "our port",
         ),
-        (lacks_port(question.peer) && differ(|record| record.remote.to_string()), "--peer ADDR:PORT"),
+        (
+            lacks_port(question.addressed_peer()) && differ(|record| record.remote.to_string()),
+            "--peer ADDR:PORT",
+        ),
         (differ(|record| record.proto.to_string()), "--proto"),
         (answer.matches.iter().any(is_near), "a smaller --within, if the report's clock is good"),
     ];
@@ -157,9 +162,16 @@ fn in_brief(reply: &mut Reply, records: &[&Record], when: Option<When>) -> io::R
     let mut processes: Vec<_> = records.iter().filter_map(|record| record.owner.process.as_deref()).collect();
     processes.sort_unstable();
     processes.dedup();
-    if !processes.is_empty() {
-        reply.line("process", &processes.join(", "))?;
-    }
+    let lines = [
+        ("workload", output::or_empty(likeliest.owner.workload_name())),
+        ("namespace", super::describe_namespace(&likeliest.owner.identity)),
+        ("process", processes.join(", ")),
+        ("dns name", output::or_empty(likeliest.dns.as_ref())),
+    ];
+    lines
+        .iter()
+        .filter(|(_, text)| !text.is_empty())
+        .try_for_each(|(label, text)| reply.line(label, text))?;
     let mut total = podwire_model::Counts::default();
     records.iter().filter_map(|record| record.counts).for_each(|counts| total += counts);
     let bytes = format!(", {} sent, {} received", units::size(total.tx_bytes), units::size(total.rx_bytes));
@@ -209,11 +221,14 @@ fn in_full(reply: &mut Reply, record: &Record, when: Option<When>) -> io::Result
     };
     let traffic = |bytes, packets| format!("{} in {}", units::size(bytes), units::count(packets, "packet"));
     let lines = [
+        ("workload", output::or_empty(owner.workload_name())),
+        ("namespace", super::describe_namespace(&owner.identity)),
         ("container", output::or_empty(owner.identity.container.as_ref())),
         ("process", process.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ("exe", output::or_empty(owner.program.exe())),
         ("image", output::or_empty(owner.identity.image.as_ref())),
         ("connection", connection),
+        ("dns name", output::or_empty(record.dns.as_ref().filter(|name| Some(*name) != record.sni.as_ref()))),
         ("tls name", output::or_empty(record.sni.as_ref())),
         ("seen as", as_known(record.outside, record.outside_unknown)),
         ("backend", as_known(record.backend, record.backend_unknown)),
