@@ -2,6 +2,7 @@
 
 mod read;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use crate::wanted::{address_of, fits};
 
 /// How far an entry's time may be from its connection's on the node's clock.
 const SKEW: Duration = Duration::from_secs(10);
+/// The same, for an entry that rules a record out. It could be that of another connection from the same port.
+const CLOSE: Duration = Duration::from_secs(2);
 /// How many entries from before the time are looked at. An older connection is only a candidate.
 const MAX_EARLIER: usize = 2000;
 
@@ -34,6 +37,8 @@ struct Entry {
     rank: u32,
 }
 
+type Named = HashMap<IpAddr, BTreeSet<IpAddr>>;
+
 pub(crate) struct CloudNat {
     /// In order of time.
     entries: Vec<Entry>,
@@ -41,8 +46,8 @@ pub(crate) struct CloudNat {
     by_inside: Index<(Endpoint, Endpoint, Proto)>,
     by_peer: Index<IpAddr>,
     by_vm: Index<u64>,
-    /// Those of the questions' addresses that any entry has.
-    named: HashSet<IpAddr>,
+    /// Those of the questions' addresses that any entry has, each with some of the addresses behind it.
+    named: Named,
     coverage: Coverage,
 }
 
@@ -58,7 +63,7 @@ impl Entry {
 }
 
 impl CloudNat {
-    fn new(mut entries: Vec<Entry>, named: HashSet<IpAddr>, coverage: Coverage) -> Self {
+    fn new(mut entries: Vec<Entry>, named: Named, coverage: Coverage) -> Self {
         entries.sort_unstable_by_key(|entry| (entry.at, entry.inner(), entry.outside, entry.place));
         // Exports overlap.
         entries.dedup_by_key(|entry| (entry.at, entry.inner(), entry.outside));
@@ -74,7 +79,7 @@ impl CloudNat {
     }
 
     pub(crate) fn names(&self, ip: IpAddr) -> bool {
-        self.named.contains(&ip)
+        self.named.contains_key(&ip)
     }
 
     pub(crate) fn follow(&self, trace: &mut Trace) {
@@ -124,20 +129,26 @@ impl CloudNat {
                 is_certain: (window.since..window.until).contains(&entry.at),
                 group: entry.vm,
                 sent: None,
+                is_twin: false,
             });
         }
-        // With no peer to ask by, the VM's other addresses show what the log has left out.
-        if let Some(latest) = trace.leads.first().filter(|_| address.port.is_some() && trace.peers.is_empty())
-        {
-            let entries = self.by_vm.back(&self.entries, latest.group, has_begun).take(MAX_EARLIER);
-            trace.neighbours.extend(entries.map(|entry| entry.inside.ip));
+        // With no peer to ask by, the other addresses that can have had it show what the log has left out.
+        match (address.port, trace.leads.first()) {
+            (Some(_), Some(latest)) if trace.peers.is_empty() => {
+                let entries = self.by_vm.back(&self.entries, latest.group, has_begun).take(MAX_EARLIER);
+                trace.neighbours.extend(entries.map(|entry| entry.inside.ip));
+            }
+            (None, Some(_)) if trace.peers.is_empty() => trace.neighbours.extend(&self.named[&address.ip]),
+            _ => {}
         }
     }
 
     /// Whether the log shows that the connection had another public address or port.
     pub(crate) fn rules_out(&self, record: &Record, address: Endpoint, window: Window) -> bool {
         let entries = self.current((record.seen_as(), record.true_remote(), record.proto), window);
-        let mut own = entries.filter(|entry| entry.span().overlaps(life(record))).peekable();
+        let is_own =
+            |entry: &&Entry| Window::through(entry.at - CLOSE, entry.at + CLOSE).overlaps(life(record));
+        let mut own = entries.filter(is_own).peekable();
         own.peek().is_some() && own.all(|entry| !address.covers(entry.outside))
     }
 

@@ -2,6 +2,7 @@
 //! only their peer, time and counts connect.
 
 mod read;
+mod sums;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -19,8 +20,6 @@ use crate::wanted::{address_of, fits};
 const LATE: Duration = Duration::from_secs(60);
 /// How far a line's time may be before that of the node's clock.
 const SKEW: Duration = Duration::from_secs(10);
-/// After this a gateway forgets a connection.
-const IDLE: Duration = Duration::from_secs(350);
 /// The most flows at one public port that are followed.
 const MAX_AT_PORT: usize = 64;
 const SKIPPED: &str = "AWS skipped records of the gateway's flow log";
@@ -48,6 +47,8 @@ struct Flow {
     end: Timestamp,
     sent: Sent,
     place: Place,
+    /// It may have had other counts on the other leg.
+    is_odd: bool,
 }
 
 /// What the gateway leaves alone, and every format has on both legs.
@@ -66,6 +67,7 @@ pub(crate) struct FlowLog {
     outer: Leg,
     inner: Leg,
     outer_by_peer: Index<Option<IpAddr>>,
+    odd_inner: Index<(Service, bool)>,
     skipped: Vec<(u64, Window)>,
     coverage: Coverage,
 }
@@ -91,18 +93,6 @@ impl Flow {
 
 impl Leg {
     fn new(mut flows: Vec<Flow>) -> Self {
-        let tuple = |flow: &Flow| (flow.source, flow.peer, flow.service());
-        flows.sort_unstable_by_key(|flow| (tuple(flow), flow.start, flow.end, flow.sent, flow.place));
-        // Exports overlap.
-        flows.dedup_by_key(|flow| (tuple(flow), flow.start, flow.end, flow.sent));
-        flows.dedup_by(|next, sum| {
-            let goes_on = tuple(next) == tuple(sum) && next.start <= sum.end + IDLE;
-            if goes_on {
-                sum.end = sum.end.max(next.end);
-                sum.sent = (sum.sent.0.saturating_add(next.sent.0), sum.sent.1.saturating_add(next.sent.1));
-            }
-            goes_on
-        });
         flows.sort_unstable_by_key(|flow| (flow.start, flow.place));
         Self {
             longest: flows.iter().map(|flow| flow.end.since(flow.start)).max().unwrap_or_default(),
@@ -127,9 +117,19 @@ impl Leg {
 }
 
 impl FlowLog {
-    fn new(outer: Vec<Flow>, inner: Vec<Flow>, skipped: Vec<(u64, Window)>, coverage: Coverage) -> Self {
+    fn new(
+        mut outer: Vec<Flow>,
+        mut inner: Vec<Flow>,
+        skipped: Vec<(u64, Window)>,
+        coverage: Coverage,
+    ) -> Self {
+        sums::add_up(&mut outer);
+        sums::add_up(&mut inner);
+        sums::mark_the_odd(&mut outer, &mut inner);
         let (outer, inner) = (Leg::new(outer), Leg::new(inner));
-        Self { outer_by_peer: Index::new(&outer.flows, |flow| flow.peer), outer, inner, skipped, coverage }
+        let outer_by_peer = Index::new(&outer.flows, |flow| flow.peer);
+        let odd_inner = Index::new(&inner.flows, |flow| (flow.service(), flow.is_odd));
+        Self { outer, inner, outer_by_peer, odd_inner, skipped, coverage }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -189,14 +189,14 @@ impl FlowLog {
     /// With no port in the question, `outer` stands for all the flows of its service.
     fn add_leads(&self, trace: &mut Trace, outer: &Flow, group: u64) {
         let has_port = trace.address.port.is_some();
-        let (inner, sent) = if has_port {
+        let inner = if has_port {
             self.origins(outer)
         } else {
             let all = self.inner.during(&self.inner.by_service, outer.service(), trace.when.window());
             let peer = address_of(trace.question.peer);
-            (all.filter(|flow| flow.may_reach(peer)).take(MAX_LEADS + 1).collect(), None)
+            all.filter(|flow| flow.may_reach(peer)).take(MAX_LEADS + 1).collect()
         };
-        if inner.is_empty() || has_port && sent.is_some() && self.lacks_origins(outer, &inner) {
+        if inner.is_empty() || has_port && outer.is_odd && self.lacks_origins(outer, &inner) {
             trace.strays.push((outer.source.ip, NO_INNER_LEG));
             trace.peers.push(outer.destination());
         }
@@ -205,7 +205,7 @@ impl FlowLog {
         if inner.len() > room {
             trace.doubt(TOO_MANY);
         }
-        let sent = sent.filter(|_| self.alike(outer, outer.peer, true) == 1);
+        let is_telling = has_port && (!outer.is_odd || self.alike(outer, outer.peer, true) == 1);
         trace.leads.extend(inner.into_iter().take(room).map(|inner| Lead {
             outer: if has_port { outer.place } else { inner.place },
             inner: has_port.then_some(inner.place),
@@ -217,21 +217,21 @@ impl FlowLog {
             span: inner.span(),
             is_certain: has_port && inner.peer.is_some(),
             group,
-            sent,
+            sent: is_telling.then_some(outer.sent),
+            is_twin: inner.sent == outer.sent,
         }));
     }
 
-    /// The inner flows of which one became `outer`. If the log's own counts do not pick them, also those to look for.
-    fn origins(&self, outer: &Flow) -> (Vec<&Flow>, Option<Sent>) {
-        let reaches = |flow: &&Flow| flow.may_reach(outer.peer);
-        let twins = self.inner.during(&self.inner.by_counts, (outer.service(), outer.sent), outer.span());
-        let twins: Vec<_> = twins.filter(reaches).take(MAX_LEADS + 1).collect();
-        // If more flows left with these counts than came, one of them came with others, and it may be this one.
-        if twins.first().is_some_and(|twin| self.alike(outer, twin.peer, true) <= twins.len()) {
-            return (twins, None);
-        }
-        let all = self.inner.during(&self.inner.by_service, outer.service(), outer.span());
-        (all.filter(reaches).take(MAX_LEADS + 1).collect(), Some(outer.sent))
+    /// The inner flows of which one became `outer`.
+    fn origins(&self, outer: &Flow) -> Vec<&Flow> {
+        let (leg, service, span) = (&self.inner, outer.service(), outer.span());
+        let flows: Box<dyn Iterator<Item = &Flow>> = if outer.is_odd {
+            Box::new(leg.during(&leg.by_service, service, span))
+        } else {
+            let twins = leg.during(&leg.by_counts, (service, outer.sent), span).filter(|flow| !flow.is_odd);
+            Box::new(twins.chain(leg.during(&self.odd_inner, (service, true), span)))
+        };
+        flows.filter(|flow| flow.may_reach(outer.peer)).take(MAX_LEADS + 1).collect()
     }
 
     fn lacks_origins(&self, outer: &Flow, inner: &[&Flow]) -> bool {

@@ -76,7 +76,9 @@ impl<'a> Input<'a> {
     }
 
     pub(crate) fn consume(&mut self, count: usize) {
-        self.place.line += memchr::memchr_iter(b'\n', &self.buffer[self.start..][..count]).count() as u64;
+        let rest = &self.buffer[self.start..];
+        let breaks = memchr::memchr2_iter(b'\n', b'\r', &rest[..count]);
+        self.place.line += breaks.filter(|at| !rest[*at..].starts_with(b"\r\n")).count() as u64;
         self.start += count;
     }
 

@@ -60,7 +60,7 @@ impl Traced {
 struct Found<'a> {
     /// With the place of the lead that each one is.
     linked: Vec<(usize, &'a Record)>,
-    /// The leads that have a record, or that another's record has ruled out.
+    /// The leads that have a record, even one that was then ruled out.
     settled: HashSet<usize>,
     others: Vec<&'a Record>,
 }
@@ -146,9 +146,12 @@ impl Trace<'_> {
         // Our own counts may tell what those of the inner legs did not.
         let has_counts = |lead: &Lead, record: &Record| lead.sent.is_some() && lead.sent == sent(record);
         let counted = groups(&found.linked, &has_counts);
-        found.settled.extend((0..self.leads.len()).filter(|lead| counted.contains(&self.leads[*lead].group)));
         found.linked.retain(|(lead, record)| {
-            has_counts(&self.leads[*lead], record) || !counted.contains(&self.leads[*lead].group)
+            let lead = &self.leads[*lead];
+            !counted.contains(&lead.group)
+                || lead.is_twin
+                || record.counts.is_none()
+                || has_counts(lead, record)
         });
         // If one guess at a connection fits the time, it may still have been any of the others.
         if self.has_alternatives() {

@@ -10,7 +10,8 @@ use crate::wanted::address_of;
 use crate::{Logs, Place};
 
 pub(crate) const MAX_LEADS: usize = 20_000;
-const MAX_ADDRESSES: usize = 256;
+/// The most addresses that the history is asked about.
+pub(crate) const MAX_ASKED: usize = 256;
 /// The most leads, and the most peers, that get a question of their own.
 const MAX_SINGLE: usize = 8;
 /// How much further than the question says the history is searched for the flows in a flow log.
@@ -43,8 +44,10 @@ pub(crate) struct Lead {
     pub(crate) is_certain: bool,
     /// Google's VM, or the outer flow of AWS that it may have become.
     pub(crate) group: u64,
-    /// A record with these counts is the one of its group.
+    /// The outer flow's counts, if a record that has them rules out those that do not.
     pub(crate) sent: Option<Sent>,
+    /// Its inner leg has the outer flow's counts, whatever its record has.
+    pub(crate) is_twin: bool,
 }
 
 /// Why the history is asked something.
@@ -131,10 +134,10 @@ impl<'a> Trace<'a> {
 
         let mut addresses = std::mem::take(&mut self.neighbours);
         addresses.extend(self.leads.iter().map(|lead| lead.inside.ip));
-        if addresses.len() > MAX_ADDRESSES {
+        if addresses.len() > MAX_ASKED {
             self.doubt(TOO_MANY);
         }
-        self.asks.extend(addresses.into_iter().take(MAX_ADDRESSES).map(|ip| {
+        self.asks.extend(addresses.into_iter().take(MAX_ASKED).map(|ip| {
             (Purpose::Address(ip), Question { address: Some(Endpoint { ip, port: None }), ..asked })
         }));
 

@@ -6,16 +6,16 @@ use std::hash::BuildHasher;
 use std::io;
 use std::net::IpAddr;
 
-use foldhash::HashSet;
 use foldhash::quality::FixedState;
 use memchr::memmem::Finder;
 use podwire_model::{Endpoint, Proto, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{CloudNat, Entry};
+use super::{CloudNat, Entry, Named};
 use crate::coverage::{Coverage, widen};
 use crate::input::Input;
+use crate::trace::MAX_ASKED;
 use crate::wanted::Wanted;
 use crate::{MAX_KEPT, Place};
 
@@ -30,7 +30,7 @@ pub(crate) struct Kept<'a> {
     entries: Vec<Entry>,
     /// Entries of this rank and beyond have had to make room.
     cut: u32,
-    named: HashSet<IpAddr>,
+    named: Named,
     coverage: Coverage,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Kept<'a> {
             wanted,
             entries: Vec::new(),
             cut: u32::MAX,
-            named: HashSet::default(),
+            named: Named::default(),
             coverage: Coverage::default(),
         }
     }
@@ -81,7 +81,9 @@ impl<'a> Kept<'a> {
 
     fn keep(&mut self, entry: Entry) -> io::Result<()> {
         if self.wanted.has_address(entry.outside.ip) {
-            self.named.insert(entry.outside.ip);
+            let behind = self.named.entry(entry.outside.ip).or_default();
+            // One too many is enough to tell.
+            behind.extend((behind.len() <= MAX_ASKED).then_some(entry.inside.ip));
         }
         let Some(wait) = self.wanted.wait(Some(entry.peer.ip), entry.peer.port, entry.span()) else {
             return Ok(());

@@ -84,7 +84,7 @@ impl<'a> Kept<'a> {
         let (mut format, mut span) = (Format { is_assumed: true, ..Format::of(DEFAULT_FORMAT) }, None);
         loop {
             let (place, rest) = (input.place(), input.rest()?);
-            let length = match memchr::memchr(b'\n', rest) {
+            let length = match memchr::memchr2(b'\n', b'\r', rest) {
                 Some(end) => end + 1,
                 None if rest.is_empty() => break,
                 None if Input::is_full(rest.len()) => return Err(input.too_long()),
@@ -154,6 +154,7 @@ impl<'a> Kept<'a> {
                 end,
                 sent,
                 place,
+                is_odd: false,
             });
         }
         Ok(())
