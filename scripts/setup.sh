@@ -11,6 +11,7 @@ unpacked=()   # packages that would start a service or displace Docker's, so the
 components=() # parts of the Rust toolchain
 emulator=
 servers=
+sshd=
 kubernetes=
 browser=
 builds=
@@ -61,6 +62,9 @@ want() {
       program curl
       program openssl
       [ -e "$tools/.unpacked/servers" ] || servers="ngircd oidentd postgresql"
+      # fail2ban runs on the system's own.
+      [ -x /usr/bin/python3 ] || install+=(python3)
+      [ -e "$tools/.unpacked/sshd" ] || sshd="openssh-server openssh-client rsyslog fail2ban"
       ;;
     kubernetes)
       program openssl
@@ -137,14 +141,15 @@ fi
 [ -z "$deny" ] || from_conda "$tools/cargo-deny" cargo-deny=0.19 ||
   die "cargo-deny could not be installed: install micromamba or pip and try again, or run: cargo install cargo-deny"
 
-[ -n "${install[*]}${unpacked[*]}$emulator$servers" ] || exit 0
+[ -n "${install[*]}${unpacked[*]}$emulator$servers$sshd" ] || exit 0
 
 if ! have apt-get; then
   [ -z "${install[*]}$emulator" ] ||
     die "install these with your package manager (the names are Debian's): ${install[*]} $emulator"
   [ ${#unpacked[@]} = 0 ] ||
     say "the lab will use this machine's own copies of these, and skip tests without them: ${unpacked[*]}"
-  [ -z "$servers" ] || say "only apt can fetch these, so the tests that need them will be skipped: $servers"
+  [ -z "$servers$sshd" ] ||
+    say "only apt can fetch these, so the tests that need them will be skipped: $servers $sshd"
   exit 0
 fi
 
@@ -170,6 +175,13 @@ if [ -n "$servers" ]; then
   mapfile -t libraries < <(grep '^lib' <<<"$lacking" | grep -Ev '^lib(pq5|llvm|z3)|perl')
   unpack "$tools/servers" "${packages[@]}" "${libraries[@]}"
   mark_unpacked servers
+fi
+if [ -n "$sshd" ]; then
+  # Installed, three of these would start a service.
+  read -ra packages <<<"$sshd"
+  mapfile -t libraries < <(not_installed "${packages[@]}" | grep '^lib')
+  unpack "$tools/sshd" "${packages[@]}" "${libraries[@]}"
+  mark_unpacked sshd
 fi
 if [ -n "$emulator" ]; then
   # Ubuntu's QEMU enables a service, so it is unpacked too, with the libraries that the machine lacks.

@@ -47,6 +47,7 @@ mod requirements;
 mod runtime;
 mod s3;
 mod servers;
+mod sshd;
 mod tools;
 mod traffic;
 mod visitor;
@@ -75,6 +76,7 @@ pub use runtime::{Runtime, RuntimeKind};
 pub use rustix::process::Signal;
 pub use s3::S3;
 pub use servers::Servers;
+pub use sshd::Sshd;
 pub use traffic::{
     Attempt, Connection, Flood, FloodKind, Greeting, Listen, Outcome, Serve, Served, Traffic, Udp, Visit,
 };

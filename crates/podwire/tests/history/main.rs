@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers fail by panicking")]
 
 mod addresses;
+mod complaints;
 mod faults;
 mod floods;
 mod reports;
