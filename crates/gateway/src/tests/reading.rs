@@ -79,8 +79,10 @@ fn a_connections_lines_add_up_however_each_leg_is_cut() {
     let [inner, outer] = whole.legs(false);
     let halves = ["4 300", "6 700"].map(|counts| outer.replace("10 1000", counts)).concat();
     let bystander =
-        Connection { bytes: 300, ..connection("b", "10.0.0.50:1", 1, "198.51.100.7:22", (1000, 1002)) };
-    assert_eq!(outcome(&[(inner + &halves + &flow_log(&[bystander], false)).as_bytes()]), "exact a by [2]");
+        Connection { bytes: 300, ..connection("b", "10.0.0.12:1", 1, "198.51.100.7:22", (1000, 1002)) };
+    let all = [whole, bystander];
+    let log = inner + &halves + &flow_log(&all[1..], false);
+    History::of(&all).ask(&log, question(Some(1024), None, 1001)).assert("exact a", "");
 }
 
 #[test]

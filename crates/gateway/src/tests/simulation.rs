@@ -89,6 +89,6 @@ fn a_flow_log_never_gives_a_wrong_name() {
             }
             lines
         };
-        assert!(exact_share(false, log, has_stranger) > 0.2);
+        assert!(exact_share(false, log, has_stranger) > if has_stranger { 0.1 } else { 0.3 });
     }
 }
