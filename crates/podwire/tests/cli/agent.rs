@@ -24,8 +24,8 @@ pub(crate) struct Script {
     /// Queries fail after their records, and the agent is not recording.
     pub(crate) is_broken: bool,
     /// No address but the node's is known as ours.
-pub(crate) has_no_pods: bool,
-pub(crate) asked_singly: Arc<AtomicUsize>,
+    pub(crate) has_no_pods: bool,
+    pub(crate) asked_singly: Arc<AtomicUsize>,
 }
 
 pub(crate) struct Agent {
@@ -156,7 +156,13 @@ impl Scripted {
             &question,
             matches,
             self.gaps(),
-            if is_the_nodes { Holder::Node } else if self.0.has_no_pods { Holder::Unknown } else { Holder::Workload },
+            if is_the_nodes {
+                Holder::Node
+            } else if self.0.has_no_pods {
+                Holder::Unknown
+            } else {
+                Holder::Workload
+            },
         )
     }
 

@@ -73,7 +73,8 @@ fn a_scan_takes_little_room_and_leaves_the_sums_whole() {
 
 #[test]
 fn two_threads_add_up_what_one_does() {
-    let (_history, mut writer) = History::started(); let first = ended(0, 1, 1, 60);
+    let (_history, mut writer) = History::started();
+    let first = ended(0, 1, 1, 60);
     for second in 1..=40 {
         let call = |n: u64| {
             let mut change = first.clone();

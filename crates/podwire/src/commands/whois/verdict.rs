@@ -42,9 +42,7 @@ pub(super) fn headline(judgement: &Judgement) -> String {
 }
 
 pub(super) fn write_reply(text: &str) -> io::Result<()> {
-    output::print(|out| {
-        text.lines().try_for_each(|line| writeln!(out, "{}", output::text::escape(line)))
-    })
+    output::print(|out| text.lines().try_for_each(|line| writeln!(out, "{}", output::text::escape(line))))
 }
 
 pub(super) fn write(
