@@ -65,6 +65,15 @@ fn assert_names(answer: &Value, name: &str) {
     );
 }
 
+#[track_caller]
+fn assert_mails_name_the_guesser(agent: &Agent, mails: &[String], flags: &[&str]) {
+    for mail in mails {
+        let output = agent.output(&[&["whois", "--file", mail], &WITHIN[..], flags].concat());
+        let is_named = output.stdout.contains("shop/guesser") && !output.stdout.contains("bystander");
+        assert!(output.status.success() && is_named, "{output:?}\n{}", fs::read_to_string(mail).unwrap());
+    }
+}
+
 #[test]
 fn the_pod_that_fail2ban_complains_of_is_named_after_it_is_gone() {
     let Some(lab) = Lab::start_with_containerd() else { return };
@@ -72,12 +81,13 @@ fn the_pod_that_fail2ban_complains_of_is_named_after_it_is_gone() {
     let Some(sshd) = Sshd::start(&lab) else { return };
     let (agent, [guesser, bystander]) = start_pods(&node);
 
-    guess_and_go(&sshd, &guesser);
+    let mails = guess_and_go(&sshd, &guesser);
     sshd.try_password(&bystander, "backup");
     wait_past(now() + CLEAR);
 
     assert_names(&Seen::in_log(&sshd, "admin").ask(&agent, &[]), "guesser");
     assert_names(&Seen::in_log(&sshd, "backup").ask(&agent, &[]), "bystander");
+    assert_mails_name_the_guesser(&agent, &mails, &[]);
 }
 
 #[test]
@@ -92,7 +102,7 @@ fn it_is_named_through_a_second_nat_by_each_clouds_log() {
 
     let client = bystander.traffic("client");
     let lasting = client.connect(web);
-    guess_and_go(&sshd, &guesser);
+    let mails = guess_and_go(&sshd, &guesser);
     // sshd's lines about it have the same address, so it waits until the mails are out.
     sshd.try_password(&bystander, "a-user-whose-long-name-makes-for-other-counts");
     wait_past(now() + CLEAR);
@@ -130,6 +140,7 @@ fn it_is_named_through_a_second_nat_by_each_clouds_log() {
             assert_names(&guess.ask(&agent, &[&flags[..], &["--peer", &peer]].concat()), "guesser");
             flags.extend(["--public-address", &mapping]);
         }
+        assert_mails_name_the_guesser(&agent, &mails, &flags);
         let answer = guess.ask(&agent, &flags);
         assert_names(&answer, "guesser");
         let (link, record) = (&answer["gateway"][0], &answer["matches"][0]);
