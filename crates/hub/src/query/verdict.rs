@@ -11,7 +11,7 @@ use super::hops::MAX_JOINED;
 use super::named_gaps;
 
 const NOT_OURS: &str = "no node knows the address as its own; map a cloud's public address with \
-                        `whois --public-address`, or ask by --peer alone if it is a NAT gateway's";
+                        `whois --public-address`, or give --nat-log or ask by --peer alone if it is a NAT gateway's";
 const NOT_YOURS: &str = "the address is not known as a node's, or as that of a pod in your namespaces";
 const NONE_OF_YOURS: &str = "no connection of your namespaces matches";
 const UNJOINED: &str = "the connection was forwarded, and no node has a record of its owner";

@@ -14,7 +14,7 @@ const MATCH_BESIDE_GAP: &str = "the record has a gap, so others may match too";
 const BY_PEER: &str =
     "asked by the peer alone, which gives only candidates; a node that was not asked may have more";
 const NOT_OURS: &str = "the address is not known to have been this node's; map a cloud's public address with \
-                        `whois --public-address`, or ask by --peer alone if it is a NAT gateway's";
+                        `whois --public-address`, or give --nat-log or ask by --peer alone if it is a NAT gateway's";
 /// How late an agent may learn that its node has a new address.
 const LATE_NOTICE: Duration = Duration::from_secs(3);
 

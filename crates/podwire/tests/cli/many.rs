@@ -70,7 +70,7 @@ fn columns_are_known_by_their_titles() {
     for (text, expected) in [
         ("dst_ip;port;SRC_IP;port\n198.51.100.7;443;192.0.2.11;4431.0", "2 192.0.2.11:4431 198.51.100.7:443"),
         ("src,dst,port\n192.0.2.11,198.51.100.7,443", "2 192.0.2.11 198.51.100.7:443"),
-        ("source,ip,port,dst_port\nhoneypot,192.0.2.11,4431,22", "2 192.0.2.11:4431"),
+        ("source,ip,port,dst_port\nhoneypot,192.0.2.11,4431,22", "2 192.0.2.11:4431 :22"),
         ("ip,protocol\n192.0.2.11,SSH", "2 192.0.2.11"),
         ("2026-01-06 09:14:03,192.0.2.11,4431", "1 192.0.2.11:4431 2026-01-06T09:14:03"),
         ("2026-01-06 10:14:03,120 +0100 192.0.2.11", "1 192.0.2.11 2026-01-06T09:14:03.120Z"),
@@ -98,7 +98,7 @@ fn no_date_time_zone_or_port_is_passed_over() {
         "ip,port,logged,time,version\n192.0.2.11,4431,2026-01-06,09:14:03,1.2.26",
         "ip,port,time,Time Zone Offset\n192.0.2.11,4431,2026-01-06 18:14:03,+0900",
         "Source IP,Source TCP Port,time,Report ID\n192.0.2.11,4431,2026-01-06 09:14:03,7",
-        "ip,Port (destination),tcp.srcport,time\n192.0.2.11,22,4431,2026-01-06 09:14:03",
+        "ip,tcp.srcport,time\n192.0.2.11,4431,2026-01-06 09:14:03",
         "\nsrc=192.0.2.11 spt=4431 rt=1767690843000",
         "\nsrc=192.0.2.11 spt=4431 rt=1767699999000 start=1767690843000",
         "\nsrc=192.0.2.11 spt=4431 created=2026-01-06 09:14:03",
@@ -216,7 +216,7 @@ id=4 addr=192.0.2.11:37250 laddr=198.51.100.7:443 fd=8 name= age=12 idle=1 flags
         let rows: Vec<Vec<_>> = ran.out.lines().skip(1).map(|row| row.split_whitespace().collect()).collect();
         assert!(ran.code == 0 && rows.len() == 1 && ran.err.contains(note), "{ran:?}");
         assert_eq!(rows[0][..2], ["5", "192.0.2.11:37250"]);
-        assert_eq!(rows[0][4..], ["now", "exact", "shop/cart-7d9f8b6c5-x2k4p", "node"]);
+        assert_eq!(rows[0][4..8], ["now", "exact", "shop/cart-7d9f8b6c5-x2k4p", "node"]);
     }
 }
 

@@ -108,7 +108,9 @@ fn key(question: Question) -> Key {
 }
 
 pub(super) fn public_addresses(paths: &[PathBuf]) -> anyhow::Result<BTreeSet<IpAddr>> {
-    let found = podwire_gateway::public_addresses(paths, &mut show_progress(paths));
+    // A pipe can be read only once.
+    let files = Vec::from_iter(paths.iter().filter(|path| path.is_file()).cloned());
+    let found = podwire_gateway::public_addresses(&files, &mut show_progress(&files));
     progress::clear();
     Ok(found?)
 }

@@ -81,7 +81,7 @@ pub(super) async fn run(
         if args.verdict || format == Format::Table && input.kind == Kind::Complaint {
             verdict::add_activity(&client, &mut judgement).await;
             output::print(|out: &mut Stdout| verdict::write(out, &judgement, format, rows.is_some()))?;
-        } else if input.kind != Kind::List {
+        } else if input.kind != Kind::List && judgement.lines.lines > 1 {
             output::note(&format!("together, {}; --verdict says more", verdict::headline(&judgement)));
         }
         anyhow::Ok(())
