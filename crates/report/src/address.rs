@@ -44,6 +44,9 @@ pub fn parse_port(typed: &str) -> Result<Option<u16>, ParseError> {
 }
 
 fn as_reported(typed: &str) -> Option<Endpoint> {
+    if typed.len() > 200 || !typed.contains(['.', ':', '[']) {
+        return None;
+    }
     let mut text = typed.trim().to_ascii_lowercase();
     for (defanged, plain) in [("[.]", "."), ("(.)", "."), ("{.}", "."), ("[dot]", "."), ("[:]", ":")] {
         text = text.replace(defanged, plain);

@@ -22,6 +22,8 @@ pub(super) struct Event {
     pub(super) ends: Ends,
     pub(super) proto: Option<Proto>,
     pub(super) moment: Result<Option<Moment>, String>,
+    /// Its time is a notice's bare `Date`, which may be that of the notice.
+    pub(super) is_time_weak: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -100,7 +102,15 @@ impl Mention {
 
 impl Event {
     pub(super) fn new(line: usize, form: Form, ends: Ends) -> Self {
-        Self { line, place: None, telling: (0, form), ends, proto: None, moment: Ok(None) }
+        Self {
+            line,
+            place: None,
+            telling: (0, form),
+            ends,
+            proto: None,
+            moment: Ok(None),
+            is_time_weak: false,
+        }
     }
 
     pub(super) fn listed(line: usize, asked: anyhow::Result<Asked>, may_turn: bool) -> Self {

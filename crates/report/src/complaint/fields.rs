@@ -75,6 +75,8 @@ pub(super) fn event(fields: &[Field], form: Form, clock: &Clock, notes: &mut sup
         place: (form == Form::Record).then(|| first.label.clone()),
         proto: protos.next().filter(|first| protos.all(|other| other == *first)),
         moment: moment(fields, clock),
+        is_time_weak: form == Form::Labels
+            && fields.iter().all(|field| field.stamp().is_none() || has("date datum", &field.label)),
         ..Event::new(first.line, form, Ends::Found(ends(fields, form, notes)))
     })
 }

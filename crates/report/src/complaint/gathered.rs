@@ -79,14 +79,7 @@ impl Gathered {
     pub(super) fn finish(mut self) -> (Vec<Event>, Notes) {
         let mut events = std::mem::take(&mut self.events);
         let is_firm = |event: &Event| event.form() != Form::Prose && is_whole(event);
-        // Labelled lines that lack only the address say more than a sentence that has it.
-        let is_labelled_time = |event: &Event| event.form() == Form::Labels && event.is_timed();
-        if !events.iter().any(is_firm) && events.iter().any(is_labelled_time) {
-            events
-                .iter_mut()
-                .filter(|event| event.form() == Form::Prose)
-                .for_each(|event| event.moment = Ok(None));
-        }
+        Self::weigh_labelled_times(&mut events);
         let firm: HashSet<_> = events
             .iter()
             .filter(|event| is_firm(event))
@@ -116,6 +109,36 @@ impl Gathered {
         }
         events.sort_by_key(|event| event.line);
         (events, self.notes)
+    }
+
+    /// Labelled lines say more than a sentence, but their time may be that of the letter.
+    fn weigh_labelled_times(events: &mut Vec<Event>) {
+        let is_logged = |event: &&Event| event.form() < Form::Labels && is_whole(event);
+        let logged: HashSet<_> = events.iter().filter(is_logged).flat_map(callers).collect();
+        events.retain(|event| !event.is_time_weak || !callers(event).any(|ip| logged.contains(&ip)));
+        let is_labelled = |event: &Event| event.form() == Form::Labels && event.is_timed();
+        let sentence = events.iter().find(|event| event.form() == Form::Prose && is_whole(event)).cloned();
+        let Some(Event { line, moment: Ok(Some(told)), .. }) = sentence.filter(|_| logged.is_empty()) else {
+            return;
+        };
+        let is_only_time = !events.iter().any(|event| is_labelled(event) && has_caller(event));
+        let mut labelled = events.iter_mut().filter(|event| is_labelled(event));
+        let Some(first) = labelled.next() else { return };
+        if let Ok(Some(moment)) = &first.moment
+            && labelled.next().is_none()
+            && (first.is_time_weak || is_only_time)
+            && !moment.named().overlaps(told.named())
+        {
+            first.moment = Err(format!(
+                "line {} gives the time as {}, and line {line} as {}; ask about the right one by itself, with --at",
+                first.line,
+                moment.written_out(),
+                told.written_out()
+            ));
+        }
+        for event in events.iter_mut().filter(|event| is_only_time && event.form() == Form::Prose) {
+            event.moment = Ok(None);
+        }
     }
 
     /// Where no line or record has both an address and a time, the complaint as a whole may have one of each.

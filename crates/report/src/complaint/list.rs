@@ -74,7 +74,7 @@ fn undecided(
 pub(super) fn is_plain(lines: &[&str], clock: &Clock) -> bool {
     let (mut questions, mut others) = (0, 0);
     for line in lines.iter().filter(|line| !rows::is_furniture(line)).take(SAMPLE) {
-        if is_notices(line) {
+        if is_notices(line) || line.trim_start().starts_with('{') {
             return false;
         } else if plain::read_line(line, clock).is_ok() {
             questions += 1;

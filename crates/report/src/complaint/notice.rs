@@ -114,6 +114,8 @@ pub(super) fn events(
     }
     let mut events =
         Vec::from_iter(records.iter().filter_map(|it| fields::event(it, Form::Labels, clock, notes)));
+    // X-ARF says what its `Date` is.
+    events.iter_mut().for_each(|event| event.is_time_weak &= bare_port == Side::Unsaid);
     for event in events.iter_mut().filter(|_| is_out_of_step) {
         event.moment =
             Err("the notice has more times than addresses, so it is not clear which go together; ask about \

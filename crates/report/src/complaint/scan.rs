@@ -149,8 +149,9 @@ fn is_unix_time(text: &str, stamp: &Stamp) -> bool {
 fn is_logs_time(lead: &str) -> bool {
     let is_plain = |word: &&str| word.trim_end_matches([',', '.']).chars().all(char::is_alphabetic);
     let has_preposition = lead.split_whitespace().next_back().is_some_and(|last| has(PREPOSITIONS, last));
-    lead.ends_with(['[', '=', '"', '('])
-        || !has_preposition && lead.split_whitespace().filter(is_plain).count() < 3
+    let plain = || lead.split_whitespace().filter(is_plain);
+    let is_sentence = has_preposition || plain().count() >= 3 || plain().any(label::is_other_time);
+    lead.ends_with(['[', '=', '"', '(']) || !is_sentence
 }
 
 /// A deadline, or the time of the report. In prose a date alone is the event's only in `on 12 December`.
@@ -160,7 +161,8 @@ fn is_paperwork(rest: &str, stamp: &Stamp, is_log: bool) -> bool {
         let key =
             lead.trim_end_matches('"').strip_suffix('=').and_then(|lead| lead.rsplit([' ', ',']).next());
         return key.is_some_and(|key| {
-            matches!(label::role(key), Some(Role::OtherTime | Role::Address(Side::Chosen)))
+            label::side(key) == Side::Chosen
+                || words(key).any(|word| label::is_other_time(word) && !has("request", word))
         });
     }
     let sentence = lead.rsplit(". ").next().and_then(|lead| lead.rsplit(BLANK).next()).unwrap_or(lead);
@@ -277,16 +279,16 @@ fn distrust(text: &str, addresses: &[Spotted], sides: &mut [Side], chosen: &Chos
             Side::Source | Side::Unsaid if chosen.may_hold(at) && at < named_client => Side::Chosen,
             Side::Target if chosen.may_hold(at) && addresses.len() > 1 => {
                 let caller =
-                    sides[..index].iter().rposition(|side| *side <= Side::Unsaid).map(|it| &addresses[it].at);
-                let are_keyed = has_keyed_caller && is_keyed(at);
+                    sides[..index].iter().position(|side| *side <= Side::Unsaid).map(|it| &addresses[it].at);
+
                 match caller {
                     // No name of a user stands between the two, and none can hold the first of them.
                     Some(caller)
-                        if !chosen.opens_in(caller.end..at) && (are_keyed || !chosen.follows_user(at)) =>
+                        if !chosen.opens_in(caller.end..at) && (is_keyed(at) || !chosen.follows_user(at)) =>
                     {
                         Side::Target
                     }
-                    None if are_keyed => Side::Chosen,
+                    None if has_keyed_caller && is_keyed(at) => Side::Chosen,
                     _ => Side::Unsaid,
                 }
             }

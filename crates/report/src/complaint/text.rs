@@ -24,11 +24,17 @@ static ATTRIBUTION: LazyLock<Regex> =
 /// How many lines a mail program may have broken a log's line into, and how many a paragraph may have.
 const MAX_WRAPPED: usize = 3;
 const MAX_PARAGRAPH: usize = 40;
+/// No mail program breaks a line sooner.
+const MIN_WRAPPED_BYTES: usize = 50;
 /// An attempt at XML that fails may have read all the rest.
 const MAX_BROKEN_DOCUMENTS: usize = 3;
 
+/// Below any comments, or a chat's code fence.
 pub(super) fn begins_with_document(text: &str) -> bool {
-    JSON.is_match(text) || XML.is_match(text)
+    let is_comment =
+        |line: &&str| line.trim().is_empty() || ["#", "//", "```"].iter().any(|mark| line.starts_with(mark));
+    let rest = &text[text.split_inclusive('\n').take_while(is_comment).map(str::len).sum()..];
+    JSON.is_match(rest) || XML.is_match(rest)
 }
 
 pub(super) fn read(text: &str, clock: &Clock, gathered: &mut Gathered) -> anyhow::Result<()> {
@@ -140,7 +146,7 @@ impl<'a> Reader<'a> {
         self.end_paragraph();
         let mut taken = 0;
         let is_cut = |text: &str| text.rsplit(' ').next().is_some_and(|last| has("port from", last));
-        if !scan.has_address() || is_cut(line) {
+        if is_cut(line) || !scan.has_address() && line.len() >= MIN_WRAPPED_BYTES {
             let mut joined = line.to_owned();
             let is_rest = |next: &&str| {
                 !next.is_empty()
@@ -245,7 +251,6 @@ pub(super) fn header(lines: &[&str]) -> (usize, bool) {
         length,
         is_sent
             && (known >= 2 || has_line("received: from"))
-            && !has_line("feedback-type:")
-            && !has_line("source"),
+            && !["feedback-type:", "source", "ip:"].into_iter().any(has_line),
     )
 }

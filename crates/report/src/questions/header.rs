@@ -1,6 +1,12 @@
 //! What the title of a column says that it holds.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use crate::time::Zone;
+
+const MAX_TITLE_BYTES: usize = 200;
+const MAX_KNOWN: usize = 1024;
 
 /// Whoever began the connection is us: an abuse report's source, and a database's client.
 const OURS: &str = "source src s client c our outside public nat external attacker attacking offender \
@@ -45,7 +51,22 @@ pub(super) enum Role {
 
 /// The role, and its rank among titles of that role: the lowest is taken.
 pub(super) fn role(title: &str) -> Option<(Role, u8)> {
-    by_words(title).or_else(|| by_name(&letters(split_zone(title).0)))
+    // Lines of `key=value` pairs repeat their keys, and finding a role takes longer than all else.
+    thread_local!(static KNOWN: RefCell<HashMap<String, Option<(Role, u8)>>> = RefCell::default());
+    if title.len() > MAX_TITLE_BYTES {
+        return None;
+    }
+    KNOWN.with_borrow_mut(|known| {
+        if let Some(role) = known.get(title) {
+            return *role;
+        }
+        if known.len() >= MAX_KNOWN {
+            known.clear();
+        }
+        let role = by_words(title).or_else(|| by_name(&letters(split_zone(title).0)));
+        known.insert(title.to_owned(), role);
+        role
+    })
 }
 
 /// What a title that has no role, or lost it to another, seems to be about.

@@ -11,10 +11,10 @@ use super::columns::{Columns, mentions_time};
 use super::header::{self, Role, Side};
 use super::{Asked, Row, rows};
 use crate::address;
-use crate::pattern::pattern;
+use crate::pattern::{pattern, scanner};
 use crate::time::{self, Clock};
 
-static PAIR: LazyLock<Regex> = pattern!(r#"([A-Za-z][\w.-]*)=(?:"([^"]*)"|(\S*))"#);
+static PAIR: LazyLock<regex::Regex> = scanner!(r#"[a-z][\w.-]*=(?u-i:"[^"]*"|[^ \t]*)"#);
 /// A comma before a second's fraction is part of its word.
 static WORD: LazyLock<Regex> =
     pattern!(r#"[^\s,;|"]*:\d\d:\d\d,\d{3,9}(?:[Zz]|[-+][\d:]+|\s|$)|[^\s,;|"“”]+"#);
@@ -24,6 +24,8 @@ static LOOKS_LIKE_ADDRESS: LazyLock<Regex> = pattern!(r"^\d+\.\d+\.\d+[.:]|::|^[
 const OUTSIDE_PAIRS: &str = "the rest of the line";
 /// Each line may have keys of its own to remark on.
 const MAX_NOTES: usize = 10;
+/// Two ends and a time, however widely they are spaced.
+const MAX_WORDS_BYTES: usize = 2048;
 /// The start of 2100. A number that would be a later year is a port.
 const LAST_YEAR_MILLIS: i64 = 4_102_444_800_000;
 
@@ -131,8 +133,10 @@ fn without_comment(line: &str) -> &str {
 
 /// Redis's `CLIENT LIST`, and other lines whose keys name an address.
 fn pairs(line: &str) -> Option<(Vec<String>, Vec<String>)> {
-    let pairs = PAIR.captures_iter(line.contains('=').then_some(line)?).map(|pair| {
-        (pair[1].to_owned(), pair.get(2).or(pair.get(3)).map_or("", |value| value.as_str()).to_owned())
+    let pairs = PAIR.find_iter(line.contains('=').then_some(line)?).filter_map(|pair| {
+        let (key, value) = pair.as_str().split_once('=')?;
+        let unquoted = value.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
+        Some((key.to_owned(), unquoted.unwrap_or(value).to_owned()))
     });
     let (keys, values): (Vec<_>, Vec<_>) = pairs.unzip();
     header::score(&keys).map(|_| (keys, values))
@@ -141,6 +145,10 @@ fn pairs(line: &str) -> Option<(Vec<String>, Vec<String>)> {
 /// Takes the addresses, their ports and the protocol. What is left must be a time. `is_port` decides on a number
 /// between an address and a word.
 fn words(line: &str, clock: &Clock, is_port: &mut dyn FnMut() -> bool) -> anyhow::Result<Asked> {
+    ensure!(
+        line.trim().len() <= MAX_WORDS_BYTES,
+        "it is too long for a question; give the address and the time alone"
+    );
     let all = split(line);
     let mut words = all.iter().copied().peekable();
     let (mut asked, mut time, mut unlabelled, mut label) = (Asked::default(), Vec::new(), Vec::new(), None);

@@ -3,18 +3,18 @@
 use std::sync::LazyLock;
 
 use anyhow::anyhow;
-use regex_lite::Regex;
+use regex::bytes::Regex;
 use unicode_width::UnicodeWidthChar;
 
-use crate::pattern::pattern;
+use crate::pattern::scanner;
 
 /// The most lines that one quoted cell may span. A quote that is never closed must not swallow the rest.
 const MAX_CELL_LINES: usize = 100;
 const BARS: [char; 2] = ['|', '│'];
 
 /// What psql, mysql and redis-cli print around a table, a chat's code fence, and Excel's first line.
-static FURNITURE: LazyLock<Regex> = pattern!(
-    r#"^(?:```\w*|\(\d+ rows?\)|\d+ rows? in set.*|Time: [\d.]+ ms.*|\w+[=-]\*?[#>](?: .*)?|(?:mysql|MariaDB \S+|\S+:\d+(?:\[\d+\])?)>(?: +[A-Za-z]{4}.*)?|"?sep=."?[,;\t]*)$"#
+static FURNITURE: LazyLock<Regex> = scanner!(
+    r#"^(?-i:```\w*|\(\d+ rows?\)|\d+ rows? in set.*|Time: [\d.]+ ms.*|\w+[=-]\*?[#>](?: .*)?|(?:mysql|MariaDB \S+|\S+:\d+(?:\[\d+\])?)>(?: +[A-Za-z]{4}.*)?|"?sep=."?[,;\t]*)$"#
 );
 
 #[derive(Clone, Debug)]
@@ -29,7 +29,9 @@ pub(super) enum Layout {
 pub(crate) fn is_furniture(line: &str) -> bool {
     let line = line.trim();
     let is_comment = line.strip_prefix('#').is_some_and(|rest| !rest.starts_with([',', ';', '\t', '|']));
-    is_comment || line.chars().all(|c| is_rule(c) || ",;\t\"".contains(c)) || FURNITURE.is_match(line)
+    is_comment
+        || line.chars().all(|c| is_rule(c) || ",;\t\"".contains(c))
+        || FURNITURE.is_match(line.as_bytes())
 }
 
 fn is_rule(c: char) -> bool {

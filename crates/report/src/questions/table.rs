@@ -50,8 +50,11 @@ pub(crate) fn read(
     let is_client_list = chosen.as_ref().is_ok_and(|columns| columns.is_client_list);
     // Prose has commas too, and words such as `server`.
     let is_address = |cell: &String| crate::address::parse(cell.trim_end_matches('.')).is_ok();
-    let is_prose = !whole_rows.iter().any(|cells| cells.iter().any(is_address));
-    if is_prose && !is_client_list && (rows.is_empty() || header::score(&header) < Some(2)) {
+    let has_many_titles = header::score(&header) >= Some(2);
+    let is_data =
+        |cells: &&[String]| (has_many_titles || cells.len() >= header.len()) && cells.iter().any(is_address);
+    let has_bad_rows = || has_many_titles && !rows.is_empty() && !lines.iter().any(|line| is_event(line));
+    if !is_client_list && !whole_rows.iter().any(is_data) && !has_bad_rows() {
         return Ok(None);
     }
     let (header_line, width) = (index + 1, header.len());

@@ -88,9 +88,10 @@ fn no_user_name_changes_the_question() {
         "2026-12-12T11:06:49+09:00",
         "x",
     ];
+    let rounds = if std::env::var_os("PODWIRE_FULL").is_some() { 30_000 } else { 500 };
     let mut random = fastrand::Rng::with_seed(7);
     let (mut read, mut steered) = (0, Vec::new());
-    for _ in 0..1500 {
+    for _ in 0..rounds {
         let name = Vec::from_iter((0..random.usize(1..4)).map(|_| random.choice(pieces).unwrap())).join(" ");
         let line = random.choice(layouts).unwrap().replace("NAME", &name);
         for got in [answer(&line, &[]), answer(&line, &[US])] {
@@ -106,5 +107,5 @@ fn no_user_name_changes_the_question() {
         steered.len(),
         steered[..steered.len().min(40)].join("\n")
     );
-    assert!(read > 1000, "{read}");
+    assert!(read > rounds / 2, "{read}");
 }

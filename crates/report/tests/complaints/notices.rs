@@ -105,6 +105,23 @@ fn prose() {
             "We had a scan from 192.0.2.11 at 2026-12-12 11:06:49, as we did at 2026-12-10 09:00.",
             "!two times",
         ),
+        ("Report generated 2026-12-14 08:00 for abuse from 192.0.2.11", "!no time of the event"),
+        (
+            "Date: 2026-12-14 08:00\n\nWe had a scan from 192.0.2.11 at 2026-12-12 11:06:49.",
+            "!gives the time as",
+        ),
+        (
+            "Date: 2026-12-14 08:00\nIP: 192.0.2.11\n\nWe had a scan from 192.0.2.11 at 2026-12-12 11:06:49.",
+            "!gives the time as",
+        ),
+        (
+            "Date: 2026-12-14 08:00\nIP: 192.0.2.11\n\nDec 12 11:06:49 gate sshd[3]: Bad key from 192.0.2.11",
+            HOST,
+        ),
+        (
+            "Below are the date, time, source, and more.\nDec 12 11:06:49 gate sshd[3]: Bad key from 192.0.2.11",
+            HOST,
+        ),
         ("We host 192.0.2.0/24 and saw something odd at 2026-12-12 11:06:49.", "!no question"),
     ]);
     let either = "There was odd traffic at 2026-12-12 11:06:49 with 198.51.100.7 and also 192.0.2.11 in it.";

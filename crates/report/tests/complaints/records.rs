@@ -26,6 +26,7 @@ fn formats_that_we_know() {
             &range,
         ),
         (ACNS, END),
+        (&format!("```json\n{FINDING}\n```"), &range),
         (&format!("We write about a film.\n\n<?xml version=\"1.0\"?>\n{ACNS}\n\nRegards"), END),
         (
             r#"{"Version": "3", "Report": {"Date": "2026-12-12T11:06:49Z", "FirstSeen": "2026-01-01T00:00:00Z",

@@ -75,8 +75,7 @@ pub(super) fn by_name(
             (side, _) => side,
         };
         // The client's text may hold a port too, so one must follow the caller with no such text between.
-        let caller =
-            sides.iter().rposition(|side| *side <= Side::Unsaid).map(|index| addresses[index].at.end);
+        let caller = sides.iter().position(|side| *side <= Side::Unsaid).map(|index| addresses[index].at.end);
         let is_trusted = !chosen.may_hold(found.start())
             || caller.is_some_and(|end| end <= found.start() && !chosen.opens_in(end..found.start()));
         match (index, side) {

@@ -79,6 +79,12 @@ impl Columns {
                 _ => {}
             }
         }
+        if let Some(name) =
+            self.proto.and_then(|index| sample(rows, index).find(|cell| super::protocol(cell).is_none()))
+        {
+            let name: String = name.chars().take(40).collect();
+            notes.push(format!("{name:?} is no IP protocol, such as tcp, so its rows ask about any"));
+        }
         let is_lone = |row: &&[String]| value(row, self.port).is_some() && value(row, self.address).is_none();
         // A client on a Unix socket has a port of -1, and is left out whole.
         if let Some(port) = self.port.filter(|_| !self.is_client_list && rows.iter().any(is_lone)) {
