@@ -13,7 +13,7 @@ use crate::time::{Clock, Moment};
 /// Longer values are sentences.
 const MAX_VALUE_BYTES: usize = 200;
 /// Where systems take their clients' ports from. A lower one may be the port that was called.
-const EPHEMERAL_PORTS: u16 = 32768;
+pub(super) const EPHEMERAL_PORTS: u16 = 32768;
 
 #[derive(Clone, Debug)]
 pub(super) struct Field {

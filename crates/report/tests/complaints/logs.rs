@@ -41,6 +41,7 @@ fn servers_lines() {
         ("261212 11:06:49 [Warning] Access denied for user 'user'@'192.0.2.11' (using password: NO)", HOST),
         ("1797073609.120 4 192.0.2.11 TCP_DENIED/403 4099 GET http://203.0.113.5/ - HIER_NONE/-", HOST),
         ("@400000006b1d2ad3077a9e94 imap-login: Aborted login: rip=192.0.2.11", HOST),
+        ("2026-12-12 11:06:49 Host: 192.0.2.11/192.0.2.11 Port: 3389 TCP Blocked", HOST),
         ("2026-12-12 11:06:49 '192.0.2.11' 13 failed attempts", HOST),
         ("2026-12-12 11:06:49 blocked 192[.]0[.]2[.]11:40112 for a day", END),
         ("Dec 12 11:06:49 gate ftpd: no entry from ::ffff:192.0.2.11", HOST),

@@ -7,6 +7,7 @@ use regex::Regex;
 use super::addresses::Spotted;
 use super::chosen::ChosenText;
 use super::{BLANK, before, words};
+use crate::complaint::fields::EPHEMERAL_PORTS;
 use crate::complaint::label::{self, Side, has};
 use crate::pattern::scanner;
 
@@ -86,10 +87,11 @@ pub(super) fn by_name(
                 addresses[index].at.end = found.end();
             }
             (Some(index), Side::Unsaid) if is_after("tcp udp") => {
-                if port >= SYSTEM_PORTS
-                    || addresses.len() > 1
-                    || sides[index] == Side::Source && !name.contains(':')
-                {
+                // `Host: 192.0.2.11 Port: 3389` is as likely the port that was called.
+                let is_label = name.contains([':', '=']);
+                let has_other_end = addresses.iter().any(|other| other.end.ip != addresses[index].end.ip);
+                let lowest = if is_label { EPHEMERAL_PORTS } else { SYSTEM_PORTS };
+                if port >= lowest || has_other_end || sides[index] == Side::Source && !is_label {
                     addresses[index].end.port.get_or_insert(port);
                     addresses[index].at.end = found.end();
                 }
