@@ -113,6 +113,12 @@ fn a_reply_quotes_the_complaint_and_nothing_of_ours() {
 }
 
 #[test]
+fn a_complaint_that_was_not_read_gets_no_reply() {
+    let ran = agent().feed("whois - --reply", "192.0.2.11 soon");
+    assert!(ran.code == 2 && ran.out.is_empty(), "{ran:?}");
+}
+
+#[test]
 fn our_address_is_told_from_theirs_wherever_it_stands() {
     let agent = agent();
     for text in [

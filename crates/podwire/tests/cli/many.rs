@@ -107,8 +107,10 @@ fn no_date_time_zone_or_port_is_passed_over() {
         let ran = agent.feed("whois - -o json", text);
         assert_eq!(questions(&ran), ["2 192.0.2.11:4431 2026-01-06T09:14:03"], "{text}: {}", ran.err);
     }
-    for text in ["Source IP,Dest Port\n192.0.2.11,22", "src=192.0.2.11 dpt=22", "dst,sport\n198.51.100.7,22"]
-    {
+    for text in ["Source IP,Dest Port\n192.0.2.11,22", "src=192.0.2.11 dpt=22"] {
+        assert_eq!(agent.feed("whois - -o json", text).json()[0]["question"]["peer"], ":22");
+    }
+    for text in ["ip,mappedPort\n192.0.2.11,4431", "dst,sport\n198.51.100.7,22"] {
         let ran = agent.feed("whois - -o json", text);
         assert!(questions(&ran).len() == 1 && ran.err.contains("was not used"), "{ran:?}");
     }
@@ -135,7 +137,6 @@ fn a_line_that_may_mean_another_question_is_not_answered() {
             "\"Reporter Zone\" would not be used",
         ),
         ("ip,date,Uhr\n192.0.2.11,2026-01-06,09:14", "\"Uhr\" holds times of day"),
-        ("ip,mappedPort\n192.0.2.11,4431", "\"mappedPort\" would not be used"),
         ("192.0.2.11 25 Dec 26 05:11:21", "ADDR:PORT"),
         ("192.0.2.11 2025 Dec 26 05:11:21", "ADDR:PORT"),
     ] {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
-use podwire_lab::{Cluster, ClusterPod, Listen, LongPath, Serve, Traffic};
+use podwire_lab::{Bound, Cluster, ClusterPod, Listen, LongPath, Serve, Traffic};
 use serde_json::{Value, json};
 
 use crate::faulty::{FULL, PONDERS, RESETS};
@@ -151,6 +151,26 @@ fn health_names_each_injected_problem_and_nothing_else(shop: &Shop) {
         let mut rows = Vec::from_iter(all.iter().map(in_brief));
         rows.sort();
         json!({"rows": rows, "all": all})
+    });
+    // Who may see the flows and not the policies gets the same rows, with none named.
+    shop.cluster.kubectl(&["-n", "clinic", "create", "serviceaccount", "nurse"]);
+    shop.cluster.kubectl(&[
+        "-n",
+        "clinic",
+        "create",
+        "rolebinding",
+        "nurse",
+        "--clusterrole=podwire-viewer",
+        "--serviceaccount=clinic:nurse",
+    ]);
+    let nurse = shop.cluster.kubeconfig_with_token(&shop.cluster.token("clinic", "nurse", Bound::Nothing));
+    eventually(json!({"dropped": [null, null], "is_told": true}), || {
+        let output = shop.hub.as_user(&nurse, &[&command[..], &["-o", "json"]].concat());
+        let dropped = lines(&output.stdout)
+            .into_iter()
+            .filter(|row| row["problem"] == "dropped")
+            .map(|row| row["policies"].clone());
+        json!({"dropped": Vec::from_iter(dropped), "is_told": output.stderr.contains("no NetworkPolicy can be named"), "said": output.stderr})
     });
     let table = shop.hub.as_text(&command);
     eprintln!("{}{}", table.stdout, table.stderr);

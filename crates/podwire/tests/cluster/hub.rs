@@ -55,7 +55,11 @@ impl<'cluster> Hub<'cluster> {
     }
 
     pub(crate) fn as_text(&self, args: &[&str]) -> Output {
-        let common = ["--hub", &self.url(), "--kubeconfig", self.cluster.admin_kubeconfig()];
+        self.as_user(self.cluster.admin_kubeconfig(), args)
+    }
+
+    pub(crate) fn as_user(&self, kubeconfig: &str, args: &[&str]) -> Output {
+        let common = ["--hub", &self.url(), "--kubeconfig", kubeconfig];
         self.cluster.control_plane().output(PODWIRE, &[args, &common].concat())
     }
 

@@ -6,6 +6,7 @@
 
 #[path = "../support/browser.rs"]
 mod browser;
+mod complaints;
 mod departures;
 mod dns;
 #[path = "../support/faulty.rs"]
@@ -55,7 +56,7 @@ fn run(mode: ProxyMode) {
     steps::run_together(&shop, &steps);
     // By itself, since other steps would slow its healthy traffic.
     if mode == ProxyMode::Iptables || full() {
-        steps::run_together(&shop, health::STEPS);
+        steps::run_together(&shop, &[health::STEPS, complaints::STEPS].concat());
     }
     if full() {
         steps::run_in_turn(&mut shop, see::STEPS);

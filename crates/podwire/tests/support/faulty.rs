@@ -11,7 +11,7 @@ pub(crate) const FULL: u16 = 7303;
 /// Echoes a request, and takes [`PAUSE`] over one that has more than a byte.
 pub(crate) const PONDERS: u16 = 7304;
 /// Echoes one request, and resets the connection two seconds later.
-pub(crate) const TIRES: u16 = 7305;
+pub(crate) const TIRES: u16 = 7320;
 pub(crate) const PAUSE: Duration = Duration::from_millis(300);
 
 pub(crate) fn faulty_server(_: &[String]) {

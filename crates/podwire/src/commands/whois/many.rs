@@ -75,6 +75,9 @@ pub(super) async fn run(
         }
         printer.finish()?;
         let mut judgement = tally.judge();
+        if judgement.lines.unread == judgement.lines.lines {
+            return Ok(());
+        }
         if args.reply {
             return Ok(verdict::write_reply(&judgement.reply(&quotes, input.reference.as_deref()))?);
         }
