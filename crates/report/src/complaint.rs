@@ -302,7 +302,8 @@ fn stated_clock<'a>(
             // In a log's line the client may have written it.
             let is_chosen =
                 notice::split(line.trim()).is_some_and(|(label, _)| label::side(label) == Side::Chosen);
-            if !scan.is_log && !is_chosen && !(scan.has_address() && scan.has_time()) {
+            let is_event = scan.is_log || scan.has_address() && scan.has_time();
+            if !is_event && !is_chosen {
                 stated.push((part.lines.of(number), name));
             }
         }

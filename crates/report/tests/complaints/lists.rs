@@ -13,6 +13,7 @@ fn columns_that_do_not_matter_are_no_error() {
         ("timestamp,ip,port,server,time\n2026-12-12 11:06:49,192.0.2.11,40112,exampled/1.0,7", END),
         ("timestamp,ip,port,external_ip\n2026-12-12 11:06:49,192.0.2.11,40112,203.0.113.5", END),
         ("timestamp,ip,port,a,b,c,source_port\n2026-12-12 11:06:49,192.0.2.11,40112,,,,5", END),
+        ("timestamp,ip,port,sip,ipv4_address\n2026-12-12 11:06:49,192.0.2.11,40112,SIP/2.0,10.0.0.5", END),
         ("Dear all, these are the events:\n\ntime,ip\n2026-12-12 11:06:49,192.0.2.11\n\nRegards", HOST),
         ("Source IP,Dest Port\n192.0.2.11,22", "192.0.2.11 to 0.0.0.0:22"),
     ]);

@@ -42,6 +42,10 @@ fn servers_lines() {
         ("1797073609.120 4 192.0.2.11 TCP_DENIED/403 4099 GET http://203.0.113.5/ - HIER_NONE/-", HOST),
         ("@400000006b1d2ad3077a9e94 imap-login: Aborted login: rip=192.0.2.11", HOST),
         ("2026-12-12 11:06:49 Host: 192.0.2.11/192.0.2.11 Port: 3389 TCP Blocked", HOST),
+        ("Dec-12-25 11:06:49 [out] 192.0.2.11 failed", "192.0.2.11 at 2025-12-12T11:06:49"),
+        ("Dec 12 25 11:06:49 [out] 192.0.2.11 failed a login", "!has no date"),
+        ("[20261212-11:06:49] [INFO ] login failed: ip=192.0.2.11", HOST),
+        ("192.0.2.11 - - [12/dec./2026:11:06:49 +0000] \"GET / HTTP/1.1\" 401 1", HOST),
         ("2026-12-12 11:06:49 '192.0.2.11' 13 failed attempts", HOST),
         ("2026-12-12 11:06:49 blocked 192[.]0[.]2[.]11:40112 for a day", END),
         ("Dec 12 11:06:49 gate ftpd: no entry from ::ffff:192.0.2.11", HOST),
@@ -128,6 +132,7 @@ fn their_inner_address_is_not_our_peer() {
 #[test]
 fn a_time_in_doubt_is_named() {
     check(&[
+        ("11:06 Dec 11:06 there was an attack from 192.0.2.11", "!has no date"),
         ("03/04/2026 11:06:49 attack from 192.0.2.11", "!--date-order"),
         ("2026-12-12 11:06:49 CST attack from 192.0.2.11", "!CST may be"),
         ("2026-12-12 11:06:49 BRT attack from 192.0.2.11", "!has no sure zone"),

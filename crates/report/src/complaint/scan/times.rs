@@ -23,14 +23,16 @@ static PIECE: LazyLock<Regex> = scanner!(concat!(
     r"(?:19|20)\d\d[-/.:]\d\d?[-/.:]\d\d?|\d\d?[-/.]\d\d?[-/.](?:(?:19|20)\d\d|\d\d)",
     r"|\d\d?[-/]",
     month!(),
-    r"[-/](?:\d{4}|\d\d)",
+    r"\.?[-/](?:\d{4}|\d\d)|",
+    month!(),
+    r"[-/]\d\d?[-/](?:\d{4}|\d\d)",
     r"|\d\d?(?:st|nd|rd|th|\.)? +(?:of )?",
     month!(),
     r"\.?,? +(?:19|20)\d\d\b",
     r"|(?:20\d\d[- /])?",
     month!(),
     r"\.?[-/ ] *\d\d?(?:st|nd|rd|th)?\b(?:,? +(?:19|20)\d\d\b)?",
-    r"|^\d\d(?:\d\d)?[01]\d[0-3]\d +\d\d?:\d\d:\d\d)|40000000[0-9a-f]{16}\b|20\d{6}t\d{6}(?:\.\d+)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?\b|\d\d?:\d\d)"
+    r"|(?:^\d\d|20\d\d)[01]\d[0-3]\d[-_ ] ?\d\d?:\d\d:\d\d)|40000000[0-9a-f]{16}\b|20\d{6}t\d{6}(?:\.\d+)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?\b|\d\d?:\d\d)"
 ));
 static CLOCK: LazyLock<Regex> = scanner!(r"^\d\d?:\d\d(?::\d\d(?:\.\d{1,9}|,\d{3}\b)?)?(?: ?[ap]\.?m\b\.?)?");
 static JOINT: LazyLock<Regex> = scanner!(r"^(?:[t_:-]|,? +(?:(?:at|around|from|between|-|@) +)?|[,;\t|] *)");
@@ -98,7 +100,8 @@ pub(in crate::complaint) fn find(text: &str) -> Vec<Stamp> {
     let (mut stamps, mut from) = (Vec::<Stamp>::new(), 0);
     while let Some(piece) = PIECE.find_at(text, from).filter(|_| stamps.len() < MAX_STAMPS) {
         from = piece.end();
-        let Some(stamp) = stamp(text, piece.range()) else { continue };
+        let is_apart = |stamp: &Stamp| stamps.last().is_none_or(|last| last.at.end <= stamp.at.start);
+        let Some(stamp) = stamp(text, piece.range()).filter(is_apart) else { continue };
         from = stamp.at.end;
         let Some(last) = stamps.pop() else {
             stamps.push(stamp);
@@ -114,6 +117,13 @@ pub(in crate::complaint) fn find(text: &str) -> Vec<Stamp> {
             stamps.push(Stamp { at, ..last.through(stamp) });
         } else if last.date.is_none() && stamp.clock.is_none() && has("on , ", between.trim()) {
             stamps.push(Stamp { at, ..last.dated(&stamp) });
+        } else if last.clock.is_none()
+            && stamp.date.is_none()
+            && between.len() < 8
+            && between.contains(char::is_numeric)
+        {
+            // The number between them may be the year, so this date is not all of the date.
+            stamps.push(stamp);
         } else {
             stamps.extend([last, stamp]);
         }
@@ -142,7 +152,7 @@ fn stamp(text: &str, piece: Range<usize>) -> Option<Stamp> {
             ..stamp
         });
     } else if let Some((day, time)) =
-        written.split_once(' ').filter(|(day, _)| day.len() >= 6 && day.parse::<u32>().is_ok())
+        written.split_once([' ', '-', '_']).filter(|(day, _)| day.len() >= 6 && day.parse::<u32>().is_ok())
     {
         // With no separators the year comes first, even without its century.
         let day = format!("{}{day}", if day.len() == 6 { "20" } else { "" });
@@ -166,7 +176,13 @@ fn stamp(text: &str, piece: Range<usize>) -> Option<Stamp> {
             stamp.date = Some(format!("{day} {month}"));
             stamp.at = text[..piece.start].rfind(day)?..piece.start + month.len();
         } else {
-            stamp.date = Some(written.replace(':', "-"));
+            // The clock takes a short year only where the day comes first, and not in `Dec-12-26`.
+            stamp.date = Some(match Vec::from_iter(written.split(['-', '/']))[..] {
+                [month, day, year] if month.ends_with(char::is_alphabetic) => {
+                    format!("{month} {day} {}{year}", if year.len() == 2 { "20" } else { "" })
+                }
+                _ => written.replace(':', "-"),
+            });
         }
         clock_at = JOINT.find(&text[stamp.at.end..]).map(|joint| stamp.at.end + joint.end());
     } else if text[..piece.start].ends_with(':') {

@@ -23,14 +23,21 @@ pub(super) fn roles(titles: &[String], rows: &[&[String]]) -> Vec<Option<(Role, 
     let bare_port = names.iter().position(|name| name == "port");
     // A scan's report begins with `ip` and `port`. Much later columns are what the host said of itself.
     let is_scan = has("ip") && bare_port.is_some_and(|bare| our_port.is_none_or(|ours| ours > bare + 3));
-    let has_plain_address = roles.iter().any(|role| matches!(role, Some((Role::Address(_), ..2))));
+    let holds_addresses =
+        |index| sample(rows, index).any(|cell| address::parse(cell.trim_end_matches('.')).is_ok());
+    let is_plain =
+        |role: &Option<(Role, u8)>| matches!(role, Some((Role::Address(side), ..2)) if *side != Side::Theirs);
+    let has_plain_address =
+        roles.iter().enumerate().any(|(index, role)| is_plain(role) && holds_addresses(index));
     for (index, (role, name)) in roles.iter_mut().zip(&names).enumerate() {
         let is_denied = match role {
-            // `server` may be a program's name, and `source` a feed's.
-            Some((Role::Address(_), 2..)) => {
+            // `server` may be a program's name, `source` a feed's, and `sip` a protocol's version.
+            Some((Role::Address(side), rank))
+                if !holds_addresses(index) && (*rank >= 2 || *side == Side::Ours) =>
+            {
                 has_plain_address
-                    && !sample(rows, index).any(|cell| address::parse(cell.trim_end_matches('.')).is_ok())
             }
+            Some((Role::Address(Side::Unsaid), _)) => is_scan && name != "ip",
             Some((Role::Address(Side::Ours), _)) => is_scan && name.starts_with("external"),
             Some((Role::Port(Side::Ours), _)) => is_scan,
             Some((Role::Time, _)) => name == "time" && has("timestamp"),
