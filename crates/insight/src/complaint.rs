@@ -124,7 +124,7 @@ impl Tally {
     pub fn judge(self) -> Judgement {
         let (Lines { lines, matched, none, .. }, open) = (self.lines, self.open);
         let mut owners = Vec::from_iter(self.suspects.into_values());
-        owners.sort_by_cached_key(|it| (Reverse((it.fits, it.exact, it.on_time)), it.name.clone()));
+        owners.sort_by_cached_key(|it| (Reverse((it.fits, it.exact, it.began)), it.matches, it.name.clone()));
         let [(fits, exact), (next, _)] =
             [0, 1].map(|rank| owners.get(rank).map_or((0, 0), |it| (it.fits, it.exact)));
         // The most lines that any one other owner could account for.

@@ -118,3 +118,17 @@ fn a_reply_has_nothing_from_inside() {
         }
     }
 }
+
+#[test]
+fn among_owners_that_fit_every_line_the_quiet_one_that_began_then_comes_first() {
+    let when = Some(When::new(Timestamp::from_millis(AT), When::DEFAULT_WITHIN));
+    let (question, mut tally) =
+        (Question { address: "192.0.2.11".parse().ok(), when, ..Question::default() }, Tally::default());
+    let mut records = Vec::from(["a", "b", "b", "c"].map(|name| call(name, "198.51.100.7:22")));
+    records[0].start = Timestamp::from_millis(AT - 3_600_000);
+    tally.add(&question, &Answer::judge(&question, records, Vec::new(), Holder::Workload));
+    let order = Vec::from_iter(
+        tally.judge().owners.into_iter().map(|it| (it.name.chars().last().unwrap(), it.began)),
+    );
+    assert_eq!(order, [('c', 1), ('b', 1), ('a', 0)]);
+}

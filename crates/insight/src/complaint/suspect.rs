@@ -2,12 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use podwire_model::{Identity, Kind, Party, Proto, Question, Record, Window};
 use serde::Serialize;
 
 use super::{Activity, joined};
 
+/// A server logs an attempt up to this long after its connection began.
+const LEAD: Duration = Duration::from_secs(5);
+/// Good clocks differ by less.
+const LAG: Duration = Duration::from_secs(1);
 /// Of each list.
 const MAX_NAMES: usize = 10;
 
@@ -24,8 +29,11 @@ pub struct Suspect {
     pub fits: u64,
     /// Those that are no other owner's.
     pub exact: u64,
-    /// Those at whose very time it had a connection open, without the margin.
-    pub on_time: u64,
+    /// Those at whose time, or just before, it began a connection. A lasting one fits every line, and proves little.
+    pub began: u64,
+    /// Among owners that are otherwise alike, the quietest is the least likely to fit by chance.
+    #[serde(skip)]
+    pub(super) matches: u64,
     pub pods: BTreeSet<String>,
     pub processes: BTreeSet<Arc<str>>,
     pub nodes: BTreeSet<Arc<str>>,
@@ -73,7 +81,8 @@ impl Suspect {
             owner,
             fits: 0,
             exact: 0,
-            on_time: 0,
+            began: 0,
+            matches: 0,
             pods,
             processes,
             nodes,
@@ -87,8 +96,11 @@ impl Suspect {
 
     /// Takes one of its matches for the line numbered `line`.
     pub(super) fn note(&mut self, line: u64, question: &Question, record: &Record, is_exact: bool) {
-        let is_on_time = question.when.is_none_or(|when| when.distance(record).is_zero());
-        let counts = [(&mut self.fits, true), (&mut self.exact, is_exact), (&mut self.on_time, is_on_time)];
+        let is_new = question
+            .when
+            .is_some_and(|when| (when.at - LEAD..when.named().until + LAG).contains(&record.start));
+        self.matches += 1;
+        let counts = [(&mut self.fits, true), (&mut self.exact, is_exact), (&mut self.began, is_new)];
         for ((count, holds), counted) in counts.into_iter().zip(&mut self.counted) {
             *count += u64::from(holds && std::mem::replace(counted, line) != line);
         }

@@ -28,12 +28,14 @@ pub(super) async fn add_activity(client: &Client, judgement: &mut Judgement) {
 }
 
 pub(super) fn describe(Activity { proto, port, other_addresses, connections }: &Activity) -> String {
-    let addresses = if *other_addresses == 1 { "address" } else { "addresses" };
+    let count = |number: u64, one, many| {
+        format!("{} {}", units::grouped(number), if number == 1 { one } else { many })
+    };
     let on = port.map_or(format!("by {proto}"), |port| format!("on port {port}/{proto}"));
     format!(
-        "{} other {addresses} {on}, of {} in all",
-        units::grouped(*other_addresses),
-        units::count(*connections, "connection")
+        "{} {on}, of {} in all",
+        count(*other_addresses, "other address", "other addresses"),
+        count(*connections, "connection", "connections")
     )
 }
 
@@ -67,7 +69,7 @@ fn write_csv(out: &mut Stdout, judgement: &Judgement) -> io::Result<()> {
         "name",
         "fits",
         "exact",
-        "on_time",
+        "began",
         "namespace_labels",
     ])?;
     let own = [
@@ -81,7 +83,7 @@ fn write_csv(out: &mut Stdout, judgement: &Judgement) -> io::Result<()> {
             it.name.clone(),
             it.fits.to_string(),
             it.exact.to_string(),
-            it.on_time.to_string(),
+            it.began.to_string(),
             super::customer_labels(&it.owner.identity).join(","),
         ]
     };
@@ -104,11 +106,9 @@ fn write_table(reply: &mut Reply, judgement: &Judgement, follows_rows: bool) -> 
     }
     let described = if judgement.culprit().is_some() { 1 } else { MAX_DESCRIBED };
     for (rank, suspect) in (1..).zip(&judgement.owners) {
-        let Suspect { name, fits, exact, on_time, .. } = suspect;
-        let counts = format!(
-            "{}, {exact} of them alone; open at the very time of {on_time}",
-            units::count(*fits, "line")
-        );
+        let Suspect { name, fits, exact, began, .. } = suspect;
+        let counts =
+            format!("{}, {exact} of them alone; began a connection at {began}", units::count(*fits, "line"));
         if rank > described {
             if rank == described + 1 {
                 reply.blank()?;
@@ -140,10 +140,12 @@ fn write_table(reply: &mut Reply, judgement: &Judgement, follows_rows: bool) -> 
     if judgement.owners_omitted > 0 {
         reply.headline(&format!("and {} more", judgement.owners_omitted), Style::Plain)?;
     }
-    let on_time = |rank: usize| judgement.owners.get(rank).map(|it| it.on_time);
-    if judgement.verdict == Finding::Ambiguous && on_time(1).is_some() && on_time(0) > on_time(1) {
+    if judgement.verdict == Finding::Ambiguous && judgement.owners.len() > 1 {
         reply.blank()?;
-        reply.line("narrow by", "a smaller --within, such as 2s, if the sender's clock is good")?;
+        reply.line(
+            "narrow by",
+            "--peer with the sender's address or :PORT; a smaller --within, if its clock is good",
+        )?;
     }
     Ok(())
 }
