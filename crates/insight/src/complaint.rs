@@ -139,13 +139,14 @@ impl Tally {
             () if fits + open < matched => Finding::Several,
             () => Finding::Ambiguous,
         };
-        let is_strong = matched * 2 > lines && (exact > 0 || matched >= CONSPIRACY * rival.max(1));
+        let is_strong = matched * 2 > lines && (exact == matched || matched >= CONSPIRACY * rival.max(1));
         let strength =
             (verdict == Finding::Likely).then_some(if is_strong { Strength::Strong } else { Strength::Weak });
         let evidence = strength.map(|_| match (exact, rival) {
             (0, 0) => "it is only a candidate for each, and there is no other".to_owned(),
             (0, _) => format!("no other owner can fit more than {rival} of them, so at least {} would have had to share them", matched.div_ceil(rival)),
-            _ => format!("{exact} of them can be no other owner's"),
+            (_, 0) => format!("{exact} of them can be no other owner's, and no other fits the rest"),
+_ => format!("{exact} of them can be no other owner's, but another may fit {rival}"),
         });
         let summary = summary(verdict, self.lines, &owners);
         let owners_omitted = owners.split_off(owners.len().min(MAX_LISTED)).len();

@@ -56,7 +56,8 @@ fn the_lines_together_say_more_than_each() {
     for (lines, verdict, strength) in [
         ("a1, a2, a1", Exact, Option::None),
         ("a b, a c, a d", Likely, Some(Strong)),
-        ("a b, a b, a", Likely, Some(Strong)),
+        ("a b, a b, a", Likely, Some(Weak)),
+        ("a b, a, a", Likely, Some(Strong)),
         ("a, a, a,", Likely, Some(Strong)),
         ("a b, a c", Likely, Some(Weak)),
         ("a b, a b, a c, a c", Likely, Some(Weak)),

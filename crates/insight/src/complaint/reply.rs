@@ -30,7 +30,7 @@ impl Quotes {
         let outcome = match answer.answer {
             Verdict::Exact => "found",
             Verdict::Ambiguous => "possible matches",
-            Verdict::None => "no such connection",
+            Verdict::None => "no match",
             Verdict::NotRecorded => "no record",
         };
         self.0.push(format!("{}, {ours}{theirs}: {outcome}", question.when.map_or("now".to_owned(), time)));
@@ -57,10 +57,18 @@ impl Judgement {
         let ask = "Please send the source port and the destination of each connection,\nand its time to the second, with the zone.";
         let finding = match (self.verdict, self.strength) {
             (Finding::Exact, _) => format!("We have traced {events} to one source in our network."),
-            (Finding::Likely, Some(Strength::Strong)) => format!("One source in our network accounts for {events}."),
-            (Finding::Several, _) => format!("Our records match {events}, from more than one source in our network."),
-            (Finding::Likely | Finding::Ambiguous, _) => format!("Our records may match {events}, but several systems share this address,\nand we cannot yet tell which one it was.\n{ask}"),
-            (Finding::None, _) => "Our records for that time are complete, and show no such connection.\nPlease check the address, the time and its zone. A source address can also be forged.".to_owned(),
+            (Finding::Likely, Some(Strength::Strong)) => {
+                format!("One source in our network accounts for {events}.")
+            }
+            (Finding::Several, _) => {
+                format!("Our records match {events}, from more than one source in our network.")
+            }
+            (Finding::Likely | Finding::Ambiguous, _) => format!(
+                "Our records may match {events}, but several systems share this address,\nand we cannot yet tell which one it was.\n{ask}"
+            ),
+            (Finding::None, _) => format!(
+                "We found no match for the report as we have read it below. Please check that reading.\n{ask}"
+            ),
             (Finding::NotRecorded, _) => format!("Our records do not let us trace this.\n{ask}"),
         };
         let reference = reference.map_or(String::new(), |number| format!(" {number}"));

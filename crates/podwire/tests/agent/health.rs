@@ -1,5 +1,6 @@
 //! A record's signs, against `ss`, and its names, against what real programs sent and are.
 
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use podwire_lab::{Host, Lab, Listen, LongPath, Serve, wait_until};
@@ -200,4 +201,56 @@ fn a_refusal_on_a_pods_own_loopback_is_no_problem() {
     });
     let found = agent.output(&["health"]);
     assert_eq!((found.status.code(), found.stdout.as_str()), (Some(0), ""));
+}
+
+/// Gives SERVFAIL to every question.
+pub(crate) fn failing_resolver(_: &[String]) {
+    let (socket, mut message) = (UdpSocket::bind("0.0.0.0:53").unwrap(), [0; 512]);
+    println!("ready");
+    while let Ok((length, asker)) = socket.recv_from(&mut message) {
+        message[2..4].copy_from_slice(&[0x81, 0x82]);
+        socket.send_to(&message[..length], asker).unwrap();
+    }
+}
+
+/// Asks for the address of each label that it is told, as a proxy's resolver does.
+pub(crate) fn ask_on_one_socket(resolver: &[String]) {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.connect(&resolver[0]).unwrap();
+    for label in std::io::stdin().lines().map_while(Result::ok) {
+        let header = [0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, label.len() as u8];
+        socket.send(&[&header, label.as_bytes(), &[0, 0, 1, 0, 1]].concat()).unwrap();
+        println!("{}", socket.recv(&mut [0; 512]).unwrap());
+    }
+}
+
+#[test]
+fn each_failure_of_a_lasting_dns_socket_is_recorded_and_counted() {
+    let Some(lab) = Lab::start() else { return };
+    let (node, outside) = (lab.node().start(), lab.outside());
+    let agent = Agent::start(
+        &node,
+        &[
+            "--metrics-listen=9474",
+            "--metrics-scrape-interval=1s",
+            "--metrics-filter=broken: dns-error=servfail",
+        ],
+    );
+    let mut resolver = outside.helper("resolver", "failing_resolver", &[]);
+    resolver.hear();
+    let mut asker = node.helper("asker", "ask_on_one_socket", &[&outside.v4(53).to_string()]);
+    let failed = || {
+        Vec::from_iter(agent.flows(&["--dns-error", "servfail"]).iter().map(|flow| flow["dns_query"].clone()))
+    };
+
+    ["one", "two"].iter().for_each(|name| _ = asker.ask(name));
+    wait_until("both names", || failed().len() == 2);
+    asker.ask("three");
+    wait_until("the third", || failed().len() == 3);
+
+    assert!(["one", "two", "three"].iter().all(|name| failed().contains(&json!(name))), "{:?}", failed());
+    wait_until("the filter's counter", || {
+        let page = node.run("busybox", &["wget", "-qO-", "http://127.0.0.1:9474/metrics"]);
+        page.lines().any(|line| line.starts_with("podwire_filter_connections_total{") && line.ends_with(" 3"))
+    });
 }

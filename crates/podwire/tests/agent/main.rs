@@ -24,7 +24,8 @@ mod support;
 mod unseen;
 
 use faulty::faulty_server;
+use health::{ask_on_one_socket, failing_resolver};
 use records::prefork_server;
 use refusals::knock;
 
-podwire_lab::helpers!(faulty_server, knock, prefork_server);
+podwire_lab::helpers!(ask_on_one_socket, failing_resolver, faulty_server, knock, prefork_server);
