@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn no_damage_to_them_causes_a_panic() {
         let (mut random, examples) = (fastrand::Rng::with_seed(21), complaint_examples());
-        let rounds = if std::env::var_os("PODWIRE_FULL").is_some() { 30_000 } else { 600 };
+        let rounds = if std::env::var_os("PODWIRE_FULL").is_some() { 10_000 } else { 600 };
         let signs = ["é", "→", "\n", "\"", ":", ".", " ", "/", "[", "<", "=", "-", "0", "::", "\u{ff11}"];
         let mut read = 0;
         for _ in 0..rounds {

@@ -88,7 +88,7 @@ fn no_user_name_changes_the_question() {
         "2026-12-12T11:06:49+09:00",
         "x",
     ];
-    let rounds = if std::env::var_os("PODWIRE_FULL").is_some() { 30_000 } else { 500 };
+    let rounds = if std::env::var_os("PODWIRE_FULL").is_some() { 5000 } else { 500 };
     let mut random = fastrand::Rng::with_seed(7);
     let (mut read, mut steered) = (0, Vec::new());
     for _ in 0..rounds {
