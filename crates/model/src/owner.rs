@@ -99,6 +99,11 @@ pub struct NamedPort {
 }
 
 impl Identity {
+    /// Its own, or else its namespace's.
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).or_else(|| self.namespace_labels.get(key))
+    }
+
     /// Whom a gap names, and who shares the disk: each namespace, and each kind of owner that has none.
     pub fn tenant(&self) -> String {
         match &self.namespace {

@@ -28,8 +28,12 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
+        self.holds_for(|key| labels.get(key))
+    }
+
+    pub fn holds_for<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|(key, test)| {
-            let value = labels.get(key);
+            let value = label(key);
             let number = || value.and_then(|value| value.parse::<i64>().ok());
             let is_in = |set: &[String]| set.iter().any(|member| Some(member.as_str()) == value);
             match test {

@@ -17,7 +17,7 @@ use podwire_model::Timestamp;
 pub(crate) use self::clock::QUARTER_HOUR_SECONDS;
 pub use self::clock::{Clock, DateOrder, Moment};
 pub use self::shape::Shape;
-pub use self::window::window;
+pub use self::window::{month, window};
 pub use self::zone::Zone;
 pub(crate) use self::zone::is_abbreviation;
 

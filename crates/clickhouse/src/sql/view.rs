@@ -269,9 +269,11 @@ impl Party {
         choose(&format!("{} = '{kind}'", self["kind"]), &self["name"], "''")
     }
 
-    /// `NULL` where it has none with that key.
+    /// `NULL` where neither it nor its namespace has one with that key.
     pub(crate) fn label(&self, key: &str) -> String {
-        format!("JSONExtract({}, 'labels', {key}, 'Nullable(String)')", self["identity"])
+        let [own, inherited] = ["labels", "namespace_labels"]
+            .map(|set| format!("JSONExtract({}, '{set}', {key}, 'Nullable(String)')", self["identity"]));
+        format!("coalesce({own}, {inherited})")
     }
 
     pub(crate) fn is_served_by_pods(&self) -> String {

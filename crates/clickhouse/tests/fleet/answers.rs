@@ -20,7 +20,7 @@ const HOURS: u64 = 4;
 const PUBLIC: &str = "203.0.113.9";
 const FILTERS: &str = "|namespace=shop|namespace=shop&pod=cart|from-namespace=bank&to-pod=shop/|pod=shop/we&pod=odd
     |workload=deployment/cart&not-workload=bank/cart|to-service=shop/web|service=cart|fqdn=a_b.*&fqdn=*.shop.*|to-fqdn=*
-    |label=app in (web,cart),rank!=7|label=rank>0&label=rank<0&label=rank=|from-label=!app&to-label=app|ip=10.0.0.0/8
+    |label=app in (web,cart),rank!=7,team=a|label=rank>0&label=rank<0&label=rank=|from-label=!app&to-label=app|ip=10.0.0.0/8
     |from-ip=192.0.2.11&from-ip=fd00::/8|ip=::/0&not-port=80|to-port=8080|from-port=40000&proto=udp|direction=in&direction=forward
     |outcome=refused&pid=4121|process=a-long-name-cut-short|container=nginx&container=0123456789ab&container=redis
     |port=443-8080&not-from-port=40001-40002|unit=sshd|kind=external&not-kind=pod|node=n2|namespace=ODD|process=ODD
@@ -128,7 +128,8 @@ fn steps(window: Window, by: &GroupBy) -> Vec<Window> {
 
 async fn compare_flows(archive: &Archive, nodes: &[Node], began: Timestamp, random: &mut Rng) {
     let reach: Reach = NODES.into_iter().collect();
-    let fields: Vec<_> = Field::ALL.iter().map(|field| field.name()).chain(["label:rank"]).collect();
+    let fields: Vec<_> =
+        Field::ALL.iter().map(|field| field.name()).chain(["label:rank", "label:team"]).collect();
     let (mut groupings, mut attributes) = (fields.chunks(4).cycle(), BTreeSet::new());
     let mut orders = ORDERS.split(' ').cycle();
     for (nth, conditions) in FILTERS.split('|').chain([""; 3]).enumerate() {

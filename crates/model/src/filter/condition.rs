@@ -301,7 +301,7 @@ impl Condition {
             }
             // Otherwise `app!=web` would match every connection to the outside, web's too.
             Test::Label(selector) => {
-                matches!(who.kind, Kind::Pod | Kind::Container) && selector.matches(&who.labels)
+                matches!(who.kind, Kind::Pod | Kind::Container) && selector.holds_for(|key| who.label(key))
             }
             Test::Ip(range) => addresses.any(|address| range.contains(&address.ip)),
             Test::Port(ports) => {

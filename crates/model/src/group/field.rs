@@ -135,7 +135,7 @@ impl GroupBy {
     ) -> impl Iterator<Item = Option<Value<'a>>> {
         self.0.iter().map(move |field| match field {
             Grouping::Field(fixed) => fixed.value(record),
-            Grouping::Label(key) => record.owner.identity.labels.get(key).map(Value::Text),
+            Grouping::Label(key) => record.owner.identity.label(key).map(Value::Text),
             Grouping::Time(step) => Some(Value::Time(step.start(time))),
         })
     }

@@ -143,3 +143,29 @@ fn groups_are_not_sorted_once_some_found_no_room() {
     };
     assert_eq!([check("bytes", 3), check("bytes", 2), check("", 2)], [true, false, true]);
 }
+
+#[test]
+fn a_label_falls_back_to_the_namespaces() {
+    let of = |own: &[(&str, &str)]| {
+        let mut record = crate::record::tests::example();
+        let who = std::sync::Arc::make_mut(&mut record.owner.identity);
+        (who.labels, who.namespace_labels) =
+            (own.iter().copied().collect(), [("team", "red")].into_iter().collect());
+        record
+    };
+    let records = [of(&[]), of(&[]), of(&[("team", "blue")])];
+    let connections = |filter: &str| {
+        let query = Query {
+            filter: vec![filter.parse().unwrap()].into(),
+            group_by: "label:team".parse().ok(),
+            ..Query::default()
+        };
+        Vec::from_iter(
+            Totals::of(&query, &records)
+                .finish()
+                .map(|it| format!("{} {}", it.fields["label_team"], it.sum.connections)),
+        )
+    };
+    assert_eq!(connections("label=team"), ["red 2", "blue 1"]);
+    assert_eq!(connections("label=team=red"), ["red 2"]);
+}

@@ -73,7 +73,7 @@ impl Query {
         let keys = self.group_by.iter().flat_map(|by| by.groupings()).map(|grouping| match grouping {
             Grouping::Field(field) => of_field(*field),
             Grouping::Label(key) => {
-                Term::Fixed(like.owner.identity.labels.get(key).map(|it| FieldValue::Text(it.to_owned())))
+                Term::Fixed(like.owner.identity.label(key).map(|it| FieldValue::Text(it.to_owned())))
             }
             Grouping::Time(_) => Term::Step,
         });

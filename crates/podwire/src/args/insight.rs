@@ -26,6 +26,9 @@ pub(crate) struct CostArgs {
     /// TOML, with lines such as cross-zone = 0.02 [default: bytes alone]
     #[arg(long, value_name = "FILE")]
     pub(crate) prices: Option<PathBuf>,
+    /// A calendar month in the zone of --tz, such as 2026-12 or 'last month'
+    #[arg(long, conflicts_with_all = ["since", "until"])]
+    pub(crate) month: Option<String>,
     /// namespace, workload, label:KEY, dns, or any other field of `flows`
     #[arg(long, value_name = "FIELD,...", default_value = "namespace")]
     pub(crate) group_by: Vec<String>,

@@ -10,13 +10,16 @@ use podwire_model::GroupBy;
 use super::past::History;
 use crate::args::{Cli, CostArgs};
 use crate::output::{self, Cell, Column, Format, Need, Stdout, Table, or_empty, progress};
-use crate::{encoding, units};
+use crate::{encoding, time, units};
 
 pub(crate) async fn run(cli: &Cli, args: &CostArgs) -> anyhow::Result<u8> {
     let prices = prices(args.prices.as_deref())?;
     let by: GroupBy = args.group_by.join(",").parse().context("--group-by")?;
     let (mut bill, wider) = Bill::new(&by, prices.clone()).context("--group-by")?;
     let mut history = History::open(cli, &args.past)?;
+    if let Some(month) = &args.month {
+        history.search.window = time::month(&args.past.reading.clock(), month)?;
+    }
     let totals = progress::while_searching(history.search.totals(args.filters.0.clone(), wider)).await?;
     history.close();
     if totals.iter().any(|total| total.overflow) {
