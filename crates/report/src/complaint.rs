@@ -15,8 +15,10 @@ mod records;
 mod reference;
 mod repeats;
 mod scan;
+mod stated_zone;
 mod text;
 mod tree;
+mod wrapped;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
@@ -32,10 +34,10 @@ use self::event::{Ends, Event, Form};
 use self::gathered::Gathered;
 use self::label::Side;
 use self::mail::{Lines, Part, Unpacked};
-use self::scan::Scan;
+
 use crate::pattern::scanner;
 use crate::questions::{Asked, Entry, Questions};
-use crate::time::{Clock, Zone};
+use crate::time::{Clock, Moment};
 
 /// Of the input, and of all that is unpacked from it.
 const MAX_BYTES: u64 = 32 << 20;
@@ -136,7 +138,7 @@ impl Complaint {
                 }
             }
             gathered.add_subject(subject);
-            let clock = stated_clock(own().map(|(_, part)| part), clock, &mut gathered.notes)?;
+            let clock = stated_zone::clock(own().map(|(_, part)| part), clock, &mut gathered.notes)?;
             for (number, part) in own() {
                 let is_whole_input = mails.is_empty() && parts.len() == 1;
                 let read = read_part(part, number, is_whole_input, &clock, defaults, &mut gathered);
@@ -153,8 +155,8 @@ impl Complaint {
             }
             if index == 0 || own().next().is_some() && gathered.has_event() {
                 holder = index;
-                let texts = [subject].into_iter().chain(own().map(|(_, part)| part.text.as_str()));
-                reference = texts.filter(|_| kind == Kind::Complaint).find_map(reference::find);
+                let texts = Vec::from_iter(own().map(|(_, part)| part.text.as_str()));
+                reference = (kind == Kind::Complaint).then(|| reference::find(subject, &texts)).flatten();
             }
         }
         let (events, notes) = gathered.finish();
@@ -220,12 +222,21 @@ impl Complaint {
         for asked in lines.iter_mut().filter_map(|entry| entry.asked.as_mut().ok()) {
             asked.fill_in(&self.defaults);
         }
-        notes.0.extend(recurrence_warning(&lines));
+        notes.0.extend(warning(&lines, Moment::recurrence_warning));
+        notes.0.extend(warning(&lines, Moment::weekday_warning));
         Ok(Questions { lines, notes: notes.0 })
     }
 
     fn question(&self, event: &Event, ours: &Ours, remarks: &mut event::Remarks) -> Result<Asked, String> {
-        let (address, peer) = event.sides(ours, remarks)?;
+        let (address, mut peer) = event.sides(ours, remarks)?;
+        // A list by itself may be our own, and ask about an inner peer.
+        if let (Some(address), Some(theirs)) = (address, peer)
+            && (self.kind == Kind::Complaint || matches!(event.ends, Ends::Found(_)))
+            && event::is_behind_nat(theirs.ip, address.ip, ours)
+        {
+            remarks.push((event::Remark::PrivatePeer, theirs.ip));
+            peer = None;
+        }
         let moment = event.moment.clone()?;
         // A complaint is never about now.
         let may_be_live = self.kind != Kind::Complaint && event.form() == Form::Row;
@@ -288,46 +299,6 @@ fn check_length(number: usize, line: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// With the zone of a sentence such as `all times are UTC`, which holds for every part of the mail.
-fn stated_clock<'a>(
-    parts: impl Iterator<Item = &'a Part>,
-    clock: &Clock,
-    notes: &mut Notes,
-) -> anyhow::Result<Clock> {
-    let mut stated = Vec::new();
-    for part in parts.filter(|part| !text::begins_with_document(&part.text)) {
-        for (number, line) in (1..).zip(part.text.lines()).filter(|(_, line)| line.len() <= MAX_LINE_BYTES) {
-            let Some(name) = scan::times::stated_zone(line) else { continue };
-            let scan = Scan::of(line);
-            // In a log's line the client may have written it.
-            let is_chosen =
-                notice::split(line.trim()).is_some_and(|(label, _)| label::side(label) == Side::Chosen);
-            let is_event = scan.is_log || scan.has_address() && scan.has_time();
-            if !is_event && !is_chosen {
-                stated.push((part.lines.of(number), name));
-            }
-        }
-    }
-    let Some((line, name)) = stated.first() else { return Ok(clock.clone()) };
-    let doubt = match (
-        name.parse::<Zone>(),
-        stated.iter().find(|(_, other)| !other.eq_ignore_ascii_case(name)),
-    ) {
-        (Ok(zone), None) => {
-            notes.add(format!(
-                "line {line} says that times are in {name}, so those that name no zone are read in it"
-            ));
-            return Ok(Clock { zone, ..*clock });
-        }
-        (Err(why), _) => format!("line {line} names the zone of its times, but {why}"),
-        (_, Some((other, second))) => format!(
-            "line {line} says that times are in {name}, and line {other} in {second}; name the right zone with --tz"
-        ),
-    };
-    ensure!(!clock.zone.is_local, doubt);
-    Ok(clock.clone())
-}
-
 /// How the text was understood. Each thing is said once.
 #[derive(Clone, Debug, Default)]
 struct Notes(Vec<String>);
@@ -353,10 +324,10 @@ fn blame_encoding(message: String) -> anyhow::Error {
 }
 
 /// Said once, since a wrong zone is wrong for the whole text.
-fn recurrence_warning(entries: &[Entry]) -> Option<String> {
-    let mut warnings = entries.iter().filter_map(|entry| {
-        Some((entry.line, entry.asked.as_ref().ok()?.moment.as_ref()?.recurrence_warning()?))
-    });
+fn warning(entries: &[Entry], of: fn(&Moment) -> Option<String>) -> Option<String> {
+    let mut warnings = entries
+        .iter()
+        .filter_map(|entry| Some((entry.line, of(entry.asked.as_ref().ok()?.moment.as_ref()?)?)));
     let (line, warning) = warnings.next()?;
     Some(format!("{}: {warning}", lines(line, warnings.count())))
 }

@@ -55,6 +55,8 @@ pub(super) struct Found {
     /// Ports that stand apart from any address.
     pub(super) our_port: Option<u16>,
     pub(super) their_port: Option<u16>,
+    /// A port that may be ours or theirs.
+    pub(super) unused_port: Option<u16>,
     /// The two addresses are the two ends, even if no word says which is which.
     pub(super) is_pair: bool,
 }
@@ -207,7 +209,7 @@ impl Found {
         if self.is_pair {
             targets.extend(callers.iter().filter(|other| **other != caller));
         }
-        let is_hidden = |target: &Mention| is_private(target.end.ip) && !is_private(caller.end.ip);
+        let is_hidden = |target: &Mention| is_behind_nat(target.end.ip, caller.end.ip, ours);
         let (hidden, seen): (Vec<_>, Vec<_>) = targets.into_iter().partition(is_hidden);
         let peer = match (&seen[..], &hidden[..]) {
             ([target], _) => Some(Endpoint { port: target.end.port.or(self.their_port), ..target.end }),
@@ -271,6 +273,11 @@ fn doubt(mentions: &[Mention], ours: &Ours) -> String {
         _ => "the words around them do not tell",
     };
     format!("our end may be {names}, and {why}; ask about the right one by itself")
+}
+
+/// Whether their end is an address of their inner network, which our end cannot have called.
+pub(super) fn is_behind_nat(theirs: IpAddr, our_end: IpAddr, ours: &Ours) -> bool {
+    !theirs.is_unspecified() && is_private(theirs) && !is_private(our_end) && !ours.contains(theirs)
 }
 
 fn is_private(ip: IpAddr) -> bool {

@@ -3,7 +3,7 @@
 use podwire_model::{Endpoint, Proto};
 
 use super::event::{Ends, Event, Form, Found, Mention};
-use super::label::{Role, Side, has};
+use super::label::{self, Role, Side, has};
 use super::scan::times::{self, Stamp};
 use super::scan::{addresses, only_moment};
 use crate::address;
@@ -66,8 +66,8 @@ impl Field {
     }
 }
 
-/// It stands where its address does. `notes` gets what was passed over.
-pub(super) fn event(fields: &[Field], form: Form, clock: &Clock, notes: &mut super::Notes) -> Option<Event> {
+/// It stands where its address does.
+pub(super) fn event(fields: &[Field], form: Form, clock: &Clock) -> Option<Event> {
     let first = fields.iter().find(|field| field.is_caller()).or(fields.first())?;
     let mut protos =
         fields.iter().filter_map(|it| if let Value::Proto(proto) = it.value { Some(proto) } else { None });
@@ -77,11 +77,11 @@ pub(super) fn event(fields: &[Field], form: Form, clock: &Clock, notes: &mut sup
         moment: moment(fields, clock),
         is_time_weak: form == Form::Labels
             && fields.iter().all(|field| field.stamp().is_none() || has("date datum", &field.label)),
-        ..Event::new(first.line, form, Ends::Found(ends(fields, form, notes)))
+        ..Event::new(first.line, form, Ends::Found(ends(fields, form)))
     })
 }
 
-fn ends(fields: &[Field], form: Form, notes: &mut super::Notes) -> Found {
+fn ends(fields: &[Field], form: Form) -> Found {
     let port = |wanted: Side| {
         let mut ports = fields.iter().filter_map(|field| match (field.role, &field.value) {
             (Role::Port(side), Value::Port(port)) if side == wanted => Some(*port),
@@ -90,6 +90,7 @@ fn ends(fields: &[Field], form: Form, notes: &mut super::Notes) -> Found {
         ports.next().filter(|first| ports.all(|other| other == *first))
     };
     let (mut ours, mut theirs) = (port(Side::Source), port(Side::Target));
+    let mut found = Found::default();
     if let Some(bare) = port(Side::Unsaid) {
         let before = fields.iter().take_while(|field| field.role != Role::Port(Side::Unsaid));
         let last =
@@ -98,21 +99,24 @@ fn ends(fields: &[Field], form: Form, notes: &mut super::Notes) -> Found {
             (Some(_), Some(_), _) => {}
             (None, Some(_), _) => ours = Some(bare),
             (Some(_), None, _) | (None, None, Some(Side::Target)) => theirs = Some(bare),
-            // A program that writes `ip` and `port` means one end.
-            (None, None, Some(Side::Unsaid)) if form == Form::Record => ours = Some(bare),
             _ if bare >= EPHEMERAL_PORTS => ours = Some(bare),
-            _ => notes.add(format!(
-                "port {bare} was not used, as its label does not say whether it is ours or theirs"
-            )),
+            _ => found.unused_port = Some(bare),
         }
     }
-    let mut found = Found::default();
+    let is_source = |field: &Field| field.role == Role::Address(Side::Source);
+    let has_source = fields.iter().any(is_source);
     for field in fields {
         if let (Role::Address(side), Value::Address(end)) = (field.role, &field.value) {
-            found.add(Mention { end: *end, side, is_suspect: false });
+            let is_header =
+                form != Form::Labels && has_source && side == Side::Unsaid && label::is_host(&field.label);
+            found.add(Mention {
+                end: *end,
+                side: if is_header { Side::Chosen } else { side },
+                is_suspect: false,
+            });
         }
     }
-    let has_source = found.mentions.iter().any(|mention| mention.side == Side::Source);
+
     let callers = found.mentions.iter().filter(|mention| mention.is_caller()).count();
     let is_owner =
         |it: &&mut Mention| it.side == Side::Source || it.is_caller() && !has_source && callers == 1;
@@ -144,9 +148,21 @@ fn moment(fields: &[Field], clock: &Clock) -> Result<Option<Moment>, String> {
         .iter()
         .find_map(|it| if let Value::Zone(zone) = &it.value { Some(zone.parse()) } else { None });
     let titled = || timed().find_map(|(field, _)| header::zone(&field.label)?.ok());
-    match (only_moment(&stamps, clock), named.or_else(|| titled().map(Ok))) {
-        (Ok(Some(moment)), _) if !moment.zone_is_assumed => Ok(Some(moment)),
-        (_, Some(zone)) if !stamps.is_empty() => only_moment(&stamps, &Clock { zone: zone?, ..*clock }),
-        (moment, _) => moment,
-    }
+    let read =
+        |stamps: &[Stamp]| match (only_moment(stamps, clock), named.clone().or_else(|| titled().map(Ok))) {
+            (Ok(Some(moment)), _) if !moment.zone_is_assumed => Ok(Some(moment)),
+            (_, Some(zone)) if !stamps.is_empty() => only_moment(stamps, &Clock { zone: zone?, ..*clock }),
+            (moment, _) => moment,
+        };
+    let Some(moment) = read(&stamps)? else { return Ok(None) };
+    // A record's own time may be that of its writing, long after the connection's start and end.
+    let bound = |role: Role| {
+        let is_bound = |it: &Field| it.role == role && !it.label.to_ascii_lowercase().contains("seen");
+        let (_, stamp) = timed().find(|(it, stamp)| is_bound(it) && stamp.is_whole())?;
+        read(std::slice::from_ref(stamp)).ok()?
+    };
+    Ok(Some(match (bound(Role::First), bound(Role::Last)) {
+        (Some(first), Some(last)) if first.spanning(&last).named().overlaps(moment.named()) => moment,
+        (first, last) => first.iter().chain(&last).fold(moment, |all, bound| all.spanning(bound)),
+    }))
 }

@@ -1,6 +1,6 @@
 //! Puts together what the parts of a complaint say. A report or a log counts for more than the prose around it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
 use super::Notes;
@@ -78,15 +78,9 @@ impl Gathered {
 
     pub(super) fn finish(mut self) -> (Vec<Event>, Notes) {
         let mut events = std::mem::take(&mut self.events);
-        let is_firm = |event: &Event| event.form() != Form::Prose && is_whole(event);
+        self.note_unused_ports(&events);
         Self::weigh_labelled_times(&mut events);
-        let firm: HashSet<_> = events
-            .iter()
-            .filter(|event| is_firm(event))
-            .flat_map(Event::mentions)
-            .map(|it| it.end.ip)
-            .collect();
-        events.retain(|event| event.form() != Form::Prose || !callers(event).any(|ip| firm.contains(&ip)));
+        self.weigh_prose(&mut events);
         let timed: HashSet<_> = events.iter().filter(|event| is_whole(event)).flat_map(callers).collect();
         // A row or a record without its time is a bad one. A sentence or a label only repeats the address.
         let is_loose = |event: &Event| event.form() >= Form::Labels && !is_whole(event);
@@ -109,6 +103,62 @@ impl Gathered {
         }
         events.sort_by_key(|event| event.line);
         (events, self.notes)
+    }
+
+    fn note_unused_ports(&mut self, events: &[Event]) {
+        let mut unused = events.iter().filter_map(|event| match &event.ends {
+            Ends::Found(found) => Some((event.line, found.unused_port?)),
+            _ => None,
+        });
+        if let Some((line, port)) = unused.next() {
+            let lines = super::lines(line, unused.count());
+            self.notes.add(format!(
+                "{lines}: port {port} was not used, as nothing says whether it is ours or theirs"
+            ));
+        }
+    }
+
+    /// A sentence about an address that a log or a report has too is an event only with a port and a time of its own.
+    fn weigh_prose(&mut self, events: &mut Vec<Event>) {
+        if events.iter().all(|event| event.form() != Form::Prose) {
+            return;
+        }
+        let (mut ips, mut ends, mut times) = (HashSet::new(), HashSet::new(), BTreeMap::new());
+        for event in events.iter().filter(|event| event.form() != Form::Prose && is_whole(event)) {
+            for Mention { end, .. } in event.mentions() {
+                ips.insert(end.ip);
+                ends.insert(end);
+                if let Ok(Some(moment)) = &event.moment {
+                    times.insert((end.ip, moment.named().since), moment.named());
+                }
+            }
+        }
+        let mut aside = Vec::new();
+        events.retain(|event| {
+            let mentions = if event.form() == Form::Prose { event.mentions() } else { Vec::new() };
+            let Some(Mention { end, .. }) =
+                mentions.iter().find(|it| it.is_caller() && ips.contains(&it.end.ip))
+            else {
+                return true;
+            };
+            let is_told = match &event.moment {
+                Ok(None) => return false,
+                _ if end.port.is_some() && !ends.contains(end) => return true,
+                Ok(Some(moment)) => times
+                    .range(..(end.ip, moment.named().until))
+                    .next_back()
+                    .is_some_and(|((ip, _), told)| *ip == end.ip && told.overlaps(moment.named())),
+                Err(_) => false,
+            };
+            aside.extend((!is_told).then_some((event.line, *end)));
+            false
+        });
+        if let Some((line, end)) = aside.first() {
+            self.notes.add(format!(
+   "{}: a sentence gives {end} another time than the log or the report does; if that is an event too, ask about it by itself, with --at",
+   super::lines(*line, aside.len() - 1)
+  ));
+        }
     }
 
     /// Labelled lines say more than a sentence, but their time may be that of the letter.

@@ -115,3 +115,8 @@ pub(super) fn is_other_time(word: &str) -> bool {
 pub(super) fn has(list: &str, word: &str) -> bool {
     list.as_bytes().split(|c| *c == b' ').any(|known| known.eq_ignore_ascii_case(word.as_bytes()))
 }
+
+/// Beside a source, such a key holds the `Host` header, which the client chose.
+pub(super) fn is_host(label: &str) -> bool {
+    header::words(label).last().is_some_and(|last| has("host vhost hostname authority", last))
+}

@@ -36,7 +36,7 @@ pub(super) fn read_table(
         Rows::Read(rows) => gathered.add_rows(rows, |_| table.may_turn),
         Rows::Undecided(titles, rows) => {
             for (line, cells) in rows {
-                let event = cells.map(|cells| undecided(line, &titles, &cells, clock, gathered));
+                let event = cells.map(|cells| undecided(line, &titles, &cells, clock));
                 gathered
                     .events
                     .extend(event.unwrap_or_else(|error| Some(Event::listed(line, Err(error), false))));
@@ -47,18 +47,12 @@ pub(super) fn read_table(
 }
 
 /// A row whose titles do not say which address is ours.
-fn undecided(
-    line: usize,
-    titles: &[String],
-    cells: &[String],
-    clock: &Clock,
-    gathered: &mut Gathered,
-) -> Option<Event> {
+fn undecided(line: usize, titles: &[String], cells: &[String], clock: &Clock) -> Option<Event> {
     let field = |(title, cell): (&String, &String)| {
         Field::new(line, title, label::role(title).unwrap_or(Role::Address(Side::Unsaid)), cell)
     };
     let fields = Vec::from_iter(titles.iter().zip(cells).filter_map(field));
-    let mut event = fields::event(&fields, Form::Row, clock, &mut gathered.notes)?;
+    let mut event = fields::event(&fields, Form::Row, clock)?;
     if let Ends::Found(found) = &mut event.ends {
         found.is_pair = found.mentions.len() == 2 && found.mentions.iter().any(|it| it.side == Side::Target);
         let is_pair = found.is_pair;

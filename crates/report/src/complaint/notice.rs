@@ -4,7 +4,6 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::Notes;
 use super::event::{Event, Form};
 use super::fields::{self, Field, Value};
 use super::label::{self, Role, Side, has};
@@ -65,12 +64,7 @@ pub(super) fn x_arf_port(line: &str) -> Option<Side> {
 }
 
 /// A label that comes again begins the next event. `bare_port` says whose `Port` is.
-pub(super) fn events(
-    mut fields: Vec<Field>,
-    bare_port: Side,
-    clock: &Clock,
-    notes: &mut Notes,
-) -> Vec<Event> {
+pub(super) fn events(mut fields: Vec<Field>, bare_port: Side, clock: &Clock) -> Vec<Event> {
     for field in fields.iter_mut().filter(|field| field.role == Role::Port(Side::Unsaid)) {
         field.role = Role::Port(bare_port);
     }
@@ -112,8 +106,7 @@ pub(super) fn events(
         let line = record.first().map_or(0, |field| field.line);
         record.extend(caller.clone().map(|caller| Field { line, ..caller }));
     }
-    let mut events =
-        Vec::from_iter(records.iter().filter_map(|it| fields::event(it, Form::Labels, clock, notes)));
+    let mut events = Vec::from_iter(records.iter().filter_map(|it| fields::event(it, Form::Labels, clock)));
     // X-ARF says what its `Date` is.
     events.iter_mut().for_each(|event| event.is_time_weak &= bare_port == Side::Unsaid);
     for event in events.iter_mut().filter(|_| is_out_of_step) {

@@ -1,8 +1,8 @@
 //! Finds events in JSON and XML: by a table of paths for the formats that we know, and else by their keys.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 
-use super::Notes;
 use super::event::{Ends, Event, Form};
 use super::fields::{self, Field, Value};
 use super::label::{self, Role, Side, has};
@@ -61,7 +61,7 @@ struct Record<'a> {
 
 pub(super) struct Records<'a> {
     pub(super) clock: &'a Clock,
-    pub(super) notes: &'a mut Notes,
+
     pub(super) events: &'a mut Vec<Event>,
     /// The line on which the document begins.
     pub(super) line: usize,
@@ -90,7 +90,7 @@ impl Records<'_> {
         }
         let is_end = |field: &Field| matches!(field.role, Role::Address(side) if side <= Side::Target);
         if fields.iter().any(is_end) {
-            self.events.extend(fields::event(&fields, Form::Record, self.clock, self.notes));
+            self.events.extend(fields::event(&fields, Form::Record, self.clock));
         } else if format.is_none() {
             self.messages(&record, &fields);
         }
@@ -143,16 +143,17 @@ impl Records<'_> {
     /// A log's line in a field. The record's time, which has a year and a zone, comes before the line's own.
     fn messages(&mut self, record: &Record, fields: &[Field]) {
         let is_message = |leaf: &Node| has(MESSAGES, &leaf.name) && leaf.text.len() <= super::MAX_LINE_BYTES;
+        let outer = LazyCell::new(|| fields::event(fields, Form::Record, self.clock).filter(Event::is_timed));
         for (path, leaf) in record.leaves.iter().filter(|(_, leaf)| is_message(leaf)) {
             let scan = Scan::of(leaf.text.trim());
             if !scan.has_address() {
                 continue;
             }
-            let outer = fields::event(fields, Form::Record, self.clock, self.notes).filter(Event::is_timed);
+
             self.events.push(Event {
                 place: Some(path.clone()),
                 proto: scan.proto,
-                moment: outer.map_or_else(|| scan.moment(self.clock), |outer| outer.moment),
+                moment: outer.as_ref().map_or_else(|| scan.moment(self.clock), |outer| outer.moment.clone()),
                 ..Event::new(self.line + leaf.line, Form::Record, Ends::Found(scan.found))
             });
         }

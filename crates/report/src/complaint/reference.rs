@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::scan::{Scan, addresses, times};
+use super::text;
 use crate::pattern::scanner;
 
 static REFERENCE: LazyLock<Regex> = scanner!(concat!(
@@ -13,8 +14,40 @@ static REFERENCE: LazyLock<Regex> = scanner!(concat!(
     r"|\[[a-z ]+#\d{3,40}"
 ));
 
-pub(super) fn find(text: &str) -> Option<String> {
-    REFERENCE.find_iter(text).take(100).find_map(|found| {
+static FORWARDED: LazyLock<Regex> = scanner!(r"^(?:[-_ ]*(?:begin )?(?:forwarded|original) message\b)");
+
+/// It is quoted to the sender, so it must not come from the note of a colleague who passed the complaint on.
+pub(super) fn find(subject: &str, texts: &[&str]) -> Option<String> {
+    let inner = texts.iter().enumerate().rev().find_map(|(index, text)| Some((index, forwarded(text)?)));
+    let (first, rest) = match &inner {
+        Some((index, inner)) => (inner.as_str(), &texts[index + 1..]),
+        None => (subject, texts),
+    };
+    let mut found = [first].into_iter().chain(rest.iter().copied()).flat_map(candidates);
+    found.next().filter(|first| found.all(|other| other.eq_ignore_ascii_case(first)))
+}
+
+/// The text from the last header of a forwarded or quoted mail on.
+fn forwarded(text: &str) -> Option<String> {
+    let raw = Vec::from_iter(text.lines());
+    let lines = Vec::from_iter(raw.iter().map(|line| text::unquote(line)));
+    let (mut index, mut start) = (0, None);
+    while let Some(line) = lines.get(index).map(|line| line.trim()) {
+        let (length, is_mails) = text::header(&lines[index..]);
+        if is_mails || FORWARDED.is_match(line) || text::is_attribution(line) {
+            start = Some(index);
+        }
+        index += length.max(1);
+    }
+    // An answer may stand below the quotation, or in it.
+    let is_quoted = |line: &&str| line.trim_start().starts_with('>');
+    let below = &raw[start?..];
+    let is_quotation = below.iter().take(3).any(is_quoted);
+    Some(Vec::from_iter(below.iter().copied().filter(|line| !is_quotation || is_quoted(line))).join("\n"))
+}
+
+fn candidates(text: &str) -> impl Iterator<Item = String> {
+    REFERENCE.find_iter(text).take(100).filter_map(|found| {
         let (_, value) = found
             .as_str()
             .rsplit_once([' ', '\t', '"', '#', '>'])

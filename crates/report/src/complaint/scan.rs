@@ -4,8 +4,10 @@ pub(super) mod addresses;
 mod chosen;
 mod ports;
 pub(super) mod times;
+pub(super) mod zones;
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use podwire_model::Proto;
 use regex::Regex;
@@ -36,6 +38,13 @@ static PROGRAM: LazyLock<Regex> = scanner!(r"^ [a-z%][\w./-]*(?:\[\d+\]:?|:) ");
 static NAMED_CLIENT: LazyLock<Regex> =
     scanner!(r"\b(?:from |rhost=)[a-z][\w-]*(?:\.[\w-]+)*\.[a-z]+(?: port|\s*$| \w)");
 
+/// Only `key=value` or `key: value`, and the flags that a packet filter puts between them.
+static PAIRS: LazyLock<regex::bytes::Regex> = scanner!(
+    r#"^[ \t,;|]*(?:(?:"?[\w.-]+"?(?:=|: ?)(?:"[^"]*"|[^ \t,;|]*)|(?-i:DF|MF|CE|SYN|ACK|FIN|RST|PSH|URG|CWR|ECE))(?:[ \t,;|]+|$))*$"#
+);
+/// Times of one line that are further apart are not of one connection.
+const MAX_SPAN: Duration = Duration::from_secs(3600);
+
 pub(super) struct Scan {
     pub(super) found: Found,
     pub(super) proto: Option<Proto>,
@@ -63,16 +72,27 @@ impl Scan {
         // A quote in a user's name must not hide an access log's true time, which is in brackets.
         let is_chosen = |at: usize| chosen.holds(at) && !text[..at].ends_with('[');
         stamps.retain(|stamp| !is_chosen(stamp.at.start) && !is_paperwork(&rest, stamp, is_log));
+        if let Some((at, zone)) = zones::keyed(text).filter(|(at, _)| !chosen.holds(*at)) {
+            // Syslog's own time in front of the pairs may be in another zone.
+            let is_keyed = |stamp: &Stamp| !stamp.is_unix && text[..stamp.at.start].ends_with(['=', '"']);
+            let has_keyed = stamps.iter().any(is_keyed);
+            for stamp in stamps.iter_mut().filter(|stamp| !has_keyed || is_keyed(stamp)) {
+                stamp.take_keyed_zone(zone, chosen.may_hold(at));
+            }
+        }
         let proto = protocol(&rest, &chosen);
         let is_flow = proto.is_some() || stamps.iter().any(|stamp| stamp.is_unix);
         ports::by_position(&rest, &mut addresses, is_flow);
         addresses.retain(|it| it.after_slash.is_none_or(|n| n == if it.end.ip.is_ipv4() { 32 } else { 128 }));
         let mut sides = sides(text, &rest, &addresses, &chosen);
-        let their_port = ports::by_name(&rest, &mut addresses, &sides, &chosen);
+        let mut found = ports::by_name(&rest, &mut addresses, &sides, &chosen, is_log);
         distrust(text, &addresses, &mut sides, &chosen);
-        let mut found = Found { their_port, ..Found::default() };
-        for (address, side) in addresses.iter().zip(sides).filter(|(it, _)| !it.end.ip.is_unspecified()) {
-            found.add(Mention { end: address.end, side, is_suspect: chosen.may_hold(address.at.start) });
+        for (index, (address, side)) in
+            addresses.iter().zip(sides).enumerate().filter(|(_, (it, _))| !it.end.ip.is_unspecified())
+        {
+            let is_suspect = chosen.may_hold(address.at.start)
+                || is_log && side == Side::Target && follows_free_text(&rest, &addresses[..index], address);
+            found.add(Mention { end: address.end, side, is_suspect });
         }
         found.is_pair = is_pair(text, &addresses, &found);
         let is_time_suspect = stamps.first().is_some_and(|first| chosen.may_hold(first.at.start));
@@ -96,13 +116,35 @@ impl Scan {
         let Some(first) = whole.next().filter(|_| self.is_log && !self.is_time_suspect) else {
             return only_moment(&self.stamps, clock);
         };
-        let first = first.read(clock)?;
-        // A program may repeat the time that syslog gave its line, and name the zone.
-        let later = whole.filter(|stamp| first.zone_is_assumed && !stamp.is_unix);
-        let mut later = later.filter_map(|stamp| stamp.read(clock).ok());
-        let zoned = later.find(|later| !later.zone_is_assumed && first.may_be_in_another_zone(later));
-        Ok(Some(zoned.unwrap_or(first)))
+        let mut read = vec![(first, first.read(clock)?)];
+        read.extend(whole.filter_map(|stamp| Some((stamp, stamp.read(clock).ok()?))));
+        let (_, sure) = read.iter().find(|(_, moment)| !moment.zone_is_assumed).unwrap_or(&read[0]);
+        let mut all = sure.clone();
+        for (stamp, moment) in &read {
+            // A program may repeat the time that syslog gave its line, and name the zone.
+            let is_open = moment.zone_is_assumed && !sure.zone_is_assumed;
+            if is_open && moment.may_be_in_another_zone(sure) || moment.named().overlaps(sure.named()) {
+                continue;
+            }
+            let distance = |it: &Moment| it.at.millis().abs_diff(sure.at.millis());
+            let there =
+                is_open.then(|| stamp.read(&Clock { zone: sure.zone.clone(), ..*clock }).ok()).flatten();
+            let moment = there.as_ref().filter(|there| distance(there) < distance(moment)).unwrap_or(moment);
+            if Duration::from_millis(distance(moment)) > MAX_SPAN {
+                return Err(two_times(sure, moment));
+            }
+            all = all.spanning(moment);
+        }
+        Ok(Some(all))
     }
+}
+
+fn two_times(first: &Moment, second: &Moment) -> String {
+    format!(
+        "it gives two times, {} and {}; ask about the right one by itself, with --at",
+        first.written_out(),
+        second.written_out()
+    )
 }
 
 /// The one moment that all of `stamps` give.
@@ -122,11 +164,7 @@ pub(super) fn only_moment(stamps: &[Stamp], clock: &Clock) -> Result<Option<Mome
     for other in &stamps[1..] {
         let other = other.read(clock)?;
         if !other.named().overlaps(first.named()) {
-            return Err(format!(
-                "it gives two times, {} and {}; ask about the right one by itself, with --at",
-                first.written_out(),
-                other.written_out()
-            ));
+            return Err(two_times(&first, &other));
         }
     }
     Ok(Some(first))
@@ -211,7 +249,37 @@ fn sides(text: &str, rest: &str, addresses: &[Spotted], chosen: &ChosenText) -> 
         };
         sides.push(side);
     }
+    if sides.contains(&Side::Source) {
+        for (address, side) in addresses.iter().zip(&mut sides).filter(|(_, side)| **side == Side::Unsaid) {
+            let lead = before(rest, address.at.start, 30).trim_end_matches([' ', '"']);
+            if lead.strip_suffix(['=', ':']).is_some_and(label::is_host) {
+                *side = Side::Chosen;
+            }
+        }
+    }
     sides
+}
+
+/// Whether the word that makes an address the destination may be part of a message, and not of the log's layout.
+fn follows_free_text(rest: &str, earlier: &[Spotted], address: &Spotted) -> bool {
+    let Some(last) = earlier.last() else {
+        return words(before(rest, address.at.start, 30))
+            .rev()
+            .take(2)
+            .any(|word| has("to towards against", word));
+    };
+    let is_layout = |word: &str| {
+        has(FILLERS, word)
+            || has("port on i", word)
+            || label::side_of_word(word) == Side::Target
+            || word.parse::<u16>().is_ok()
+    };
+    let is_joined = rest.get(last.at.end..address.at.start).is_none_or(|gap| words(gap).all(is_layout));
+    !is_joined && !ports::is_one_run(rest, last, address.at.start)
+}
+
+pub(super) fn is_pairs(text: &str) -> bool {
+    PAIRS.is_match(text.as_bytes())
 }
 
 fn arrow(gap: &str) -> Option<bool> {
@@ -234,6 +302,13 @@ fn side_by_words(lead: &str) -> Side {
     let is_last = |word: &String| words.last().is_some_and(|last| std::ptr::eq(last, word));
     let mut telling = words.iter().rev().filter(|word| !has(FILLERS, word));
     let Some(word) = telling.next() else { return Side::Unsaid };
+    // A machine may be called `my-lb` or `web-server`.
+    let is_known = |word: &str| has(FILLERS, word) || label::side_of_word(word) != Side::Unsaid;
+    let name = clause.rsplit(' ').next().filter(|last| last.trim_matches('-').contains('-'));
+    if name.is_some_and(|name| !self::words(name).all(is_known)) && label::side_of_word(word) != Side::Chosen
+    {
+        return Side::Unsaid;
+    }
     // `your server` and `one of our hosts`.
     let owner = std::iter::once(word).chain(telling.take(2)).find(|word| has("your our my to from", word));
     match (owner.map(String::as_str), label::side_of_word(word)) {

@@ -4,16 +4,18 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use anyhow::bail;
+use podwire_model::Endpoint;
 use regex::Regex;
 
 use super::event::{Ends, Event, Form};
+use super::fields::EPHEMERAL_PORTS;
 use super::label::{Role, Side, has};
 use super::notice::{self, Labelled};
 use super::records::Records;
-use super::scan::{Scan, addresses, times};
-use super::{Gathered, MAX_LINE_BYTES, tree};
+use super::scan::{Scan, addresses};
+use super::{Gathered, tree, wrapped};
 use crate::pattern::scanner;
-use crate::questions::plain;
+use crate::questions::{Asked, plain};
 use crate::time::Clock;
 
 static JSON: LazyLock<Regex> = scanner!(r#"^\s*(?:\[\s*)?\{\s*""#);
@@ -21,11 +23,7 @@ static XML: LazyLock<Regex> =
     scanner!(r#"^\s*<(?:\?xml|!doctype|[a-z][\w:.-]+(?:\s+[\w:.-]+="[\w :/.#?=&;+-]*")*\s*>\s*<[a-z!])"#);
 static ATTRIBUTION: LazyLock<Regex> =
     scanner!(r"^(?:on|am|le) [[:ascii:]]*(?:@|wrote:$)|(?:wrote|schrieb):$");
-/// How many lines a mail program may have broken a log's line into, and how many a paragraph may have.
-const MAX_WRAPPED: usize = 3;
 const MAX_PARAGRAPH: usize = 40;
-/// No mail program breaks a line sooner.
-const MIN_WRAPPED_BYTES: usize = 50;
 /// An attempt at XML that fails may have read all the rest.
 const MAX_BROKEN_DOCUMENTS: usize = 3;
 
@@ -73,17 +71,11 @@ pub(super) fn read(text: &str, clock: &Clock, gathered: &mut Gathered) -> anyhow
                 fields.push(field);
             }
         } else {
-            let wrapped = lines[index..].iter().take(MAX_WRAPPED).map(|line| line.trim());
-            index += reader.line(index, line, wrapped);
+            index += reader.line(index, line, &lines[index..]);
         }
     }
     reader.end_paragraph();
-    let events = notice::events(
-        fields,
-        bare_port.filter(|_| is_x_arf).unwrap_or(Side::Unsaid),
-        clock,
-        &mut gathered.notes,
-    );
+    let events = notice::events(fields, bare_port.filter(|_| is_x_arf).unwrap_or(Side::Unsaid), clock);
     gathered.events.extend(events);
     Ok(())
 }
@@ -107,11 +99,10 @@ impl<'a> Reader<'a> {
             _ => return Ok(None),
         };
         self.end_paragraph();
-        let Gathered { events, notes, .. } = &mut *self.gathered;
+        let events = &mut self.gathered.events;
         match parsed {
             Ok((document, length)) => {
-                Records { clock: self.clock, notes, events, line: number, roles: &mut self.roles }
-                    .read(&document);
+                Records { clock: self.clock, events, line: number, roles: &mut self.roles }.read(&document);
                 let next = rest[length..].trim_start_matches([' ', ',']);
                 if JSON.is_match(next) && !next.starts_with('\n') {
                     let why = "more JSON follows on the same line; put each object on a line of its own";
@@ -134,7 +125,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns how many of the `next` lines were part of this one.
-    fn line<'b>(&mut self, number: usize, line: &'a str, next: impl Iterator<Item = &'b str>) -> usize {
+    fn line(&mut self, number: usize, line: &'a str, next: &[&str]) -> usize {
         let mut scan = Scan::of(line);
         if !scan.is_log {
             if self.paragraph.len() == MAX_PARAGRAPH {
@@ -145,27 +136,19 @@ impl<'a> Reader<'a> {
         }
         self.end_paragraph();
         let mut taken = 0;
-        let is_cut = |text: &str| text.rsplit(' ').next().is_some_and(|last| has("port from", last));
-        if is_cut(line) || !scan.has_address() && line.len() >= MIN_WRAPPED_BYTES {
-            let mut joined = line.to_owned();
-            let is_rest = |next: &&str| {
-                !next.is_empty()
-                    && next.len() <= MAX_LINE_BYTES
-                    && !next.starts_with(['#', '{'])
-                    && times::find(next).is_empty()
-                    && notice::read(0, next).is_none_or(|_| notice::split(next).is_none())
-            };
-            for (count, next) in (1..).zip(next.take_while(is_rest)) {
-                joined = format!("{joined} {next}");
-                if addresses::find(&joined).next().is_some() && !is_cut(next) {
-                    (scan, taken) = (Scan::of(&joined), count);
-                    break;
-                }
-            }
+        if let Some((joined, count)) = wrapped::join(line, scan.has_address(), next) {
+            (scan, taken) = (Scan::of(&joined), count);
         }
-        // `2026-12-12 11:06:49 192.0.2.11 40112`, where nothing else could be meant by the number.
+        // `2026-12-12 11:06:49 192.0.2.11 40112`, where a lower number may be a status or a count.
         let is_bare = scan.other_words <= 1 && scan.found.mentions.len() == 1 && taken == 0;
         match is_bare.then(|| plain::read_line(line, self.clock)) {
+            Some(Ok(Some(Asked {
+                address: Some(Endpoint { port: Some(port @ ..EPHEMERAL_PORTS), .. }),
+                ..
+            }))) if scan.found.mentions.iter().all(|it| it.end.port.is_none()) => {
+                scan.found.unused_port = Some(port);
+                self.push(number, Form::Log, scan);
+            }
             Some(Ok(Some(asked)))
                 if asked.address.is_some() && scan.stamps.iter().any(|it| it.is_whole()) =>
             {
@@ -201,7 +184,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Without the marks of a reply's quotation.
-fn unquote(line: &str) -> &str {
+pub(super) fn unquote(line: &str) -> &str {
     let mut rest = line;
     while let Some(inner) = rest.trim_start_matches(' ').strip_prefix('>') {
         rest = inner.strip_prefix(' ').unwrap_or(inner);
@@ -210,7 +193,7 @@ fn unquote(line: &str) -> &str {
 }
 
 /// `On Sunday at 08:00, the desk wrote:`
-fn is_attribution(line: &str) -> bool {
+pub(super) fn is_attribution(line: &str) -> bool {
     ATTRIBUTION.is_match(line) && addresses::find(line).next().is_none()
 }
 

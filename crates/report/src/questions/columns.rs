@@ -49,7 +49,15 @@ impl Columns {
         let names: Vec<_> = titles.iter().map(|title| header::letters(title)).collect();
         let has = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&name.as_str()));
         let is_mysql = has(&["host"]) && has(&["user"]) && has(&["id", "command", "db"]);
-        let roles: Vec<_> = unused::roles(titles, rows);
+        let mut roles: Vec<_> = unused::roles(titles, rows);
+        // Beside a web server's `remote_addr`, `host` is a header that the client chose.
+        if roles.contains(&Some((Role::Address(Side::Remote), 0))) {
+            roles
+                .iter_mut()
+                .zip(&names)
+                .filter(|(_, name)| *name == "host")
+                .for_each(|(role, _)| *role = None);
+        }
         let all = |wanted: &[Role]| -> Vec<(u8, usize)> {
             let ranked = roles.iter().zip(0..).filter_map(|(role, index)| Some(((*role)?, index)));
             ranked

@@ -52,6 +52,8 @@ pub struct Moment {
     pub zone_is_assumed: bool,
     /// How soon the text comes round again, where a wrong zone could be why it has not yet.
     recurs_in: Option<Duration>,
+    /// The text also named a weekday, which is not that of its date.
+    pub(crate) has_wrong_weekday: bool,
 }
 
 impl Moment {
@@ -71,6 +73,22 @@ impl Moment {
             named: Window { since: self.named.since, until: last.named.until },
             zone_is_assumed: self.zone_is_assumed || last.zone_is_assumed,
             ..self.clone()
+        })
+    }
+
+    /// The shortest range that holds both.
+    pub(crate) fn spanning(&self, other: &Self) -> Self {
+        let first = if other.named.since < self.named.since { other } else { self };
+        Self {
+            named: Window { since: first.named.since, until: self.named.until.max(other.named.until) },
+            zone_is_assumed: self.zone_is_assumed || other.zone_is_assumed,
+            ..first.clone()
+        }
+    }
+
+    pub(crate) fn weekday_warning(&self) -> Option<String> {
+        self.has_wrong_weekday.then(|| {
+            format!("the weekday does not fit the date; the date was taken, which is {}", self.written_out())
         })
     }
 
@@ -131,7 +149,14 @@ impl Clock {
     }
 
     fn any_form(&self, text: &str) -> Result<Moment, String> {
-        let exact = |at, named, zone| Moment { at, named, zone, zone_is_assumed: false, recurs_in: None };
+        let exact = |at, named, zone| Moment {
+            at,
+            named,
+            zone,
+            zone_is_assumed: false,
+            recurs_in: None,
+            has_wrong_weekday: false,
+        };
         if let Some((at, unit)) = self.relative(text) {
             // An age is cut short as a clock's time is, so what is 2h old may be nearly three hours old.
             let named = Window::through(at + MILLISECOND - unit, at);
@@ -210,6 +235,7 @@ impl Clock {
             zone,
             zone_is_assumed: written.zone.is_none(),
             recurs_in,
+            has_wrong_weekday: false,
         })
     }
 

@@ -1,6 +1,6 @@
 //! A client may choose its user name, URL or user agent so that the blame falls on another.
 
-use crate::{US, answer, check, questions};
+use crate::{HOST, US, answer, check, check_with, questions};
 
 const THEM: &str = "203.0.113.5:4000 at 11:06:49";
 
@@ -108,4 +108,38 @@ fn no_user_name_changes_the_question() {
         steered[..steered.len().min(40)].join("\n")
     );
     assert!(read > rounds / 2, "{read}");
+}
+
+#[test]
+fn a_message_gives_no_port_and_turns_no_line() {
+    let smtp = |rest: &str| format!("Dec 12 11:06:49 mx postfix/smtpd[1]: command from unknown{rest}");
+    check(&[
+        (
+            &smtp("[192.0.2.11]: 554 5.7.1 <spt=49309@x.example>: Relay access denied; from=<a@b.example>"),
+            HOST,
+        ),
+        (&smtp("[192.0.2.11]: GET sport=49309"), HOST),
+        (&smtp("[192.0.2.11]: sport=49309"), HOST),
+        (&smtp("[192.0.2.11]: port 49309"), HOST),
+        ("Dec 12 11:06:49 gate app: src=192.0.2.11 sent GET sport=49309", HOST),
+        (
+            "Dec 12 11:06:49 gate sshd[1]: Bad version '1 to 192.0.2.11:40112' from 203.0.113.5 port 4000",
+            THEM,
+        ),
+        ("time=2026-12-12T11:06:49Z remote_addr=203.0.113.5:4000 host=192.0.2.11:40112 status=404", THEM),
+        ("time,remote_addr,host\n2026-12-12T11:06:49Z,203.0.113.5:4000,192.0.2.11", THEM),
+        (
+            r#"{"time": "2026-12-12T11:06:49Z", "client": "203.0.113.5:4000", "host": "192.0.2.11:40112"}"#,
+            THEM,
+        ),
+    ]);
+    check_with(
+        &[US],
+        &[
+            (&smtp("[203.0.113.5]: to 192.0.2.11:40112"), "!may be part of"),
+            (&smtp("[203.0.113.5]: 192.0.2.11:40112"), "!may be part of"),
+            ("Dec 12 11:06:49 gate app: from 203.0.113.5 came junk to 192.0.2.11:40112", "!may be part of"),
+            ("Dec 12 11:06:49 gate app: junk 1 to 192.0.2.11:40112 from 203.0.113.5", "!may be part of"),
+        ],
+    );
 }

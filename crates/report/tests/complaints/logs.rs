@@ -3,7 +3,7 @@
 use podwire_model::Proto;
 use podwire_report::complaint::Kind;
 
-use crate::{BOTH, END, HOST, US, check, check_with, questions, read};
+use crate::{BOTH, END, HOST, US, check, check_note, check_with, questions, read};
 
 #[test]
 fn servers_lines() {
@@ -157,4 +157,51 @@ fn addresses_come_likeliest_first_each_with_its_time() {
     let addresses = read(String::from_iter((0..600).map(line))).unwrap().addresses();
     assert_eq!((addresses.len(), addresses[0].0.to_string()), (256, US.to_owned()));
     assert_eq!(addresses[0].1.unwrap().at.to_string(), "2026-12-12T11:06:49.000Z");
+}
+
+#[test]
+fn an_inner_address_is_no_peer_in_any_layout() {
+    check_with(
+        &[US],
+        &[
+            ("2026-12-12T11:06:49.1Z my-elb 192.0.2.11:40112 10.0.0.1:80 0.086 0.048 200", END),
+            ("Dec 12 11:06:49 fw kernel: SRC=10.0.0.1 DST=192.0.2.11 SPT=80 DPT=40112", END),
+            (
+                "From: a@example.com\nSubject: abuse\n\ntime,src_ip,src_port,dst_ip\n2026-12-12T11:06:49Z,192.0.2.11,40112,10.0.0.5",
+                END,
+            ),
+        ],
+    );
+    check_with(
+        &[],
+        &[("2026-12-12T11:06:49.1Z my-elb 192.0.2.11:40112 198.51.100.7:22 0.086", "!our end may be")],
+    );
+}
+
+#[test]
+fn a_low_number_that_may_be_their_port_or_a_status_is_left_out() {
+    for text in [
+        r#"{"time": "2026-12-12T11:06:49Z", "ip": "192.0.2.11", "port": 3389, "attack": "bruteforce"}"#,
+        "Your host 192.0.2.11 port 3389 scan detected on 2026-12-12 11:06:49 UTC",
+        "2026-12-12 11:06:49 trap: blocked 192.0.2.11 port 3389 scan",
+        "These came from your network:\n2026-12-12 11:06:49 192.0.2.11 3389",
+    ] {
+        check(&[(text, HOST), (&text.replace("3389", "40112"), END)]);
+        check_note(text, "port 3389 was not used");
+    }
+}
+
+#[test]
+fn a_wrapped_line_is_whole_and_takes_no_sentence() {
+    let closed = "Dec 12 11:06:49 gate sshd[311]: pam_unix(sshd:session): session closed for backup";
+    check(&[
+        ("Dec 12 11:06:49 gate sshd[311]: Failed password for root from 192.0.2.11\nport 40112 ssh2", END),
+        ("Dec 12 11:06:49 gate sshd[311]: Invalid user 203.0.113.5\nfrom 192.0.2.11 port 40112", END),
+        (
+            "Dec 12 11:06:49 fw kernel: IN=eth0 OUT= MAC=00:11:22:33:44:55 SRC=192.0.2.11\nDST=198.51.100.7 LEN=60 ID=1 DF PROTO=TCP\nSPT=40112 DPT=22 WINDOW=64240",
+            BOTH,
+        ),
+        (&format!("{closed}\nPlease stop 192.0.2.11 from doing this."), "!no time of the event"),
+        (&format!("{closed}\nBlock 192.0.2.11 now"), "!no time of the event"),
+    ]);
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use base64::Engine;
 use podwire_report::complaint::Mail;
 
-use crate::{END, HOST, answer, check, questions, read};
+use crate::{END, HOST, answer, check, check_note, questions, read};
 
 const HEADER: &str = "Received: from mx.example.com ([203.0.113.25])\n by mx.example.net; Sun, 13 Dec 2026 08:00:01 +0000\n\
     From: Desk <desk@example.com>\nDate: Sun, 13 Dec 2026 08:00:00 +0000\nMessage-ID: <1@example.com>\n\
@@ -176,4 +176,27 @@ fn a_reply_goes_to_the_forwarded_mail() {
 fn an_attachment_that_is_not_text_is_named() {
     let mail = multipart("b", "mixed", &[&format!("\n{LOG}"), &attachment("more.pdf", b"%PDF-1.7")]);
     assert!(questions(mail, &[]).unwrap().notes[0].contains("more.pdf is not text"));
+}
+
+#[test]
+fn the_reference_is_never_a_colleagues() {
+    let (note, inner) = ("Customer ref: c-4711 again?", "From: desk@example.com\nSubject: abuse");
+    for (body, expected) in [
+        (format!("{note}\n\n--- Forwarded message ---\n{inner}\n\nTicket 48213\n\n{LOG}"), Some("48213")),
+        (format!("{note}\n\n{inner}\n\n{LOG}"), None),
+        (format!("On Sunday desk@example.com wrote:\n> Ticket 48213\n> {LOG}\n\n{note}"), Some("48213")),
+        (format!("{note}\n\nTicket 48213\n\n{LOG}"), None),
+    ] {
+        let mail = format!("From: ops@example.net\nSubject: Fwd: case 9001\n\n{body}");
+        assert_eq!(read(&mail).unwrap().reference.as_deref(), expected, "{mail}");
+    }
+}
+
+#[test]
+fn another_event_in_the_prose_is_asked_about_or_named() {
+    let mail = |port: &str| {
+        format!("{HEADER}\nYour IP 192.0.2.11{port} attacked us on 2026-12-12 09:00:00 UTC.\n\n{LOG}")
+    };
+    check(&[(&mail(" port 40113"), &format!("192.0.2.11:40113 at 09:00:00; {END}")), (&mail(""), END)]);
+    check_note(&mail(""), "a sentence gives 192.0.2.11 another time");
 }

@@ -9,6 +9,7 @@ mod logs;
 mod mails;
 mod notices;
 mod records;
+mod times;
 
 use std::time::Duration;
 
@@ -81,4 +82,10 @@ fn check_with(ours: &[&str], cases: &[(&str, &str)]) {
 fn check(cases: &[(&str, &str)]) {
     check_with(&[], cases);
     check_with(&[US], cases);
+}
+
+#[track_caller]
+fn check_note(text: &str, words: &str) {
+    let notes = questions(text, &[US]).unwrap().notes;
+    assert!(notes.iter().any(|note| note.contains(words)), "{text}: {notes:?}");
 }

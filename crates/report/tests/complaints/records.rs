@@ -49,7 +49,7 @@ fn formats_that_we_know() {
 fn other_json_is_read_by_its_keys() {
     check(&[
         (
-            r#"{"timestamp": "2026-12-12T12:06:49.1+0100", "src_ip": "192.0.2.11", "src_port": 40112, "dest_ip": "198.51.100.7", "dest_port": 22, "flow": {"start": "2026-12-12T10:00:00Z"}}"#,
+            r#"{"timestamp": "2026-12-12T12:06:49.1+0100", "src_ip": "192.0.2.11", "src_port": 40112, "dest_ip": "198.51.100.7", "dest_port": 22, "flow": {"start": "2026-12-12T11:06:49Z"}}"#,
             BOTH,
         ),
         (

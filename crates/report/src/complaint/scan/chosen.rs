@@ -19,6 +19,9 @@ static OPENER: LazyLock<Regex> = scanner!(
 static LOG_OPENER: LazyLock<Regex> = scanner!(r#"\b(?:for|as|login|query|request)[ :=]|\s'[a-z]"#);
 static QUOTED: LazyLock<regex::bytes::Regex> = scanner!(r#""(?:[^"\\]|\\.)*"?"#);
 
+/// An apostrophe opens nothing, and neither does an arrow or a lone word such as `<info>`.
+static ENCLOSED: LazyLock<regex::bytes::Regex> = scanner!(r"\B'[^']*'\B|<(?:\w+[^\w<>]|[^\w<>=-])[^<>]*>");
+
 pub(super) struct ChosenText {
     /// All of these is the client's.
     spans: Vec<Range<usize>>,
@@ -31,14 +34,17 @@ pub(super) struct ChosenText {
 impl ChosenText {
     pub(super) fn find(text: &str, addresses: &[Spotted], stamps: &[Stamp], is_log: bool) -> Self {
         let mut spans = Vec::new();
-        for quoted in QUOTED.find_iter(text.as_bytes()) {
+        for quoted in QUOTED.find_iter(text.as_bytes()).chain(ENCLOSED.find_iter(text.as_bytes())) {
             let (at, lead) = (quoted.range(), before(text, quoted.start(), 40).trim_end());
             let key = lead.strip_suffix(['=', ':']).and_then(|key| key.rsplit([' ', ',', '{']).next());
             let is_chosen = match key {
-                Some(key) if !key.is_empty() => label::side(key) == Side::Chosen,
+                Some(key) if label::side(key) == Side::Chosen => true,
+                // A mail's envelope.
+                Some(key) if has("from to", key) && text[at.start..].starts_with('<') => true,
+                Some(key) if !key.is_empty() && text[at.start..].starts_with('"') => false,
                 // Not a key, a lone address, or a quoted line of a log.
                 _ => {
-                    !text[at.end..].starts_with(':')
+                    !(text[at.end..].starts_with(':') && text[at.start..].starts_with('"'))
                         && !addresses
                             .iter()
                             .any(|it| at.contains(&it.at.start) && at.len() <= it.at.len() + 3)
@@ -64,6 +70,12 @@ impl ChosenText {
         let user_from = starts.first().copied().unwrap_or(usize::MAX);
         starts.extend(LOG_OPENER.find_iter(text).filter(|_| is_log).map(|found| found.start()));
         starts.extend(spans.iter().map(|span| span.start));
+        // What follows `unknown[192.0.2.11]: ` is a message, which may quote the client.
+        let is_logger = |it: &Spotted| stamps.iter().any(|stamp| stamp.at.end + 1 == it.at.start);
+        let opens = |it: &&Spotted| {
+            is_log && !is_logger(it) && text[it.at.end..].trim_start_matches([']', ')']).starts_with(": ")
+        };
+        starts.extend(addresses.iter().filter(opens).map(|it| it.at.end));
         starts.sort_unstable();
         Self { spans, starts, user_from }
     }

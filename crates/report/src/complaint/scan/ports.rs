@@ -6,7 +6,8 @@ use regex::Regex;
 
 use super::addresses::Spotted;
 use super::chosen::ChosenText;
-use super::{BLANK, before, words};
+use super::{BLANK, before, is_pairs, words};
+use crate::complaint::event::Found;
 use crate::complaint::fields::EPHEMERAL_PORTS;
 use crate::complaint::label::{self, Side, has};
 use crate::pattern::scanner;
@@ -51,14 +52,15 @@ pub(super) fn by_position(text: &str, addresses: &mut [Spotted], has_proto: bool
     }
 }
 
-/// `port 40112`, `SPT=40112` and `to port 22`. Returns their port, if no address of theirs took it.
+/// `port 40112`, `SPT=40112` and `to port 22`. Returns the ports that no address took.
 pub(super) fn by_name(
     text: &str,
     addresses: &mut [Spotted],
     sides: &[Side],
     chosen: &ChosenText,
-) -> Option<u16> {
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    is_log: bool,
+) -> Found {
+    let (mut ours, mut theirs, mut unused_port) = (Vec::new(), Vec::new(), None);
     for found in NAMED.find_iter(text).take(super::MAX_ADDRESSES) {
         let name = found.as_str().trim_end_matches(|c: char| c.is_ascii_digit());
         let port = found.as_str()[name.len()..].parse::<u16>().ok().filter(|port| *port != 0);
@@ -66,7 +68,9 @@ pub(super) fn by_name(
         let Some(label::Role::Port(own_side)) = label::role(name) else { continue };
         let index = addresses.iter().rposition(|address| address.at.end <= found.start());
         let gap = index.map(|index| &text[addresses[index].at.end..found.start()]);
-        let is_after = |fillers: &str| gap.is_some_and(|gap| words(gap).all(|word| has(fillers, word)));
+        let is_after = |fillers: &str| {
+            gap.is_some_and(|gap| !gap.contains(": ") && words(gap).all(|word| has(fillers, word)))
+        };
         let lead = before(text, found.start(), 30).rsplit(BLANK).next().unwrap_or_default();
         let lead = words(lead).rev().find(|word| !has("tcp udp", word));
         let side = match (own_side, lead.unwrap_or_default()) {
@@ -76,9 +80,10 @@ pub(super) fn by_name(
             (side, _) => side,
         };
         // The client's text may hold a port too, so one must follow the caller with no such text between.
-        let caller = sides.iter().position(|side| *side <= Side::Unsaid).map(|index| addresses[index].at.end);
+        let caller = sides.iter().position(|side| *side <= Side::Unsaid).map(|index| &addresses[index]);
         let is_trusted = !chosen.may_hold(found.start())
-            || caller.is_some_and(|end| end <= found.start() && !chosen.opens_in(end..found.start()));
+            || caller
+                .is_some_and(|it| it.at.end <= found.start() && !chosen.opens_in(it.at.end..found.start()));
         match (index, side) {
             (Some(index), Side::Unsaid)
                 if sides[index] == Side::Target && is_after("on at remote local tcp udp") =>
@@ -87,16 +92,38 @@ pub(super) fn by_name(
                 addresses[index].at.end = found.end();
             }
             (Some(index), Side::Unsaid) if is_after("tcp udp") => {
-                // `Host: 192.0.2.11 Port: 3389` is as likely the port that was called.
-                let is_label = name.contains([':', '=']);
-                let has_other_end = addresses.iter().any(|other| other.end.ip != addresses[index].end.ip);
-                let lowest = if is_label { EPHEMERAL_PORTS } else { SYSTEM_PORTS };
-                if port >= lowest || has_other_end || sides[index] == Side::Source && !is_label {
+                // `Host: 192.0.2.11 Port: 3389` and `your host 192.0.2.11 port 3389` may name the port that was called.
+                let address = &addresses[index];
+                let is_other = |other: &&Spotted| other.end.ip != address.end.ip;
+                let has_other_port = addresses.iter().find(is_other).is_some_and(|other| {
+                    is_log || other.end.port.is_some() || NAMED.find_at(text, found.end()).is_some()
+                });
+                let lead = before(text, address.at.start, 30);
+                let is_called_source =
+                    sides[index] == Side::Source && !words(lead).any(|word| has("your", word));
+                let is_clients = match is_log {
+                    true => {
+                        is_called_source
+                            || port >= SYSTEM_PORTS
+                                && (chosen.may_hold(address.at.start) || text[found.end()..].starts_with(':'))
+                    }
+                    false => is_called_source && port >= SYSTEM_PORTS,
+                };
+                if port >= EPHEMERAL_PORTS || has_other_port || is_clients && !name.contains([':', '=']) {
                     addresses[index].end.port.get_or_insert(port);
                     addresses[index].at.end = found.end();
+                } else {
+                    unused_port = Some(port);
                 }
             }
-            (_, Side::Source) if is_trusted => ours.push(port),
+            (_, Side::Source)
+                if is_trusted
+                    && (!is_log && !name.contains('=')
+                        || is_after("source src with using tcp udp")
+                        || caller.is_some_and(|it| is_one_run(text, it, found.start()))) =>
+            {
+                ours.push(port)
+            }
             (_, Side::Target) if is_trusted => theirs.push(port),
             _ => {}
         }
@@ -112,5 +139,15 @@ pub(super) fn by_name(
     };
     let left = give(&[Side::Source], sure(&ours));
     give(&[Side::Source, Side::Unsaid], left);
-    give(&[Side::Target], sure(&theirs))
+    Found { their_port: give(&[Side::Target], sure(&theirs)), unused_port, ..Found::default() }
+}
+
+/// Whether the address and the key at `at` stand in one unbroken run of pairs.
+pub(super) fn is_one_run(text: &str, address: &Spotted, at: usize) -> bool {
+    let start = |at: usize| text[..at].rfind([' ', '\t', ',', ';', '|']).map_or(0, |gap| gap + 1);
+    let (own, other) = (start(address.at.start), start(at));
+    let is_keyed = text[own..address.at.start].contains(['=', ':']) || text[..own].ends_with(": ");
+    let between = &text[own.min(other)..own.max(other)];
+    let between = between.trim_start_matches(|c: char| !" \t,;|".contains(c));
+    is_keyed && !text[address.at.end..].trim_start_matches([']', ')']).starts_with(": ") && is_pairs(between)
 }

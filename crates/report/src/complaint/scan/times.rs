@@ -1,14 +1,15 @@
 //! Finds times among other words. Reading them is left to the clock.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{after, before};
+use super::{PROGRAM, before, zones};
 use crate::complaint::label::has;
 use crate::pattern::scanner;
-use crate::time::{Clock, Moment, Zone, is_abbreviation};
+use crate::time::{Clock, DateOrder, Moment};
 
 macro_rules! month {
     () => {
@@ -36,19 +37,16 @@ static PIECE: LazyLock<Regex> = scanner!(concat!(
 ));
 static CLOCK: LazyLock<Regex> = scanner!(r"^\d\d?:\d\d(?::\d\d(?:\.\d{1,9}|,\d{3}\b)?)?(?: ?[ap]\.?m\b\.?)?");
 static JOINT: LazyLock<Regex> = scanner!(r"^(?:[t_:-]|,? +(?:(?:at|around|from|between|-|@) +)?|[,;\t|] *)");
-static ZONE: LazyLock<Regex> = scanner!(concat!(
-    r"^ *[(\[]?(?:(?:utc|gmt) ?[-+]\d\d?(?::?\d\d)?\b|[-+]\d\d(?::?(?:00|30|45))?\b|[a-z]+/[a-z_/-]+",
-    r"|(?:us )?(?:pacific|mountain|central|eastern)(?: european)?(?: standard| daylight| summer)? time|[a-z]{1,4}\b)"
-));
 static YEAR: LazyLock<Regex> = scanner!(r"^ +(?:19|20)\d\d(?:[\s\],)]|\.?$|: )");
 static UNTIL: LazyLock<Regex> = scanner!(r"^\)? *(?:-|–|to|and|until|till|through) *$");
-static STATES_ZONE: LazyLock<Regex> = scanner!(
-    r"\b(?:time ?zone|tz\b|(?:all|log) (?:dates and )?time(?:stamp)?s|time(?:stamp)?s (?:\w+ )?(?:are|in)\b)"
-);
+/// `10:00-11` and `10:00-1100` may be a range, or a time and its offset.
+static DASHED: LazyLock<Regex> = scanner!(r"^-\d\d?(?::?\d\d)?\b");
+static TIME_KEY: LazyLock<Regex> = scanner!(r#"^"?,? time="?$"#);
 
-/// Capitals that end as a zone's abbreviation does, and often follow a log's time.
-const NOT_ZONES: &str =
-    "GET PUT POST NOT OUT NAT SNAT DNAT TEST CRIT HOST PORT RST SET LIST EXIT QUIT INIT ROOT";
+const MONTHS: [&str; 12] =
+    ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
+/// Abbreviations of zones that are likelier to be a host's name.
+const HOST_NAMES: &str = "CAT EAT WAT WET WEST PT ET";
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::complaint) struct Stamp {
@@ -59,6 +57,8 @@ pub(in crate::complaint) struct Stamp {
     pub(in crate::complaint) is_unix: bool,
     zone: Option<String>,
     until: Option<Box<Stamp>>,
+    /// Why its zone is not known, unless `--tz` names it.
+    doubt: Option<String>,
 }
 
 impl Stamp {
@@ -78,19 +78,63 @@ impl Stamp {
         Self { until: Some(Box::new(last)), ..self }
     }
 
+    pub(super) fn take_keyed_zone(&mut self, zone: &str, is_suspect: bool) {
+        match (&self.zone, is_suspect) {
+            (None, false) => self.zone = Some(format!("({zone})")),
+            (None, true) if !self.is_unix => {
+                self.doubt = Some(format!("the zone {zone} may be part of a user name or the like"))
+            }
+            _ => {}
+        }
+    }
+
+    /// A date that a program wrote, with its year, the month's name and the seconds, is sure without its weekday.
+    fn without_weekday(&self) -> Option<&str> {
+        let (weekday, date) = self.date.as_ref()?.split_once(' ')?;
+        let is_full = date.contains(char::is_alphabetic)
+            && date.split(' ').any(|word| word.len() == 4 && word.parse::<u16>().is_ok())
+            && self.clock.as_ref()?.matches(':').count() == 2;
+        (is_full && has("mon tue wed thu fri sat sun", weekday.get(..3)?)).then(|| date.trim_start())
+    }
+
     pub(in crate::complaint) fn read(&self, clock: &Clock) -> Result<Moment, String> {
         let Some(date) = &self.date else {
             let time = self.clock.as_deref().unwrap_or_default();
             return Err(format!("{time:?} has no date; ask about it by itself, with --at"));
         };
-        let parts = [Some(date), self.clock.as_ref(), self.zone.as_ref().filter(|_| !self.is_unix)];
-        let text = Vec::from_iter(parts.into_iter().flatten().map(String::as_str)).join(" ");
-        let first = clock.read(text.trim()).map_err(|error| error.to_string())?;
+        if let Some(doubt) = self.doubt.as_ref().filter(|_| clock.zone.is_local) {
+            return Err(format!("{doubt}; name the zone with --tz"));
+        }
+        let read = |date: &str| {
+            let parts = [Some(date), self.clock.as_deref(), self.zone.as_deref().filter(|_| !self.is_unix)];
+            clock
+                .read(Vec::from_iter(parts.into_iter().flatten()).join(" ").trim())
+                .map_err(|error| error.to_string())
+        };
+        let first = read(&with_named_month(date, clock.date_order)?).or_else(|error| {
+            let mut moment = self.without_weekday().and_then(|date| read(date).ok()).ok_or(error)?;
+            moment.has_wrong_weekday = true;
+            Ok::<_, String>(moment)
+        })?;
         match &self.until {
             Some(last) => first.through(&last.read(clock)?).map_err(|error| error.to_string()),
             None => Ok(first),
         }
     }
+}
+
+/// The clock takes a date with no year only if its month has a name, and not as `01/03`.
+fn with_named_month(date: &str, order: Option<DateOrder>) -> Result<Cow<'_, str>, String> {
+    let numbers =
+        date.split_once('/').and_then(|(a, b)| a.parse::<usize>().ok().zip(b.parse::<usize>().ok()));
+    let (month, day) = match (numbers, order) {
+        (None, _) => return Ok(date.into()),
+        (Some((a, b)), Some(DateOrder::Mdy)) => (a, b),
+        (Some((a, b)), Some(DateOrder::Dmy)) => (b, a),
+        (Some((a, b)), None) if a == b || a.max(b) > 12 => (a.min(b), a.max(b)),
+        _ => return Err(format!("{date:?} is ambiguous: give --date-order dmy or mdy")),
+    };
+    Ok(MONTHS.get(month.wrapping_sub(1)).map_or(date.into(), |month| format!("{month} {day}").into()))
 }
 
 /// `text` has its addresses blanked, since IPv6 holds what look like times.
@@ -117,6 +161,8 @@ pub(in crate::complaint) fn find(text: &str) -> Vec<Stamp> {
             stamps.push(Stamp { at, ..last.through(stamp) });
         } else if last.date.is_none() && stamp.clock.is_none() && has("on , ", between.trim()) {
             stamps.push(Stamp { at, ..last.dated(&stamp) });
+        } else if last.clock.is_none() && stamp.date.is_none() && TIME_KEY.is_match(between) {
+            stamps.push(Stamp { at, ..stamp.dated(&last) });
         } else if last.clock.is_none()
             && stamp.date.is_none()
             && between.len() < 8
@@ -164,6 +210,13 @@ fn stamp(text: &str, piece: Range<usize>) -> Option<Stamp> {
         return Some(whole).filter(|_| !text[..piece.start].ends_with(['-', '.', '+', '/', '#']));
     } else if written.len() >= 15 && written.bytes().take(8).all(|c| c.is_ascii_digit()) {
         (stamp.date, stamp.clock, clock_at) = (Some(written.to_owned()), Some(String::new()), None);
+    } else if let Some((day, hour)) = written.split_once('-')
+        && day.contains('/')
+        && hour.len() == 2
+        && text[piece.end..].starts_with(':')
+    {
+        // In `01/03-10:00:00` the 10 is no year.
+        (stamp.date, clock_at) = (Some(day.to_owned()), Some(piece.end - hour.len()));
     } else if written.len() > 5 || !written.contains(':') {
         // In `12 Dec 11:06` the 11 is no day.
         if written.ends_with(|c: char| c.is_ascii_digit())
@@ -197,11 +250,70 @@ fn stamp(text: &str, piece: Range<usize>) -> Option<Stamp> {
         [b':' | b'.', next, ..] => !stamp.is_whole() && next.is_ascii_hexdigit(),
         _ => false,
     };
-    if stamp.clock.is_some() {
+    if stamp.clock.is_some() && !take_range(text, &mut stamp) {
         take_zone_and_year(text, &mut stamp);
     }
     let is_version = stamp.clock.is_none() && written.contains('.') && !written.contains("20");
     Some(stamp).filter(|_| !goes_on && !is_version)
+}
+
+/// Programs write an offset after seconds or a `T`, and with no other zone after it.
+fn take_range(text: &str, stamp: &mut Stamp) -> bool {
+    let clock = stamp.clock.as_deref().unwrap_or_default();
+    let is_typed =
+        (4..=5).contains(&clock.len()) && !text[..stamp.at.end - clock.len()].ends_with(['T', 't']);
+    let Some(dashed) = is_typed.then(|| DASHED.find(&text[stamp.at.end..])).flatten() else { return false };
+    let (end, digits) = (stamp.at.end + dashed.end(), dashed.as_str()[1..].replace(':', ""));
+    if text[end..].starts_with(':') {
+        return false;
+    }
+    let (hour, minute) =
+        if digits.len() > 2 { digits.split_at(digits.len() - 2) } else { (digits.as_str(), "00") };
+    let zone = zones::leading(&text[end..]);
+    let is_offset = |zone: &str| {
+        let offset =
+            |zone: &str| Some(Clock::new(None, None).read(&format!("2026-01-01 00:00:00 {zone}")).ok()?.at);
+        offset(zone) == offset(dashed.as_str())
+    };
+    match zone {
+        Some((length, zone)) if !is_offset(&zone) => {
+            let last =
+                Stamp { clock: Some(format!("{hour}:{minute}")), zone: Some(zone), ..Stamp::default() };
+            *stamp = Stamp { at: stamp.at.start..end + length, ..stamp.clone().through(last) };
+        }
+        // With a colon in it, the clock refuses it, and names both meanings.
+        _ => (stamp.zone, stamp.at.end) = (Some(format!("-{hour}:{minute}")), end),
+    }
+    true
+}
+
+/// The zone after a time, where a host's name or a dash between words may stand too.
+fn zone_after(text: &str, stamp: &mut Stamp, is_syslog: bool) -> Option<(usize, String)> {
+    let rest = &text[stamp.at.end..];
+    let (length, zone) = zones::leading(rest)?;
+    let (written, next) = (rest[..length].trim_start(), &rest[length..]);
+    if let Some((name, number)) = written.split_once(" - ") {
+        let has_seconds = stamp.clock.as_ref().is_some_and(|clock| clock.matches(':').count() == 2);
+        let is_offset = match number.contains(':') {
+            true => has_seconds && zones::leading(next).is_none(),
+            false => number.starts_with('0') || next.is_empty() || next.starts_with([')', ']', '.', ',']),
+        };
+        return Some(if is_offset {
+            (length, zone)
+        } else {
+            (length - written.len() + name.len(), "UTC".to_owned())
+        });
+    }
+    if written.bytes().all(|c| c.is_ascii_uppercase()) && !has("utc gmt z", written) && PROGRAM.is_match(next)
+    {
+        if has(HOST_NAMES, written) || is_syslog && zone.starts_with('(') {
+            return None;
+        } else if is_syslog {
+            stamp.doubt = Some(format!("{written} may be a zone or the name of a host"));
+            return None;
+        }
+    }
+    Some((length, zone))
 }
 
 fn take_zone_and_year(text: &str, stamp: &mut Stamp) {
@@ -210,7 +322,10 @@ fn take_zone_and_year(text: &str, stamp: &mut Stamp) {
     };
     for _ in 0..2 {
         let rest = &text[stamp.at.end..];
-        if let Some((length, zone)) = zone(rest).filter(|_| stamp.zone.is_none()) {
+        let is_syslog = stamp.date.as_deref().is_some_and(lacks_year);
+        if stamp.zone.is_none()
+            && let Some((length, zone)) = zone_after(text, stamp, is_syslog)
+        {
             (stamp.zone, stamp.at.end) = (Some(zone), stamp.at.end + length);
         } else if let Some(date) = stamp.date.as_mut().filter(|date| lacks_year(date))
             && YEAR.is_match(rest)
@@ -224,55 +339,13 @@ fn take_zone_and_year(text: &str, stamp: &mut Stamp) {
     }
     // `[PDT Apr 16 21:05:29]`
     if let (None, Some((_, word))) = (&stamp.zone, before(text, stamp.at.start, 6).rsplit_once('[')) {
-        stamp.zone = zone(word).map(|(_, zone)| zone);
+        stamp.zone = zones::leading(word).map(|(_, zone)| zone);
     }
     // The zone of `CET 2026` or `+0100` may be followed by its other name.
-    if let Some((length, _)) = zone(&text[stamp.at.end..]).filter(|_| stamp.zone.is_some()) {
+    if stamp.zone.is_some()
+        && !text[stamp.at.end..].starts_with('-')
+        && let Some((length, _)) = zones::leading(&text[stamp.at.end..])
+    {
         stamp.at.end += length;
     }
-}
-
-/// The zone that `text` begins with, and its length. One that is not known is kept, for the clock to refuse.
-fn zone(text: &str) -> Option<(usize, String)> {
-    let found = ZONE.find(after(text, 0, 60))?;
-    let (name, rest) = (found.as_str().trim_start_matches([' ', '(', '[']), &text[found.end()..]);
-    let lower = name.to_ascii_lowercase();
-    let is_capitals = name.bytes().all(|c| c.is_ascii_uppercase());
-    let named = [
-        ("european", "Europe/Berlin"),
-        ("pacific", "America/Los_Angeles"),
-        ("mountain", "America/Denver"),
-        ("central", "America/Chicago"),
-        ("eastern", "America/New_York"),
-    ];
-    let zone = match lower.as_str() {
-        "pt" if is_capitals => "America/Los_Angeles",
-        "et" if is_capitals => "America/New_York",
-        _ if lower.contains("eastern european") => "Europe/Athens",
-        _ if lower.ends_with(" time") => named.iter().find(|(word, _)| lower.contains(word))?.1,
-        _ if name.contains('/') => name.parse::<Zone>().ok().map(|_| name)?,
-        // The end of a range, or of a longer number.
-        _ if name.contains(['+', '-']) => {
-            let goes_on = matches!(rest.as_bytes(), [b':' | b'.', next, ..] if next.is_ascii_digit());
-            Some(name).filter(|_| !goes_on)?
-        }
-        _ if rest.starts_with(['=', '_']) => return None,
-        // A host may be called `west` or `cat`.
-        "utc" | "gmt" => name,
-        "z" if found.len() == 1 => name,
-        _ if is_capitals && is_abbreviation(&lower) => name,
-        _ if is_capitals && name.len() > 2 && name.ends_with('T') && !has(NOT_ZONES, name) => {
-            return Some((found.end(), format!("({name})")));
-        }
-        _ => return None,
-    };
-    Some((found.end(), zone.replace(' ', "")))
-}
-
-/// The zone of `Note: all times are in UTC`, as it is written.
-pub(in crate::complaint) fn stated_zone(line: &str) -> Option<String> {
-    let rest = after(line, STATES_ZONE.find(line)?.end(), 80);
-    let starts = rest.match_indices([' ', '\t', ':', '=', '(']).map(|(at, _)| at + 1);
-    let zones = starts.filter_map(|at| Some(zone(&rest[at..])?.1));
-    zones.into_iter().next()
 }
