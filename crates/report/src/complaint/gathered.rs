@@ -133,6 +133,15 @@ impl Gathered {
                 }
             }
         }
+        // With its date in doubt, a sentence is no match for a report.
+        let is_shaky = |event: &Event| matches!(&event.moment, Ok(Some(moment)) if moment.has_wrong_weekday);
+        for event in
+            events.iter_mut().filter(|it| it.form() == Form::Prose && !ips.is_empty() && is_shaky(it))
+        {
+            if !callers(event).any(|ip| ips.contains(&ip)) {
+                event.moment = Err("its weekday does not fit its date, and the report names another address; ask about it by itself, with --at".to_owned());
+            }
+        }
         let mut aside = Vec::new();
         events.retain(|event| {
             let mentions = if event.form() == Form::Prose { event.mentions() } else { Vec::new() };

@@ -45,6 +45,8 @@ static PAIRS: LazyLock<regex::bytes::Regex> = scanner!(
 /// Times of one line that are further apart are not of one connection.
 const MAX_SPAN: Duration = Duration::from_secs(3600);
 
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
 pub(super) struct Scan {
     pub(super) found: Found,
     pub(super) proto: Option<Proto>,
@@ -91,6 +93,7 @@ impl Scan {
             addresses.iter().zip(sides).enumerate().filter(|(_, (it, _))| !it.end.ip.is_unspecified())
         {
             let is_suspect = chosen.may_hold(address.at.start)
+                || index > 0 && side == Side::Unsaid && is_under_host(&rest, address)
                 || is_log && side == Side::Target && follows_free_text(&rest, &addresses[..index], address);
             found.add(Mention { end: address.end, side, is_suspect });
         }
@@ -118,6 +121,12 @@ impl Scan {
         };
         let mut read = vec![(first, first.read(clock)?)];
         read.extend(whole.filter_map(|stamp| Some((stamp, stamp.read(clock).ok()?))));
+        // Syslog's time has no year, and takes that of another on its line.
+        if let Some(now) = read.iter().find(|(stamp, _)| !stamp.lacks_year()).map(|(_, it)| it.at + DAY) {
+            for (stamp, moment) in read.iter_mut().filter(|(stamp, _)| stamp.lacks_year()) {
+                *moment = stamp.read(&Clock { now, ..clock.clone() })?;
+            }
+        }
         let (_, sure) = read.iter().find(|(_, moment)| !moment.zone_is_assumed).unwrap_or(&read[0]);
         let mut all = sure.clone();
         for (stamp, moment) in &read {
@@ -251,13 +260,17 @@ fn sides(text: &str, rest: &str, addresses: &[Spotted], chosen: &ChosenText) -> 
     }
     if sides.contains(&Side::Source) {
         for (address, side) in addresses.iter().zip(&mut sides).filter(|(_, side)| **side == Side::Unsaid) {
-            let lead = before(rest, address.at.start, 30).trim_end_matches([' ', '"']);
-            if lead.strip_suffix(['=', ':']).is_some_and(label::is_host) {
+            if is_under_host(rest, address) {
                 *side = Side::Chosen;
             }
         }
     }
     sides
+}
+
+fn is_under_host(rest: &str, address: &Spotted) -> bool {
+    let lead = before(rest, address.at.start, 30).trim_end_matches([' ', '"']);
+    lead.strip_suffix(['=', ':']).is_some_and(label::is_host)
 }
 
 /// Whether the word that makes an address the destination may be part of a message, and not of the log's layout.

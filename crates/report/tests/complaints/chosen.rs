@@ -136,6 +136,7 @@ fn a_message_gives_no_port_and_turns_no_line() {
     check_with(
         &[US],
         &[
+            ("Dec 12 11:06:49 gate http: 203.0.113.5 GET / Host: 192.0.2.11:40112", "!may be part of"),
             (&smtp("[203.0.113.5]: to 192.0.2.11:40112"), "!may be part of"),
             (&smtp("[203.0.113.5]: 192.0.2.11:40112"), "!may be part of"),
             ("Dec 12 11:06:49 gate app: from 203.0.113.5 came junk to 192.0.2.11:40112", "!may be part of"),

@@ -112,6 +112,10 @@ fn times_that_differ_are_a_range() {
             &format!("{END} for 60s"),
         ),
         ("Dec 12 18:07:48 lb haproxy[1]: 192.0.2.11:40112 [12/Dec/2026:11:06:49.000] fe", "!two times"),
+        (
+            "Dec 12 11:06:49 lb haproxy[1]: 192.0.2.11 [12/Dec/2015:11:06:49.000] fe",
+            "192.0.2.11 at 2015-12-12T11:06:49",
+        ),
         (record, &format!("{HOST} for 60s")),
     ]);
     let row = "1,2026/12/12 11:07:48,0012,TRAFFIC,drop,2561,2026/12/12 11:06:49,192.0.2.11,198.51.100.7,rule";
@@ -122,5 +126,9 @@ fn times_that_differ_are_a_range() {
 fn a_full_date_counts_for_more_than_its_weekday() {
     let notice = "Source-IP: 192.0.2.11\nArrival-Date: Thu, 12 Dec 2026 11:06:49 +0000";
     check(&[(notice, HOST), (&format!("Thu {}", log("11:06:49 gate")), "!wrong weekday")]);
+    check(&[(
+        &format!("We had spam from 192.0.2.12 on Thu, 12 Dec 2026 11:06:49 +0000.\n\n{notice}"),
+        "!names another address",
+    )]);
     check_note(notice, "the weekday does not fit the date");
 }

@@ -37,14 +37,21 @@ impl ChosenText {
         for quoted in QUOTED.find_iter(text.as_bytes()).chain(ENCLOSED.find_iter(text.as_bytes())) {
             let (at, lead) = (quoted.range(), before(text, quoted.start(), 40).trim_end());
             let key = lead.strip_suffix(['=', ':']).and_then(|key| key.rsplit([' ', ',', '{']).next());
+            let is_double = text[at.start..].starts_with('"');
+            let is_key = is_double && text[at.end..].starts_with(':');
             let is_chosen = match key {
                 Some(key) if label::side(key) == Side::Chosen => true,
                 // A mail's envelope.
                 Some(key) if has("from to", key) && text[at.start..].starts_with('<') => true,
-                Some(key) if !key.is_empty() && text[at.start..].starts_with('"') => false,
+                Some(key)
+                    if !key.is_empty()
+                        && (is_double || super::is_pairs(text[at.clone()].trim_matches('\''))) =>
+                {
+                    false
+                }
                 // Not a key, a lone address, or a quoted line of a log.
                 _ => {
-                    !(text[at.end..].starts_with(':') && text[at.start..].starts_with('"'))
+                    !is_key
                         && !addresses
                             .iter()
                             .any(|it| at.contains(&it.at.start) && at.len() <= it.at.len() + 3)

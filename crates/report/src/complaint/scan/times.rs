@@ -78,6 +78,10 @@ impl Stamp {
         Self { until: Some(Box::new(last)), ..self }
     }
 
+    pub(super) fn lacks_year(&self) -> bool {
+        self.date.as_deref().is_some_and(lacks_year)
+    }
+
     pub(super) fn take_keyed_zone(&mut self, zone: &str, is_suspect: bool) {
         match (&self.zone, is_suspect) {
             (None, false) => self.zone = Some(format!("({zone})")),
@@ -316,13 +320,14 @@ fn zone_after(text: &str, stamp: &mut Stamp, is_syslog: bool) -> Option<(usize, 
     Some((length, zone))
 }
 
+fn lacks_year(date: &str) -> bool {
+    date.contains(' ') && !date.split(' ').any(|word| word.parse::<u16>().is_ok_and(|n| n > 31))
+}
+
 fn take_zone_and_year(text: &str, stamp: &mut Stamp) {
-    let lacks_year = |date: &str| {
-        date.contains(' ') && !date.split(' ').any(|word| word.parse::<u16>().is_ok_and(|n| n > 31))
-    };
     for _ in 0..2 {
         let rest = &text[stamp.at.end..];
-        let is_syslog = stamp.date.as_deref().is_some_and(lacks_year);
+        let is_syslog = stamp.lacks_year();
         if stamp.zone.is_none()
             && let Some((length, zone)) = zone_after(text, stamp, is_syslog)
         {
