@@ -32,6 +32,10 @@ const SCTP: Proto = Proto::from_number(132);
 impl Policies {
     /// Takes YAML or JSON. `namespace` is that of the policies that name none.
     pub fn read(text: &str, namespace: &str) -> Result<Self, Mistake> {
+        Self::read_documents(text, namespace).map_err(|mistake| tree::blame_odd_space(text, mistake))
+    }
+
+    fn read_documents(text: &str, namespace: &str) -> Result<Self, Mistake> {
         let mut policies = Self::default();
         for document in tree::documents(text)?.iter().filter(|it| !matches!(it.value, Value::Null)) {
             policies.add(document, namespace)?;

@@ -1,15 +1,21 @@
 //! YAML, with the line of every value.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::{Options, Spanned};
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Options, Spanned, UserMessageFormatter,
+};
 
 use crate::Mistake;
 
 /// Twice that of a policy with its managed fields, in a `List`. Reading takes stack for each level.
 const MAX_DEPTH: usize = 32;
+/// The keys and values that aliases may add to a file.
+const MAX_REPEATED: usize = 200_000;
 
 pub(super) struct Node {
     pub line: usize,
@@ -29,17 +35,66 @@ pub(super) enum Value {
 
 pub(super) fn documents(text: &str) -> Result<Vec<Node>, Mistake> {
     let mut options = Options::default();
+    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+    // Other kinds of object may hold anything.
+    options.ignore_binary_tag_for_string = true;
+    options.non_finite_float_policy = NonFiniteFloatPolicy::PassThrough;
     if let Some(budget) = &mut options.budget {
         budget.max_depth = MAX_DEPTH;
+        budget.enforce_alias_anchor_ratio = false;
         // Each of these takes at least a byte, unless aliases multiply it.
-        (budget.max_documents, budget.max_nodes, budget.max_events) =
-            (text.len() + 1, text.len() + 1000, 2 * text.len() + 2000);
+        let most = text.len() + MAX_REPEATED;
+        (budget.max_documents, budget.max_nodes, budget.max_events) = (most, most, 2 * most);
+        (budget.max_aliases, budget.max_anchors, budget.max_merge_keys) = (most, most, most);
     }
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-        let line = error.location().map_or(1, |at| at.line() as usize);
-        let cause = error.without_snippet().to_string();
-        Mistake::new(line, format!("this is not YAML: {}", cause.lines().next().unwrap_or_default()))
-    })
+    serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| Mistake::new(error.location().map_or(1, |at| at.line() as usize), describe(&error)))
+}
+
+/// The parser's own messages advise a programmer.
+fn describe(error: &Error) -> String {
+    match error {
+        Error::WithSnippet { error, .. } => describe(error),
+        Error::AliasError { error, .. } => describe(error),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            format!("this is nested deeper than the limit of {MAX_DEPTH} levels; check its brackets")
+        }
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
+            format!(
+                "aliases repeat more than the limit of {MAX_REPEATED} values; split the file by namespace"
+            )
+        }
+        Error::NullIntoString { .. } => "a key is empty or null; name it, or put it in quotes".to_owned(),
+        _ => {
+            let cause = UserMessageFormatter.format_message(error);
+            format!("this is not YAML: {}", cause.lines().next().unwrap_or_default())
+        }
+    }
+}
+
+/// It looks like a space, or like nothing, and YAML takes it for a letter.
+fn is_odd_space(c: char) -> bool {
+    !c.is_ascii() && c.is_whitespace() || c == '\u{200b}'
+}
+
+/// Names an odd space that explains the mistake: one in its line, or else one where YAML needs a plain space.
+pub(super) fn blame_odd_space(text: &str, mistake: Mistake) -> Mistake {
+    let spaces = text.lines().zip(1..).filter_map(|(line, number)| {
+        let (place, space) = line.char_indices().find(|(_, c)| is_odd_space(*c))?;
+        let before = line[..place].trim();
+        let is_syntax = before.is_empty() || before == "-" || before.ends_with(':');
+        (!before.contains('#') && (is_syntax || number == mistake.line)).then_some((number, space))
+    });
+    let Some((line, space)) = spaces.min_by_key(|(number, _)| number.abs_diff(mistake.line)) else {
+        return mistake;
+    };
+    let name = if matches!(space, '\u{a0}' | '\u{202f}') { "a no-break space" } else { "an unusual space" };
+    let odd = format!("{name} (U+{:04X}), which YAML takes for a letter; retype it", u32::from(space));
+    if line == mistake.line {
+        Mistake::new(line, format!("this line has {odd}"))
+    } else {
+        Mistake::new(mistake.line, format!("{}; line {line} has {odd}", mistake.problem))
+    }
 }
 
 impl Node {
@@ -94,6 +149,9 @@ impl Node {
 
     pub(super) fn text(&self) -> Result<&str, Mistake> {
         match &self.value {
+            Value::Text(text) if text.contains(is_odd_space) => {
+                Err(self.mistake("a name or a label has no spaces"))
+            }
             Value::Text(text) => Ok(text),
             _ => {
                 Err(self.mistake("this must be text; put a number, or a word such as yes or true, in quotes"))
@@ -161,6 +219,11 @@ impl<'de> Visitor<'de> for AnyValue {
         while let Some((key, value)) = map.next_entry::<Spanned<String>, _>()? {
             entries.push((key.value, Node { line: key.referenced.line() as usize, value }));
         }
+        // The last of a repeated key counts, as it does for kubectl.
+        let mut keys = HashSet::new();
+        entries.reverse();
+        entries.retain(|(key, _)| keys.insert(key.clone()));
+        entries.reverse();
         Ok(Value::Map(entries))
     }
 }

@@ -87,6 +87,59 @@ fn a_file_that_is_too_deep_or_that_aliases_multiply_is_refused() {
         let thread = std::thread::Builder::new().stack_size(8 << 20);
         let read = move || Policies::read(&file, "default").err().unwrap().to_string();
         let refusal = thread.spawn(read).unwrap().join().unwrap();
-        assert!(refusal.contains("limit") || refusal.contains("budget"), "{refusal}");
+        assert!(refusal.contains("the limit of"), "{refusal}");
+    }
+}
+
+#[test]
+fn many_policies_can_share_one_anchor() {
+    let ports: String = (1..40).map(|port| format!("{{port: {port}}},")).collect();
+    let item = |number: usize| {
+        let spec =
+            if number == 0 { format!("&all {{ingress: [{{ports: [{ports}]}}]}}") } else { "*all".into() };
+        format!("- {{metadata: {{name: a, namespace: n{number}}}, spec: {spec}}}\n")
+    };
+    let items: String = (0..300).map(item).collect();
+    let file = format!("apiVersion: networking.k8s.io/v1\nkind: NetworkPolicyList\nitems:\n{items}");
+    let to = |port| records(&outside("192.0.2.1"), &pod("n299", "web", json!({})), port);
+    assert_eq!(
+        blocked(&file, &[to("tcp/39"), to("tcp/40")].concat()).iter().map(|it| it.port).collect::<Vec<_>>(),
+        [40]
+    );
+}
+
+#[test]
+fn the_last_of_a_repeated_key_counts() {
+    let history = records(&outside("192.0.2.1"), &pod("default", "web", json!({})), "tcp/80");
+    let other = "kind: ConfigMap\nmetadata:\n  labels:\n    app: a\n    app: a\ndata: {a: .inf, b: !!binary /w==}\n---\n";
+    for (first, last, kinds) in [("[]", "[{}]", 0), ("[{}]", "[]", 1)] {
+        let file = format!("{other}{HEAD}  ingress: {first}\n  ingress: {last}\n");
+        assert_eq!(blocked(&file, &history).len(), kinds, "{file}");
+    }
+}
+
+#[test]
+fn a_no_break_space_is_named_wherever_it_changes_the_meaning() {
+    for (plain, odd) in [
+        ("  podSelector", "\u{a0}\u{a0}podSelector"),
+        ("kind: ", "kind:\u{a0}"),
+        ("NetworkPolicy", "NetworkPolicy\u{a0}"),
+        ("name: a", "name: a, namespace: shop\u{a0}"),
+        ("podSelector: ", "podSelector:\u{a0}"),
+    ] {
+        let mistake = Policies::read(&HEAD.replace(plain, odd), "default").unwrap_err();
+        assert!(mistake.problem.contains("no-break space (U+00A0)"), "{odd}: {mistake}");
+    }
+    assert!(Policies::read(&format!("# a\u{a0}note\n{HEAD}"), "default").is_ok());
+}
+
+#[test]
+fn no_message_advises_a_programmer() {
+    for rest in ["~: 1", "a: *b", "a: [", "<<: 1", "? [a]\n: 1", "a: !!int x", "a: &a [*a]"] {
+        let problem = Policies::read(&format!("{HEAD}{rest}\n"), "default").unwrap_err().problem;
+        assert!(
+            ["Option", "serializ", "Policy", "budget"].iter().all(|it| !problem.contains(it)),
+            "{problem}"
+        );
     }
 }

@@ -101,6 +101,20 @@ fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_lin
     assert_eq!(ask(&folder, "policy generate -n shpo").code, 2);
 }
 
+#[test]
+fn the_policies_of_thousands_of_namespaces_are_checked_at_once() {
+    let folder = history();
+    let names = (0..2111).map(|number| format!("a-team-with-a-long-name-{number}")).chain(["shop".into()]);
+    let items = names.map(
+        |name| json!({"metadata": {"name": "deny", "namespace": name}, "spec": {"policyTypes": ["Egress"]}}),
+    );
+    let list = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": Vec::from_iter(items)});
+    let file = folder.path().join("all.json");
+    std::fs::write(&file, list.to_string()).unwrap();
+    let ran = ask(&folder, &format!("policy check -o json {}", file.display()));
+    assert!(ran.code == 1 && ran.json()[0]["policies"] == json!(["shop/deny"]), "{ran:?}");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn the_newest_connections_are_those_of_a_whole_listing() {
     let (folder, start) =
