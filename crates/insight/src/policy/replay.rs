@@ -50,8 +50,17 @@ pub struct Findings {
     pub unanswered_udp: u64,
     /// Nobody saw which end began them.
     pub undirected: u64,
-    /// The outcome turns on labels that the caller may not see.
+    /// The outcome turns on labels that the caller may not see, or on those of a peer that has no name.
     pub undecided: u64,
+    /// Allowed only by an `ipBlock` that holds a pod or a node, which Cilium does not match.
+    pub allowed_by_address: u64,
+}
+
+impl Findings {
+    /// Whether an empty list shows that the policies are safe for the records that there were.
+    pub fn is_conclusive(&self) -> bool {
+        self.replayed > 0 && self.unanswered_udp == 0 && self.undirected == 0 && self.undecided == 0
+    }
 }
 
 impl Policies {
@@ -92,9 +101,10 @@ fn is_from_its_own_node(record: &Record, client: &Party) -> bool {
 
 /// Its own, and the far one.
 fn ends(record: &Record) -> (End<'_>, End<'_>) {
+    let end = |pod, ip| End { pod, ip, may_be_a_pod: false, fits_blocks: true };
     (
-        End { pod: record.owner.identity.networked_pod(), ip: record.seen_as().ip },
-        End { pod: record.peer.identity.networked_pod(), ip: record.true_remote().ip },
+        end(record.owner.identity.networked_pod(), record.seen_as().ip),
+        end(record.peer.identity.networked_pod(), record.true_remote().ip),
     )
 }
 
@@ -106,6 +116,8 @@ impl Replay {
     pub fn add(&mut self, record: &Record) {
         let is_unanswered_udp = (record.proto, record.outcome) == (Proto::UDP, Outcome::NoReply);
         let (own, far) = ends(record);
+        let peer = &record.peer.identity;
+        let far = End { may_be_a_pod: matches!(peer.kind, Kind::Unknown | Kind::Service), ..far };
         let is_own_affair = record.owner.same_owner(&record.peer) || far.ip.is_loopback();
         if own.pod.is_none()
             || is_own_affair
@@ -128,7 +140,8 @@ impl Replay {
         if own_way == PolicyType::Ingress && is_from_its_own_node(record, &record.peer) {
             return;
         }
-        let mut is_undecided = false;
+        let (mut is_undecided, mut is_by_address) = (false, false);
+        let is_in_cluster = peer.kind == Kind::Pod || peer.is_on_host();
         // The far end's node may be out of reach, so its policies are judged here too.
         for way in [PolicyType::Egress, PolicyType::Ingress] {
             let connection =
@@ -136,8 +149,11 @@ impl Replay {
             let policies = self.policies.blocking(way, connection);
             if policies.is_empty() {
                 let at_worst = Connection { fits_where_unknown: false, ..connection };
-                is_undecided |=
-                    record.peer.identity.is_redacted() && !self.policies.blocking(way, at_worst).is_empty();
+                is_undecided |= (peer.is_redacted() || far.may_be_a_pod)
+                    && !self.policies.blocking(way, at_worst).is_empty();
+                let [client, server] = [client, server].map(|end| End { fits_blocks: false, ..end });
+                is_by_address |= is_in_cluster
+                    && !self.policies.blocking(way, Connection { client, server, ..connection }).is_empty();
                 continue;
             }
             if is_unanswered_udp && !self.takes_unanswered_udp {
@@ -154,6 +170,7 @@ impl Replay {
             );
         }
         self.findings.undecided += u64::from(is_undecided);
+        self.findings.allowed_by_address += u64::from(is_by_address);
     }
 
     fn note(&mut self, blocked: Blocked, way: PolicyType, witness: PolicyType) {

@@ -74,6 +74,10 @@ pub(super) struct End<'a> {
     /// Only a pod that has a network of its own, since policies take any other for its node.
     pub pod: Option<&'a Identity>,
     pub ip: IpAddr,
+    /// It has no name yet, so a selector may or may not match it.
+    pub may_be_a_pod: bool,
+    /// Whether an `ipBlock` can match it.
+    pub fits_blocks: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -161,8 +165,9 @@ impl Rule {
     fn has_peer(&self, end: End<'_>, own_namespace: &str, if_unknown: bool) -> bool {
         let has = |peer: &Peer| match peer {
             Peer::Block { range, except } => {
-                range.contains(&end.ip) && !except.iter().any(|it| it.contains(&end.ip))
+                end.fits_blocks && range.contains(&end.ip) && !except.iter().any(|it| it.contains(&end.ip))
             }
+            Peer::Pods { .. } if end.may_be_a_pod => if_unknown,
             Peer::Pods { namespaces, pods } => {
                 end.pod.filter(|pod| pods.selects(pod, if_unknown)).is_some_and(|pod| match namespaces {
                     Some(namespaces) => namespaces.selects_namespace_of(pod, if_unknown),

@@ -3,6 +3,7 @@
 mod files;
 mod generated;
 mod tables;
+mod unsure;
 
 use podwire_insight::policy::{Blocked, Policies, Replay};
 use podwire_model::Record;

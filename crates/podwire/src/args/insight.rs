@@ -52,7 +52,7 @@ pub(crate) struct HealthArgs {
 pub(crate) enum Policy {
     /// Print policies that allow what a namespace's pods have done, and nothing else
     Generate(GenerateArgs),
-    /// List the connections that policies would have blocked, and exit with 1 if there are any
+    /// List the connections that policies would have blocked, and exit with 1 if there are any, or 3 if unsure
     Check(CheckArgs),
 }
 

@@ -13,6 +13,7 @@ use crate::output::{self, Cell, Column, Format, Need, Stdout, Table, progress};
 use crate::{encoding, time, units};
 
 const EXIT_BLOCKED: u8 = 1;
+const EXIT_UNSURE: u8 = 3;
 
 pub(crate) async fn run(cli: &Cli, command: &Policy) -> anyhow::Result<u8> {
     match command {
@@ -61,11 +62,17 @@ async fn check(cli: &Cli, args: &CheckArgs) -> anyhow::Result<u8> {
         }
     };
     progress::while_searching(history.search.ask(Query { filter, ..Query::default() }, each)).await?;
+    let has_gaps = history.has_gaps();
     history.close();
     let findings = replay.finish();
     output::print(|out| print(&findings.blocked, cli.output, out))?;
-    sum_up(&findings, &namespaces);
-    Ok(if findings.blocked.is_empty() && findings.undecided == 0 { 0 } else { EXIT_BLOCKED })
+    let status = match (findings.blocked.is_empty(), findings.is_conclusive() && !has_gaps) {
+        (false, _) => EXIT_BLOCKED,
+        (true, false) => EXIT_UNSURE,
+        (true, true) => 0,
+    };
+    sum_up(&findings, &namespaces, status);
+    Ok(status)
 }
 
 fn print(blocked: &[Blocked], format: Format, out: &mut Stdout) -> io::Result<()> {
@@ -115,12 +122,19 @@ fn print(blocked: &[Blocked], format: Format, out: &mut Stdout) -> io::Result<()
     }
 }
 
-fn sum_up(findings: &Findings, namespaces: &str) {
+fn sum_up(findings: &Findings, namespaces: &str, status: u8) {
     for (records, what) in [
         (findings.unlisted, "blocked too, and not listed"),
         (findings.unanswered_udp, "UDP that got no answer, and would be blocked; --unanswered-udp lists it"),
         (findings.undirected, "not replayed, since nobody saw which end began the connection"),
-        (findings.undecided, "may be blocked, by labels in a namespace that you may not see"),
+        (
+            findings.undecided,
+            "may be blocked, by the labels of a peer that has no name or that you may not see",
+        ),
+        (
+            findings.allowed_by_address,
+            "allowed only by an ipBlock that holds a pod or a node, which Cilium does not match",
+        ),
     ] {
         if records > 0 {
             output::note(&format!("{}: {what}", units::count(records, "record")));
@@ -131,8 +145,10 @@ fn sum_up(findings: &Findings, namespaces: &str) {
         (0, _) => {
             format!("warning: no pod of {namespaces} had a connection in the window, so nothing was checked")
         }
-        (_, 0) if findings.undecided > 0 => {
-            format!("replayed {replayed}: none of the others would have been blocked")
+        (_, 0) if status == EXIT_UNSURE => {
+            format!(
+                "replayed {replayed}: unsure, for the reasons above; nothing else would have been blocked"
+            )
         }
         (_, 0) => format!("replayed {replayed}: nothing would have been blocked"),
         _ => format!(

@@ -90,9 +90,14 @@ fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_lin
     let file = folder.path().join("shop.yaml");
     let check = |text: String| {
         std::fs::write(&file, text).unwrap();
-        ask(&folder, &format!("policy check -o json {}", file.display()))
+        ask(&folder, &format!("policy check -o json --until 2026-01-06T09:29:00Z {}", file.display()))
     };
     assert_eq!(check(format!("\u{feff}{}", generated.out.replace('\n', "\r\n"))).code, 0);
+    for (window, reason) in [("09:50", "gap from"), ("09:11", "nothing was checked")] {
+        let unsure =
+            ask(&folder, &format!("policy check --until 2026-01-06T{window}:00Z {}", file.display()));
+        assert!(unsure.code == 3 && unsure.err.contains(reason), "{unsure:?}");
+    }
     let blocked = check(generated.out.replace("protocol: TCP", "protocol: UDP"));
     assert!(blocked.code == 1 && blocked.json()[0]["blocked_at"] == "egress", "{blocked:?}");
     let line = 1 + generated.out.lines().position(|line| line == "  egress:").unwrap();

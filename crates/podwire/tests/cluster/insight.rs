@@ -137,7 +137,13 @@ fn generated_policies_allow_the_past_and_need_every_rule(shop: &Shop) {
         let file = format!("{}/policies.yaml", shop.files);
         std::fs::write(&file, policies).unwrap();
         let output = shop.hub.output(&["policy", "check", &file]);
-        assert_eq!(output.status.code(), Some(i32::from(!output.stdout.is_empty())), "{output:?}");
+        // Earlier steps can leave gaps in the history.
+        let passed = if output.stderr.contains("unsure, for the reasons") { 3 } else { 0 };
+        assert_eq!(
+            output.status.code(),
+            Some(if output.stdout.is_empty() { passed } else { 1 }),
+            "{output:?}"
+        );
         lines(&output.stdout)
     };
     assert_eq!(json!(check(&policies)), json!([]));
