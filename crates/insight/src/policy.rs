@@ -1,6 +1,7 @@
 //! Kubernetes NetworkPolicies: read, replayed against the history, and written from it.
 
 mod edges;
+mod evidence;
 mod generate;
 mod read;
 mod replay;

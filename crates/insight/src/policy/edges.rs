@@ -11,6 +11,7 @@ use podwire_model::{
     Proto, Query, Side, Total, Totals,
 };
 
+use super::evidence::{Evidence, Scans};
 use super::generate::{self, Generated};
 use super::spec::PolicyType;
 
@@ -36,12 +37,18 @@ pub(super) struct Edge {
     pub dns: String,
 }
 
+/// An address of an edge, with the name that was asked for.
+type Found = (IpAddr, String, Evidence);
+
 /// What was learnt.
 #[derive(Default)]
 pub(super) struct Seen {
-    /// With the connections of each.
-    pub edges: BTreeMap<Edge, u64>,
+    pub edges: BTreeMap<Edge, Evidence>,
+    /// Left out, as too little to tell from a scan.
     pub unanswered_udp: BTreeSet<Edge>,
+    /// Left out, as the open ports that a scan found.
+    pub probes: BTreeSet<Edge>,
+    pub is_filtered: bool,
     /// hostNetwork pods that needed no rule, for as long as they shared their server's node.
     pub host_neighbours: BTreeSet<Profile>,
     pub has_undirected: bool,
@@ -53,6 +60,8 @@ pub(super) struct Seen {
 #[derive(Clone, Copy, PartialEq)]
 enum Question {
     Established,
+    /// Tells who was scanning.
+    Failed,
     UnansweredUdp,
     /// Apart from the first, which evicted records can answer without their addresses.
     HowManyAddresses,
@@ -62,6 +71,11 @@ enum Question {
 pub struct Edges {
     namespace: String,
     filter: Filter,
+    /// The user's own.
+    narrowing: Filter,
+    scans: Scans,
+    /// The unanswered UDP that gets a rule.
+    one_way: BTreeSet<Edge>,
     takes_unanswered_udp: bool,
     most_to_search: u64,
     to_search: BTreeSet<Edge>,
@@ -75,6 +89,9 @@ impl Edges {
         Ok(Self {
             namespace: in_namespace.value().to_owned(),
             filter: vec![in_namespace, "not-direction=forward".parse()?].into(),
+            narrowing: Filter::default(),
+            scans: Scans::default(),
+            one_way: BTreeSet::new(),
             takes_unanswered_udp,
             most_to_search: if searches_all { u64::MAX } else { MAX_TO_SEARCH },
             to_search: BTreeSet::new(),
@@ -83,12 +100,21 @@ impl Edges {
         })
     }
 
+    /// Takes only the traffic that `filter` matches. It must not choose the namespace or an outcome.
+    #[must_use]
+    pub fn narrowed(mut self, filter: Filter) -> Self {
+        filter.conditions().for_each(|condition| self.filter.add(condition.clone()));
+        (self.seen.is_filtered, self.narrowing) = (!filter.is_empty(), filter);
+        self
+    }
+
     /// The totals that [`Self::take_answer`] needs next.
     pub fn next_question(&self) -> Option<Query> {
-        let unanswered = if self.takes_unanswered_udp { " outcome=no-reply" } else { "" };
+        let unanswered = if self.one_way.is_empty() { "" } else { " outcome=no-reply" };
         let outside = format!("kind=external outcome=established{unanswered}");
         let (conditions, more_fields) = match self.asking? {
             Question::Established => ("outcome=established".to_owned(), ""),
+            Question::Failed => ("outcome=refused outcome=no-reply".to_owned(), ""),
             Question::UnansweredUdp => ("outcome=no-reply proto=udp".to_owned(), ""),
             Question::HowManyAddresses => (outside, ",outcome"),
             Question::Addresses => {
@@ -103,7 +129,13 @@ impl Edges {
             }
         };
         let mut filter = self.filter.clone();
-        conditions.split(' ').flat_map(str::parse).for_each(|condition| filter.add(condition));
+        // Another value for one of the user's flags would widen it.
+        let is_free = |ours: &Condition| self.narrowing.conditions().all(|it| it.key() != ours.key());
+        conditions
+            .split(' ')
+            .flat_map(str::parse)
+            .filter(is_free)
+            .for_each(|condition| filter.add(condition));
         let distinct =
             Vec::from_iter((self.asking? == Question::HowManyAddresses).then_some(Distinct::Peers));
         Some(Query {
@@ -129,15 +161,18 @@ impl Edges {
                     .filter(|edge| edge.own.namespace == self.namespace)
                     .map(|edge| edge.peer)
                     .collect();
-                self.add(&totals);
+                self.seen.is_incomplete |= totals.iter().any(|total| total.overflow);
+                self.seen.edges = self.gather(&totals);
+                Some(Question::Failed)
+            }
+            Some(Question::Failed) => {
+                self.scans = Scans::among(&self.gather(&totals));
+                self.seen.probes = self.scans.probes(&self.seen.edges);
+                self.seen.edges.retain(|edge, _| !self.seen.probes.contains(edge));
                 Some(Question::UnansweredUdp)
             }
             Some(Question::UnansweredUdp) => {
-                if self.takes_unanswered_udp {
-                    self.add(&totals);
-                } else {
-                    self.seen.unanswered_udp = totals.iter().flat_map(|total| self.edges_of(total)).collect();
-                }
+                self.add_unanswered_udp(&totals);
                 self.seen.edges.keys().any(is_vague).then_some(Question::HowManyAddresses)
             }
             Some(Question::HowManyAddresses) => {
@@ -156,11 +191,32 @@ impl Edges {
         (!self.seen.edges.is_empty()).then(|| generate::policies(&self.namespace, &self.seen, has_gaps))
     }
 
-    fn add(&mut self, totals: &[Total]) {
+    fn gather(&self, totals: &[Total]) -> BTreeMap<Edge, Evidence> {
+        let mut edges = BTreeMap::<_, Evidence>::new();
         for total in totals {
-            self.seen.is_incomplete |= total.overflow;
+            let is_clients = text(total, "direction") == Direction::Out.name();
+            let witness = if is_clients { PolicyType::Egress } else { PolicyType::Ingress };
             for edge in self.edges_of(total) {
-                *self.seen.edges.entry(edge).or_default() += total.sum.connections;
+                *edges.entry(edge).or_default() += Evidence::new(witness, total.sum);
+            }
+        }
+        edges
+    }
+
+    fn add_unanswered_udp(&mut self, totals: &[Total]) {
+        self.seen.is_incomplete |= totals.iter().any(|total| total.overflow);
+        let mut unanswered = self.gather(totals);
+        unanswered.retain(|edge, _| edge.proto == Proto::UDP);
+        self.one_way = if self.takes_unanswered_udp {
+            unanswered.keys().cloned().collect()
+        } else {
+            self.scans.streams(&unanswered)
+        };
+        for (edge, evidence) in unanswered {
+            if self.one_way.contains(&edge) {
+                *self.seen.edges.entry(edge).or_default() += evidence;
+            } else {
+                self.seen.unanswered_udp.insert(edge);
             }
         }
     }
@@ -202,7 +258,7 @@ impl Edges {
     fn add_addresses(&mut self, totals: &[Total]) {
         let way = self.to_search.first().map(|edge| edge.way);
         let asked = self.to_search.extract_if(.., |edge| Some(edge.way) == way);
-        let mut found: BTreeMap<Edge, (Vec<(IpAddr, String)>, u64)> =
+        let mut found: BTreeMap<Edge, (Vec<Found>, u64)> =
             asked.map(|edge| (edge, Default::default())).collect();
         // Thousands of addresses can share an edge, which is read once for them all.
         let mut alike = HashMap::<Vec<_>, Vec<&Total>>::new();
@@ -213,26 +269,30 @@ impl Edges {
         for totals in alike.values() {
             for edge in totals.first().into_iter().flat_map(|total| self.edges_of(total)) {
                 let Some((addresses, connections)) = found.get_mut(&edge) else { continue };
-                for total in totals {
+                for total in
+                    totals.iter().filter(|total| is_established(total) || self.one_way.contains(&edge))
+                {
                     let Ok(address) = text(total, "peer").parse() else { continue };
-                    addresses.push((address, text(total, "dns")));
+                    addresses.push((address, text(total, "dns"), Evidence::new(edge.way, total.sum)));
                     *connections += total.sum.connections;
                 }
             }
         }
         for (edge, (addresses, connections)) in found {
-            let distinct: BTreeSet<_> = addresses.iter().map(|(address, _)| address).collect();
+            let distinct: BTreeSet<_> = addresses.iter().map(|(address, ..)| address).collect();
             if is_public(&edge) && distinct.len() > MAX_ADDRESSES {
                 continue;
             }
-            if addresses.is_empty() || self.seen.edges.get(&edge).is_some_and(|all| connections < *all) {
+            if addresses.is_empty()
+                || self.seen.edges.get(&edge).is_some_and(|all| connections < all.connections())
+            {
                 self.seen.has_unsearched = true;
             } else {
                 self.seen.edges.remove(&edge);
-                let exact = |(address, dns)| {
-                    (Edge { network: Some(PeerNetwork::Address(address)), dns, ..edge.clone() }, 0)
-                };
-                self.seen.edges.extend(addresses.into_iter().map(exact));
+                for (address, dns, evidence) in addresses {
+                    let exact = Edge { network: Some(PeerNetwork::Address(address)), dns, ..edge.clone() };
+                    *self.seen.edges.entry(exact).or_default() += evidence;
+                }
             }
         }
     }
@@ -266,7 +326,11 @@ fn is_vague(edge: &Edge) -> bool {
 
 /// An unanswered attempt gets a rule only over UDP.
 fn is_allowed(total: &Total) -> bool {
-    text(total, "outcome") == Outcome::Established.name() || text(total, "proto") == "udp"
+    is_established(total) || text(total, "proto") == "udp"
+}
+
+fn is_established(total: &Total) -> bool {
+    text(total, "outcome") == Outcome::Established.name()
 }
 
 fn is_public(edge: &Edge) -> bool {
@@ -289,7 +353,8 @@ fn read_edge(total: &Total) -> Option<Edge> {
         return None;
     }
     Some(Edge {
-        own: text(total, "profile").parse().ok()?,
+        // A pod's own record names a Service that it is an endpoint of, whether or not that was dialled.
+        own: Profile { service: String::new(), ..text(total, "profile").parse().ok()? },
         way,
         peer: text(total, "peer_profile").parse().ok()?,
         network,

@@ -11,10 +11,12 @@ use podwire_model::{Kind, Profile, Proto};
 use self::addresses::Block;
 use self::selectors::{Labels, Selectors, doubt};
 use super::edges::{Edge, Seen};
+use super::evidence::Evidence;
 use super::spec::PolicyType;
 
 const DNS_PORT: u16 = 53;
-const MAX_UNANSWERED_LISTED: usize = 10;
+/// Of each sort of traffic that is left out.
+const MAX_LISTED: usize = 10;
 
 pub struct Generated {
     pub yaml: String,
@@ -56,7 +58,8 @@ pub(super) fn policies(namespace: &str, seen: &Seen, has_gaps: bool) -> Generate
         rules: [PolicyType::Ingress, PolicyType::Egress].map(|way| {
             let (to_pods, others): (Vec<_>, Vec<_>) =
                 edges.iter().copied().filter(|edge| edge.way == way).partition(|edge| edge.network.is_none());
-            pod_rules(&to_pods, &selectors).chain(addresses::rules(&others)).collect()
+            let others: Vec<_> = others.into_iter().filter(|edge| !is_unnamed(edge)).collect();
+            pod_rules(&to_pods, &selectors, seen).chain(addresses::rules(&others, seen)).collect()
         }),
     };
     let mut policies: Vec<_> = by_selector.into_iter().map(policy).collect();
@@ -65,7 +68,18 @@ pub(super) fn policies(namespace: &str, seen: &Seen, has_gaps: bool) -> Generate
     Generated { yaml: yaml::write(namespace, &policies, &warnings), warnings }
 }
 
-fn pod_rules<'a>(edges: &[&'a Edge], selectors: &Selectors<'_>) -> impl Iterator<Item = Rule> + use<'a> {
+/// Its address may be a pod's, which the next pod gets, or a Service's, which no policy sees.
+fn is_unnamed(edge: &Edge) -> bool {
+    edge.network.is_some()
+        && !edge.peer.is_on_host
+        && matches!(edge.peer.kind, Kind::Unknown | Kind::Service | Kind::Pod)
+}
+
+fn pod_rules<'a>(
+    edges: &[&'a Edge],
+    selectors: &Selectors<'_>,
+    seen: &'a Seen,
+) -> impl Iterator<Item = Rule> + use<'a> {
     let mut by_peer = BTreeMap::<_, Vec<&Edge>>::new();
     for edge in edges {
         by_peer.entry((edge.peer.namespace.clone(), selectors.of(&edge.peer))).or_default().push(edge);
@@ -73,7 +87,7 @@ fn pod_rules<'a>(edges: &[&'a Edge], selectors: &Selectors<'_>) -> impl Iterator
     by_peer.into_iter().map(|((namespace, labels), edges)| {
         let ports = edges.iter().flat_map(|edge| ports_of(edge)).collect();
         let peers = edges.iter().map(|edge| format!("{} {}", kind_of(&edge.peer), full_name(&edge.peer)));
-        let mut comments = vec![purpose(&edges, peers.collect())];
+        let mut comments = vec![purpose(&edges, peers.collect(), seen)];
         if labels.is_empty() {
             let is_redacted = edges.iter().all(|edge| edge.peer.name.is_empty());
             let cause = if is_redacted {
@@ -94,8 +108,8 @@ fn ports_of(edge: &Edge) -> impl Iterator<Item = (Proto, u16)> + use<> {
     [(edge.proto, edge.port)].into_iter().chain(is_dns.then_some((Proto::TCP, DNS_PORT)))
 }
 
-/// Says what a rule is for.
-fn purpose(edges: &[&Edge], peers: BTreeSet<String>) -> String {
+/// Says what a rule is for, and how much traffic it rests on.
+fn purpose(edges: &[&Edge], peers: BTreeSet<String>, seen: &Seen) -> String {
     let is_dns = edges.iter().all(|edge| edge.port == DNS_PORT);
     let is_egress = edges.iter().any(|edge| edge.way == PolicyType::Egress);
     let opening = [["From", "To"], ["DNS from", "DNS to"]][usize::from(is_dns)][usize::from(is_egress)];
@@ -106,7 +120,13 @@ fn purpose(edges: &[&Edge], peers: BTreeSet<String>) -> String {
     } else {
         format!(", through the Service {}", some_of(services))
     };
-    format!("{opening} {}{through}.", some_of(peers))
+    let evidence: Evidence = edges.iter().filter_map(|edge| seen.edges.get(edge)).copied().sum();
+    let connections = match evidence.connections() {
+        0 => String::new(),
+        1 => ": 1 connection".to_owned(),
+        many => format!(": {many} connections"),
+    };
+    format!("{opening} {}{through}{connections}.", some_of(peers))
 }
 
 fn some_of(names: impl IntoIterator<Item = String>) -> String {
@@ -138,6 +158,7 @@ fn full_name(profile: &Profile) -> String {
 fn warnings(seen: &Seen, has_gaps: bool) -> Vec<String> {
     let general = [
         (has_gaps, "the window has gaps, so traffic that is needed may have no rule"),
+        (seen.is_filtered, "traffic that the filters leave out has no rule, and would be blocked"),
         (seen.is_incomplete, "some traffic could not be told apart, and has no rule; try a shorter window"),
         (seen.has_undirected, "nobody saw which end began some connections, so they have no rule"),
         (
@@ -145,28 +166,31 @@ fn warnings(seen: &Seen, has_gaps: bool) -> Vec<String> {
             "some rules allow any outside address; --thorough or a shorter window may narrow them",
         ),
     ];
-    let unanswered: BTreeSet<_> = seen
-        .unanswered_udp
-        .iter()
-        .map(|edge| {
-            let far = edge.network.map_or_else(|| full_name(&edge.peer), |network| network.to_string());
-            let (from, to) = if edge.way == PolicyType::Egress {
-                (full_name(&edge.own), far)
-            } else {
-                (far, full_name(&edge.own))
-            };
-            format!(
-                "UDP from {from} to {to}, port {}, got no answer and has no rule; see --unanswered-udp",
-                edge.port
-            )
-        })
-        .collect();
-    let unlisted = unanswered.len().saturating_sub(MAX_UNANSWERED_LISTED);
+    let left_out = [
+        list(
+            seen.edges.keys().filter(|edge| is_unnamed(edge)),
+            "has no rule, since no pod is known for the address",
+        ),
+        list(seen.probes.iter(), "looks like part of a port scan, and has no rule"),
+        list(seen.unanswered_udp.iter(), "got no answer and has no rule; see --unanswered-udp"),
+    ];
     let general = general.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
     let neighbours = (!seen.host_neighbours.is_empty()).then(|| {
         let names = some_of(seen.host_neighbours.iter().map(full_name).collect::<BTreeSet<_>>());
         format!("the hostNetwork pods of {names} came from their servers' own nodes; from another they would need a rule")
     });
-    let rest = (unlisted > 0).then(|| format!("so did {unlisted} more kinds of UDP"));
-    general.chain(neighbours).chain(unanswered.into_iter().take(MAX_UNANSWERED_LISTED)).chain(rest).collect()
+    general.chain(neighbours).chain(left_out.into_iter().flatten()).collect()
+}
+
+/// A warning for each of the first edges, and one for the rest.
+fn list<'a>(edges: impl Iterator<Item = &'a Edge>, fate: &str) -> Vec<String> {
+    let describe = |edge: &Edge| {
+        let far = edge.network.map_or_else(|| full_name(&edge.peer), |network| network.to_string());
+        let own = full_name(&edge.own);
+        let (from, to) = if edge.way == PolicyType::Egress { (own, far) } else { (far, own) };
+        format!("{} from {from} to {to}, port {}, {fate}", edge.proto.to_string().to_uppercase(), edge.port)
+    };
+    let all: BTreeSet<_> = edges.map(describe).collect();
+    let rest = (all.len() > MAX_LISTED).then(|| format!("the same goes for {} more", all.len() - MAX_LISTED));
+    all.into_iter().take(MAX_LISTED).chain(rest).collect()
 }

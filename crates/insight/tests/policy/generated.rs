@@ -9,11 +9,20 @@ fn totals(history: &[Record], question: Query) -> Vec<Total> {
 }
 
 fn generate(history: &[Record]) -> String {
-    let mut edges = Edges::new("shop", false, false).unwrap();
+    generate_with("", history)
+}
+
+fn generate_with(filters: &str, history: &[Record]) -> String {
+    let filter = Vec::from_iter(filters.split_whitespace().map(|it| it.parse().unwrap()));
+    let mut edges = Edges::new("shop", false, false).unwrap().narrowed(filter.into());
     while let Some(question) = edges.next_question() {
         edges.take_answer(totals(history, question));
     }
     edges.into_policies(false).unwrap().yaml
+}
+
+fn rules(policies: &str) -> Vec<&str> {
+    policies.lines().filter(|line| !line.trim_start().starts_with('#')).collect()
 }
 
 fn workload(namespace: &str, name: &str, revision: &str) -> Value {
@@ -72,7 +81,7 @@ fn a_namespaces_user_gets_policies_that_allow_all_its_traffic_and_no_false_verdi
 fn policies_survive_a_rollout_and_allow_nothing_more() {
     let policies = generate(&shop("1"));
     assert_eq!(blocked(&policies, &shop("2")), []);
-    assert_eq!(generate(&[shop("2"), shop("1")].concat()), policies);
+    assert_eq!(rules(&generate(&[shop("2"), shop("1")].concat())), rules(&policies));
     let [cart, web] = ["cart", "web"].map(|name| workload("shop", name, "1"));
     for (from, to, port) in [
         (&web, &cart, "tcp/8080"),
@@ -176,7 +185,7 @@ fn rules_that_may_not_last_say_so() {
     history[0].dns = Some("cdn.example".into());
     history.extend(records(&proxy, &web, "tcp/80"));
     let policies = generate(&history);
-    for text in ["To cdn.example.", "if they rotate", "no pod is known", "hostNetwork pods of edge/proxy"] {
+    for text in ["To cdn.example:", "if they rotate", "no pod is known", "hostNetwork pods of edge/proxy"] {
         assert!(policies.contains(text), "{text}\n{policies}");
     }
     assert_eq!(blocked(&generate(&history[..1]), &history)[0].from, "10.244.1.9");
@@ -225,4 +234,83 @@ fn kinds_of_blocked_connection_past_those_that_are_listed_are_counted() {
     }
     let findings = replay.finish();
     assert_eq!((findings.blocked.len(), findings.unlisted), (10_000, 1));
+}
+
+/// The same, with that outcome and that many packets from the client.
+fn carrying(outcome: Outcome, packets: u64, history: Vec<Record>) -> Vec<Record> {
+    let change = |record: Record| {
+        let mut record = serde_json::to_value(Record { outcome, ..record }).unwrap();
+        let (sent, back) = if record["direction"] == "out" { ("tx", "rx") } else { ("rx", "tx") };
+        record[format!("{sent}_packets")] = packets.into();
+        record[format!("{back}_packets")] = 0.into();
+        serde_json::from_value(record).unwrap()
+    };
+    history.into_iter().map(change).collect()
+}
+
+#[test]
+fn the_address_of_what_may_be_a_pod_is_never_a_rule() {
+    let web = workload("shop", "web", "1");
+    for kind in ["unknown", "service"] {
+        let unnamed = json!({"kind": kind, "address": "10.244.2.9"});
+        let history = [shop("1"), records(&unnamed, &web, "tcp/8080"), records(&web, &unnamed, "tcp/80")];
+        let policies = generate(&history.concat());
+        assert_eq!(rules(&policies), rules(&generate(&shop("1"))));
+        assert!(policies.contains("TCP from shop/web to 10.244.2.9, port 80, has no rule"), "{policies}");
+    }
+}
+
+#[test]
+fn the_open_port_that_a_scan_finds_is_listed_and_a_true_client_keeps_its_rule() {
+    let (scanner, web) = (workload("evil", "nmap", "1"), workload("shop", "web", "1"));
+    let closed = (20..30).flat_map(|port| records(&scanner, &web, &format!("tcp/{port}"))).collect();
+    let scan = [shop("1"), carrying(Outcome::Refused, 1, closed)].concat();
+    let visit = |packets| carrying(Outcome::Established, packets, records(&scanner, &web, "tcp/8080"));
+    let policies = generate(&[scan.clone(), visit(3)].concat());
+    assert_eq!(rules(&policies), rules(&generate(&shop("1"))));
+    assert!(
+        policies.contains("evil/nmap to shop/web, port 8080, looks like part of a port scan"),
+        "{policies}"
+    );
+    let often = (0..10).flat_map(|_| visit(3)).collect();
+    for history in [[scan.clone(), visit(500)], [scan, often], [shop("1"), visit(3)]] {
+        assert_eq!(blocked(&generate(&history.concat()), &visit(3)), []);
+    }
+}
+
+#[test]
+fn a_stream_of_one_way_udp_gets_a_rule_unless_it_comes_from_outside() {
+    let (web, statsd) = (workload("shop", "web", "1"), workload("ops", "statsd", "1"));
+    let stream = |from, to, port| carrying(Outcome::NoReply, 60, records(from, to, port));
+    let (syslog, stranger) = (outside("203.0.113.7"), outside("198.51.100.99"));
+    let streams = [
+        stream(&web, &statsd, "udp/8125"),
+        stream(&web, &syslog, "udp/514"),
+        stream(&stranger, &web, "udp/161"),
+    ];
+    let policies = generate(&streams.concat());
+    for (text, is_there) in [("port: 8125", true), ("203.0.113.7/32", true), ("port: 161", false)] {
+        assert_eq!(policies.contains(text), is_there, "{text}\n{policies}");
+    }
+}
+
+#[test]
+fn a_comment_names_only_a_service_that_was_dialled() {
+    let (cart, web) = (workload("shop", "cart", "1"), workload("shop", "web", "1"));
+    let mut endpoint = web.clone();
+    (endpoint["service"], endpoint["service_namespace"]) = ("storefront".into(), "shop".into());
+    let history = [records(&cart, &web, "tcp/80").remove(0), records(&cart, &endpoint, "tcp/80").remove(1)];
+    let policies = generate(&history);
+    assert!(policies.contains("shop/cart: 1 connection.") && !policies.contains("storefront"), "{policies}");
+}
+
+#[test]
+fn filters_narrow_the_rules_and_no_question_widens_them() {
+    let cart = workload("shop", "cart", "1");
+    let mut history = shop("1");
+    history.extend(carrying(Outcome::NoReply, 60, records(&cart, &outside("203.0.113.7"), "udp/514")));
+    history.extend(carrying(Outcome::NoReply, 60, records(&cart, &outside("203.0.113.7"), "tcp/25")));
+    let policies = generate_with("proto=tcp not-to-port=8080", &history);
+    assert!(policies.contains("203.0.113.5/32") && policies.contains("filters leave out"), "{policies}");
+    assert!(["UDP", "8080", "port: 25"].iter().all(|text| !policies.contains(text)), "{policies}");
 }

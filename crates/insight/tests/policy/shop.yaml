@@ -12,7 +12,7 @@ spec:
       app: cart
   policyTypes: [Ingress, Egress]
   egress:
-    # DNS to pod kube-system/coredns-1.
+    # DNS to pod kube-system/coredns-1: 1 connection.
     - to:
         - podSelector:
             matchLabels:
@@ -23,14 +23,15 @@ spec:
       ports:
         - {protocol: TCP, port: 53}
         - {protocol: UDP, port: 53}
-    # To Deployment shop/web, through the Service shop/storefront.
+    # To Deployment shop/web, through the Service shop/storefront: 1 connection.
     - to:
         - podSelector:
             matchLabels:
               app: web
       ports:
         - {protocol: TCP, port: 8080}
-    # To outside the cluster.
+    # To outside the cluster: 1 connection.
+    # WARNING: a managed database or a load balancer changes its addresses. For one, allow its subnets.
     - to:
         - ipBlock:
             cidr: 203.0.113.5/32
@@ -49,14 +50,14 @@ spec:
       app: web
   policyTypes: [Ingress, Egress]
   ingress:
-    # From Deployment shop/cart, through the Service shop/storefront.
+    # From Deployment shop/cart, through the Service shop/storefront: 1 connection.
     - from:
         - podSelector:
             matchLabels:
               app: cart
       ports:
         - {protocol: TCP, port: 8080}
-    # From the internet, through the Service shop/storefront.
+    # From the internet: 40 connections.
     - from:
         - ipBlock:
             cidr: 0.0.0.0/0
@@ -64,16 +65,18 @@ spec:
       ports:
         - {protocol: TCP, port: 8080}
   egress:
-    # DNS to the unit dns.service.
+    # DNS to the unit dns.service: 1 connection.
     # No selector matches a node's network, so this goes by address: check it when nodes change.
+    # Cilium matches no node by ipBlock, unless its policy-cidr-match-mode is nodes.
     - to:
         - ipBlock:
             cidr: 169.254.20.10/32
       ports:
         - {protocol: TCP, port: 53}
         - {protocol: UDP, port: 53}
-    # To the hostNetwork pods of ops/exporter.
+    # To the hostNetwork pods of ops/exporter: 1 connection.
     # No selector matches a node's network, so this goes by address: check it when nodes change.
+    # Cilium matches no node by ipBlock, unless its policy-cidr-match-mode is nodes.
     - to:
         - ipBlock:
             cidr: 192.168.0.2/32

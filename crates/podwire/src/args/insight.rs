@@ -57,16 +57,16 @@ pub(crate) enum Policy {
 }
 
 #[derive(Debug, Args)]
+#[command(mut_arg("namespace", |arg| arg.required(true).help("The namespace to write them for")))]
 pub(crate) struct GenerateArgs {
-    /// The namespace to write them for
-    #[arg(short, long)]
-    pub(crate) namespace: String,
-    /// Also allow UDP that got no answer, as to statsd; a scan looks the same
+    /// Allow all UDP that got no answer, even what looks like a scan
     #[arg(long)]
     pub(crate) unanswered_udp: bool,
     /// Search for the outside addresses of a rule however many they are
     #[arg(long)]
     pub(crate) thorough: bool,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
     #[command(flatten)]
     pub(crate) past: Past,
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use podwire_api::Event;
 use podwire_insight::policy::{Blocked, Edges, Findings, Policies, Replay};
 use podwire_model::{Attribute, Condition, Query, Side};
@@ -24,7 +24,15 @@ pub(crate) async fn run(cli: &Cli, command: &Policy) -> anyhow::Result<u8> {
 
 async fn generate(cli: &Cli, args: &GenerateArgs) -> anyhow::Result<u8> {
     ensure!(cli.output == Format::Table, "policies are YAML, for the sake of their comments: leave out -o");
-    let mut edges = Edges::new(&args.namespace, args.unanswered_udp, args.thorough).context("--namespace")?;
+    let (namespaces, others): (Vec<_>, Vec<_>) =
+        args.filters.0.conditions().cloned().partition(|it| it.key() == "namespace");
+    let [namespace] = &namespaces[..] else { bail!("policies are written for one namespace: give -n once") };
+    ensure!(
+        others.iter().all(|it| it.key() != "outcome"),
+        "a connection's outcome decides whether it gets a rule: leave out --outcome"
+    );
+    let edges = Edges::new(namespace.value(), args.unanswered_udp, args.thorough).context("--namespace")?;
+    let mut edges = edges.narrowed(others.into());
     let mut history = History::open(cli, &args.past)?;
     history.search.per_node = true;
     while let Some(question) = edges.next_question() {
@@ -33,8 +41,8 @@ async fn generate(cli: &Cli, args: &GenerateArgs) -> anyhow::Result<u8> {
     // A file that only denied would cut off a namespace whose name was mistyped, or whose node was not asked.
     let generated = edges.into_policies(!history.close().gaps.is_empty()).with_context(|| {
         format!(
-            "no pod of {} had a connection in the window; check the name, and which history is asked",
-            args.namespace
+            "no pod of {} had a connection in the window; check the name, any filters, and which history is asked",
+            namespace.value()
         )
     })?;
     generated.warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));

@@ -103,7 +103,12 @@ fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_lin
     let line = 1 + generated.out.lines().position(|line| line == "  egress:").unwrap();
     let bad = check(generated.out.replace("  egress:", "  egres:"));
     assert!(bad.code == 2 && bad.err.contains(&format!("shop.yaml:{line}: ")), "{bad:?}");
-    assert_eq!(ask(&folder, "policy generate -n shpo").code, 2);
+    assert!(ask(&folder, "policy generate -n shop --proto tcp").out.contains("the filters leave out"));
+    for wrong in
+        ["-n shpo", "-n shop,ci", "-n shop --proto udp", "-n shop --outcome refused", "--not -n shop"]
+    {
+        assert_eq!(ask(&folder, &format!("policy generate {wrong}")).code, 2, "{wrong}");
+    }
 }
 
 #[test]

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use podwire_model::{Kind, PRIVATE_RANGES, PeerNetwork, Proto};
 
 use super::{Peers, Ports, Rule, full_name, ports_of, purpose};
-use crate::policy::edges::{Edge, MAX_ADDRESSES};
+use crate::policy::edges::{Edge, MAX_ADDRESSES, Seen};
+use crate::policy::spec::PolicyType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Block {
@@ -22,7 +23,6 @@ enum Sort {
     Hosts,
     Range(String),
     Outside,
-    Unnamed,
 }
 
 impl Block {
@@ -48,7 +48,7 @@ impl Block {
     }
 }
 
-pub(super) fn rules(edges: &[&Edge]) -> Vec<Rule> {
+pub(super) fn rules(edges: &[&Edge], seen: &Seen) -> Vec<Rule> {
     let mut networks = BTreeMap::<(Sort, (Proto, u16)), BTreeSet<PeerNetwork>>::new();
     for edge in edges {
         ports_of(edge)
@@ -72,10 +72,10 @@ pub(super) fn rules(edges: &[&Edge]) -> Vec<Rule> {
     by_block
         .into_iter()
         .for_each(|((sort, block), ports)| rules.entry((sort, ports)).or_default().push(block));
-    rules.into_iter().map(|((sort, ports), blocks)| rule(edges, &sort, ports, blocks)).collect()
+    rules.into_iter().map(|((sort, ports), blocks)| rule(edges, &sort, ports, blocks, seen)).collect()
 }
 
-fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>) -> Rule {
+fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>, seen: &Seen) -> Rule {
     let is_in_blocks = |edge: &Edge| match edge.network {
         Some(PeerNetwork::Address(ip)) => blocks.iter().any(|block| block.range.contains(&ip)),
         _ => true,
@@ -89,26 +89,28 @@ fn rule(edges: &[&Edge], sort: &Sort, ports: Ports, blocks: Vec<Block>) -> Rule 
         Kind::External if !edge.dns.is_empty() => edge.dns.clone(),
         Kind::External => "outside the cluster".to_owned(),
         Kind::Pod if edge.peer.is_on_host => format!("the hostNetwork pods of {}", full_name(&edge.peer)),
-        Kind::Unknown | Kind::Pod => "an unknown peer".to_owned(),
         kind => format!("the {kind} {}", full_name(&edge.peer)),
     };
-    let note = match sort {
-        Sort::Hosts => {
-            Some("No selector matches a node's network, so this goes by address: check it when nodes change.")
-        }
-        Sort::Unnamed => Some("WARNING: no pod is known for this address, so the rule is unlikely to last."),
+    let calls_single_addresses = edges.iter().any(|edge| edge.way == PolicyType::Egress)
+        && blocks.iter().any(|it| it.range.prefix_len() == it.range.max_prefix_len());
+    let notes: &[&str] = match sort {
+        Sort::Hosts => &[
+            "No selector matches a node's network, so this goes by address: check it when nodes change.",
+            "Cilium matches no node by ipBlock, unless its policy-cidr-match-mode is nodes.",
+        ],
         Sort::Outside
             if edges.iter().any(|edge| !edge.dns.is_empty()) && !blocks.iter().any(|it| it.is_internet) =>
         {
-            Some(
-                "WARNING: these are the addresses that DNS gave. Widen the rule if they rotate, as a CDN's do.",
-            )
+            &["WARNING: these are the addresses that DNS gave. Widen the rule if they rotate, as a CDN's do."]
         }
-        Sort::Range(_) | Sort::Outside => None,
+        Sort::Range(_) | Sort::Outside if calls_single_addresses => &[
+            "WARNING: a managed database or a load balancer changes its addresses. For one, allow its subnets.",
+        ],
+        Sort::Range(_) | Sort::Outside => &[],
     };
-    let comments = [purpose(&edges, edges.iter().map(name).collect())]
+    let comments = [purpose(&edges, edges.iter().map(name).collect(), seen)]
         .into_iter()
-        .chain(note.map(str::to_owned))
+        .chain(notes.iter().copied().map(str::to_owned))
         .collect();
     Rule { comments, peers: Peers::Blocks(blocks), ports }
 }
@@ -117,8 +119,6 @@ fn sort_of(edge: &Edge) -> Sort {
     match edge.peer.kind {
         Kind::External => Sort::Outside,
         Kind::Range => Sort::Range(edge.peer.name.clone()),
-        Kind::Unknown | Kind::Service => Sort::Unnamed,
-        Kind::Pod if !edge.peer.is_on_host => Sort::Unnamed,
         _ => Sort::Hosts,
     }
 }
