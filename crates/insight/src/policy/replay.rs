@@ -52,6 +52,8 @@ pub struct Findings {
     pub undirected: u64,
     /// The outcome turns on labels that the caller may not see, or on those of a peer that has no name.
     pub undecided: u64,
+    /// A pod reached itself through a Service, and no rule allows it. Network plugins differ on that.
+    pub hairpins: u64,
     /// Allowed only by an `ipBlock` that holds a pod or a node, which Cilium does not match.
     pub allowed_by_address: u64,
 }
@@ -59,7 +61,7 @@ pub struct Findings {
 impl Findings {
     /// Whether an empty list shows that the policies are safe for the records that there were.
     pub fn is_conclusive(&self) -> bool {
-        self.replayed > 0 && self.unanswered_udp == 0 && self.undirected == 0 && self.undecided == 0
+        self.replayed > 0 && [self.unanswered_udp, self.undirected, self.undecided, self.hairpins] == [0; 4]
     }
 }
 
@@ -118,7 +120,11 @@ impl Replay {
         let (own, far) = ends(record);
         let peer = &record.peer.identity;
         let far = End { may_be_a_pod: matches!(peer.kind, Kind::Unknown | Kind::Service), ..far };
-        let is_own_affair = record.owner.same_owner(&record.peer) || far.ip.is_loopback();
+        let is_itself = record.owner.same_owner(&record.peer);
+        // Through a Service, the packets leave the pod and come back.
+        let is_hairpin =
+            record.direction == Direction::Out && far.ip == record.local.ip && record.remote.ip != far.ip;
+        let is_own_affair = is_itself && !is_hairpin || far.ip.is_loopback();
         if own.pod.is_none()
             || is_own_affair
             || record.tunnel
@@ -155,6 +161,9 @@ impl Replay {
                 is_by_address |= is_in_cluster
                     && !self.policies.blocking(way, Connection { client, server, ..connection }).is_empty();
                 continue;
+            }
+            if is_itself {
+                return self.findings.hairpins += 1;
             }
             if is_unanswered_udp && !self.takes_unanswered_udp {
                 return self.findings.unanswered_udp += 1;

@@ -44,3 +44,15 @@ fn a_pass_that_rests_on_the_address_of_a_pod_or_a_node_is_counted() {
         assert_eq!((findings.blocked.len(), findings.allowed_by_address), (0, count), "{rule} to {to}");
     }
 }
+
+#[test]
+fn a_pod_that_reaches_itself_through_a_service_needs_a_rule_to_pass() {
+    let web = pod("shop", "web", json!({}));
+    let direct = records(&web, &web, "tcp/8080").remove(0);
+    let hairpin =
+        [Record { remote: "10.96.0.80:80".parse().unwrap(), backend: Some(direct.remote), ..direct.clone() }];
+    assert_eq!(replay("", &[direct]).replayed, 0);
+    let denied = replay("", &hairpin);
+    assert_eq!((denied.hairpins, denied.is_conclusive()), (1, false));
+    assert!(replay("{to: [{podSelector: {}}]}", &hairpin).is_conclusive());
+}

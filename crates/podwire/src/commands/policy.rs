@@ -134,6 +134,10 @@ fn sum_up(findings: &Findings, namespaces: &str, status: u8) {
     for (records, what) in [
         (findings.unlisted, "blocked too, and not listed"),
         (findings.unanswered_udp, "UDP that got no answer, and would be blocked; --unanswered-udp lists it"),
+        (
+            findings.hairpins,
+            "a pod called itself through a Service with no rule, which some network plugins block",
+        ),
         (findings.undirected, "not replayed, since nobody saw which end began the connection"),
         (
             findings.undecided,
