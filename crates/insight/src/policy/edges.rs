@@ -62,6 +62,7 @@ enum Question {
     Established,
     /// Tells who was scanning.
     Failed,
+    /// Only where a wide scan left no room for it in the answer before.
     UnansweredUdp,
     /// Apart from the first, which evicted records can answer without their addresses.
     HowManyAddresses,
@@ -114,7 +115,7 @@ impl Edges {
         let outside = format!("kind=external outcome=established{unanswered}");
         let (conditions, more_fields) = match self.asking? {
             Question::Established => ("outcome=established".to_owned(), ""),
-            Question::Failed => ("outcome=refused outcome=no-reply".to_owned(), ""),
+            Question::Failed => ("outcome=refused outcome=no-reply".to_owned(), ",outcome"),
             Question::UnansweredUdp => ("outcome=no-reply proto=udp".to_owned(), ""),
             Question::HowManyAddresses => (outside, ",outcome"),
             Question::Addresses => {
@@ -146,7 +147,7 @@ impl Edges {
         })
     }
 
-    pub fn take_answer(&mut self, totals: Vec<Total>) {
+    pub fn take_answer(&mut self, mut totals: Vec<Total>) {
         self.asking = match self.asking {
             Some(Question::Established) => {
                 self.seen.has_undirected =
@@ -169,7 +170,13 @@ impl Edges {
                 self.scans = Scans::among(&self.gather(&totals));
                 self.seen.probes = self.scans.probes(&self.seen.edges);
                 self.seen.edges.retain(|edge, _| !self.seen.probes.contains(edge));
-                Some(Question::UnansweredUdp)
+                if totals.iter().any(|total| total.overflow) {
+                    Some(Question::UnansweredUdp)
+                } else {
+                    totals.retain(|total| text(total, "outcome") == Outcome::NoReply.name());
+                    self.add_unanswered_udp(&totals);
+                    self.seen.edges.keys().any(is_vague).then_some(Question::HowManyAddresses)
+                }
             }
             Some(Question::UnansweredUdp) => {
                 self.add_unanswered_udp(&totals);

@@ -314,3 +314,20 @@ fn filters_narrow_the_rules_and_no_question_widens_them() {
     assert!(policies.contains("203.0.113.5/32") && policies.contains("filters leave out"), "{policies}");
     assert!(["UDP", "8080", "port: 25"].iter().all(|text| !policies.contains(text)), "{policies}");
 }
+
+#[test]
+fn a_scan_that_fills_an_answer_does_not_hide_one_way_udp() {
+    let (web, statsd) = (workload("shop", "web", "1"), workload("ops", "statsd", "1"));
+    let history = carrying(Outcome::NoReply, 60, records(&web, &statsd, "udp/8125"));
+    let mut edges = Edges::new("shop", false, false).unwrap();
+    while let Some(question) = edges.next_question() {
+        let is_full = question.filter.conditions().any(|it| it.value() == "refused");
+        let mut answer = totals(&history, question);
+        for total in answer.iter_mut().filter(|_| is_full) {
+            total.overflow = true;
+            total.fields.clear();
+        }
+        edges.take_answer(answer);
+    }
+    assert!(edges.into_policies(false).unwrap().yaml.contains("port: 8125"));
+}
