@@ -113,12 +113,13 @@ fn purpose(edges: &[&Edge], peers: BTreeSet<String>, seen: &Seen) -> String {
     let is_dns = edges.iter().all(|edge| edge.port == DNS_PORT);
     let is_egress = edges.iter().any(|edge| edge.way == PolicyType::Egress);
     let opening = [["From", "To"], ["DNS from", "DNS to"]][usize::from(is_dns)][usize::from(is_egress)];
-    let services = edges.iter().map(|edge| if is_egress { &edge.peer.service } else { &edge.own.service });
+    // A total tells a Service that the server is an endpoint of, and not whether it was dialled.
+    let services = edges.iter().filter(|_| is_egress).map(|edge| &edge.peer.service);
     let services: BTreeSet<_> = services.filter(|name| !name.is_empty()).cloned().collect();
     let through = if services.is_empty() {
         String::new()
     } else {
-        format!(", through the Service {}", some_of(services))
+        format!(", behind the Service {}", some_of(services))
     };
     let evidence: Evidence = edges.iter().filter_map(|edge| seen.edges.get(edge)).copied().sum();
     let connections = match evidence.connections() {

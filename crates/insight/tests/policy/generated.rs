@@ -295,7 +295,7 @@ fn a_stream_of_one_way_udp_gets_a_rule_unless_it_comes_from_outside() {
 }
 
 #[test]
-fn a_comment_names_only_a_service_that_was_dialled() {
+fn a_servers_own_record_puts_no_service_in_a_comment() {
     let (cart, web) = (workload("shop", "cart", "1"), workload("shop", "web", "1"));
     let mut endpoint = web.clone();
     (endpoint["service"], endpoint["service_namespace"]) = ("storefront".into(), "shop".into());

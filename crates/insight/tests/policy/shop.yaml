@@ -23,7 +23,7 @@ spec:
       ports:
         - {protocol: TCP, port: 53}
         - {protocol: UDP, port: 53}
-    # To Deployment shop/web, through the Service shop/storefront: 1 connection.
+    # To Deployment shop/web, behind the Service shop/storefront: 1 connection.
     - to:
         - podSelector:
             matchLabels:
@@ -50,7 +50,7 @@ spec:
       app: web
   policyTypes: [Ingress, Egress]
   ingress:
-    # From Deployment shop/cart, through the Service shop/storefront: 1 connection.
+    # From Deployment shop/cart: 1 connection.
     - from:
         - podSelector:
             matchLabels:
