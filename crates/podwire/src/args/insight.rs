@@ -55,21 +55,21 @@ pub(crate) struct HealthArgs {
 pub(crate) enum Policy {
     /// Print policies that allow what a namespace's pods have done, and nothing else
     Generate(GenerateArgs),
-    /// List the connections that policies would have blocked, and exit with 1 if there are any
+    /// List the connections that policies would have blocked, and exit with 1 if there are any, or 3 if unsure
     Check(CheckArgs),
 }
 
 #[derive(Debug, Args)]
+#[command(mut_arg("namespace", |arg| arg.required(true).help("The namespace to write them for")))]
 pub(crate) struct GenerateArgs {
-    /// The namespace to write them for
-    #[arg(short, long)]
-    pub(crate) namespace: String,
-    /// Also allow UDP that got no answer, as to statsd; a scan looks the same
+    /// Allow all UDP that got no answer, even what looks like a scan
     #[arg(long)]
     pub(crate) unanswered_udp: bool,
     /// Search for the outside addresses of a rule however many they are
     #[arg(long)]
     pub(crate) thorough: bool,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
     #[command(flatten)]
     pub(crate) past: Past,
 }

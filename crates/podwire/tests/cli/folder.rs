@@ -90,15 +90,39 @@ fn policies_are_checked_with_an_exit_status_and_a_bad_file_is_named_with_its_lin
     let file = folder.path().join("shop.yaml");
     let check = |text: String| {
         std::fs::write(&file, text).unwrap();
-        ask(&folder, &format!("policy check -o json {}", file.display()))
+        ask(&folder, &format!("policy check -o json --until 2026-01-06T09:29:00Z {}", file.display()))
     };
     assert_eq!(check(format!("\u{feff}{}", generated.out.replace('\n', "\r\n"))).code, 0);
+    for (window, reason) in [("09:50", "gap from"), ("09:11", "nothing was checked")] {
+        let unsure =
+            ask(&folder, &format!("policy check --until 2026-01-06T{window}:00Z {}", file.display()));
+        assert!(unsure.code == 3 && unsure.err.contains(reason), "{unsure:?}");
+    }
     let blocked = check(generated.out.replace("protocol: TCP", "protocol: UDP"));
     assert!(blocked.code == 1 && blocked.json()[0]["blocked_at"] == "egress", "{blocked:?}");
     let line = 1 + generated.out.lines().position(|line| line == "  egress:").unwrap();
     let bad = check(generated.out.replace("  egress:", "  egres:"));
     assert!(bad.code == 2 && bad.err.contains(&format!("shop.yaml:{line}: ")), "{bad:?}");
-    assert_eq!(ask(&folder, "policy generate -n shpo").code, 2);
+    assert!(ask(&folder, "policy generate -n shop --proto tcp").out.contains("the filters leave out"));
+    for wrong in
+        ["-n shpo", "-n shop,ci", "-n shop --proto udp", "-n shop --outcome refused", "--not -n shop"]
+    {
+        assert_eq!(ask(&folder, &format!("policy generate {wrong}")).code, 2, "{wrong}");
+    }
+}
+
+#[test]
+fn the_policies_of_thousands_of_namespaces_are_checked_at_once() {
+    let folder = history();
+    let names = (0..2111).map(|number| format!("a-team-with-a-long-name-{number}")).chain(["shop".into()]);
+    let items = names.map(
+        |name| json!({"metadata": {"name": "deny", "namespace": name}, "spec": {"policyTypes": ["Egress"]}}),
+    );
+    let list = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": Vec::from_iter(items)});
+    let file = folder.path().join("all.json");
+    std::fs::write(&file, list.to_string()).unwrap();
+    let ran = ask(&folder, &format!("policy check -o json {}", file.display()));
+    assert!(ran.code == 1 && ran.json()[0]["policies"] == json!(["shop/deny"]), "{ran:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
