@@ -193,8 +193,10 @@ fn plain_scan(connections: &[Vec<Change>], query: &Query) -> (Totals, Vec<Record
             totals.add_record(query, &record);
         } else if let Some(mut counted) = query.count(&record) {
             totals.add(query, &counted, Counts::default(), changes.last().unwrap().last_seen, true);
-            for Change { record, last_seen, .. } in minutes.values() {
-                counted.like.to_mut().signs.rtt_us = record.signs.rtt_us;
+            for (minute, Change { record, last_seen, .. }) in &minutes {
+                // The round that seals a minute's row can bring the next minute's first change.
+                let at_sealing = changes.iter().rfind(|it| it.last_seen.millis() <= (minute + 1) * 60_000);
+                counted.like.to_mut().signs.rtt_us = at_sealing.unwrap().record.signs.rtt_us;
                 totals.add(query, &counted, record.counts.unwrap_or_default(), *last_seen, false);
             }
         }
@@ -207,7 +209,12 @@ fn check_query(reader: &Reader, connections: &[Vec<Change>], query: &Query) {
     let (totals, expected) =
         plain_scan(connections, &Query { window: reader.align(query.window).unwrap(), ..query.clone() });
     let added: Vec<_> = reader.totals(query, &mut go_on).unwrap().finish().collect();
-    assert!(added == Vec::from_iter(totals.finish()), "the totals of {query:?}");
+    let scanned = Vec::from_iter(totals.finish());
+    assert!(
+        added == scanned,
+        "the totals of {query:?}: {:?}",
+        added.iter().zip(&scanned).find(|(one, other)| one != other)
+    );
     let mut listed = Vec::new();
     let each = |record: Option<&Record>| {
         listed.extend(record.cloned());
