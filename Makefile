@@ -50,6 +50,8 @@ test-full: test test-kernel test-data-planes test-source ## The same with full c
 
 test-source: ## Package every crate, install the last commit with cargo, and run what that gives
 	@scripts/setup.sh build lab
+	@# Cargo takes an earlier run's packages for unchanged, since their version is the same.
+	rm -rf "$${CARGO_HOME:-$$HOME/.cargo}"/registry/*/-*/podwire-* "$(TARGET)"/debug/.fingerprint/podwire-*
 	cargo package --workspace --exclude podwire-lab --locked --allow-dirty
 	cargo install --git "file://$(CURDIR)" --rev "$$(git rev-parse HEAD)" --locked --debug --force \
 		--root "$(TARGET)/installed" --target-dir "$(TARGET)" podwire
