@@ -54,8 +54,6 @@ const MAX_NOTES: usize = 20;
 #[derive(Debug)]
 pub struct Complaint {
     pub kind: Kind,
-    /// The mail that holds the complaint. Of a forwarded one, that is the inner.
-    pub mail: Option<Mail>,
     /// The sender's ticket, case or report number.
     pub reference: Option<String>,
     events: Vec<Event>,
@@ -72,16 +70,6 @@ pub enum Kind {
     Table,
     /// A mail, a report, a notice or a log.
     Complaint,
-}
-
-/// What a reply needs. Each is one line, with no control characters.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Mail {
-    pub subject: Option<String>,
-    /// As its header has it, in angle brackets.
-    pub message_id: Option<String>,
-    /// `Reply-To`, or else `From`.
-    pub reply_to: Option<String>,
 }
 
 /// Addresses that are known to have been ours. Others may have been too.
@@ -123,7 +111,7 @@ impl Complaint {
         let (mut kind, mut holder, mut reference) = (Kind::Complaint, 0, None);
         for index in 0..mails.len().max(1) {
             let own = || parts.iter().enumerate().filter(|(_, part)| part.mail == index);
-            let subject = mails.get(index).and_then(|it| it.mail.subject.as_deref()).unwrap_or_default();
+            let subject = mails.get(index).and_then(|it| it.subject.as_deref()).unwrap_or_default();
             if let Some(enclosed) = mails.get(index).filter(|mail| mail.depth > 0) {
                 gathered.add_header(&Vec::from_iter(enclosed.header.lines()), clock);
                 if enclosed.depth > mails[holder].depth && gathered.has_event() {
@@ -172,8 +160,8 @@ impl Complaint {
                 _ => "it has no question; write an address on each line".to_owned(),
             }
         );
-        let mail = mails.into_iter().nth(holder).map(|holder| holder.mail);
-        Ok(Self { kind, mail, reference, events, notes, defaults: defaults.clone() })
+
+        Ok(Self { kind, reference, events, notes, defaults: defaults.clone() })
     }
 
     /// The addresses of which `questions` would like to know whether they were ours, the likeliest first. Each has

@@ -14,8 +14,7 @@ pub fn complaint(bytes: &[u8]) -> bool {
     let clock = Clock { now: Timestamp::from_millis(1_800_000_000_000), zone, date_order: None };
     let Ok(complaint) = Complaint::read(bytes, &clock, &Asked::default()) else { return false };
     let is_one_line = |text: &String| !text.contains(char::is_control);
-    let headers = complaint.mail.iter().flat_map(|mail| [&mail.subject, &mail.message_id, &mail.reply_to]);
-    assert!(headers.chain([&complaint.reference]).flatten().all(is_one_line));
+    assert!(complaint.reference.iter().all(is_one_line));
     let addresses = complaint.addresses();
     let mut has_question = false;
     for count in [0, 1, addresses.len()] {

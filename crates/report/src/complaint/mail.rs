@@ -8,7 +8,7 @@ use mailparse::body::Body;
 use mailparse::{MailHeaderMap, ParsedMail};
 use regex::bytes::Regex;
 
-use super::{MAX_BYTES, Mail, Notes, html, text};
+use super::{MAX_BYTES, Notes, html, text};
 use crate::pattern::scanner;
 
 /// Of parts in parts, mails in mails and archives in either.
@@ -41,7 +41,7 @@ pub(super) enum Lines {
 }
 
 pub(super) struct Enclosure {
-    pub(super) mail: Mail,
+    pub(super) subject: Option<String>,
     pub(super) header: String,
     pub(super) line: usize,
     pub(super) depth: usize,
@@ -194,18 +194,11 @@ impl Unpacked {
         );
         let parsed =
             mailparse::parse_mail(bytes).context("it is not a whole mail; save it again, as .eml")?;
-        let header = |name| {
-            parsed.headers.get_first_value(name).map(|value| one_line(&value)).filter(|it| !it.is_empty())
-        };
-        let mail = Mail {
-            subject: header("Subject"),
-            message_id: header("Message-ID"),
-            reply_to: header("Reply-To").or_else(|| header("From")),
-        };
+        let subject = parsed.headers.get_first_value("Subject").map(|value| one_line(&value));
         let depth = within.mail.map_or(0, |outer| self.mails[outer].depth + 1);
         let header = String::from_utf8_lossy(parsed.get_headers().get_raw_bytes()).into_owned();
         let inner = Within { mail: Some(self.mails.len()), name: None, ..within.clone() };
-        self.mails.push(Enclosure { mail, header, line: lines.of(1), depth });
+        self.mails.push(Enclosure { subject, header, line: lines.of(1), depth });
         if within.is_report {
             return Ok(());
         }

@@ -3,7 +3,6 @@
 use std::io::Write;
 
 use base64::Engine;
-use podwire_report::complaint::Mail;
 
 use crate::{END, HOST, answer, check, check_note, questions, read};
 
@@ -159,16 +158,12 @@ fn the_spam_in_a_report_gives_at_most_the_time_of_its_delivery() {
 }
 
 #[test]
-fn a_reply_goes_to_the_forwarded_mail() {
+fn a_forwarded_mail_is_the_complaint() {
     let inner = format!("Content-Type: message/rfc822\n\n{}\n{LOG}", HEADER.replace("<1@", "<2@"));
     let forwarded = multipart("b", "mixed", &["\nPlease look into this.", &inner]);
     check(&[(&forwarded, END)]);
     assert_eq!(places(&forwarded), [(22, None)]);
     let complaint = read(forwarded).unwrap();
-    let [subject, message_id, reply_to] =
-        ["Abuse from 192.0.2.11 [Ticket #4711]", "<2@example.com>", "Desk <desk@example.com>"]
-            .map(|it| Some(it.to_owned()));
-    assert_eq!(complaint.mail, Some(Mail { subject, message_id, reply_to }));
     assert_eq!(complaint.reference.as_deref(), Some("4711"));
 }
 
